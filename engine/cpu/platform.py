@@ -1,0 +1,108 @@
+"""What vLLM asks of a platform, answered for the CPU.
+
+vLLM loads this module while it is itself half imported, so all but the interface is imported on use.
+"""
+
+from typing import Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_trace.engine.cpu import streams
+
+BLOCK_SIZE = 16
+
+
+class CpuDevicePlatform(Platform):
+    # Not PlatformEnum.CPU: that selects vLLM's own CPU backend, with other runners and compiled kernels.
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"
+    device_type = "cpu"
+    dispatch_key = "CPU"
+    dist_backend = "gloo"
+    simple_compile_backend = "eager"
+
+    def __init__(self) -> None:
+        # Every process builds a platform, and an engine core frees caches even when its worker is elsewhere.
+        streams.forget_caches()
+
+    @property
+    def supported_dtypes(self) -> list[Any]:
+        """What `--dtype auto` chooses from. Most CPUs only emulate half precision."""
+        return [torch.float32]
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        """Inspect model classes in this process: vLLM starts another only to keep CUDA uninitialised."""
+        from vllm.model_executor.models import registry
+
+        registry._run_in_subprocess = lambda inspect_model: inspect_model()
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode, CUDAGraphMode
+
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        if vllm_config.model_config is not None:
+            vllm_config.model_config.enforce_eager = True
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        _refuse_gpu_features(vllm_config)
+        if vllm_config.parallel_config.worker_cls == "auto":
+            vllm_config.parallel_config.worker_cls = "vllm_trace.engine.cpu.worker.CpuDeviceWorker"
+        if vllm_config.cache_config.block_size is None:
+            vllm_config.cache_config.block_size = BLOCK_SIZE
+
+    @classmethod
+    def get_attn_backend_cls(cls, *_args: Any, **_kwargs: Any) -> str:
+        return "vllm_trace.engine.cpu.attention.TorchAttentionBackend"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's compiled kernels are for GPUs, and need not be installed."""
+
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "cpu"
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def support_hybrid_kv_cache(cls) -> bool:
+        return True
+
+    @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return 1
+
+    @classmethod
+    def get_current_memory_usage(cls, device: Any = None) -> float:
+        """Only logged: the KV cache is sized from the config, not from what the weights leave."""
+        return 0.0
+
+    @classmethod
+    def manual_seed_all(cls, seed: int) -> None:
+        torch.manual_seed(seed)
+
+
+def _refuse_gpu_features(vllm_config: Any) -> None:
+    model = vllm_config.model_config
+    if model is None:
+        return
+    wanted = {
+        "quantized weights": model.quantization is not None,
+        "a quantized KV cache": vllm_config.cache_config.cache_dtype != "auto",
+        "mixture-of-experts models": model.is_moe,
+        "latent attention (MLA)": model.use_mla,
+        "state-space layers": model.is_hybrid or model.is_attention_free,
+        "LoRA": vllm_config.lora_config is not None,
+    }
+    if features := [feature for feature, is_wanted in wanted.items() if is_wanted]:
+        raise ValueError(
+            f"vllm-trace's CPU device has no kernels for {' or '.join(features)}. "
+            "Serve a small dense model such as HuggingFaceTB/SmolLM2-135M-Instruct, or record on a GPU."
+        )

@@ -1,0 +1,74 @@
+"""vLLM's GPU worker, less what it does to claim, measure and warm up a GPU."""
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+import torch
+from vllm.triton_utils import HAS_TRITON
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.worker import gpu_worker, worker_base
+from vllm.v1.worker.workspace import init_workspace_manager
+
+from vllm_trace.engine.cpu import sampling, streams
+
+MIN_KV_CACHE_TOKENS = 8192
+# Beyond this vLLM asks for a smaller --max-model-len, which is kinder than filling the machine's memory.
+MAX_KV_CACHE_BYTES = 4 << 30
+
+
+@functools.cache
+def _install_stand_ins() -> None:
+    streams.install()
+    sampling.install()
+    if HAS_TRITON:
+        from vllm_trace.engine.cpu import interpreter
+
+        interpreter.install()
+
+
+class CpuDeviceWorker(gpu_worker.Worker):
+    def init_device(self) -> None:
+        _install_stand_ins()
+        if "OMP_NUM_THREADS" not in os.environ:
+            # OpenMP's threads spin against the frontend for small machines' cores, and can hang after a fork.
+            torch.set_num_threads(1)
+        self.device = torch.device("cpu")
+        gpu_worker.init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        init_workspace_manager(self.device)
+        self.model_runner = self._model_runner_class()(self.vllm_config, self.device)
+
+    def _model_runner_class(self) -> Any:
+        # The switch went when the V1 runner did.
+        if getattr(self, "use_v2_model_runner", True):
+            from vllm.v1.worker.gpu import model_runner
+
+            sampling.install_for_v2_runner()
+            return model_runner.GPUModelRunner
+        from vllm.v1.worker import gpu_model_runner
+
+        return gpu_model_runner.GPUModelRunner
+
+    def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def determine_available_memory(self) -> int:
+        """Room for one request of the greatest length or many short ones, found with no profile run."""
+        if requested := self.cache_config.kv_cache_memory_bytes:
+            return int(requested)
+        model, parallel = self.model_config, self.parallel_config
+        channels = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.get_head_size()
+        # The spare blocks cover the null block, rounding and lookahead slots.
+        tokens = max(model.max_model_len, MIN_KV_CACHE_TOKENS) + 4 * self.cache_config.block_size
+        return min(int(tokens * 2 * channels * model.dtype.itemsize), MAX_KV_CACHE_BYTES)
+
+    def compile_or_warm_up_model(self) -> Any:
+        """Nothing is compiled or captured, so a warm-up would only delay the start."""
+        set_random_seed(self.model_config.seed)
+        if hasattr(worker_base, "CompilationTimes"):
+            return worker_base.CompilationTimes(language_model=0.0, encoder=0.0)
+        return 0.0
