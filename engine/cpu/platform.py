@@ -3,6 +3,8 @@
 vLLM loads this module while it is itself half imported, so all but the interface is imported on use.
 """
 
+import atexit
+import gc
 from typing import Any
 
 import torch
@@ -25,6 +27,8 @@ class CpuDevicePlatform(Platform):
     def __init__(self) -> None:
         # Every process builds a platform, and an engine core frees caches even when its worker is elsewhere.
         streams.forget_caches()
+        # vLLM freezes the heap, and Triton's bindings would list all that is frozen as leaks on exit.
+        atexit.register(gc.unfreeze)
 
     @property
     def supported_dtypes(self) -> list[Any]:

@@ -11,6 +11,18 @@ def install() -> None:
     topk_topp_sampler.HAS_TRITON = False
 
 
+def install_for_v1_runner() -> None:
+    """The runner names the rows to mask with a tensor, which only xgrammar's GPU kernel takes."""
+    import xgrammar
+
+    apply_bitmask = xgrammar.apply_token_bitmask_inplace
+
+    def apply_to_listed_rows(logits: Any, bitmask: Any, indices: Any = None) -> None:
+        apply_bitmask(logits, bitmask, indices=indices.tolist() if torch.is_tensor(indices) else indices)
+
+    xgrammar.apply_token_bitmask_inplace = apply_to_listed_rows
+
+
 def install_for_v2_runner() -> None:
     from vllm.v1.worker.gpu.sample import sampler
 

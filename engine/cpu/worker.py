@@ -51,6 +51,7 @@ class CpuDeviceWorker(gpu_worker.Worker):
             return model_runner.GPUModelRunner
         from vllm.v1.worker import gpu_model_runner
 
+        sampling.install_for_v1_runner()
         return gpu_model_runner.GPUModelRunner
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
