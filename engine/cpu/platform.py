@@ -68,6 +68,10 @@ class CpuDevicePlatform(Platform):
         """The wheel's compiled kernels are for GPUs, and need not be installed."""
 
     @classmethod
+    def set_device(cls, device: Any) -> None:
+        """Each of a worker's threads selects the device; there is only one."""
+
+    @classmethod
     def get_device_name(cls, device_id: int = 0) -> str:
         return "cpu"
 
