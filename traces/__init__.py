@@ -1,0 +1,1 @@
+"""The data: events, the Arrow format, scenarios and the bundled examples."""

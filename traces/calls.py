@@ -1,0 +1,25 @@
+"""The EngineCore methods that a trace or a scenario may name. No other name is ever called."""
+
+SCHEDULING_CALLS = (
+    "pause_scheduler",
+    "resume_scheduler",
+    "pause_generation",
+    "reset_prefix_cache",
+    "reset_encoder_cache",
+    "reset_mm_cache",
+    "sleep",
+    "wake_up",
+    "release_kv_cache_memory",
+    "set_weight_version",
+    "checkpoint_prepare",
+    "checkpoint_restore",
+)
+"""Utility calls that bear on scheduling."""
+
+RESUME = "resume_scheduler"
+
+POST_STEP = "post_step"
+IDLE_CALLBACKS = "_notify_idle_state_callbacks"
+SHUTDOWN_REQUESTED = "_handle_shutdown"
+CHORES = (POST_STEP, IDLE_CALLBACKS, SHUTDOWN_REQUESTED)
+"""What the loop around the engine does between steps."""

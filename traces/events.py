@@ -1,0 +1,238 @@
+"""Everything that crosses an EngineCore's boundary, as typed records in one total order.
+
+The tap imports this module inside a live server, so it needs only the standard library.
+A field's name is also its Arrow column (`segments.py`), and its position is its place in a spool frame.
+Changing either one takes a new `FORMAT`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+FORMAT = 1
+
+Fields = dict[str, Any]
+"""What has no column of its own, as JSON data. docs/format.md describes the tagged values."""
+
+# How an action reached the engine.
+QUEUE = "queue"  # EngineCoreProc's input queue
+ABORTS = "aborts"  # its second queue, which is emptied just before a model output is applied
+DIRECT = "direct"  # a method call on the EngineCore
+
+LOOP = "loop"
+"""A turn of EngineCoreProc's busy loop. Other turns carry the name of the method that was called."""
+
+
+class Start(NamedTuple):
+    """The engine as it stood after start-up."""
+
+    fields: Fields
+
+
+class Submit(NamedTuple):
+    """A new request, a streaming update or the end of a streaming input."""
+
+    request_id: str
+    prompt_token_ids: list[int] | None
+    via: str
+    in_step: bool
+    fields: Fields
+
+
+class Abort(NamedTuple):
+    req_ids: list[str]
+    via: str
+    in_step: bool
+
+
+class Call(NamedTuple):
+    """A utility call that bears on scheduling, or a chore of the busy loop."""
+
+    name: str
+    via: str
+    fields: Fields
+
+
+class Turn(NamedTuple):
+    """The engine is asked to step. It may schedule a batch, apply an earlier one, both or neither."""
+
+    via: str
+
+
+class Schedule(NamedTuple):
+    """A SchedulerOutput. The first five lists and the drafts have one entry for each scheduled request."""
+
+    req_ids: list[str]
+    num_scheduled_tokens: list[int]
+    num_computed_tokens: list[int]
+    num_output_tokens: list[int]
+    block_ids: list[list[list[int]] | None]
+    draft_token_ids: list[list[int]] | None
+    new_req_ids: list[str]
+    resumed_req_ids: list[str]
+    finished_req_ids: list[str]
+    preempted_req_ids: list[str]
+    fields: Fields
+
+
+class Rewrite(NamedTuple):
+    """The scheduler filled real drafts into a SchedulerOutput that it had already returned."""
+
+    batch: int
+    req_ids: list[str]
+    draft_token_ids: list[list[int]]
+
+
+class ModelOutput(NamedTuple):
+    """The ModelRunnerOutput of step `batch`, just before the scheduler applies it."""
+
+    batch: int
+    req_ids: list[str]
+    token_ids: list[list[int]]
+    finished_recving: list[str]
+    finished_sending: list[str]
+    fields: Fields
+
+    def sampled(self) -> dict[str, list[int]]:
+        """The tokens that the scheduler will find for each request."""
+        rows = self.fields.get("req_id_to_index")
+        if rows is None:
+            return dict(zip(self.req_ids, self.token_ids, strict=False))
+        return {req_id: self.token_ids[row] for req_id, row in rows.items() if row < len(self.token_ids)}
+
+
+class Drafts(NamedTuple):
+    req_ids: list[str]
+    draft_token_ids: list[list[int]]
+
+
+class Answer(NamedTuple):
+    """What the outside world told the engine. `fields` may hold args, value, raised, edits and effects."""
+
+    name: str
+    request_id: str | None
+    fields: Fields
+
+
+class Output(NamedTuple):
+    """An EngineCoreOutputs on its way to the frontend."""
+
+    req_ids: list[str]
+    token_ids: list[list[int]]
+    finish_reasons: list[str | None]
+    fields: Fields
+
+
+class Reply(NamedTuple):
+    """How a `Call` ended. `message` is set if it raised."""
+
+    name: str
+    message: str | None
+
+
+class Note(NamedTuple):
+    """Something worth knowing that doesn't reach the scheduler. Replay passes over it."""
+
+    name: str
+    request_id: str | None
+    fields: Fields
+
+
+class Crash(NamedTuple):
+    """The exception that ended the engine. `name` is its type; `fields` holds its place and traceback."""
+
+    name: str
+    message: str
+    request_id: str | None
+    fields: Fields
+
+
+class Gap(NamedTuple):
+    """From here on the recording is incomplete."""
+
+    message: str
+
+
+class End(NamedTuple):
+    """The engine was shut down."""
+
+
+Action = Submit | Abort | Call
+Event = (
+    Start
+    | Submit
+    | Abort
+    | Call
+    | Turn
+    | Schedule
+    | Rewrite
+    | ModelOutput
+    | Drafts
+    | Answer
+    | Output
+    | Reply
+    | Note
+    | Crash
+    | Gap
+    | End
+)
+
+KINDS: dict[str, type[Event]] = {
+    "start": Start,
+    "submit": Submit,
+    "abort": Abort,
+    "call": Call,
+    "turn": Turn,
+    "schedule": Schedule,
+    "rewrite": Rewrite,
+    "model_output": ModelOutput,
+    "drafts": Drafts,
+    "answer": Answer,
+    "output": Output,
+    "reply": Reply,
+    "note": Note,
+    "crash": Crash,
+    "gap": Gap,
+    "end": End,
+}
+KIND_OF = {cls: kind for kind, cls in KINDS.items()}
+
+# The names of the answers that more than one room has to know.
+WALK_ORDER = "scheduler.walk_order"
+LOOKUP = "connector.get_num_new_matched_tokens"
+ALLOCATED = "connector.update_state_after_alloc"
+REQUEST_FINISHED = "connector.request_finished"
+CONNECTOR_OUTPUT = "connector.update_connector_output"
+GRAMMAR_READY = "grammar.ready"
+GRAMMAR_ACCEPT = "grammar.accept_tokens"
+
+UNCOMPARED = "uncompared"
+"""In `fields`, holds the parts of an output that a replay doesn't rebuild."""
+
+REWRITTEN = "rewritten_batch"
+"""In `fields`, holds a SchedulerOutput's counts if a worker that shares the object changed them."""
+
+REJECTED = "rejected"
+"""The note for a request that failed preprocessing, and so never reached the scheduler."""
+
+
+class Stamped(NamedTuple):
+    """An event with its place in the run."""
+
+    step: int
+    """How many SchedulerOutputs had been made, this event included."""
+    time_us: int
+    """Microseconds since the engine started."""
+    event: Event
+
+
+def is_entry(event: Event) -> bool:
+    """Whether the engine was at rest before this event."""
+    if isinstance(event, Submit | Abort):
+        return not event.in_step
+    return isinstance(event, Call | Turn)
+
+
+def step_of(event: Event, steps_made: int) -> int:
+    """The step that an event is shown with: an action between two steps leads to the later one."""
+    return steps_made + 1 if is_entry(event) else steps_made

@@ -1,0 +1,190 @@
+"""What a trace holds, as a whole, for one step and for one request. None of this needs an engine."""
+
+import difflib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from vllm_trace.traces import calls
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.errors import InputError
+from vllm_trace.traces.lives import Life, Lives, max_tokens_of
+from vllm_trace.traces.raised import Raised
+from vllm_trace.traces.reader import Trace
+
+Ending = Literal["clean", "crashed", "killed", "recording"]
+
+
+@dataclass
+class Summary:
+    format: int
+    vllm: str
+    model: str | None
+    stream: str
+    streams: list[str]
+    first_step: int = 1
+    steps: int = 0
+    requests: list[str] = field(default_factory=list)
+    generated_tokens: int = 0
+    aborts: int = 0
+    preemptions: int = 0
+    seconds: float = 0.0
+    ended: Ending = "killed"
+    failure: Raised | None = None
+    gap: str | None = None
+    truncated: str | None = None
+
+
+@dataclass
+class RequestHistory:
+    id: str
+    client_id: str | None
+    prompt_token_ids: list[int]
+    output_token_ids: list[int]
+    finish_reason: str | None
+    history: list[dict[str, Any]]
+    earlier: list["RequestHistory"] = field(default_factory=list)
+    """Requests that bore this id before."""
+
+
+@dataclass
+class StepEvents:
+    step: int
+    events: list[dict[str, Any]]
+
+
+def summarize(trace: Trace) -> Summary:
+    """Counts for the whole trace, and how it ended."""
+    model = _dig(trace.header, "config", "fields", "model_config", "fields", "model")
+    summary = Summary(trace.format, trace.vllm, model, trace.stream, trace.streams)
+    recording, lives, ids = trace.is_recording, Lives(), dict[str, None]()
+    for step, time_us, event in trace.events():
+        summary.steps, summary.seconds = step, time_us / 1e6
+        match event:
+            case ev.Submit():
+                ids[event.request_id] = None
+                lives.submit(event)[1].forget_tokens()
+            case ev.Note(ev.REJECTED, str(request_id)):
+                ids[request_id] = None
+            case ev.Abort():
+                summary.aborts += sum(lives.end(request_id, "abort") is not None for request_id in event.req_ids)
+            case ev.Schedule():
+                summary.preemptions += len(event.preempted_req_ids)
+            case ev.Output():
+                summary.generated_tokens += sum(map(len, event.token_ids))
+                for delivery in lives.output(event):
+                    delivery.life.output.clear()
+            case ev.Crash() if summary.failure is None:
+                summary.ended, summary.failure = "crashed", Raised.of(event)
+            case ev.End() if summary.failure is None:
+                summary.ended = "clean"
+            case ev.Gap():
+                summary.gap = event.message
+    if recording and summary.ended == "killed":
+        summary.ended = "recording"
+    summary.requests, summary.truncated = list(ids), trace.truncation(summary.steps)
+    return summary
+
+
+def _dig(data: Any, *keys: str) -> Any:
+    for key in keys:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data
+
+
+def find_step(trace: Trace, step: int) -> StepEvents:
+    """A step's SchedulerOutput, the actions and answers that led to it, and all up to the next action or turn."""
+    found: list[dict[str, Any]] = []
+    last, leading = 0, True
+    for last, _, event in trace.events():
+        leading = ev.is_entry(event) or (leading and not isinstance(event, ev.Schedule | ev.ModelOutput))
+        belongs = event.fields.get("step") if isinstance(event, ev.Crash) else last + leading
+        if last > step:
+            break
+        chore = isinstance(event, ev.Call) and event.name == calls.POST_STEP
+        if belongs == step and not chore and not isinstance(event, ev.Start | ev.Turn | ev.End):
+            found.append({"kind": ev.KIND_OF[type(event)], **event._asdict()})
+    if not found or step < 1:
+        raise InputError(trace.truncation(last) or f"{trace.path} has steps 1 to {last}, and no step {step}.")
+    return StepEvents(step, found)
+
+
+def find_request(trace: Trace, request_id: str) -> RequestHistory:
+    """The last request with this id: the engine's own, or the one that the API client saw."""
+    own = _engine_id(trace, request_id)
+    lives, found = Lives(), dict[Life, RequestHistory]()
+    for steps, _, event in trace.events():
+        life = None
+        for entry in _entries(event, own, lives):
+            life = lives.latest[own]
+            if life not in found:
+                client_id = life.submit.fields.get("external_req_id")
+                found[life] = RequestHistory(own, client_id, life.prompt, life.output, None, [])
+            found[life].history.append({"step": ev.step_of(event, steps), **entry})
+        if life is not None:
+            found[life].finish_reason = life.finish_reason
+    *earlier, latest = found.values()
+    latest.earlier = earlier
+    return latest
+
+
+def _entries(event: ev.Event, own: str, lives: Lives) -> Iterator[dict[str, Any]]:
+    if isinstance(event, ev.Note) and (event.name, event.request_id) == (ev.REJECTED, own):
+        if lives.submit(ev.Submit(own, None, ev.QUEUE, False, {}))[0] == "submit":
+            lives.end(own, "error")
+        yield {"event": "rejected"}
+    elif isinstance(event, ev.Submit) and event.request_id == own:
+        what = lives.submit(event)[0]
+        sent = {"prompt_token_ids": event.prompt_token_ids, "max_tokens": max_tokens_of(event)}
+        yield {"event": what, **(sent if what != "close" else {})}
+    elif own not in lives.latest:
+        return
+    elif isinstance(event, ev.Abort) and own in event.req_ids and lives.end(own, "abort"):
+        yield {"event": "abort", "in_step": event.in_step}
+    elif isinstance(event, ev.Schedule):
+        if own in event.preempted_req_ids:
+            yield {"event": "preempted"}
+        if own in event.req_ids:
+            row = event.req_ids.index(own)
+            yield {
+                "event": "scheduled",
+                "num_computed_tokens": event.num_computed_tokens[row],
+                "num_scheduled_tokens": event.num_scheduled_tokens[row],
+                "block_ids": event.block_ids[row],
+                "draft_token_ids": event.draft_token_ids[row] if event.draft_token_ids else [],
+            }
+    elif isinstance(event, ev.ModelOutput):
+        if sampled := event.sampled().get(own):
+            yield {"event": "sampled", "batch": event.batch, "token_ids": sampled}
+        yield from ({"event": it} for it in ("finished_recving", "finished_sending") if own in getattr(event, it))
+    elif isinstance(event, ev.Output):
+        for delivery in lives.output(event):
+            yield {
+                "event": "delivered",
+                "token_ids": delivery.token_ids,
+                "finish_reason": delivery.finish_reason,
+            }
+    elif isinstance(event, ev.Answer) and event.request_id == own and event.name in (ev.LOOKUP, ev.REQUEST_FINISHED):
+        yield {"event": event.name, "value": event.fields.get("value")}
+    elif isinstance(event, ev.Crash) and event.request_id == own:
+        yield {"event": "crash", "message": Raised.of(event).summary}
+
+
+def _engine_id(trace: Trace, wanted: str) -> str:
+    """The frontend adds a random suffix to an id, and the API server an index for each prompt and choice."""
+    client_ids: dict[str, str] = {}
+    for _, _, event in trace.events():
+        if isinstance(event, ev.Submit) or (isinstance(event, ev.Note) and event.name == ev.REJECTED):
+            request_id = event.request_id or ""
+            client_ids[request_id] = event.fields.get("external_req_id") or client_ids.get(request_id, request_id)
+    if wanted in client_ids:
+        return wanted
+    matches = [own for own, seen in client_ids.items() if seen == wanted]
+    matches = matches or [own for own, seen in client_ids.items() if seen.rpartition("-")[0] == wanted]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise InputError(f"{wanted!r} stands for {len(matches)} requests. Choose one: {', '.join(matches[:8])}.")
+    nearest = difflib.get_close_matches(wanted, client_ids, n=1)
+    advice = f"Did you mean {nearest[0]!r}?" if nearest else f"`trace show {trace.path} --json` lists the ids."
+    raise InputError(f"{trace.path} has no request {wanted!r}. {advice}")

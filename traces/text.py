@@ -1,0 +1,25 @@
+"""Read the files that people type, however their editor saved them."""
+
+import codecs
+from pathlib import Path
+
+from vllm_trace.traces.errors import InputError
+
+
+def read_text(path: Path, what: str) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark as PowerShell's `>` writes it; any line ending."""
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise InputError(f"the {what} {path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise InputError(f"the {what} {path} can't be read: {error.strerror}.") from error
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: the {what} is not UTF-8 text. Save it as UTF-8.") from error
+    if not text.strip():
+        raise InputError(f"the {what} {path} is empty.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
