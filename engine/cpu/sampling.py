@@ -29,9 +29,7 @@ def install_for_v2_runner() -> None:
     sampler.gumbel_sample = sample
 
 
-def sample(
-    logits: Any, idx_mapping: Any, temperatures: Any, seeds: Any, positions: Any, **_options: Any
-) -> Any:
+def sample(logits: Any, idx_mapping: Any, temperatures: Any, seeds: Any, positions: Any, **_options: Any) -> Any:
     """Draw a token from each row of logits, which the sampler has already scaled by temperature.
 
     As in the kernel, the draw depends on the request's seed and position alone, so neither batching nor

@@ -1,0 +1,31 @@
+"""A copy of this package alone, for a Python that doesn't have it and must not see our dependencies."""
+
+import contextlib
+import importlib.util
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+_ROOT = "vllm_trace"
+_ROOMS = ("cli", "engine", "recorder", "replayer", "traces")
+
+
+@contextlib.contextmanager
+def kit() -> Iterator[Path]:
+    """Yields a folder for PYTHONPATH. In a checkout the rooms lie apart, so each is looked up by itself."""
+    with tempfile.TemporaryDirectory(prefix="vllm-trace-", ignore_cleanup_errors=True) as name:
+        for package in (_ROOT, *(f"{_ROOT}.{room}" for room in _ROOMS)):
+            spec = importlib.util.find_spec(package)
+            assert spec is not None and spec.origin is not None
+            target = Path(name, *package.split("."))
+            shutil.copytree(Path(spec.origin).parent, target, ignore=shutil.ignore_patterns(*_ROOMS))
+        yield Path(name)
+
+
+def declare_platform(folder: Path, plugin: str) -> None:
+    """Offer vLLM a platform plugin from a kit, as an installed distribution would."""
+    metadata = folder / "vllm_trace_platform-0.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm-trace-platform\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(f"[vllm.platform_plugins]\nvllm_trace = {plugin}\n")

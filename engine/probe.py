@@ -1,0 +1,137 @@
+"""Read a running engine's state as plain records. Nothing here changes it."""
+
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from vllm.v1.core.sched.request_queue import RequestQueue
+
+from vllm_trace.engine.records import KvGroup, Limits, RequestState
+from vllm_trace.engine.standins.link import ours
+
+_POSITIONAL = ("FullAttentionManager", "SlidingWindowManager")
+_UNCHANGING = ("request_id", "arrival_time", "client_index", "cache_salt")
+
+
+class Probe:
+    def __init__(self, core: Any) -> None:
+        self._core, self._scheduler = core, core.scheduler
+        self._pool = core.scheduler.kv_cache_manager.block_pool
+        self._managers = core.scheduler.kv_cache_manager.coordinator.single_type_managers
+        self._queues = [name for name, it in vars(core.scheduler).items() if isinstance(it, RequestQueue)]
+        config = core.vllm_config
+        self.limits = Limits(
+            max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
+            max_num_seqs=config.scheduler_config.max_num_seqs,
+            max_model_len=config.model_config.max_model_len,
+            vocab_size=config.model_config.get_vocab_size(),
+            num_blocks=len(self._pool.blocks),
+            num_speculative_tokens=core.scheduler.num_spec_tokens,
+            groups=tuple(map(self._group, self._managers)),
+            pooling=config.model_config.runner_type == "pooling",
+            autoregressive=not getattr(config.model_config, "is_diffusion", False),
+        )
+
+    def _group(self, manager: Any) -> KvGroup:
+        # A window that is rebuilt by recomputing it is read before it is whole, by design.
+        rebuilt = getattr(getattr(getattr(manager, "manager_config", None), "params", None), "bounded_replay", False)
+        positional = type(manager).__name__ in _POSITIONAL and manager.block_pool is self._pool and not rebuilt
+        return KvGroup(manager.block_size, positional, getattr(manager, "sliding_window", None))
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._scheduler.has_requests() or self._core.batch_queue)
+
+    @property
+    def paused(self) -> bool:
+        return bool(self._core.is_scheduler_paused())
+
+    @property
+    def held(self) -> Mapping[str, object]:
+        """The requests that the scheduler knows, by id."""
+        requests: Mapping[str, object] = self._scheduler.requests
+        return requests
+
+    def state(self, request_id: str) -> RequestState | None:
+        it = self._scheduler.requests.get(request_id)
+        if it is None:
+            return None
+        return RequestState(
+            it.status.name,
+            it.num_prompt_tokens,
+            it.num_tokens,
+            it.num_computed_tokens,
+            it.num_output_placeholders,
+        )
+
+    def tokens(self, request_id: str) -> list[int]:
+        request = self._scheduler.requests.get(request_id)
+        return [] if request is None else list(request.all_token_ids)
+
+    def inputs_besides_tokens(self, request_id: str) -> list[tuple[int, object]]:
+        """What else the keys and values depend on, each with the position from which it counts."""
+        request = self._scheduler.requests.get(request_id)
+        if request is None:
+            return []
+        inputs = [(feature.mm_position.offset, feature.identifier) for feature in request.mm_features]
+        return [(0, request.lora_request.lora_name), *inputs] if request.lora_request else inputs
+
+    def details(self, request_id: str) -> dict[str, Any]:
+        """Every plain field of a request, those of other releases and of patches included. Empty if unknown."""
+        request = self._scheduler.requests.get(request_id)
+        if request is None:
+            return {}
+        fields = {
+            name: value.name if isinstance(value, enum.Enum) else value
+            for name, value in vars(request).items()
+            if isinstance(value, int | str) and name not in _UNCHANGING and not name.startswith("_")
+        }
+        queues = [name for name, ids in self.queues().items() if request_id in ids]
+        return {
+            "status": fields.pop("status"),
+            "queue": "+".join(queues) or None,
+            "output_token_ids": list(request.output_token_ids),
+            "spec_token_ids": list(request.spec_token_ids),
+            "block_ids": self.blocks_of(request_id),
+            **fields,
+        }
+
+    def queues(self) -> dict[str, list[str]]:
+        names = ("running", *self._queues)
+        return {name: [request.request_id for request in getattr(self._scheduler, name)] for name in names}
+
+    @property
+    def num_queued(self) -> int:
+        return len(self._scheduler.running) + sum(len(getattr(self._scheduler, name)) for name in self._queues)
+
+    def blocks_of(self, request_id: str) -> list[int]:
+        managers = [manager for manager in self._managers if manager.block_pool is self._pool]
+        blocks = [block for manager in managers for block in manager.req_to_blocks.get(request_id, ())]
+        return [block.block_id for block in blocks if not block.is_null]
+
+    def block_holders(self) -> set[str]:
+        return {request_id for manager in self._managers for request_id, it in manager.req_to_blocks.items() if it}
+
+    def ref_counts(self) -> list[int | None]:
+        """By block id; None for the null block."""
+        return [None if block.is_null else block.ref_cnt for block in self._pool.blocks]
+
+    @property
+    def num_free_blocks(self) -> int:
+        return int(self._pool.get_num_free_blocks())
+
+    @property
+    def pins(self) -> Mapping[int, int]:
+        """The references that the KV connector holds, by block id."""
+        return getattr(self._scheduler.connector, "pins", {})
+
+    def on_blocks_freed(self, callback: Callable[[list[int]], None]) -> None:
+        """Be told of blocks whose last reference goes, before anyone can take them again."""
+        free = self._pool.free_blocks
+
+        def free_and_tell(ordered_blocks: Any, *args: Any, **kwargs: Any) -> None:
+            blocks = list(ordered_blocks)
+            free(blocks, *args, **kwargs)
+            ours(callback)([block.block_id for block in blocks if block.ref_cnt <= 0 and not block.is_null])
+
+        self._pool.free_blocks = free_and_tell

@@ -1,0 +1,117 @@
+"""An engine's process, seen from the tool. vLLM is imported there once and then runs any number of jobs.
+
+Messages are pickled over a private pair of pipes. Both ends are ours, and no file is ever unpickled.
+"""
+
+import contextlib
+import os
+import pickle
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from vllm_trace.engine.kit import declare_platform, kit
+from vllm_trace.engine.parts import fingerprint
+from vllm_trace.engine.provision import cache
+from vllm_trace.engine.provision.patch import Patched
+from vllm_trace.engine.provision.releases import Installed
+from vllm_trace.traces.errors import CannotJudge
+
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "CRITICAL",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    "CUDA_VISIBLE_DEVICES": "",
+    "HF_HUB_OFFLINE": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "OMP_NUM_THREADS": "1",
+}
+# The user's own vLLM switches, and Python's (one of them removes assertions), must not change a verdict.
+_DROPPED = ("VLLM", "PYTHON")
+_KEPT = ("PYTHONHASHSEED", "PYTHONUNBUFFERED")
+
+
+class EngineProcess:
+    def __init__(self, installed: Installed, patched: Patched | None, entry_point: str) -> None:
+        """`entry_point` is a module that talks to us through a `Channel`."""
+        self.label = f"{'patched ' * bool(patched)}vLLM {installed.version}"
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(kit())
+            declare_platform(folder, "vllm_trace.engine.standins:platform_plugin")
+            source = installed.source
+            if patched is not None:
+                source = Path(stack.enter_context(_scratch_folder()), "patched")
+                _copy_with_changes(installed.source, source, patched)
+            self.fingerprint = fingerprint(source)
+            inherited = {it: os.environ[it] for it in os.environ if it in _KEPT or not it.startswith(_DROPPED)}
+            path = os.pathsep.join(map(str, (folder, source, installed.torch)))
+            self._log = stack.enter_context(tempfile.TemporaryFile())
+            self._process = subprocess.Popen(
+                [installed.python, "-P", "-m", entry_point],
+                env={**inherited, **_ENVIRONMENT, "PYTHONPATH": path, "VLLM_CACHE_ROOT": str(folder)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                process_group=0,
+            )
+            stack.callback(self._stop)
+            self._cleanup = stack.pop_all()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, message: object) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # `receive` says why
+            pickle.dump(message, self._process.stdin)
+            self._process.stdin.flush()
+
+    def receive(self) -> Any:
+        assert self._process.stdout is not None
+        try:
+            return pickle.load(self._process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            status = self._process.wait()
+            self._log.seek(0)
+            lines = self._log.read().decode(errors="replace").strip().splitlines()
+            last_words = lines[-1][:400] if lines else "it said nothing"
+            raise CannotJudge(f"the process of {self.label} ended with status {status}: {last_words}") from None
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _stop(self) -> None:
+        self._process.kill()
+        with contextlib.suppress(BrokenPipeError), self._process:
+            pass
+
+
+def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    """In the cache if it can be written, so that files can be linked and need not be copied."""
+    parent = cache.root() if os.access(cache.root(), os.W_OK) else None
+    return tempfile.TemporaryDirectory(prefix="patched-", dir=parent, ignore_cleanup_errors=True)
+
+
+def _copy_with_changes(source: Path, target: Path, patched: Patched) -> None:
+    def link(old: str, new: str) -> None:
+        try:
+            os.link(old, new)
+        except FileNotFoundError:  # a bytecode file that another process was just writing
+            pass
+        except OSError:
+            shutil.copy2(old, new)
+
+    shutil.copytree(source, target, copy_function=link)
+    for name, text in patched.texts.items():
+        path = target / name
+        # Unlink first: the file is the cached release's own.
+        for stale in (path, *path.parent.glob(f"__pycache__/{path.stem}.*.pyc")):
+            stale.unlink(missing_ok=True)
+        if text is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, errors="surrogateescape")

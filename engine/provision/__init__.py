@@ -1,0 +1,1 @@
+"""Fetch vLLM releases and their dependencies into a cache, and patch copies of them."""

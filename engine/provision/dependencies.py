@@ -1,0 +1,83 @@
+"""The Python environments that engines share: a few pinned sets of packages, and one torch for all."""
+
+import email
+import hashlib
+import platform
+import sys
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from vllm_trace.engine.provision import cache
+from vllm_trace.engine.provision.cache import Progress
+from vllm_trace.engine.provision.installer import InstallFailed, run_uv
+
+ENVIRONMENTS, LAYERS = "environments", "layers"
+
+# This torch runs every supported release on the CPU, whatever torch the release pins for the GPU.
+TORCH = "2.13.0"
+TRITON = "3.9.0"
+
+# The pinned packages have wheels up to Python 3.13.
+_PYTHON = "3.12" if sys.version_info >= (3, 14) else f"{sys.version_info.major}.{sys.version_info.minor}"
+_INTERPRETER = _PYTHON if sys.version_info >= (3, 14) else sys.executable
+_TAG = f"py{_PYTHON}-{platform.machine()}"
+
+
+def cached() -> list[Path]:
+    return cache.entries(ENVIRONMENTS) + cache.entries(LAYERS)
+
+
+def environment_for(source: Path, progress: Progress) -> Path:
+    """Returns the interpreter for the vLLM unpacked at `source`."""
+    pins = Path(__file__).with_name(f"{_dependency_set(source)}.txt")
+    name = f"{pins.stem}-{hashlib.sha256(pins.read_bytes()).hexdigest()[:8]}-{_TAG}"
+
+    def build(entry: Path) -> None:
+        progress("Installing vLLM's dependencies (about 700 MB, once)")
+        run_uv("venv", "--no-project", "--python", _INTERPRETER, entry)
+        run_uv("pip", "install", "--python", entry, "--no-deps", "-r", pins)
+
+    entry = cache.ensure(ENVIRONMENTS, name, build, progress)
+    if not (entry / "bin/python").exists():  # the Python that it was made from has gone
+        cache.remove(entry)
+        cache.ensure(ENVIRONMENTS, name, build, progress)
+    return entry / "bin/python"
+
+
+def _dependency_set(source: Path) -> str:
+    """Releases fall in two groups, by whether they still accept transformers 4."""
+    metadata = email.message_from_bytes(next(source.glob("vllm-*.dist-info/METADATA")).read_bytes())
+    requirements = map(Requirement, metadata.get_all("Requires-Dist", []))
+    old = all(it.specifier.contains("4.57.6") for it in requirements if it.name == "transformers")
+    return "transformers4" if old else "transformers5"
+
+
+def torch_layer(python: Path, progress: Progress) -> Path:
+    def build(entry: Path) -> None:
+        progress(f"Installing torch {TORCH} for the CPU (about 700 MB, once)")
+        install = ("pip", "install", "--python", python, "--target", entry)
+        if sys.platform != "linux":
+            run_uv(*install, "--no-deps", f"torch=={TORCH}")
+            return
+        # On Linux the plain release is a CUDA build. Try the user's sources, then PyTorch's own CPU index.
+        for choice in ((f"torch=={TORCH}+cpu",), ("--torch-backend=cpu", f"torch=={TORCH}")):
+            try:
+                run_uv(*install, "--no-deps", *choice)
+            except InstallFailed:
+                continue
+            return
+        progress(f"No CPU build of torch {TORCH} can be had; installing the CUDA build (several GB, once)")
+        run_uv(*install, f"torch=={TORCH}")
+
+    return cache.ensure(LAYERS, f"torch-{TORCH}-{_TAG}", build, progress)
+
+
+def triton_layer(python: Path, progress: Progress) -> Path:
+    """Only serving needs Triton, whose interpreter runs the model runner's kernels on the CPU."""
+
+    def build(entry: Path) -> None:
+        progress(f"Installing Triton {TRITON} (about 900 MB, once)")
+        run_uv("pip", "install", "--python", python, "--target", entry, "--no-deps", f"triton=={TRITON}")
+
+    return cache.ensure(LAYERS, f"triton-{TRITON}-{_TAG}", build, progress)

@@ -1,0 +1,59 @@
+"""Find the code that a patch changes and a replay doesn't run. Such a patch can't be judged."""
+
+import ast
+from pathlib import Path
+
+from vllm_trace.engine.parts import is_replayed
+from vllm_trace.engine.provision.patch import Patched
+from vllm_trace.traces.errors import CannotJudge
+
+_TOP_LEVEL = ""
+# Switches take effect in the code that reads them, and that code is judged where it lies.
+_SWITCHES = "vllm/envs.py"
+
+
+def unreplayed_changes(patched: Patched, source: Path) -> list[str]:
+    """Comments and docstrings are no change. Nor is a new top-level definition, until changed code calls it."""
+    found = list(patched.compiled)
+    for name, text in patched.texts.items():
+        old = (source / name).read_text(errors="surrogateescape") if (source / name).is_file() else None
+        if not name.endswith(".py"):
+            found += [name] * (old != text and not name.endswith(".md"))
+            continue
+        before, after = _definitions(old or "", name), _definitions(text or "", name)
+        if old is None or name == _SWITCHES:
+            continue
+        for qualname in sorted(before.keys() | after.keys()):
+            is_new = qualname.partition(".")[0] not in before
+            if before.get(qualname) != after.get(qualname) and not is_new and not is_replayed(name, qualname):
+                found.append(f"{name} ({qualname})" if qualname else name)
+    return found
+
+
+def _definitions(text: str, name: str) -> dict[str, list[str]]:
+    """The syntax of each function, and of what each class and the module hold besides."""
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError) as error:
+        raise CannotJudge(f"the patch leaves {name} with a syntax error: {error}. Correct the patch.") from error
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            node.body = [
+                it for it in node.body if not (isinstance(it, ast.Expr) and isinstance(it.value, ast.Constant))
+            ]
+    definitions: dict[str, list[str]] = {}
+
+    def collect(body: list[ast.stmt], scope: str) -> None:
+        own = definitions.setdefault(scope, [])
+        for node in body:
+            qualname = f"{scope}.{getattr(node, 'name', '')}".removeprefix(".")
+            if isinstance(node, ast.ClassDef):
+                definitions[qualname] = [ast.dump(it) for it in (*node.bases, *node.decorator_list)]
+                collect(node.body, qualname)
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                definitions.setdefault(qualname, []).append(ast.dump(node))
+            else:
+                own.append(ast.dump(node))
+
+    collect(tree.body, _TOP_LEVEL)
+    return definitions

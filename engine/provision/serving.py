@@ -1,0 +1,44 @@
+"""The environment in which a user's command runs on a managed CPU engine."""
+
+import contextlib
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from vllm_trace.engine import cpu
+from vllm_trace.engine.kit import declare_platform
+from vllm_trace.engine.provision import dependencies
+from vllm_trace.engine.provision.cache import Progress
+from vllm_trace.engine.provision.installer import InstallFailed
+from vllm_trace.engine.provision.releases import Installed
+from vllm_trace.traces.errors import CannotJudge
+
+
+@contextlib.contextmanager
+def serving_environment(installed: Installed, progress: Progress) -> Iterator[dict[str, str]]:
+    """In it, `vllm` and `python` are the engine's."""
+    if sys.platform != "linux":
+        raise CannotJudge("serving on the CPU needs Triton, which exists only for Linux. Replay works here.")
+    try:
+        triton = dependencies.triton_layer(installed.python, progress)
+    except InstallFailed as error:
+        raise CannotJudge(f"Triton can't be had: {error} Check your pip or uv settings.") from error
+    with tempfile.TemporaryDirectory(prefix="vllm-trace-") as name:
+        folder = Path(name)
+        declare_platform(folder, f"{cpu.__name__}:{cpu.platform_plugin.__name__}")
+        script = folder / "bin/vllm"
+        script.parent.mkdir()
+        python = shlex.quote(str(installed.python))
+        script.write_text(f'#!/bin/sh\nexec {python} -P -m vllm.entrypoints.cli.main "$@"\n')
+        script.chmod(0o755)
+        path = [script.parent, installed.python.parent, os.environ.get("PATH")]
+        modules = [folder, installed.source, installed.torch, triton, os.environ.get("PYTHONPATH")]
+        environment = {**os.environ, **cpu.ENVIRONMENT}
+        # Without cached bytecode, each of vLLM's processes takes three times as long to start.
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        for variable, entries in (("PATH", path), ("PYTHONPATH", modules)):
+            environment[variable] = os.pathsep.join(str(entry) for entry in entries if entry)
+        yield environment

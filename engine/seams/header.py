@@ -1,0 +1,105 @@
+"""Describe an engine after start-up: all that a replay needs to build it again on another machine."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import os
+from typing import Any
+
+import vllm
+
+from vllm_trace.engine.seams import source
+from vllm_trace.engine.seams.freeze import class_name, freeze, freeze_fields
+from vllm_trace.engine.seams.secrets import is_secret
+from vllm_trace.traces.events import Fields
+
+_SCALAR = (bool, int, float, str, type(None))
+_CONNECTOR_TRAITS = ("requires_kv_delivery", "supports_divergent_local_hybrid_hits")
+
+
+def describe(core: Any) -> Fields:
+    from vllm.platforms import current_platform
+    from vllm.v1.core import kv_cache_utils
+    from vllm.v1.engine.core import DPEngineCoreProc, EngineCoreProc
+
+    scheduler, grammars = core.scheduler, core.structured_output_manager
+    encoder_cache = scheduler.encoder_cache_manager
+    derived = _derived_values(core.vllm_config)
+    return {
+        "vllm": vllm.__version__,
+        "fingerprint": source.fingerprint(),
+        "foreign_code": source.foreign_code(core),
+        "has_loop": isinstance(core, EngineCoreProc),
+        "data_parallel": isinstance(core, DPEngineCoreProc),
+        "platform": class_name(type(current_platform)),
+        "executor": class_name(type(core.model_executor)),
+        "scheduler": class_name(type(scheduler)),
+        "encoder_cache": class_name(type(encoder_cache)),
+        "connector": _connector(scheduler.connector),
+        "other_connectors": [
+            class_name(type(value))
+            for name, value in vars(scheduler).items()
+            if name.endswith("_connector") and value is not None
+        ],
+        "reasoner": bool(getattr(grammars, "reasoner", None) or getattr(grammars, "reasoner_cls", None)),
+        "collects_stats": bool(getattr(core, "collect_stats", getattr(core, "log_stats", False))),
+        "reports_finished": scheduler.finished_req_ids_dict is not None,
+        "batch_queue_size": core.batch_queue_size,
+        "encoder_budget": [scheduler.max_num_encoder_input_tokens, encoder_cache.cache_size],
+        "none_hash": bytes(getattr(kv_cache_utils, "NONE_HASH", b"")).hex(),
+        "environment": _environment(),
+        "config": freeze(core.vllm_config),
+        "derived": derived,
+        "kv_cache_config": freeze(scheduler.kv_cache_config),
+        "settings": settings(core),
+    }
+
+
+def settings(core: Any) -> Fields:
+    """What the scheduler made of its config. A replay verifies that it arrives at the same."""
+    manager = core.scheduler.kv_cache_manager
+    owners = {"scheduler": core.scheduler, "kv_cache_manager": manager, "block_pool": manager.block_pool}
+    return {
+        f"{owner}.{name}": value
+        for owner, instance in owners.items()
+        for name, value in vars(instance).items()
+        if type(value) in (bool, int)
+    }
+
+
+def _connector(connector: Any) -> Fields | None:
+    if connector is None:
+        return None
+    traits = {name: bool(getattr(connector, name, False)) for name in _CONNECTOR_TRAITS}
+    return {"class": class_name(type(connector)), "traits": traits}
+
+
+def _environment() -> Fields:
+    return freeze_fields({name: it for name, it in os.environ.items() if name.startswith("VLLM_")})
+
+
+def _derived_values(config: Any) -> dict[str, Fields]:
+    """The config's properties that the replayed code may read. They can depend on the GPU or on model files."""
+    sections = {"": config, **{name: it for name, it in vars(config).items() if dataclasses.is_dataclass(it)}}
+    read = source.names_read()
+    derived: dict[str, Fields] = {}
+    # A property that doesn't apply to this config may log or raise, and the server never asked for it.
+    silenced = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        for section, instance in sections.items():
+            for name in sorted(read.intersection(dir(type(instance)))):
+                member = getattr(type(instance), name, None)
+                if isinstance(member, property | functools.cached_property) and not is_secret(name):
+                    getter: Any = member.fget if isinstance(member, property) else member.func
+                    try:
+                        value = vars(instance)[name] if name in vars(instance) else getter(instance)
+                    except Exception:
+                        continue
+                    if type(value) in _SCALAR:
+                        derived.setdefault(section, {})[name] = freeze(value)
+    finally:
+        logging.disable(silenced)
+    return derived

@@ -1,0 +1,203 @@
+"""Record the answers of the outside world: the KV connector, grammars and the reasoning parser."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from vllm_trace.engine.seams.crash import message_of
+from vllm_trace.engine.seams.freeze import freeze, opaque
+from vllm_trace.engine.seams.log import Log
+from vllm_trace.traces import events
+from vllm_trace.traces.events import Answer, Fields
+
+CONNECTOR_QUESTIONS = (
+    "get_num_new_matched_tokens",
+    "update_state_after_alloc",
+    "request_finished",
+    "request_finished_all_groups",
+    "register_finished_partial_tail",
+    "build_connector_meta",
+    "update_connector_output",
+    "on_new_request",
+    "may_load_async",
+    "get_loaded_kv_cache_group_ids",
+    "has_pending_block_frees",
+    "has_pending_push_work",
+    "reset_cache",
+)
+GRAMMAR_QUESTIONS = ("accept_tokens", "validate_tokens", "is_terminated")
+POOL_EFFECTS = (
+    "touch",
+    "free_blocks",
+    "unpin_blocks",
+    "deprioritize_blocks",
+    "evict_blocks",
+    "get_new_blocks",
+)
+REPORTS = ("finished_recving", "finished_sending")
+
+
+def connector_question(method: str, args: tuple[Any, ...]) -> tuple[str, str | None, list[Any]]:
+    """The answer's name, the request that it is about, and those arguments that are worth keeping."""
+    name = f"connector.{method.removesuffix('_all_groups')}"
+    request_id = getattr(args[0], "request_id", None) if args else None
+    if name == events.LOOKUP:
+        return name, request_id, [args[1]]
+    if name == events.ALLOCATED:
+        blocks = [list(group) for group in args[1].get_block_ids()] if args[2] else []
+        return name, request_id, [blocks, args[2]]
+    if name == events.REQUEST_FINISHED:
+        groups = args[1] if method.endswith("_all_groups") else [args[1]]
+        return name, request_id, [[list(group) for group in groups]]
+    return name, request_id, []
+
+
+def grammar_args(args: tuple[Any, ...]) -> list[Any]:
+    return [list(args[-1])] if args else []
+
+
+def raised(error: BaseException) -> Fields:
+    return {"raised": {"type": type(error).__name__, "message": message_of(error)}}
+
+
+def _editable(subject: Any) -> Fields:
+    """The parts of a request, or of the workers' report, that connectors are known to change."""
+    if hasattr(subject, "finished_sending"):
+        return {name: list(getattr(subject, name) or ()) for name in REPORTS}
+    if hasattr(subject, "num_prompt_tokens"):
+        return {"num_prompt_tokens": subject.num_prompt_tokens, "max_tokens": subject.max_tokens}
+    return {}
+
+
+class OutsideTap:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._effects: list[Any] | None = None
+        """Set while the outside world has the word; what it does to the block pool is collected here."""
+
+    def _ask(self, method: Callable[..., Any], question: Callable[[tuple[Any, ...]], Any]) -> Any:
+        log = self._log
+
+        def asked(*args: Any, **kwargs: Any) -> Any:
+            if self._effects is not None or not log.inside:
+                return method(*args, **kwargs)
+            subject = args[0] if args else None
+            about = log.attempt(question, (*args, *kwargs.values()))
+            before = log.attempt(_editable, subject)
+            effects: list[Any] = []
+            self._effects = effects
+            try:
+                value = method(*args, **kwargs)
+            except Exception as error:
+                log.emit(lambda it: Answer(about[0], about[1], raised(it)), error)
+                raise
+            finally:
+                self._effects = None
+            log.emit(_answer, about, value, effects, before, subject)
+            return value
+
+        return asked
+
+    def tap_connector(self, connector: Any, pool: Any) -> None:
+        for name in CONNECTOR_QUESTIONS:
+            if hasattr(connector, name):
+                question = _bind(connector_question, name)
+                setattr(connector, name, self._ask(getattr(connector, name), question))
+        for name in POOL_EFFECTS:
+            if hasattr(pool, name):
+                setattr(pool, name, self._pool_effect(name, getattr(pool, name)))
+
+    def _pool_effect(self, name: str, method: Callable[..., Any]) -> Any:
+        def effect(*args: Any, **kwargs: Any) -> Any:
+            effects = self._effects
+            if effects is None or not args or not self._log.inside:
+                return method(*args, **kwargs)
+            blocks = args[0] if isinstance(args[0], int | list | set) else list(args[0])
+            ids = blocks if isinstance(blocks, int) else [getattr(it, "block_id", it) for it in blocks]
+            flags = [it for it in (*args[1:], *kwargs.values()) if isinstance(it, bool)]
+            effects.append([name, ids, *flags])
+            return method(blocks, *args[1:], **kwargs)
+
+        return effect
+
+    def tap_grammar(self, request_id: str, structured: Any) -> None:
+        """Compilation runs on another thread, so the step at which a grammar is ready is an input."""
+        check = structured._check_grammar_completion
+        log = self._log
+
+        def ready(grammar: Any) -> None:
+            for name in GRAMMAR_QUESTIONS:
+                question = _bind(_grammar_question, (name, request_id))
+                setattr(grammar, name, self._ask(getattr(grammar, name), question))
+
+        def checked() -> Any:
+            if not isinstance(structured._grammar, Future) or not log.inside:
+                return check()
+            try:
+                done = check()
+            except Exception as error:
+                log.emit(Answer, events.GRAMMAR_READY, request_id, raised(error))
+                raise
+            grammar = structured._grammar
+            failed = isinstance(grammar, Exception)
+            log.emit(Answer, events.GRAMMAR_READY, request_id, raised(grammar) if failed else {"value": done})
+            if done and not failed:
+                log.attempt(ready, grammar)
+            return done
+
+        if isinstance(structured._grammar, Future):
+            structured._check_grammar_completion = checked
+        elif structured._grammar is not None:
+            ready(structured._grammar)
+
+    def tap_reasoner(self, manager: Any) -> None:
+        """Older releases share one parser between requests; newer ones build one for each."""
+        if getattr(manager, "reasoner", None) is not None:
+            manager.reasoner = _Reasoner(manager.reasoner, self)
+        elif (build := getattr(manager, "reasoner_cls", None)) is not None:
+            manager.reasoner_cls = lambda *args, **kwargs: _Reasoner(build(*args, **kwargs), self)
+
+    def tap_method(self, owner: Any, method: str, name: str) -> None:
+        with contextlib.suppress(AttributeError):
+            setattr(owner, method, self._ask(getattr(owner, method), lambda args: (name, None, [])))
+
+
+class _Reasoner:
+    """Passes everything on to the parser, and records what comes back."""
+
+    def __init__(self, parser: Any, tap: OutsideTap) -> None:
+        self._parser, self._tap = parser, tap
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._parser, name)
+        question = (f"reasoner.{name}", None, ())
+        if callable(member):
+            return self._tap._ask(member, lambda args: question)
+        return self._tap._ask(lambda: member, lambda args: question)()
+
+
+def _bind(function: Callable[[Any, tuple[Any, ...]], Any], first: Any) -> Callable[[tuple[Any, ...]], Any]:
+    return lambda args: function(first, args)
+
+
+def _grammar_question(about: tuple[str, str], args: tuple[Any, ...]) -> tuple[str, str, list[Any]]:
+    return f"grammar.{about[0]}", about[1], grammar_args(args)
+
+
+def _answer(about: Any, value: Any, effects: list[Any], before: Fields, subject: Any) -> Answer:
+    name, request_id, args = about
+    fields: Fields = {"args": args} if args else {}
+    if name == "connector.build_connector_meta":
+        fields["value"] = None if value is None else opaque(value)
+    elif name in (events.LOOKUP, events.REQUEST_FINISHED):
+        fields["value"] = freeze(list(value))
+    elif value is not None:
+        fields["value"] = freeze(value)
+    if edits := {key: it for key, it in _editable(subject).items() if it != before[key]}:
+        fields["edits"] = edits
+    if effects:
+        fields["effects"] = effects
+    return Answer(name, request_id, fields)

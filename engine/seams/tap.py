@@ -1,0 +1,309 @@
+"""Tap one EngineCore: wrap the methods at its boundary, on the instance, and emit what passes.
+
+The same tap serves a live server and a replay, so a replay is exact when it emits what the server did.
+Inputs are emitted before vLLM gets them and outputs as it returns them, because it rewrites both in place.
+
+Futures are left alone. What `done()` and `poll()` answered shows in where the model output stands among the
+other events, and a replay answers from that.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection
+from typing import Any
+
+from vllm_trace.engine.seams import capture
+from vllm_trace.engine.seams.crash import crash, message_of
+from vllm_trace.engine.seams.freeze import freeze
+from vllm_trace.engine.seams.log import Log, Sink
+from vllm_trace.engine.seams.outside import OutsideTap
+from vllm_trace.traces import calls
+from vllm_trace.traces import events as ev
+
+DATA_PARALLEL_QUESTIONS = ("_should_throttle_prefills", "_pause_complete")
+
+_ORIGINAL = "_vllm_trace_original"
+_TURN, _ACTION, _ABORTS = "turn", "action", "aborts"
+_Method = Callable[..., Any]
+
+
+class WalkOrder(set[str]):
+    """A set of ids that is walked in a given order, whatever the process's hash seed."""
+
+    def __init__(self, ids: Collection[str]) -> None:
+        self._order = list(dict.fromkeys(list(ids)))
+        super().__init__(self._order)
+
+    def __iter__(self) -> Any:
+        rest = set(super().__iter__()).difference(self._order)
+        return iter([it for it in self._order if it in self] + sorted(rest))
+
+
+def has_walk_order(ids: Any) -> bool:
+    return isinstance(ids, list | tuple | set | frozenset) and len(set(ids)) > 1
+
+
+def _walk_order(ids: Any) -> ev.Answer | None:
+    """vLLM walks set(ids). A set built from the same ids in the same process has the same order."""
+    if not has_walk_order(ids):
+        return None
+    return ev.Answer(ev.WALK_ORDER, None, {"value": list(ids if isinstance(ids, WalkOrder) else set(ids))})
+
+
+class Tap:
+    def __init__(self, core: Any, sink: Sink, describe: Callable[[Any], ev.Fields]) -> None:
+        self.log = Log(sink)
+        self._core = core
+        self._outside = OutsideTap(self.log)
+        self._batches: dict[int, tuple[int, Any, tuple[int, int]]] = {}
+        self._calls: dict[int, str] = {}
+        self._scheduling = False
+        self._crashed: int | None = None
+        self._interrupted: str | None = None
+        self.log.emit(lambda: ev.Start(describe(core)))
+        self.log.attempt(self._attach)
+        self.log.flush()
+
+    def batch_of(self, scheduler_output: Any) -> int:
+        return self._batches.get(id(scheduler_output), (0,))[0]
+
+    def _attach(self) -> None:
+        core, scheduler = self._core, self._core.scheduler
+        for name in ("step", "step_with_batch_queue"):
+            self._wrap(core, name, self._step, name)
+        core.step_fn = getattr(core, core.step_fn.__name__)
+        self._wrap(core, "_process_engine_step", self._loop_turn)
+        self._wrap(core, "preprocess_add_request", self._preprocess)
+        self._wrap(core, "_handle_client_request", self._client_request)
+        self._wrap(core, "add_request", self._add_request)
+        self._wrap(core, "abort_requests", self._abort_requests)
+        self._wrap(core, "_process_aborts_queue", self._aborts_queue)
+        for name in (*calls.SCHEDULING_CALLS, *calls.CHORES):
+            self._wrap(core, name, self._call, name)
+        self._wrap(core, "run_busy_loop", self._busy_loop)
+        self._wrap(core, "shutdown", self._shutdown)
+        if hasattr(core, "output_queue"):
+            self._wrap(core.output_queue, "put_nowait", self._put_output)
+        if hasattr(core, "dp_group"):
+            self._wrap(core, "_has_global_unfinished_reqs", self._data_parallel_sync)
+            for name in DATA_PARALLEL_QUESTIONS:
+                self._outside.tap_method(core, name, f"data_parallel.{name}")
+        self._wrap(scheduler, "schedule", self._schedule)
+        self._wrap(scheduler, "update_from_output", self._update_from_output)
+        self._wrap(scheduler, "update_draft_token_ids_in_output", self._rewrite)
+        self._wrap(scheduler, "finish_requests", self._finish_requests)
+        self._wrap(scheduler, "add_request", self._guarded, "add_request")
+        self._wrap(core.model_executor, "take_draft_token_ids", self._take_drafts)
+        self._outside.tap_reasoner(core.structured_output_manager)
+        if scheduler.connector is not None:
+            self._outside.tap_connector(scheduler.connector, scheduler.kv_cache_manager.block_pool)
+
+    @staticmethod
+    def _wrap(owner: Any, name: str, handler: _Method, *bound: Any) -> None:
+        """Methods that this release lacks are passed over."""
+        method = getattr(owner, name, None)
+        if method is not None:
+
+            def tapped(*args: Any, **kwargs: Any) -> Any:
+                return handler(*bound, method, *args, **kwargs)
+
+            # vLLM reads a utility method's signature to convert its arguments.
+            tapped.__wrapped__, tapped.__name__ = method, name  # type: ignore[attr-defined]
+            setattr(owner, name, tapped)
+
+    def _enter(self, kind: str, method: _Method, args: Any, kwargs: Any, fatal: bool = True) -> Any:
+        log = self.log
+        outermost = not log.stack
+        if outermost:
+            log.thread = threading.get_ident()
+            if self._interrupted:
+                log.close(f"{self._interrupted} interrupted a step, and the engine was used again")
+        log.stack.append(kind)
+        try:
+            return method(*args, **kwargs)
+        except Exception as error:
+            if outermost and fatal:
+                self.report_crash(error)
+            raise
+        except BaseException as error:
+            self._interrupted = type(error).__name__
+            raise
+        finally:
+            log.stack.pop()
+            if outermost:
+                log.flush()
+
+    def report_crash(self, error: Exception) -> None:
+        if id(error) != self._crashed:
+            self._crashed = id(error)
+            self.log.emit(crash, error, max(self.log.steps + self._scheduling, 1))
+
+    def _busy_loop(self, method: _Method) -> Any:
+        try:
+            return method()
+        except Exception as error:
+            self.report_crash(error)
+            self.log.flush()
+            raise
+
+    def _shutdown(self, method: _Method, *args: Any, **kwargs: Any) -> Any:
+        self.log.end()
+        return method(*args, **kwargs)
+
+    def _loop_turn(self, method: _Method) -> Any:
+        self.log.emit(ev.Turn, ev.LOOP)
+        return self._enter(_TURN, method, (), {})
+
+    def _step(self, name: str, method: _Method, *args: Any, **kwargs: Any) -> Any:
+        if self.log.stack:
+            return method(*args, **kwargs)
+        self.log.emit(ev.Turn, name)
+
+        def step() -> Any:
+            result = method(*args, **kwargs)
+            for client, message in self.log.attempt(lambda: list((result[0] or {}).items())) or ():
+                self.log.emit(capture.output, client, message)
+            return result
+
+        return self._enter(_TURN, step, (), {})
+
+    def _preprocess(self, method: _Method, request: Any) -> Any:
+        """Runs on the input thread, so it only leaves the original where the engine's thread will find it."""
+        result = method(request)
+        self.log.attempt(lambda: setattr(result[0], _ORIGINAL, request))
+        return result
+
+    def _submit(self, request: Any, via: str) -> ev.Submit:
+        if request.structured_output_request is not None:
+            self._outside.tap_grammar(request.request_id, request.structured_output_request)
+        return capture.submit(request, vars(request).pop(_ORIGINAL, None), via, bool(self.log.stack))
+
+    def _abort(self, ids: Any, via: str) -> ev.Abort:
+        if not isinstance(ids, Collection):
+            raise TypeError("abort_requests was given no list of ids")
+        return ev.Abort([ids] if isinstance(ids, str) else list(ids), via, bool(self.log.stack))
+
+    def _client_request(self, method: _Method, request_type: Any, request: Any) -> Any:
+        if self.log.stack[-1:] != [_ACTION]:
+            self.log.emit(self._client_action, request_type.name, request)
+        return self._enter(_ACTION, method, (request_type, request), {})
+
+    def _client_action(self, kind: str, request: Any) -> ev.Event:
+        if kind == "ADD":
+            return self._submit(request[0], ev.QUEUE)
+        if kind == "ABORT":
+            return self._abort(request, ev.QUEUE)
+        if kind != "UTILITY":
+            return ev.Note(kind.lower(), None, {"value": freeze(request)})
+        client, call_id, name, args = request
+        if name not in calls.SCHEDULING_CALLS:
+            # Its arguments may be code, weights or credentials, and the scheduler never sees them.
+            return ev.Note("utility", None, {"method": freeze(name)})
+        self._calls[call_id] = name
+        return ev.Call(name, ev.QUEUE, {"args": freeze(list(args)), "client": client})
+
+    def _is_direct(self) -> bool:
+        """Called by the engine's owner, between steps or from its own executor, and not by the engine."""
+        return self.log.stack[-1:] in ([], [_TURN])
+
+    def _add_request(self, method: _Method, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_direct():
+            self.log.emit(self._submit, request, ev.DIRECT)
+        return self._enter(_ACTION, method, (request, *args), kwargs)
+
+    def _abort_requests(self, method: _Method, request_ids: Any) -> Any:
+        if self.log.stack[-1:] == [_ABORTS]:
+            self.log.emit(self._abort, request_ids, ev.ABORTS)
+        elif self._is_direct():
+            self.log.emit(self._abort, request_ids, ev.DIRECT)
+        return self._enter(_ACTION, method, (request_ids,), {})
+
+    def _aborts_queue(self, method: _Method) -> Any:
+        return self._enter(_ABORTS, method, (), {}) if self.log.stack else method()
+
+    def _call(self, name: str, method: _Method, *args: Any, **kwargs: Any) -> Any:
+        if self.log.stack or not self.log.attempt(self._has_effect, name):
+            return method(*args, **kwargs)
+        self.log.emit(lambda: ev.Call(name, ev.DIRECT, {"args": freeze(list(args)), "kwargs": freeze(kwargs)}))
+        if name in calls.CHORES:
+            return self._enter(_ACTION, method, args, kwargs)
+        message = None
+        try:
+            return self._enter(_ACTION, method, args, kwargs, fatal=False)
+        except Exception as error:
+            message = message_of(error)
+            raise
+        finally:
+            self.log.emit(ev.Reply, name, message)
+            self.log.flush()
+
+    def _has_effect(self, name: str) -> bool:
+        """The busy loop does its chores on every turn, and mostly finds nothing to do."""
+        if name == calls.IDLE_CALLBACKS:
+            return bool(self._core._idle_state_callbacks)
+        if name == calls.SHUTDOWN_REQUESTED:
+            return bool(self._core.shutdown_state.name == "REQUESTED")
+        return True
+
+    def _put_output(self, method: _Method, item: Any) -> Any:
+        if isinstance(item, tuple):
+            self.log.emit(self._output, *item)
+        return method(item)
+
+    def _output(self, client: int, message: Any) -> ev.Event | None:
+        if (utility := message.utility_output) is not None:
+            name = self._calls.pop(utility.call_id, None)
+            return None if name is None else ev.Reply(name, freeze(utility.failure_message))
+        if self.log.inside:
+            return capture.output(client, message)
+        return ev.Note(ev.REJECTED, message.outputs[0].request_id, {}) if message.outputs else None
+
+    def _data_parallel_sync(self, method: _Method, *args: Any) -> Any:
+        running = method(*args)
+        if running != self._core.engines_running:
+            self.log.emit(ev.Note, "engines_running", None, {"value": running})
+        return running
+
+    def _guarded(self, name: str, method: _Method, *args: Any, **kwargs: Any) -> Any:
+        if not self.log.stack:
+            self.log.close(f"Scheduler.{name} was called from outside EngineCore, which can't be replayed")
+        return method(*args, **kwargs)
+
+    def _schedule(self, method: _Method, *args: Any, **kwargs: Any) -> Any:
+        self._scheduling = True
+        output = self._guarded("schedule", method, *args, **kwargs)
+        self._scheduling = False
+        self.log.steps += 1
+        self.log.emit(self._scheduled, output)
+        # If the model hangs or the process is killed in it, this batch is the evidence.
+        self.log.flush()
+        return output
+
+    def _scheduled(self, output: Any) -> ev.Schedule:
+        self._batches[id(output)] = (self.log.steps, output, capture.batch_shape(output))
+        return capture.schedule(output)
+
+    def _update_from_output(self, method: _Method, scheduler_output: Any, model_runner_output: Any) -> Any:
+        self.log.emit(self._model_output, scheduler_output, model_runner_output)
+        return self._guarded("update_from_output", method, scheduler_output, model_runner_output)
+
+    def _model_output(self, scheduled: Any, output: Any) -> ev.ModelOutput:
+        batch, _, shape = self._batches.pop(id(scheduled))
+        return capture.model_output(batch, output, scheduled if capture.batch_shape(scheduled) != shape else None)
+
+    def _rewrite(self, method: _Method, draft_token_ids: Any, scheduler_output: Any) -> Any:
+        result = method(draft_token_ids, scheduler_output)
+        drafts = scheduler_output.scheduled_spec_decode_tokens
+        self.log.emit(lambda: ev.Rewrite(self.batch_of(scheduler_output), list(drafts), list(drafts.values())))
+        return result
+
+    def _take_drafts(self, method: _Method) -> Any:
+        drafts = method()
+        if drafts is not None and self.log.inside:
+            self.log.emit(lambda: ev.Drafts(drafts.req_ids, drafts.draft_token_ids))
+        return drafts
+
+    def _finish_requests(self, method: _Method, request_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        self.log.emit(_walk_order, request_ids)
+        return self._guarded("finish_requests", method, request_ids, *args, **kwargs)

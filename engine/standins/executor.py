@@ -1,0 +1,163 @@
+"""The executor: it runs no model, and asks the world for each output when the engine waits for it."""
+
+import dataclasses
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.tasks import POOLING_TASKS
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
+
+from vllm_trace.engine.records import FAILED_LOADS, POOLED, Allowed, Moment
+from vllm_trace.engine.seams.tap import WalkOrder
+from vllm_trace.engine.standins.link import Link, ours
+from vllm_trace.engine.standins.thaw import thaw
+from vllm_trace.traces.events import REWRITTEN, ModelOutput
+
+
+class StandInExecutor(Executor):
+    """A subclass for each engine sets the three attributes below."""
+
+    link: Link
+    batch_queue_size: int | None = None
+    worker_answers: dict[str, Any]
+
+    def _init_executor(self) -> None:
+        self._unsampled: list[Any] = []
+
+    @classmethod
+    def supports_async_scheduling(cls) -> bool:
+        return True
+
+    @property
+    def max_concurrent_batches(self) -> int:
+        """Up to 0.22 the executor decides this, and vLLM's own decide as here."""
+        stages = int(self.parallel_config.pipeline_parallel_size)
+        return self.batch_queue_size or max(stages, 2 if self.scheduler_config.async_scheduling else 1)
+
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        return ("generate", *POOLING_TASKS)
+
+    def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> list[Any]:
+        if method == "compile_or_warm_up_model":
+            return []
+        return [self.worker_answers.get(method)]
+
+    def check_health(self) -> None:
+        """There is no worker that could be unwell."""
+
+    def execute_model(self, scheduler_output: Any, non_block: bool = False) -> Any:
+        self.let_in("launch")
+        samples = scheduler_output.total_num_scheduled_tokens and self.model_config.runner_type != "pooling"
+        if samples and not getattr(self.link.core, "is_mm_encoder_only", False):
+            self._unsampled.append(scheduler_output)
+            future = _Batch(self, None, None)
+        else:
+            future = _Batch(self, scheduler_output, None)
+        return future if non_block else future.result()
+
+    def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Any:
+        self.let_in("launch")
+        scheduler_output = self._unsampled.pop(0)
+        future = _Batch(self, scheduler_output, _allowed(grammar_output, scheduler_output))
+        return future if non_block else future.result()
+
+    @ours
+    def take_draft_token_ids(self) -> Any:
+        drafts = self.link.world.drafts()
+        return drafts and DraftTokenIds(list(drafts.req_ids), [list(it) for it in drafts.draft_token_ids])
+
+    def let_in(self, moment: Moment) -> None:
+        while actions := ours(self.link.world.arrivals)(moment):
+            for action in actions:
+                self.link.deliver(action)
+
+
+class _Batch(Future[Any]):
+    """A future that is resolved by being waited for. Without a SchedulerOutput its result is None."""
+
+    def __init__(self, executor: StandInExecutor, scheduler_output: Any, allowed: Allowed | None) -> None:
+        super().__init__()
+        self._executor, self._link = executor, executor.link
+        self._scheduler_output, self._allowed = scheduler_output, allowed
+
+    @ours
+    def done(self) -> bool:
+        return super().done() or self._link.world.batch_is_ready()
+
+    def poll(self) -> bool:
+        """From 0.35 the engine handles its input queue for as long as this says no."""
+        self._executor.let_in("poll")
+        return bool(self._link.core.input_queue.empty())
+
+    def wait_briefly(self, *args: Any) -> None:
+        """Never reached: `poll` says no only while there is input to handle."""
+
+    def result(self, timeout: float | None = None) -> Any:
+        if self._scheduler_output is None:
+            return None
+        if not super().done():
+            self._executor.let_in("wait")
+            self.set_result(self._output())
+        return super().result()
+
+    @ours
+    def _output(self) -> Any:
+        assert self._link.tap is not None
+        batch = self._link.tap.batch_of(self._scheduler_output)
+        event = self._link.world.model_output(batch, self._allowed or (lambda request_id, index: None))
+        for name, value in event.fields.get(REWRITTEN, {}).items():
+            if name in vars(self._scheduler_output):
+                setattr(self._scheduler_output, name, thaw(value))
+        groups = self._link.core.scheduler.kv_cache_config.kv_cache_groups
+        return _model_runner_output(event, len(groups))
+
+
+def _construct(cls: Any, fields: dict[str, Any]) -> Any:
+    known = {field.name for field in dataclasses.fields(cls)}
+    return cls(**{name: value for name, value in fields.items() if name in known})
+
+
+def _model_runner_output(event: ModelOutput, num_groups: int) -> Any:
+    fields = thaw(event.fields)
+    fields.setdefault("req_id_to_index", {req_id: row for row, req_id in enumerate(event.req_ids)})
+    fields["req_ids"] = list(event.req_ids)
+    fields["sampled_token_ids"] = [list(tokens) for tokens in event.token_ids]
+    if POOLED in fields:
+        fields["pooler_output"] = [torch.zeros(1) if it in fields[POOLED] else None for it in event.req_ids]
+    if "kv_connector_output" in fields or event.finished_recving or event.finished_sending:
+        report = fields.get("kv_connector_output", {})
+        report["finished_recving"] = WalkOrder(event.finished_recving) or None
+        report["finished_sending"] = WalkOrder(event.finished_sending) or None
+        if failed := fields.get(FAILED_LOADS):
+            # With several KV cache groups, releases that can be told by request refuse to be told by block.
+            by_request = num_groups > 1 and "failed_recving" in KVConnectorOutput.__dataclass_fields__
+            blocks = {block for blocks in failed.values() for block in blocks}
+            report.update({"failed_recving": set(failed)} if by_request else {"invalid_block_ids": blocks})
+        fields["kv_connector_output"] = _construct(KVConnectorOutput, report)
+    return _construct(ModelRunnerOutput, fields)
+
+
+@ours
+def _allowed(grammar_output: Any, scheduler_output: Any) -> Allowed | None:
+    if grammar_output is None or grammar_output.grammar_bitmask is None:
+        return None
+    ids, masks = grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask.copy()
+    drafts = scheduler_output.scheduled_spec_decode_tokens
+    counts = [1 + len(drafts.get(request_id, ())) for request_id in ids]
+    # Rows are either packed, or spaced for the largest number of drafts.
+    if sum(counts) != len(masks):
+        counts = [len(masks) // len(ids)] * len(ids)
+    first_row = dict(zip(ids, np.cumsum([0, *counts]).tolist(), strict=False))
+
+    def allowed(request_id: str, index: int) -> Sequence[int] | None:
+        if request_id not in first_row:
+            return None
+        bits = np.unpackbits(masks[first_row[request_id] + index].view(np.uint8), bitorder="little")
+        return None if bits.all() else list(np.flatnonzero(bits).tolist())
+
+    return allowed

@@ -1,0 +1,56 @@
+"""What all stand-ins of one engine share: the world that they ask, and the way back to the engine."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+from vllm_trace.engine.records import StandInFailed, World
+from vllm_trace.engine.seams.tap import Tap
+from vllm_trace.traces.events import Action, Fields
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class Link:
+    world: World
+    core: Any
+    deliver: Callable[[Action], None]
+
+    def __init__(self) -> None:
+        self.tap: Tap | None = None
+
+    def ask(self, name: str, request_id: str | None, args: list[Any]) -> Fields:
+        """Asks exactly when the tap would record the answer."""
+        if self.tap is None or not self.tap.log.inside:
+            return {}
+        return self.world.answer(name, request_id, args)
+
+
+def ours(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """For code of ours that vLLM calls: a failure in it must never pass for vLLM's."""
+
+    @functools.wraps(function)
+    def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            raise StandInFailed(f"{function.__qualname__} raised {type(error).__name__}: {error}") from error
+
+    return guarded
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of a module, class or object for a while."""
+    missing = object()
+    before = vars(owner).get(name, missing)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is missing:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)

@@ -1,0 +1,173 @@
+"""Rebuild a recorded engine from its header: no model files, no tokenizer, no network, no named code."""
+
+import contextlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.v1 import structured_output
+from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
+from vllm.v1.core.sched import scheduler as vllm_scheduler
+from vllm.v1.engine import core as vllm_core
+
+from vllm_trace.engine.seams import source
+from vllm_trace.engine.seams.tap import DATA_PARALLEL_QUESTIONS
+from vllm_trace.engine.standins.core import Blueprint, build_core
+from vllm_trace.engine.standins.grammar import RecordedBackend, RecordedReasoner
+from vllm_trace.engine.standins.link import Link, ours, replaced
+from vllm_trace.engine.standins.thaw import thaw, vllm_class
+from vllm_trace.traces.errors import CannotJudge, InputError
+from vllm_trace.traces.events import Fields
+
+# Settings that would load code, read model files or talk to other processes, and don't bear on scheduling.
+_TURNED_OFF = {
+    "model_config": ("enable_return_routed_experts", "checkpoint_prepare_on_startup", "trust_remote_code"),
+    "observability_config": ("enable_mfu_metrics",),
+    "parallel_config": ("enable_fault_tolerance",),
+    "structured_outputs_config": ("reasoning_parser", "reasoning_parser_plugin"),
+    "kv_transfer_config": ("kv_connector_module_path",),
+}
+
+
+def load_code(paths: Sequence[str]) -> list[ModuleType]:
+    """Import the files that the user, and never a trace, has named."""
+    modules = []
+    for path in map(Path, paths):
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        if spec is None or spec.loader is None:
+            raise InputError(f"--code {path} is not a Python file.")
+        module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except Exception as error:
+            raise CannotJudge(f"--code {path} can't be imported: {type(error).__name__}: {error}") from error
+        modules.append(module)
+    return modules
+
+
+@contextlib.contextmanager
+def recorded_switches(header: Fields) -> Iterator[None]:
+    """Set the recorded variables that the replayed code reads. Only flags and numbers: no paths, no modules."""
+    read = source.names_read()
+    switches = {
+        name: value
+        for name, value in header["environment"].items()
+        if name.startswith("VLLM_") and name in read and "ELASTIC" not in name and re.fullmatch(r"\w{1,16}", value)
+    }
+    before = dict(os.environ)
+    os.environ.update(switches)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def restore_core(header: Fields, link: Link, code: Sequence[ModuleType]) -> Any:
+    config = _restore_config(header, code)
+    if header["other_connectors"] or getattr(getattr(config, "aux_output_config", None), "enabled", False):
+        raise CannotJudge(f"the engine used {header['other_connectors']}; only KV connectors can be replayed.")
+    config.ec_transfer_config = None
+    blueprint = Blueprint(
+        config,
+        has_loop=header["has_loop"],
+        collects_stats=header["collects_stats"],
+        reports_finished=header["reports_finished"],
+        batch_queue_size=header["batch_queue_size"],
+        none_hash=bytes.fromhex(header["none_hash"]),
+        connector_traits=(header["connector"] or {}).get("traits", {}),
+        overrides={"_initialize_kv_caches": _recorded_kv_caches(thaw(header["kv_cache_config"]))},
+    )
+    compute_budget, cache_size = header["encoder_budget"]
+    budget = SimpleNamespace(
+        encoder_compute_budget=compute_budget, encoder_cache_size=cache_size, mm_max_toks_per_item={}
+    )
+    with (
+        replaced(structured_output, "cached_tokenizer_from_config", lambda *args, **kwargs: None),
+        replaced(vllm_scheduler, "MultiModalBudget", lambda *args, **kwargs: budget),
+        replaced(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", lambda *args: bool(cache_size)),
+        # Submits were recorded after this cache had filled them in.
+        replaced(MULTIMODAL_REGISTRY, "engine_receiver_cache_from_config", lambda *args: None),
+        replaced(vllm_core, "engine_receiver_cache_from_config", lambda *args: None),
+    ):
+        core = build_core(blueprint, link)
+    _stand_in_for_grammars(core.structured_output_manager, link, header["reasoner"])
+    if header["data_parallel"]:
+        _stand_in_for_other_engines(core, link)
+    missing = header["foreign_code"].keys() - source.foreign_code(core).keys()
+    if missing:
+        named = ", ".join(f"{name} (by {header['foreign_code'][name]})" for name in sorted(missing))
+        raise CannotJudge(
+            f"foreign code replaced {named} in the recorded vLLM. If you trust it, pass a file that makes "
+            "the same change with --code FILE."
+        )
+    return core
+
+
+def _restore_config(header: Fields, code: Sequence[ModuleType]) -> Any:
+    config = thaw(header["config"])
+    for section, values in header["derived"].items():
+        instance = getattr(config, section) if section else config
+        pinned = {name: thaw(value) for name, value in values.items() if not name.startswith("__")}
+        instance.__class__ = type(type(instance).__name__, (type(instance),), pinned)
+    for section, names in _TURNED_OFF.items():
+        for name in names:
+            if getattr(getattr(config, section, None), name, None):
+                setattr(getattr(config, section), name, None)
+    if config.scheduler_config.scheduler_cls is not None:
+        config.scheduler_config.scheduler_cls = _own_class(header["scheduler"], vllm_scheduler.Scheduler, code)
+    encoder = getattr(config, "ec_manager_config", None)
+    if getattr(encoder, "encoder_cache_manager_cls", None) is not None:
+        manager = _own_class(header["encoder_cache"], EncoderCacheManager, code)
+        vars(encoder)["get_encoder_cache_manager_obj"] = lambda: manager
+    return config
+
+
+def _own_class(name: str, base: type, code: Sequence[ModuleType]) -> type:
+    """A subclass of `base` that the engine defines, or else one that the user supplied."""
+    supplied = [vars(module).get(name.rpartition(":")[2].rpartition(".")[2]) for module in code]
+    for cls in (vllm_class(name), *supplied):
+        if isinstance(cls, type) and issubclass(cls, base):
+            return cls
+    raise CannotJudge(
+        f"the recorded engine ran {name}, which is not part of vLLM, and a trace never chooses code to run. "
+        "If you trust it, pass the file that defines it with --code FILE."
+    )
+
+
+def _recorded_kv_caches(kv_cache_config: Any) -> Any:
+    returns = inspect.signature(vllm_core.EngineCore._initialize_kv_caches).return_annotation
+    counts_too = "tuple" in str(returns)
+    return lambda self, config: (kv_cache_config.num_blocks, 0, kv_cache_config) if counts_too else kv_cache_config
+
+
+def _stand_in_for_grammars(manager: Any, link: Link, has_reasoner: bool) -> None:
+    backend = RecordedBackend(link, manager.executor)
+    setattr(manager, "backends" if hasattr(manager, "backends") else "backend", backend)
+    if has_reasoner and hasattr(manager, "reasoner_cls"):
+        manager.reasoner_cls = lambda *args, **kwargs: RecordedReasoner(link)
+    elif has_reasoner:
+        manager.reasoner = RecordedReasoner(link)
+
+
+def _stand_in_for_other_engines(core: Any, link: Link) -> None:
+    """A data-parallel engine replays as a lone one that is told what its peers made it decide."""
+
+    def asking(name: str, alone: Any) -> Any:
+        def ask() -> Any:
+            answer = ours(link.ask)(f"data_parallel.{name}", None, [])
+            return answer["value"] if "value" in answer else alone()
+
+        return ask
+
+    core.dp_group = None
+    for name in DATA_PARALLEL_QUESTIONS:
+        if hasattr(core, name):
+            setattr(core, name, asking(name, getattr(core, name)))

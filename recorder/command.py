@@ -1,0 +1,91 @@
+"""Run a command with the tap in every Python process that it starts, and pack what they record."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import FrameType
+
+from vllm_trace.engine.kit import kit
+from vllm_trace.recorder import plugin
+from vllm_trace.recorder.packer import POLL_SECONDS, Packer
+from vllm_trace.traces import layout
+from vllm_trace.traces.errors import InputError
+
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_GRACE_SECONDS = 5
+
+_SITECUSTOMIZE = '''\
+"""Written by `trace record`: starts the tap, then runs the sitecustomize that this file hides."""
+import importlib.machinery, importlib.util, os, sys
+
+if sys.version_info >= (3, 10):
+    try:
+        from vllm_trace.recorder import plugin
+        plugin.register()
+    except Exception as error:
+        sys.stderr.write("vllm-trace: this process is not recorded: %r\\n" % (error,))
+
+here = os.path.dirname(os.path.abspath(__file__))
+later = sys.path[[os.path.abspath(entry) for entry in sys.path].index(here) + 1 :]
+spec = importlib.machinery.PathFinder.find_spec(__name__, [it for it in later if os.path.abspath(it) != here])
+if spec is not None and spec.loader is not None:
+    sys.modules[__name__] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[__name__])
+'''
+
+
+def record(command: Sequence[str], trace: Path, environment: Mapping[str, str]) -> int:
+    """Returns the command's status as subprocess gives it: negative if a signal ended it."""
+    with kit() as folder:
+        (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
+        path = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
+        ours = {"PYTHONPATH": path, plugin.DIRECTORY: str(trace.absolute()), plugin.PACKED_BY_PARENT: "1"}
+        try:
+            process = subprocess.Popen(command, env={**environment, **ours}, close_fds=False)
+        except OSError as error:
+            advice = " To serve with a managed CPU engine, add --vllm RELEASE." * (command[0] == "vllm")
+            raise InputError(f"{command[0]} can't be started: {error.strerror}.{advice}") from error
+        packer = Packer()
+        with _passing_signals_to(process):
+            while process.returncode is None:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(POLL_SECONDS)
+                packer.pack_trace(trace, final=False)
+            _wait_for_engines(trace)
+            packer.pack_trace(trace, final=True)
+        return process.returncode
+
+
+def _wait_for_engines(trace: Path) -> None:
+    """An engine's process can outlive the command by a moment."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while any(map(layout.is_recording, trace.glob("engine-*"))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+@contextlib.contextmanager
+def _passing_signals_to(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    def pass_on(number: int, frame: FrameType | None) -> None:
+        # A terminal sends Ctrl-C to the command too, and a second one would force it to quit.
+        if number not in _FROM_KEYBOARD or not _in_foreground():
+            process.send_signal(number)
+
+    previous = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
