@@ -1,0 +1,71 @@
+"""`trace engines`."""
+
+import click
+
+from vllm_trace.cli import output
+from vllm_trace.traces.errors import InputError
+
+
+@click.group(invoke_without_command=True)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+@click.pass_context
+def engines(context: click.Context, as_json: bool) -> None:
+    """List, fetch and remove cached engines. VLLMTRACE_CACHE moves the cache."""
+    if context.invoked_subcommand is None:
+        context.invoke(list_engines, as_json=as_json)
+
+
+@engines.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+def list_engines(as_json: bool) -> None:
+    """List the cached releases, and what they share."""
+    from vllm_trace.engine.provision import cache, dependencies, releases
+
+    cached, shared = releases.cached(), dependencies.cached()
+    sizes = {entry: cache.size(entry) for entry in (*cached, *shared)}
+    if as_json:
+        listing = {
+            "engines": [{"vllm": it.name, "path": str(it), "bytes": sizes[it]} for it in cached],
+            "shared": [{"name": it.name, "path": str(it), "bytes": sizes[it]} for it in shared],
+        }
+        output.print_json({"cache": str(cache.root()), **listing})
+        return
+    output.line(f"{output.count(len(cached), 'engine')} in {cache.root()}")
+    output.table(("vLLM" if it in cached else "shared", it.name, f"{size / 1e6:,.0f} MB") for it, size in sizes.items())
+    output.next_command(*(["examples"] if cached else ["engines", "fetch", releases.TESTED[-1]]))
+
+
+@engines.command()
+@click.argument("names", metavar="RELEASE...", nargs=-1, required=True)
+def fetch(names: tuple[str, ...]) -> None:
+    """Fetch releases now, so that they replay offline later."""
+    from vllm_trace.engine.provision.releases import parse_release, provision
+
+    for version in [parse_release(name) for name in names]:
+        with output.progress() as progress:
+            provision(version, progress)
+        output.line(f"vLLM {version} is ready.")
+    output.next_command("replay", "INPUT", "--vllm", version)
+
+
+@engines.command()
+@click.argument("names", metavar="RELEASE...", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Remove every release, and what they share.")
+def remove(names: tuple[str, ...], everything: bool) -> None:
+    """Remove releases from the cache. What they share goes with the last of them."""
+    from vllm_trace.engine.provision import cache, dependencies, releases
+
+    if bool(names) == everything:
+        raise click.UsageError("Name the releases to remove, or pass --all.")
+    cached = {entry.name: entry for entry in releases.cached()}
+    versions = list(cached) if everything else [releases.parse_release(name) for name in names]
+    for version in versions:
+        if version not in cached:
+            raise InputError(f"vLLM {version} is not in the cache. `trace engines` lists what is.")
+    for version in versions:
+        cache.remove(cached[version])
+        output.line(f"Removed vLLM {version}.")
+    if not releases.cached():
+        for entry in dependencies.cached():
+            cache.remove(entry)
+    output.next_command("engines")

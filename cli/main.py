@@ -1,0 +1,53 @@
+"""The `trace` command. Errors become one line and an exit code here, and nowhere else."""
+
+import os
+import sys
+import traceback
+
+import click
+
+from vllm_trace.cli.engines import engines
+from vllm_trace.cli.examples import examples
+from vllm_trace.cli.output import line
+from vllm_trace.cli.record import record
+from vllm_trace.cli.replay import replay
+from vllm_trace.cli.show import show
+from vllm_trace.traces.errors import CannotJudge, TraceError
+
+
+@click.group(
+    commands=[record, replay, show, engines, examples],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.version_option(package_name="vllm-trace")
+def trace() -> None:
+    """Record vLLM's scheduler in a live server, and replay it with no GPU and no weights.
+
+    \b
+    Try it:  trace replay example:42492 --bisect
+    """
+
+
+def main() -> None:
+    try:
+        sys.exit(trace.main(standalone_mode=False) or 0)
+    except TraceError as error:
+        _fail(str(error), error.exit_code)
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message(), err=True)
+        sys.exit(2)
+    except click.UsageError as error:
+        _fail(f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'trace'} --help`.", 2)
+    except click.Abort:
+        _fail("interrupted.", 130)
+    except Exception as error:
+        # Exit 1 would tell `git bisect run` that vLLM is bad.
+        if os.environ.get("VLLMTRACE_DEBUG"):
+            traceback.print_exc()
+        advice = "Please report it; VLLMTRACE_DEBUG=1 shows where."
+        _fail(f"vllm-trace itself failed with {type(error).__name__}: {error}. {advice}", CannotJudge.exit_code)
+
+
+def _fail(message: str, code: int) -> None:
+    line(("error: ", "bold red"), message, stderr=True)
+    sys.exit(code)

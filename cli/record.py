@@ -1,0 +1,74 @@
+"""`trace record`."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+
+import click
+
+from vllm_trace.cli import output
+from vllm_trace.traces.errors import InputError
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "-o",
+    "--output",
+    "target",
+    type=Path,
+    metavar="TRACE",
+    help="A new folder or .zip. [default: trace-DATE-TIME]",
+)
+@click.option("--vllm", metavar="RELEASE", help="Run COMMAND on this release, managed by trace, on the CPU.")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def record(target: Path | None, vllm: str | None, command: tuple[str, ...]) -> int:
+    """Run COMMAND, and record every vLLM engine that it starts.
+
+    \b
+      trace record -o run -- vllm serve Qwen/Qwen3-32B -tp 8
+      trace record --vllm 0.35.0 -- vllm serve HuggingFaceTB/SmolLM2-135M-Instruct
+
+    Signals are passed on, and the exit code is COMMAND's.
+    """
+    from vllm_trace.engine.provision.releases import parse_release, provision
+    from vllm_trace.engine.provision.serving import serving_environment
+    from vllm_trace.recorder import command as recording
+    from vllm_trace.traces.writer import new_trace
+
+    target = target or Path(time.strftime("trace-%Y%m%d-%H%M%S"))
+    with new_trace(target) as folder, contextlib.ExitStack() as stack:
+        environment = dict(os.environ)
+        if vllm is not None:
+            with output.progress() as progress:
+                installed = provision(parse_release(vllm), progress)
+                environment = stack.enter_context(serving_environment(installed, progress))
+        status = recording.record(command, folder, environment)
+    _report(target, command[0])
+    if status < 0:
+        # End by the same signal, so that a shell or a supervisor sees what it would have seen.
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    return status if status >= 0 else 128 - status
+
+
+def _report(target: Path, program: str) -> None:
+    from vllm_trace.traces.reader import Trace
+
+    if not (target.is_file() or any(target.glob("engine-*"))):
+        output.line(
+            f"vllm-trace: {program} started no vLLM engine, so nothing was recorded. An engine is seen only in a "
+            "Python that inherits PYTHONPATH: not under `python -I`, sudo or a container started from here.",
+            stderr=True,
+        )
+        return
+    try:
+        trace = Trace(target)
+    except InputError as error:
+        output.line(f"vllm-trace: {error}", stderr=True)
+        return
+    engines = output.count(len(trace.streams), "engine")
+    output.line(f"vllm-trace: recorded {engines} of vLLM {trace.vllm} to {target}", stderr=True)
+    output.next_command("replay", target, "--bisect", stderr=True)

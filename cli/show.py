@@ -1,0 +1,36 @@
+"""`trace show`."""
+
+from dataclasses import asdict
+
+import click
+
+from vllm_trace.cli import output
+from vllm_trace.traces.errors import InputError
+
+
+@click.command()
+@click.argument("source", metavar="TRACE")
+@click.option("--step", type=int, metavar="N", help="One step: its actions, its batch and its outputs.")
+@click.option("--request", metavar="ID", help="One request's tokens and history. The API client's id works too.")
+@click.option("--stream", metavar="N", help="Which engine, if the trace holds several. [default: one that crashed]")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+def show(source: str, step: int | None, request: str | None, stream: str | None, as_json: bool) -> None:
+    """Print what a trace holds. This needs no engine."""
+    from vllm_trace.cli import views
+    from vllm_trace.traces.inputs import open_trace
+    from vllm_trace.traces.summary import find_request, find_step, summarize
+
+    if step is not None and request is not None:
+        raise click.UsageError("--step and --request don't go together.")
+    trace = open_trace(source, stream)
+    found: views.View
+    if request is not None:
+        found = find_request(trace, request)
+    else:
+        found = summarize(trace) if step is None else find_step(trace, step)
+    if as_json:
+        output.print_json(asdict(found))
+    else:
+        views.print_view(found, source)
+    if trace.damage is not None:
+        raise InputError(summarize(trace).truncated)

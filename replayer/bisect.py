@@ -1,0 +1,45 @@
+"""`--bisect` on one engine. Runs are deterministic, so we run again and look closely where the first run says."""
+
+from dataclasses import dataclass, replace
+
+from vllm_trace.replayer import parting
+from vllm_trace.replayer.checks.ledger import AUDITED
+from vllm_trace.replayer.engines import Engine
+from vllm_trace.replayer.jobs import Job, Run
+from vllm_trace.replayer.results import Bisection
+
+
+@dataclass(frozen=True)
+class Ran:
+    engine: Engine
+    job: Job
+    run: Run
+
+    def again(self, job: Job, doing: str) -> "Ran":
+        job = replace(job, output=None, make_plan=False)
+        return Ran(self.engine, job, self.engine.run(job, doing, quiet=True))
+
+
+def sharpened(ran: Ran) -> Ran:
+    """A large engine is audited only now and then, so a broken count may be older than its finding."""
+    first = ran.run.findings[0] if ran.run.findings else None
+    if first is None or first.rule not in AUDITED:
+        return ran
+    return ran.again(replace(ran.job, audit_steps=range(ran.run.last_clean_audit, first.step)), "Auditing every step")
+
+
+def explain(ran: Ran) -> Bisection:
+    run = ran.run
+    if run.first_bad is None:
+        return Bisection()
+    first = run.findings[0] if run.findings else None
+    told = ran.again(replace(ran.job, story_of=run.named_requests, story_until=first), "Tracing the failure back").run
+    return Bisection(run.first_bad.step, None, run.first_bad.request, told.history, told.changes)
+
+
+def compare(bisection: Bisection, baseline: Ran, other: Ran) -> Bisection:
+    step = parting.first_difference(baseline.run.checksums, other.run.checksums)
+    if step is None:
+        return bisection
+    one, two = (it.again(replace(it.job, focus=step), f"Looking at step {step}").run for it in (baseline, other))
+    return replace(bisection, first_difference=step, differences=parting.differences(one.snapshot, two.snapshot))

@@ -1,0 +1,14 @@
+"""The rules that every step must keep. A check judges an effect, never a mere race, and knows no release or bug."""
+
+from vllm_trace.replayer.books import Books, Observer
+from vllm_trace.replayer.checks.bounds import Bounds
+from vllm_trace.replayer.checks.content import Content
+from vllm_trace.replayer.checks.heuristics import Heuristics
+from vllm_trace.replayer.checks.ledger import Ledger
+from vllm_trace.replayer.checks.lifetime import Lifetime
+from vllm_trace.replayer.checks.stall import Stall
+
+
+def all_checks(books: Books, ledger: Ledger) -> list[Observer]:
+    """Causes come before their effects, since the first finding of a step names the failure."""
+    return [Lifetime(books), Bounds(books), Content(books), ledger, Stall(books), Heuristics(books)]

@@ -1,0 +1,44 @@
+"""The engine's limits and each request's own hold, and counts are positive."""
+
+from vllm_trace.replayer.batches import Batch
+from vllm_trace.replayer.books import Observer, Rule
+from vllm_trace.traces.lives import Delivery, max_tokens_of
+
+POSITIVE = Rule("bounds", "A scheduled request gets a positive number of tokens, from a position that exists")
+TOKEN_BUDGET = Rule("bounds", "A step schedules no more tokens than max_num_batched_tokens")
+SEQUENCES = Rule("bounds", "A step schedules no more requests than max_num_seqs")
+MODEL_LENGTH = Rule("bounds", "No request grows past max_model_len")
+MAX_TOKENS = Rule("bounds", "A request gets no more tokens than its max_tokens")
+
+
+class Bounds(Observer):
+    def scheduled(self, batch: Batch) -> None:
+        report, limits, event = self.books.report, self.books.limits, batch.event
+        for request_id, row in batch.rows.items():
+            if row.count <= len(row.drafts) or row.start < 0:
+                drafts = f", {len(row.drafts)} of them drafts," if row.drafts else ""
+                report(
+                    POSITIVE,
+                    request_id,
+                    f"it is scheduled {row.count} tokens{drafts} from position {row.start}",
+                )
+            if (end := row.start + row.count) > limits.max_model_len:
+                report(
+                    MODEL_LENGTH,
+                    request_id,
+                    f"it is scheduled up to {end} tokens, limit {limits.max_model_len}",
+                )
+        if (total := sum(event.num_scheduled_tokens)) > limits.max_num_batched_tokens:
+            report(TOKEN_BUDGET, None, f"{total} tokens are scheduled, limit {limits.max_num_batched_tokens}")
+        if len(event.req_ids) > limits.max_num_seqs:
+            report(SEQUENCES, None, f"{len(event.req_ids)} requests are scheduled, limit {limits.max_num_seqs}")
+
+    def delivered(self, deliveries: list[Delivery], batch: Batch | None) -> None:
+        longest = self.books.limits.max_model_len
+        for delivery in deliveries:
+            life, total = delivery.life, delivery.offset + len(delivery.token_ids)
+            if (most := max_tokens_of(delivery.submit)) is not None and total > most:
+                self.books.report(MAX_TOKENS, life.request_id, f"it got {total} tokens, limit {most}")
+            length = len(life.prompt) + life.delivered
+            if not life.resumable and len(life.prompt) < longest < length:
+                self.books.report(MODEL_LENGTH, life.request_id, f"it has {length} tokens, limit {longest}")

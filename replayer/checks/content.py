@@ -1,0 +1,153 @@
+"""The model computes on the request's own tokens and KV, and the client gets exactly what was sampled for it."""
+
+from collections import defaultdict
+
+from vllm_trace.replayer.batches import Batch, Context, Row
+from vllm_trace.replayer.books import Books, Observer, Rule
+from vllm_trace.replayer.checks.shadow import BadRead, Reader, ShadowCache
+from vllm_trace.replayer.transfers import Direction, Transfer, failures
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.lives import Delivery
+
+VALID_IDS = Rule("content", "The model gets a valid token id at every position that it computes")
+OWN_TOKENS = Rule("content", "A request is sent to the worker as its prompt and the tokens that its client got")
+OWN_KV = Rule("content", "Each KV slot that a request reads was computed from its own prefix")
+SAMPLED = Rule("content", "The client gets exactly the tokens that were sampled for it, in order")
+UNCHECKED = Rule("warning", "The content checks need positions that they can follow")
+
+
+class Content(Observer):
+    def __init__(self, books: Books) -> None:
+        super().__init__(books)
+        self._shadow = ShadowCache(books.limits.groups)
+        self._resident: dict[str, tuple[Context, Reader]] = {}
+        self._loading: dict[Transfer, Reader] = {}
+        self._loads_by_step: defaultdict[int, list[Transfer]] = defaultdict(list)
+        self._on = True
+        if not books.limits.autoregressive:
+            self._turn_off("the model is not autoregressive")
+
+    def _turn_off(self, why: str) -> None:
+        self._on = False
+        self.books.report(UNCHECKED, None, f"they are off from here on, because {why}")
+        self.books.caveat(f"the content checks were off, because {why}")
+
+    def scheduled(self, batch: Batch) -> None:
+        for request_id in (*batch.event.new_req_ids, *batch.event.resumed_req_ids):
+            if self._on and request_id in batch.rows:
+                self._check_tokens(request_id, batch.rows[request_id].context)
+
+    def _check_tokens(self, request_id: str, context: Context) -> None:
+        life, tokens, vocabulary = context.life, context.tokens, self.books.limits.vocab_size
+        if tokens and (min(tokens) < 0 or (max(tokens) >= vocabulary and not context.inputs)):
+            position = next(n for n, token in enumerate(tokens) if not 0 <= token < vocabulary)
+            self.books.report(VALID_IDS, request_id, f"token id {tokens[position]} is at position {position}")
+        if life.resumable or life.ended or "prompt_embeds" in life.submit.fields:
+            return
+        if tokens != (own := life.prompt + life.output):
+            pairs = enumerate(zip(tokens, own, strict=False))
+            position = next((n for n, (sent, right) in pairs if sent != right), min(len(tokens), len(own)))
+            sent, right = tokens[position : position + 4], own[position : position + 4]
+            self.books.report(OWN_TOKENS, request_id, f"from position {position} it has {sent}, not {right}")
+
+    def transfer_started(self, transfer: Transfer) -> None:
+        if transfer.direction == "load" and self._on:
+            request_id, probe = transfer.life.request_id, self.books.probe
+            reader = Reader(request_id, _by_position(probe.inputs_besides_tokens(request_id)), tables=transfer.tables)
+            tokens = probe.tokens(request_id)
+            reader.hash_up_to(tokens, len(tokens))
+            self._loading[transfer] = reader
+            if not transfer.asynchronous:
+                self._loads_by_step[transfer.step].append(transfer)
+
+    def transfer_reported(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
+        if transfer is not None and transfer in self._loading:
+            self._load(transfer)
+
+    def _load(self, transfer: Transfer) -> None:
+        """We trust the connector to bring the right KV, and connectors move whole blocks."""
+        self._shadow.write(self._loading.pop(transfer), transfer.span.start, transfer.span.stop, whole_blocks=True)
+        for block in transfer.invalid:
+            self._shadow.spoil(block)
+
+    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
+        if ev.REWRITTEN in event.fields and self._on:
+            self._turn_off("the worker changed a SchedulerOutput")
+        if not self._on:
+            return
+        for request_id in batch.event.finished_req_ids:
+            self._evict(request_id)
+        for copy in batch.event.fields.get("kv_cache_block_copies", ()):
+            self._shadow.copy(copy["fields"]["src_block_id"], copy["fields"]["dst_block_id"])
+        for transfer in self._loads_by_step.pop(batch.step, ()):
+            self._load(transfer)
+        # A batch writes all its KV before it reads any: a request may hit a prefix that another computes now.
+        written = [(row, self._write(request_id, row)) for request_id, row in batch.rows.items() if row.count > 0]
+        for row, reader in written:
+            if not row.track.life.ended:
+                self._read(batch, row, reader)
+        for block in failures(event)[0]:
+            self._shadow.spoil(block)
+
+    def _evict(self, request_id: str) -> None:
+        if request_id in self._resident:
+            self._shadow.release(self._resident.pop(request_id)[1])
+
+    def _write(self, request_id: str, row: Row) -> Reader:
+        resident = self._resident.get(request_id)
+        if resident is None or resident[0] is not row.context:
+            self._evict(request_id)
+            resident = self._resident[request_id] = (
+                row.context,
+                Reader(request_id, _by_position(row.context.inputs)),
+            )
+        reader, start = resident[1], max(row.start, 0)
+        if row.new_blocks:
+            self._shadow.extend_tables(reader, row.new_blocks)
+        del reader.hashes[start:]
+        # Of the sampled tokens, all but the last were drafts, whose KV this batch has computed.
+        reader.hash_up_to(row.context.tokens, row.position + max(len(row.sampled) - 1, 0))
+        self._shadow.write(reader, start, row.start + row.count)
+        return reader
+
+    def _read(self, batch: Batch, row: Row, reader: Reader) -> None:
+        if row.missing:
+            message = f"batch {batch.step} computes it up to position {row.position - 1}, but it has only"
+            message = f"{message} {row.position - row.missing} tokens"
+            self.books.report(VALID_IDS, reader.request_id, message, step=batch.step)
+            return
+        for bad in self._shadow.read(reader, max(row.start, 0), len(reader.hashes)):
+            others = (bad.writer,) if bad.writer not in (None, reader.request_id) and bad.writer else ()
+            self.books.report(OWN_KV, reader.request_id, _describe(bad, batch), step=batch.step, others=others)
+
+    def delivered(self, deliveries: list[Delivery], batch: Batch | None) -> None:
+        for delivery in deliveries:
+            life, tokens = delivery.life, delivery.token_ids
+            row = batch.rows.get(life.request_id) if batch else None
+            if not tokens or not self._on:
+                continue
+            if row is None:
+                self.books.report(SAMPLED, life.request_id, f"it got {tokens}, but was not in the batch")
+            elif row.track.life is not life or row.turn != delivery.turn:
+                continue  # the lifetime checks say whose they were
+            elif tokens != (row.sampled[: len(tokens)] if delivery.finish_reason else row.sampled):
+                self.books.report(SAMPLED, life.request_id, f"it got {tokens}, but {row.sampled} were sampled")
+            elif row.index != (index := life.delivered - len(tokens)):
+                message = f"it got {tokens} as its token {index + 1}, but they were sampled as token {row.index + 1}"
+                self.books.report(SAMPLED, life.request_id, message)
+
+
+def _by_position(inputs: list[tuple[int, object]]) -> dict[int, object]:
+    merged: dict[int, object] = {}
+    for position, value in inputs:
+        merged[position] = (merged.get(position), value)
+    return merged
+
+
+def _describe(bad: BadRead, batch: Batch) -> str:
+    reads = f"in batch {batch.step} it reads position {bad.position}"
+    if bad.block is None:
+        return f"{reads}, for which it has no block"
+    if bad.writer is None:
+        return f"{reads} from block {bad.block}, where that slot was never computed"
+    return f"{reads} from block {bad.block}, which {bad.writer!r} computed from other tokens"

@@ -1,0 +1,95 @@
+"""Placeholders, reference counts and queues add up, and an idle engine holds nothing."""
+
+from collections import Counter
+
+from vllm_trace.replayer.batches import Batch
+from vllm_trace.replayer.books import Books, Observer, Rule
+from vllm_trace.replayer.checks.stall import PATIENCE
+from vllm_trace.traces import events as ev
+
+PLACEHOLDERS = Rule("ledger", "A request's placeholders stand for tokens that a batch in flight can still bring")
+QUEUES = Rule("ledger", "A live request is in one queue, and a finished one in none")
+REFERENCES = Rule("ledger", "A block has a reference for each holder, and is free only when it has none")
+IDLE = Rule("ledger", "An idle engine holds no request and no block")
+
+AUDITED = (QUEUES.words, REFERENCES.words)
+"""Rules that need a walk over all blocks and requests. In a large engine they are not checked at every step."""
+
+_CREDIT_A_STEP, _CREDIT_A_ROW = 256, 4
+
+
+class Ledger(Observer):
+    def __init__(self, books: Books, audit_steps: range) -> None:
+        super().__init__(books)
+        self._audit_steps = audit_steps
+        self._touched: set[str] = set()
+        self._credit = self.last_clean_audit = 0
+        self._free_at_rest = books.probe.num_free_blocks
+        self._reserved = books.probe.ref_counts().count(0) - self._free_at_rest
+        """Some models take blocks off the free list at start-up and never count them."""
+
+    def scheduled(self, batch: Batch) -> None:
+        self._touched.update(batch.rows)
+
+    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
+        self._touched.update(batch.rows)
+
+    def settled(self, *, crashed: bool) -> None:
+        books, touched, self._touched = self.books, self._touched, set()
+        if crashed:
+            return  # it died between two entries in the books
+        for request_id in sorted(touched):
+            state, due = books.probe.state(request_id), books.batches.tracks[request_id].tokens_due
+            if state is not None and not 0 <= state.num_output_placeholders <= due and not state.finished:
+                message = f"num_output_placeholders is {state.num_output_placeholders}, with {due} tokens in flight"
+                books.report(PLACEHOLDERS, request_id, message)
+        # An audit is paid for by the work since the last one, so its cost stays a fixed share of the replay's.
+        self._credit += _CREDIT_A_STEP + _CREDIT_A_ROW * len(touched)
+        if self._credit >= books.limits.num_blocks or books.step in self._audit_steps:
+            self._credit = 0
+            self.audit()
+        at_rest = not books.lives.open and not books.transfers.pending
+        if at_rest and (books.quiet_turns >= PATIENCE or not books.probe.has_work):
+            self._check_idle()
+
+    def audit(self) -> None:
+        self._audit_queues()
+        self._audit_blocks()
+        if not self.books.findings:
+            self.last_clean_audit = self.books.step
+
+    def _audit_queues(self) -> None:
+        probe = self.books.probe
+        for request_id, count in Counter(it for ids in probe.queues().values() for it in ids).items():
+            state = probe.state(request_id)
+            if state is None or state.finished:
+                self.books.report(QUEUES, request_id, "it is over, but still queued")
+            elif count > 1:
+                self.books.report(QUEUES, request_id, f"it is queued {count} times")
+
+    def _audit_blocks(self) -> None:
+        probe = self.books.probe
+        counts = probe.ref_counts()
+        claims = Counter(probe.pins)
+        for request_id in sorted(probe.block_holders()):
+            if request_id not in probe.held:
+                self.books.report(REFERENCES, request_id, "the scheduler has dropped it, but it still holds blocks")
+            for block in probe.blocks_of(request_id):
+                claims[block] += 1
+                if claims[block] > (counts[block] or 0) and not self._reserved:
+                    message = f"its block {block} has {claims[block]} holders, but a ref_cnt of {counts[block]}"
+                    self.books.report(REFERENCES, request_id, message)
+        if (lowest := min(filter(None, counts), default=0)) < 0:
+            self.books.report(REFERENCES, None, f"block {counts.index(lowest)} has a ref_cnt of {lowest}")
+        elif (unused := counts.count(0) - self._reserved) != probe.num_free_blocks:
+            self.books.report(
+                REFERENCES, None, f"{unused} blocks have no reference, but {probe.num_free_blocks} are free"
+            )
+
+    def _check_idle(self) -> None:
+        probe = self.books.probe
+        for request_id in probe.held:
+            self.books.report(IDLE, request_id, "it is over and has no transfer pending, but is still held")
+        missing = self._free_at_rest - len(probe.pins) - probe.num_free_blocks
+        if missing > 0 and not probe.held:
+            self.books.report(IDLE, None, f"{missing} blocks never came back to the pool")

@@ -1,0 +1,84 @@
+"""An output or a transfer affects only the request that it was made for, and keeps its blocks while it runs."""
+
+from vllm_trace.engine.records import RequestState
+from vllm_trace.replayer.batches import Batch, Row
+from vllm_trace.replayer.books import Books, Observer, Rule
+from vllm_trace.replayer.transfers import Transfer
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.lives import Delivery
+
+OWN_OUTPUT = Rule("lifetime", "A batch's output reaches only the request that the batch was made for")
+OWN_TURN = Rule("lifetime", "Tokens sampled for a streaming turn that has stopped are not delivered")
+OVER = Rule("lifetime", "A request that is over is not scheduled and gets no more tokens")
+OWN_TRANSFER = Rule("lifetime", "A transfer's completion affects only the request that it was started for")
+BLOCKS_IN_USE = Rule("lifetime", "No block is freed while a KV transfer still uses it")
+
+
+class Lifetime(Observer):
+    def __init__(self, books: Books) -> None:
+        super().__init__(books)
+        self._successors: list[tuple[Row, int, RequestState]] = []
+        """Requests that bear the id of an older one in the batch being applied, as they were before."""
+
+    def scheduled(self, batch: Batch) -> None:
+        for request_id in batch.strangers:
+            self.books.report(OVER, request_id, "it is scheduled, but is over or was never sent to the worker")
+        for request_id, row in batch.rows.items():
+            if row.track.life.ended:
+                self.books.report(OVER, request_id, f"it is scheduled after its {row.track.life.finish_reason}")
+
+    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
+        tracks = self.books.batches.tracks
+        for request_id, row in batch.rows.items():
+            if row.track is not tracks[request_id] and (state := self.books.probe.state(request_id)):
+                self._successors.append((row, batch.step, state))
+
+    def delivered(self, deliveries: list[Delivery], batch: Batch | None) -> None:
+        for delivery in deliveries:
+            request_id = delivery.life.request_id
+            row = batch.rows.get(request_id) if batch else None
+            if batch is None or row is None or not delivery.token_ids:
+                continue
+            if row.track.life is not delivery.life:
+                self._report_stale(row, batch.step)
+            elif row.turn != delivery.turn:
+                made = f"batch {batch.step} was made for a turn that has since stopped"
+                self.books.report(OWN_TURN, request_id, f"{made}, but its {delivery.token_ids} went to the client")
+            elif delivery.late:
+                self.books.report(OVER, request_id, f"it got {delivery.token_ids} after its end")
+
+    def seen(self, event: ev.Event) -> None:
+        if self._successors and isinstance(event, ev.Schedule | ev.ModelOutput | ev.Output):
+            self.settled(crashed=False)
+
+    def settled(self, *, crashed: bool) -> None:
+        for row, step, before in self._successors:
+            after = self.books.probe.state(row.track.life.request_id) or before
+            if (after.num_tokens, after.num_output_placeholders) != (
+                before.num_tokens,
+                before.num_output_placeholders,
+            ):
+                self._report_stale(row, step)
+        self._successors.clear()
+
+    def _report_stale(self, row: Row, step: int) -> None:
+        life = row.track.life
+        self.books.report(
+            OWN_OUTPUT,
+            life.request_id,
+            f"batch {step} was made for an earlier request with this id, which has ended "
+            f"({life.finish_reason}), but its output {row.sampled} was applied to the new one",
+        )
+
+    def transfer_started(self, transfer: Transfer) -> None:
+        earlier = transfer.displaces
+        if earlier is not None and earlier.life is not transfer.life:
+            message = f"its {transfer.direction} starts while that of an earlier request with its id is pending"
+            self.books.report(OWN_TRANSFER, transfer.life.request_id, f"{message}; the report will fit both")
+
+    def freed(self, blocks: list[int]) -> None:
+        for (direction, request_id), transfer in self.books.transfers.pending.items():
+            if used := sorted(transfer.blocks.intersection(blocks)):
+                shown = f"{used[:8]}{' and more' * (len(used) > 8)}"
+                message = f"blocks {shown} were freed, but the connector has not yet reported their {direction}"
+                self.books.report(BLOCKS_IN_USE, request_id, message)

@@ -1,0 +1,127 @@
+"""A shadow of the KV cache. Where the real one holds keys and values, it holds a hash of the prefix behind them.
+
+A slot is right for a request when its hash is that of the request's own tokens up to that position.
+A request's slots are compared once. They are compared again only if someone else writes to one of its blocks,
+so a step costs in proportion to what it changes.
+"""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
+
+from vllm_trace.engine.records import KvGroup
+
+_UNKNOWN = 0
+
+
+class BadRead(NamedTuple):
+    position: int
+    block: int | None
+    """None if the request has no block for the position."""
+    writer: str | None
+    """Who last wrote to the block. None if the slot holds nothing that was ever computed from real tokens."""
+
+
+@dataclass(eq=False, slots=True)
+class Reader:
+    """One request's view of the cache."""
+
+    request_id: str
+    inputs: dict[int, object]
+    """What else than tokens its keys and values depend on, by position."""
+    hashes: "array[int]" = field(default_factory=lambda: array("q"))
+    tables: list[list[int]] = field(default_factory=list)
+    verified: int = 0
+
+    def hash_up_to(self, tokens: Sequence[int], end: int) -> None:
+        done = len(self.hashes)
+        if end > done:
+            new: Sequence[object] = tokens[done:end]
+            if self.inputs:
+                new = [(token, self.inputs.get(position)) for position, token in enumerate(new, done)]
+            chain = accumulate(new, _extend, initial=self.hashes[-1] if done else 1)
+            next(chain)
+            self.hashes.extend(chain)
+
+
+def _extend(prefix: int, token: object) -> int:
+    return hash((prefix, token))
+
+
+class ShadowCache:
+    def __init__(self, groups: Sequence[KvGroup]) -> None:
+        self._groups = [(number, group) for number, group in enumerate(groups) if group.positional]
+        self._slots: dict[int, array[int]] = {}
+        self._writers: dict[int, str] = {}
+        self._readers: defaultdict[int, dict[Reader, int]] = defaultdict(dict)
+        """For each block, who has it in their table, and from which position."""
+
+    def extend_tables(self, reader: Reader, new_blocks: list[list[int]]) -> None:
+        reader.tables += [[] for _ in new_blocks[len(reader.tables) :]]
+        for number, group in self._groups:
+            if number < len(new_blocks):
+                for index, block in enumerate(new_blocks[number], len(reader.tables[number])):
+                    self._readers[block].setdefault(reader, index * group.block_size)
+        for table, blocks in zip(reader.tables, new_blocks, strict=False):
+            table += blocks
+
+    def release(self, reader: Reader) -> None:
+        for table in reader.tables:
+            for block in table:
+                self._readers[block].pop(reader, None)
+
+    def write(self, reader: Reader, start: int, end: int, *, whole_blocks: bool = False) -> None:
+        """Positions past the reader's hashes hold rejected drafts, which nobody may read."""
+        for number, group in self._groups:
+            size = group.block_size
+            table = reader.tables[number] if number < len(reader.tables) else []
+            stop = -(-end // size) * size if whole_blocks else end
+            for index in range(start // size, min(-(-stop // size), len(table))):
+                low, high = max(start, index * size), min(stop, (index + 1) * size)
+                content = reader.hashes[low:high]
+                content.extend([_UNKNOWN] * (high - low - len(content)))
+                self._store(table[index], size, low - index * size, content, reader)
+
+    def _store(self, block: int, size: int, offset: int, content: "array[int]", writer: Reader) -> None:
+        slots = self._slots.get(block)
+        if slots is None or len(slots) != size:
+            slots = self._slots[block] = array("q", [_UNKNOWN]) * size
+        if slots[offset : offset + len(content)] != content:
+            slots[offset : offset + len(content)] = content
+            self._writers[block] = writer.request_id
+            for reader, position in self._readers[block].items():
+                if reader is not writer:
+                    reader.verified = min(reader.verified, position)
+
+    def copy(self, source: int, target: int) -> None:
+        self.spoil(target)
+        if source in self._slots:
+            self._slots[target], self._writers[target] = self._slots[source][:], self._writers.get(source, "")
+
+    def spoil(self, block: int) -> None:
+        self._slots.pop(block, None)
+        for reader, position in self._readers[block].items():
+            reader.verified = min(reader.verified, position)
+
+    def read(self, reader: Reader, start: int, end: int) -> Iterator[BadRead]:
+        """What is wrong for the tokens from `start` to `end`, which attend to all before them."""
+        for number, group in self._groups:
+            size = group.block_size
+            table = reader.tables[number] if number < len(reader.tables) else []
+            first = max(min(reader.verified, start), start - group.window + 1 if group.window else 0, 0)
+            for index in range(first // size, -(-end // size)):
+                low, high = max(first, index * size), min(end, (index + 1) * size)
+                if index >= len(table):
+                    yield BadRead(low, None, None)
+                    break
+                slots = self._slots.get(table[index]) or array("q")
+                held = slots[low - index * size : high - index * size]
+                if held != reader.hashes[low:high]:
+                    right = next((n for n, it in enumerate(held) if it != reader.hashes[low + n]), len(held))
+                    written = right < len(held) and held[right] != _UNKNOWN
+                    yield BadRead(low + right, table[index], self._writers[table[index]] if written else None)
+                    break
+        reader.verified = end

@@ -1,0 +1,71 @@
+"""Live requests make progress, unless they wait for something outside the engine."""
+
+from collections import Counter
+
+from vllm_trace.replayer.batches import Batch, Track
+from vllm_trace.replayer.books import Books, Observer, Rule, Situation
+from vllm_trace.traces import calls
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.lives import Delivery, Life
+
+LOST = Rule("stall", "The engine does not go idle while a request is unanswered")
+STUCK = Rule("stall", "An engine with live requests and nothing to wait for schedules one of them")
+LIVELOCK = Rule("stall", "Work that is done again and again leads somewhere")
+
+PATIENCE = 16
+"""Empty turns in a row that make a stall. Nothing comes in, so the next would be no different."""
+_REPEATS = 8
+
+
+class Stall(Observer):
+    def __init__(self, books: Books) -> None:
+        super().__init__(books)
+        self._furthest: dict[Life, int] = {}
+        self._in_vain: Counter[Track] = Counter()
+        """Tokens scheduled since any request last got further."""
+
+    def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
+        if what != "load":  # loading the same KV again can be a part of the circle
+            self._in_vain.clear()
+
+    def seen(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Call) and event.name != calls.POST_STEP:
+            self._in_vain.clear()
+
+    def delivered(self, deliveries: list[Delivery], batch: Batch | None) -> None:
+        self._in_vain.clear()
+
+    def scheduled(self, batch: Batch) -> None:
+        for request_id, row in batch.rows.items():
+            life, end = row.track.life, row.start + row.count
+            if not row.samples and end > self._furthest.get(life, 0):
+                self._furthest[life] = end
+                self._in_vain.clear()
+                continue
+            self._in_vain[row.track] += max(row.count, 1)
+            spent = self._in_vain[row.track]
+            if spent > _REPEATS * (len(row.context.tokens) + len(row.drafts) + PATIENCE):
+                self.books.report(
+                    LIVELOCK, request_id, f"{spent} tokens were computed for it, and no request got further"
+                )
+
+    def retired(self, life: Life) -> None:
+        self._furthest.pop(life, None)
+
+    def settled(self, *, crashed: bool) -> None:
+        books, probe = self.books, self.books.probe
+        if crashed or len(books.lives.open) == books.lives.num_idle or probe.paused:
+            return
+        # A transfer or an idle streaming session may rightly hold the blocks that the others wait for.
+        excused = books.transfers.pending or probe.pins or books.lives.num_idle
+        if not probe.has_work:
+            self._report(LOST, "the engine has no work left, but this request has not ended")
+        elif books.quiet_turns == PATIENCE and not excused:
+            free = f"{probe.num_free_blocks} of {books.limits.num_blocks - 1} blocks are free"
+            self._report(STUCK, f"nothing was scheduled for {PATIENCE} steps; {free}", books.step - PATIENCE + 1)
+
+    def _report(self, rule: Rule, message: str, step: int = 0) -> None:
+        first, *others = [life.request_id for life in self.books.lives.open.values() if not life.idle]
+        state = self.books.probe.state(first)
+        message = f"{message}; it is {state.status if state else 'unknown to the scheduler'}"
+        self.books.report(rule, first, message, step=max(step, 0), others=tuple(others[:4]))

@@ -1,0 +1,34 @@
+"""The entry point of an engine's process: import vLLM once, then run the jobs that the tool sends."""
+
+import gc
+import traceback
+
+from vllm_trace.engine.channel import Channel
+from vllm_trace.replayer.jobs import Steps
+from vllm_trace.traces.errors import CannotJudge, TraceError
+
+
+def main() -> None:
+    channel = Channel()
+    # Importing makes a great many objects and no garbage.
+    gc.disable()
+    from vllm_trace.engine.standins.restore import load_code
+    from vllm_trace.replayer.runner import run_job
+
+    gc.freeze()
+    gc.enable()
+    code = None
+    for job in channel.jobs():
+        try:
+            code = load_code(job.code) if code is None else code
+            channel.send(run_job(job, code, lambda steps: channel.send(Steps(steps))))
+        except TraceError as error:
+            channel.send(error)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            cause = f"{type(error).__name__} in {place.name}, line {place.lineno}: {error}"
+            channel.send(CannotJudge(f"vllm-trace itself failed: {cause}. Please report it, with the input."))
+
+
+if __name__ == "__main__":
+    main()

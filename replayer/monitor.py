@@ -1,0 +1,145 @@
+"""Keep the books from the tap's events, and tell the observers."""
+
+from collections.abc import Sequence
+
+from vllm_trace.replayer.batches import Batch, Track
+from vllm_trace.replayer.books import Books, Observer
+from vllm_trace.replayer.transfers import failures, reports
+from vllm_trace.traces import calls
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.raised import Raised
+
+
+class Monitor:
+    def __init__(self, books: Books, observers: Sequence[Observer]) -> None:
+        self._books, self._observers = books, observers
+        self._landed: Batch | None = None
+        self._ending: list[Track] = []
+        self._called = False
+        self.raised: Raised | None = None
+        books.probe.on_blocks_freed(self._freed)
+
+    def on_event(self, step: int, event: ev.Event) -> None:
+        books = self._books
+        books.step = step
+        for observer in self._observers:
+            observer.seen(event)
+        match event:
+            case ev.Turn():
+                books.turns += 1
+                books.quiet_turns += 1
+            case ev.Schedule():
+                self._schedule(event)
+            case ev.ModelOutput():
+                self._model_output(event)
+            case ev.Output():
+                self._output(event)
+            case ev.Submit():
+                self._submit(event)
+            case ev.Abort():
+                for request_id in dict.fromkeys(event.req_ids):
+                    self._meet("abort", request_id, event)
+                    self._end(request_id)
+            case ev.Call() if event.name != calls.POST_STEP:
+                self._called, books.quiet_turns = True, 0
+            case ev.Answer():
+                self._answer(event)
+            case ev.Rewrite():
+                books.batches.rewrite(event)
+            case ev.Crash():
+                self.raised = Raised.of(event)
+
+    def settle(self) -> None:
+        books = self._books
+        if self._called:
+            # An engine without a busy loop aborts requests on a pause and tells nobody.
+            for request_id in list(books.lives.open):
+                state = books.probe.state(request_id)
+                if state is None or state.finished:
+                    self._end(request_id)
+        for observer in self._observers:
+            observer.settled(crashed=self.raised is not None)
+        self._landed, self._called = None, False
+        done, self._ending = self._ending, []
+        for track in done:
+            if track.in_flight:
+                self._ending.append(track)
+                continue
+            for observer in self._observers:
+                observer.retired(track.life)
+            track.life.forget_tokens()
+            track.context = None
+
+    def _meet(self, what: str, request_id: str, event: ev.Event) -> None:
+        self._books.quiet_turns = 0
+        situation, step = self._books.situation(request_id), ev.step_of(event, self._books.step)
+        for observer in self._observers:
+            observer.met(what, request_id, situation, step)
+
+    def _end(self, request_id: str) -> None:
+        if self._books.lives.end(request_id, "abort"):
+            self._ending.append(self._books.batches.tracks[request_id])
+
+    def _submit(self, event: ev.Submit) -> None:
+        tracks = self._books.batches.tracks
+        what, life = self._books.lives.submit(event)
+        self._meet(what, event.request_id, event)
+        if what == "submit":
+            tracks[event.request_id] = Track(life)
+        if life.ended:
+            self._ending.append(tracks[event.request_id])
+
+    def _schedule(self, event: ev.Schedule) -> None:
+        batch = self._books.batches.schedule(self._books.step, event)
+        self._books.tokens_scheduled += sum(event.num_scheduled_tokens)
+        if event.req_ids:
+            self._books.quiet_turns = 0
+        for observer in self._observers:
+            observer.scheduled(batch)
+
+    def _model_output(self, event: ev.ModelOutput) -> None:
+        self._landed = self._books.batches.land(event)
+        self._books.transfers.note_failures(*failures(event))
+        for observer in self._observers:
+            observer.landing(self._landed, event)
+        for direction, request_id in reports(event.finished_recving, event.finished_sending):
+            self._meet(direction, request_id, event)
+            transfer = self._books.transfers.pending.pop((direction, request_id), None)
+            for observer in self._observers:
+                observer.transfer_reported(direction, request_id, transfer)
+
+    def _output(self, event: ev.Output) -> None:
+        deliveries = self._books.lives.output(event)
+        for delivery in deliveries:
+            self._books.quiet_turns = 0
+            if delivery.finish_reason and delivery.life.ended:
+                self._ending.append(self._books.batches.tracks[delivery.life.request_id])
+        for observer in self._observers:
+            observer.delivered(deliveries, self._landed)
+
+    def _answer(self, event: ev.Answer) -> None:
+        books = self._books
+        value, edits = event.fields.get("value"), event.fields.get("edits", {})
+        if (event.name == ev.GRAMMAR_READY and value is False) or (
+            event.name == ev.LOOKUP and value and value[0] is None
+        ):
+            books.quiet_turns = 0  # the engine waits for the outside world
+        if event.name == ev.CONNECTOR_OUTPUT:
+            for key in reports(edits.get("finished_recving", []), edits.get("finished_sending", [])):
+                if (transfer := books.transfers.pending.pop(key, None)) is not None:
+                    for observer in self._observers:
+                        observer.transfer_reported(*key, transfer)
+        life = books.lives.latest.get(event.request_id or "")
+        if life is None:
+            return
+        if "num_prompt_tokens" in edits:
+            del life.prompt[edits["num_prompt_tokens"] :]
+        if "max_tokens" in edits:
+            life.submit = life.submit._replace(fields={**life.submit.fields, "max_tokens": edits["max_tokens"]})
+        if (transfer := books.transfers.answered(event, life, books.step)) is not None:
+            for observer in self._observers:
+                observer.transfer_started(transfer)
+
+    def _freed(self, blocks: list[int]) -> None:
+        for observer in self._observers:
+            observer.freed(blocks)

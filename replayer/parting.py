@@ -1,0 +1,73 @@
+"""Find the first step at which two runs part, in their outputs or in the state of any request, and say how."""
+
+import zlib
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
+
+from vllm_trace.replayer.books import Books, Observer
+from vllm_trace.replayer.compare import OUTPUTS, comparable, describe, difference
+from vllm_trace.replayer.results import Change
+from vllm_trace.replayer.story import changed_fields
+from vllm_trace.traces import events as ev
+
+
+@dataclass
+class Snapshot:
+    """One step of one run."""
+
+    outputs: list[ev.Event] = field(default_factory=list)
+    requests: dict[str, dict[str, Any]] = field(default_factory=dict)
+    free_blocks: int = 0
+
+
+class Fingerprints(Observer):
+    """A checksum for each step, and the whole of one step."""
+
+    def __init__(self, books: Books, focus: int | None) -> None:
+        super().__init__(books)
+        self._focus = focus
+        self._turned = False
+        self.checksums: list[int] = []
+        self.snapshot = Snapshot()
+
+    def _add(self, step: int, content: object) -> None:
+        self.checksums += [0] * (step - len(self.checksums))
+        self.checksums[step - 1] = zlib.crc32(repr(content).encode(), self.checksums[step - 1])
+
+    def seen(self, event: ev.Event) -> None:
+        self._turned |= isinstance(event, ev.Turn)
+        if isinstance(event, OUTPUTS):
+            step = event.fields["step"] if isinstance(event, ev.Crash) else max(self.books.step, 1)
+            self._add(step, comparable(event))
+            if step == self._focus:
+                self.snapshot.outputs.append(event)
+
+    def settled(self, *, crashed: bool) -> None:
+        probe, step = self.books.probe, max(self.books.step, 1)
+        if self._turned or crashed:
+            self._add(step, ([(it, probe.state(it)) for it in probe.held], probe.num_free_blocks))
+            if step == self._focus:
+                self.snapshot.requests = {request_id: probe.details(request_id) for request_id in probe.held}
+                self.snapshot.free_blocks = probe.num_free_blocks
+        self._turned = False
+
+
+def first_difference(one: list[int], other: list[int]) -> int | None:
+    return next((step for step, (a, b) in enumerate(zip_longest(one, other), 1) if a != b), None)
+
+
+def differences(one: Snapshot, other: Snapshot) -> tuple[Change, ...]:
+    raised = [next((it for it in side.outputs if isinstance(it, ev.Crash)), None) for side in (one, other)]
+    changes = []
+    if describe(raised[0]) != describe(raised[1]):
+        changes.append(Change(None, "raises", describe(raised[0]), describe(raised[1])))
+    for pair in zip_longest(one.outputs, other.outputs):
+        if not any(isinstance(it, ev.Crash) for it in pair) and (change := difference(*pair)):
+            changes.append(change)
+            break
+    for request_id in {**one.requests, **other.requests}:
+        changes += changed_fields(request_id, one.requests.get(request_id, {}), other.requests.get(request_id, {}))
+    if one.free_blocks != other.free_blocks:
+        changes.append(Change(None, "free blocks", one.free_blocks, other.free_blocks))
+    return tuple(changes)

@@ -1,0 +1,113 @@
+"""A recording, rearranged by request and by cause, so that other code can be led through the same run."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_trace.replayer.batches import Batch
+from vllm_trace.replayer.books import Books, Observer, Situation
+from vllm_trace.replayer.guided import Completion
+from vllm_trace.replayer.model import Speech
+from vllm_trace.replayer.transfers import Direction, Transfer, failures
+from vllm_trace.traces import calls
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.lives import LifeKey
+
+Question = tuple[str, LifeKey | None, str]
+"""An answer's name, the request that it is about, and the tokens that a grammar was asked about."""
+
+
+@dataclass(frozen=True)
+class Cue:
+    """One input, with the point at which it came and how it found its request."""
+
+    order: int
+    turn: int
+    in_step: bool
+    input: ev.Action | Completion
+    request_id: str | None = None
+    meets: Situation | None = None
+    started: bool = False
+    """For a completion: the engine had started the transfer. A connector may also report what it wasn't asked."""
+
+
+@dataclass
+class Plan:
+    turn_via: str = ev.LOOP
+    waited: list[bool] = field(default_factory=list)
+    """For each turn, whether a model output was applied in it."""
+    cues: list[Cue] = field(default_factory=list)
+    speeches: dict[LifeKey, Speech] = field(default_factory=lambda: defaultdict(Speech))
+    answers: dict[Question, list[ev.Fields]] = field(default_factory=lambda: defaultdict(list))
+    failed_blocks: dict[int, ev.Fields] = field(default_factory=dict)
+    """By batch, the workers' reports of failed loads. They name blocks, so they fit only the recorded run."""
+
+
+def question(books: Books, name: str, request_id: str | None, args: list[Any]) -> Question:
+    life = books.lives.latest.get(request_id or "")
+    return name, life.key if life else None, repr(args) if name.startswith("grammar.") else ""
+
+
+class Planner(Observer):
+    """Follows an exact replay, which knows what a trace doesn't hold: the state that each input met."""
+
+    def __init__(self, books: Books) -> None:
+        super().__init__(books)
+        self.plan = Plan()
+        self._event: ev.Event = ev.End()
+        self._order = 0
+        self._situation: Situation | None = None
+
+    def seen(self, event: ev.Event) -> None:
+        plan = self.plan
+        self._event, self._order = event, self._order + 1
+        match event:
+            case ev.Turn():
+                plan.turn_via = event.via
+                plan.waited.append(False)
+            case ev.Call() if event.name not in (calls.POST_STEP, calls.IDLE_CALLBACKS):
+                self._add(event, None, None)
+            case ev.Answer():
+                plan.answers[question(self.books, event.name, event.request_id, event.fields.get("args", []))].append(
+                    event.fields
+                )
+            case ev.Drafts():
+                for request_id, drafts in zip(event.req_ids, event.draft_token_ids, strict=False):
+                    track = self.books.batches.tracks.get(request_id)
+                    if track is not None and track.context is not None:
+                        plan.speeches[track.life.key].drafts[len(track.context.tokens) - track.context.base] = drafts
+
+    def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
+        self._situation = situation
+        if isinstance(self._event, ev.Submit):
+            self._add(self._event, request_id, situation)
+        elif isinstance(self._event, ev.Abort):
+            self._add(self._event._replace(req_ids=[request_id]), request_id, situation)
+
+    def transfer_reported(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
+        if isinstance(self._event, ev.ModelOutput):
+            completion = Completion(direction, request_id, failed=bool(transfer and transfer.invalid))
+            self._add(completion, request_id, self._situation, started=transfer is not None)
+
+    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
+        if self.plan.waited:
+            self.plan.waited[-1] = True
+        if any(failures(event)):
+            self.plan.failed_blocks[batch.step] = event.fields["kv_connector_output"]
+        for row in batch.rows.values():
+            speech = self.plan.speeches[row.track.life.key]
+            # What is sampled for a turn that has stopped must not pass for the next turn's beginning.
+            if row.sampled and row.turn == row.track.life.turn:
+                speech.tokens.update(enumerate(row.sampled, row.index))
+                if row.drafts:
+                    speech.accepted[row.index] = len(row.sampled) - 1
+
+    def _add(
+        self,
+        what: ev.Action | Completion,
+        request_id: str | None,
+        meets: Situation | None,
+        started: bool = False,
+    ) -> None:
+        in_step = not ev.is_entry(self._event)
+        self.plan.cues.append(Cue(self._order, self.books.turns - in_step, in_step, what, request_id, meets, started))

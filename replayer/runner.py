@@ -1,0 +1,142 @@
+"""Run one job on one engine. This runs in the engine's process."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from vllm_trace.engine.records import Halt, StandInFailed
+from vllm_trace.engine.running import Crashed, RunningEngine, restored_engine, scenario_engine
+from vllm_trace.replayer.books import Books, Observer
+from vllm_trace.replayer.checks import all_checks
+from vllm_trace.replayer.checks.ledger import Ledger
+from vllm_trace.replayer.cues import Cues
+from vllm_trace.replayer.endings import Endings
+from vllm_trace.replayer.exact import Exact
+from vllm_trace.replayer.jobs import Job, Run
+from vllm_trace.replayer.monitor import Monitor
+from vllm_trace.replayer.parting import Fingerprints
+from vllm_trace.replayer.plan import Planner
+from vllm_trace.replayer.race import Meetings
+from vllm_trace.replayer.script import Script
+from vllm_trace.replayer.story import Story
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.reader import Trace
+from vllm_trace.traces.scenario import Scenario
+from vllm_trace.traces.writer import StreamWriter
+
+_PROGRESS_EVERY = 200
+
+
+def run_job(job: Job, code: Sequence[Any], progress: Callable[[int], None]) -> Run:
+    if isinstance(job.input, Scenario):
+        engine = scenario_engine(job.input)
+        books = Books(engine.probe)
+        return _Runner(job, engine, books, Script(engine, books, job.input, job.started), progress).run()
+    trace, plan = Trace(job.input.path, job.input.stream), job.input.plan
+    with restored_engine(trace.header, code, verify=plan is None) as engine:
+        books = Books(engine.probe)
+        driver = Exact(trace.events()) if plan is None else Cues(engine, books, plan, trace.events())
+        run = _Runner(job, engine, books, driver, progress).run()
+    recorded, own = trace.header["fingerprint"], engine.header["fingerprint"]
+    run.modified_files = tuple(name for name in {**recorded, **own} if recorded.get(name) != own.get(name))
+    run.truncated = trace.truncation(run.steps)
+    return run
+
+
+class _Runner:
+    def __init__(
+        self,
+        job: Job,
+        engine: RunningEngine,
+        books: Books,
+        driver: Exact | Cues | Script,
+        progress: Callable[[int], None],
+    ) -> None:
+        self._engine, self._books, self._driver, self._progress = engine, books, driver, progress
+        self._ledger = Ledger(books, job.audit_steps)
+        self._meetings, self._endings = Meetings(books), Endings(books)
+        self._planner = Planner(books) if job.make_plan else None
+        self._fingerprints = Fingerprints(books, job.focus) if job.checksums else None
+        self._story = None if job.story_of is None else Story(books, job.story_of, job.story_until)
+        optional: list[Observer | None] = [self._planner, self._fingerprints, self._story]
+        self._monitor = Monitor(
+            books, [*all_checks(books, self._ledger), self._meetings, self._endings, *filter(None, optional)]
+        )
+        self._writer = StreamWriter(Path(job.output)) if job.output else None
+        self._began = time.monotonic_ns()
+        self._halted = False
+
+    def _on_event(self, step: int, event: ev.Event) -> None:
+        if self._halted:
+            return
+        try:
+            if isinstance(self._driver, Exact) and not isinstance(event, ev.Start):
+                self._driver.expect(step, event)
+        except Halt:
+            self._halted = True
+            raise
+        self._monitor.on_event(step, event)
+        if not isinstance(self._driver, Exact):
+            self._driver.on_event(step, event)
+        self._write(event)
+        if isinstance(event, ev.Schedule) and step % _PROGRESS_EVERY == 0:
+            self._progress(step)
+
+    def _write(self, event: ev.Event) -> None:
+        if self._writer is not None:
+            self._writer.add(ev.Stamped(self._books.step, (time.monotonic_ns() - self._began) // 1000, event))
+
+    def run(self) -> Run:
+        run, driver = Run(), self._driver
+        with contextlib.ExitStack() as stack:
+            if self._writer is not None:
+                stack.callback(self._writer.close)
+            run.obstacle = self._drive()
+            if isinstance(driver, Exact):
+                run.recorded, run.divergence = driver.recorded, driver.divergence
+                run.obstacle = run.obstacle or driver.obstacle
+            elif isinstance(driver, Cues):
+                run.divergence, run.invented = driver.divergence, driver.invented
+            cut_short = run.obstacle or (isinstance(driver, Exact) and driver.divergence)
+            self._write(ev.Gap("the replay that wrote this trace could not go on") if cut_short else ev.End())
+        self._collect(run)
+        return run
+
+    def _drive(self) -> str | None:
+        """Returns the obstacle, if our own code was one."""
+        try:
+            self._engine.start(self._driver, self._on_event)
+            self._driver.run(self._engine, self._monitor.settle)
+        except Crashed as error:
+            raised = self._monitor.raised
+            if raised is None or raised.file is None:
+                return _our_fault(f"{type(error.__cause__).__name__}: {error.__cause__}")
+            self._monitor.settle()
+        except StandInFailed as error:
+            return _our_fault(str(error))
+        except Halt:
+            pass
+        else:
+            self._ledger.audit()
+        return None
+
+    def _collect(self, run: Run) -> None:
+        books = self._books
+        run.steps, run.raised = books.step, self._monitor.raised
+        run.findings = tuple(sorted(books.findings, key=lambda finding: finding.step))
+        run.warnings, run.caveats = tuple(books.warnings), tuple(books.caveats)
+        run.meetings, run.unreported = self._meetings.met_as, frozenset(books.transfers.pending)
+        run.last_clean_audit = self._ledger.last_clean_audit
+        run.improper_ends = self._endings.improper()
+        if self._planner is not None:
+            run.plan = self._planner.plan
+        if self._fingerprints is not None:
+            run.checksums, run.snapshot = self._fingerprints.checksums, self._fingerprints.snapshot
+        if self._story is not None:
+            run.history, run.changes = self._story.history(), tuple(self._story.changes)
+
+
+def _our_fault(cause: str) -> str:
+    return f"vllm-trace itself failed, which says nothing about vLLM: {cause}. Please report it, with the input."

@@ -1,0 +1,132 @@
+"""From runs to a result. A wrong `fixed` is the worst answer, so every doubt ends in `inconclusive`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from vllm_trace.replayer.jobs import Run
+from vllm_trace.replayer.race import missed_meeting
+from vllm_trace.replayer.results import Divergence, Finding, Outcome, Signature, Verdict
+from vllm_trace.traces.raised import Raised
+
+
+@dataclass(frozen=True)
+class Judgement:
+    outcome: Outcome
+    verdict: Verdict | None
+    reason: str
+
+
+def judge_alone(run: Run, *, recording: bool) -> Judgement:
+    """A scenario on its own release, or the exact replay of a recording."""
+    doubt: Verdict | None = "inconclusive" if run.recorded else None
+    if recording and run.divergence is not None:
+        return Judgement("unknown", doubt, _diverged(run.divergence, run.modified_files))
+    if run.obstacle is not None:
+        broke = f"Before that, {_failing(run)}." if run.findings else "No check broke in the parts replayed."
+        return Judgement("unknown", doubt, f"{run.obstacle} {broke}")
+    if run.recorded is not None:
+        return Judgement("failed", "reproduced", f"The replay is exact, and {_failing(run)}, as recorded.")
+    if run.failure is not None:
+        return Judgement("failed", None, _sentence(_failing(run)))
+    exactly = " exactly" * recording
+    if run.truncated is not None:
+        return Judgement(
+            "unknown",
+            None,
+            f"The {run.steps} whole steps replay{exactly} and break no check, but the rest is lost.",
+        )
+    return Judgement(
+        "clean", None, f"All {run.steps} steps ran{exactly}{' as recorded' * recording}, and no check broke."
+    )
+
+
+def judge_against(run: Run, control: Run, exact: Run | None, unreplayed: Sequence[str]) -> Judgement:
+    """`control` is the baseline code under the driver that led `run`; `exact` its exact replay, for a recording."""
+    recorded = exact.recorded if exact else None
+    doubt: Verdict | None = "inconclusive" if control.failure or (exact and exact.failure) else None
+    if obstacle := control.obstacle or run.obstacle:
+        return Judgement("unknown", doubt, obstacle)
+    if exact is not None and exact.failure is not None and not _control_holds(control, exact):
+        return Judgement(
+            "unknown",
+            doubt,
+            f"The control does not hold: unpatched, the exact replay shows that {_failing(exact)}, but under "
+            f"the guided driver {_failing(control)}. So a patch would prove nothing.",
+        )
+    same = _same(run, control, recorded)
+    if unreplayed and (same or run.failure is None):
+        parts = ", ".join(unreplayed[:4]) + " and more" * (len(unreplayed) > 4)
+        return Judgement("unknown", doubt, f"The patch changes code that the replay doesn't run: {parts}.")
+    if control.failure is None:
+        if run.failure is not None:
+            return Judgement("failed", None, f"The baseline is clean, but here {_failing(run)}.")
+        if problem := _improper_end(run, control):
+            return Judgement("unknown", None, f"No check broke, but {problem}.")
+        if exact is not None and exact.truncated is not None:
+            return Judgement("unknown", None, "No check broke in the whole steps, but the rest is lost.")
+        return Judgement("clean", None, f"No check broke in {run.steps} steps, here or in the baseline.")
+    if same:
+        return Judgement("failed", "reproduced", f"As in the baseline, {_failing(run)}.")
+    if run.failure is not None:
+        return Judgement("failed", "different-failure", f"In the baseline {_failing(control)}; now {_failing(run)}.")
+    return _judge_clean_run(run, control)
+
+
+def _judge_clean_run(run: Run, control: Run) -> Judgement:
+    assert control.first_bad is not None
+    missed = missed_meeting(
+        control.meetings, run.meetings, run.unreported, control.named_requests, control.first_bad.step
+    )
+    if missed is not None:
+        return Judgement("unknown", "inconclusive", f"Nothing failed, but the race was not offered again: {missed}.")
+    if problem := _improper_end(run, control) or next(iter(run.caveats), None):
+        return Judgement("unknown", "inconclusive", f"Nothing failed, but {problem}.")
+    return Judgement(
+        "clean",
+        "fixed",
+        "The race was offered again, every request came to its proper end, and no check broke.",
+    )
+
+
+def _improper_end(run: Run, control: Run) -> str | None:
+    """What a clean baseline does too is the input's own doing. A failing one excuses nothing."""
+    excused = {} if control.failure else control.improper_ends
+    improper = [(key, how) for key, how in run.improper_ends.items() if excused.get(key) != how]
+    return f"request {improper[0][0][0]!r} {improper[0][1]}" if improper else None
+
+
+def _control_holds(control: Run, exact: Run) -> bool:
+    if exact.raised is not None:
+        return control.signature == exact.signature
+    return control.signature.rule == exact.signature.rule  # the drain may go on to a crash that nobody recorded
+
+
+def _same(run: Run, control: Run, recorded: Raised | None) -> bool:
+    """A recording holds no findings, so against it only the exception is compared."""
+    if recorded is not None:
+        return Signature.of(run.raised) == Signature.of(recorded)
+    return control.failure is not None and run.signature == control.signature
+
+
+def _failing(run: Run) -> str:
+    failure = run.failure
+    if failure is None:
+        return "nothing fails"
+    if isinstance(failure, Finding):
+        whose = f" for request {failure.request!r}" if failure.request else ""
+        return f"the {failure.kind} check breaks at step {failure.step}{whose}"
+    return f"vLLM raises {failure.summary} at step {failure.step}"
+
+
+def _sentence(text: str) -> str:
+    return f"{text if text.startswith('vLLM') else text[0].upper() + text[1:]}."
+
+
+def _diverged(divergence: Divergence, modified: Sequence[str]) -> str:
+    change = divergence.change
+    whose = f" of {change.request!r}" if change.request else ""
+    cause = "Unless the trace was edited, this is a bug in vllm-trace."
+    if modified:
+        cause = f"The recorded vLLM was modified ({', '.join(modified[:3])}); pass that change with --patch."
+    values = f"is {str(change.after)[:200]}, recorded {str(change.before)[:200]}"
+    return f"The replay diverges at step {divergence.step}: {change.field}{whose} {values}. {cause}"
