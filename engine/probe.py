@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from vllm.v1.core.sched.request_queue import RequestQueue
+from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
+from vllm.v1.engine import EngineCoreOutput
 
 from vllm_trace.engine.records import KvGroup, Limits, RequestState
 from vllm_trace.engine.standins.link import ours
@@ -19,6 +21,9 @@ class Probe:
         self._pool = core.scheduler.kv_cache_manager.block_pool
         self._managers = core.scheduler.kv_cache_manager.coordinator.single_type_managers
         self._queues = [name for name, it in vars(core.scheduler).items() if isinstance(it, RequestQueue)]
+        records = (SchedulerOutput, NewRequestData, CachedRequestData)
+        names = [name for record in records for name in record.__dataclass_fields__]
+        self.output_fields = frozenset([*names, *EngineCoreOutput.__struct_fields__])
         config = core.vllm_config
         self.limits = Limits(
             max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
@@ -99,10 +104,6 @@ class Probe:
     def queues(self) -> dict[str, list[str]]:
         names = ("running", *self._queues)
         return {name: [request.request_id for request in getattr(self._scheduler, name)] for name in names}
-
-    @property
-    def num_queued(self) -> int:
-        return len(self._scheduler.running) + sum(len(getattr(self._scheduler, name)) for name in self._queues)
 
     def blocks_of(self, request_id: str) -> list[int]:
         managers = [manager for manager in self._managers if manager.block_pool is self._pool]

@@ -35,6 +35,8 @@ class Track:
     in_flight: int = 0
     tokens_due: int = 0
     """The most tokens that its batches in flight can bring."""
+    in_grammar: list[int] = field(default_factory=list)
+    """The tokens that its grammar has accepted."""
 
 
 @dataclass(eq=False, slots=True)

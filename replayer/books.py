@@ -34,8 +34,9 @@ class Situation(NamedTuple):
 
 
 class Books:
-    def __init__(self, probe: "Probe") -> None:
+    def __init__(self, probe: "Probe", baseline_fields: frozenset[str] | None) -> None:
         self.probe = probe
+        self.added_fields = frozenset() if baseline_fields is None else probe.output_fields - baseline_fields
         self.limits = probe.limits
         self.lives = Lives()
         self.batches = Batches(probe)

@@ -43,6 +43,18 @@ def describe(event: ev.Event | None) -> str:
     return _NAMES.get(type(event), ev.KIND_OF[type(event)])
 
 
+def without(event: ev.Event, names: frozenset[str]) -> ev.Event:
+    """Drop the fields that a patch adds to vLLM's outputs: having them is no difference in behaviour."""
+    if not names or not isinstance(event, ev.Schedule | ev.Output):
+        return event
+
+    def strip(fields: ev.Fields) -> ev.Fields:
+        nested = {key: strip(it) if isinstance(it, dict) and "$" not in it else it for key, it in fields.items()}
+        return {key: it for key, it in nested.items() if key not in names and (it != {} or fields[key] == {})}
+
+    return event._replace(fields=strip(event.fields))
+
+
 def comparable(event: ev.Event) -> tuple[Any, ...]:
     """Inputs were supplied from the recording, so all that counts is that they were taken at the right point."""
     match event:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_trace.engine.records import Moment
 from vllm_trace.replayer.books import Books
-from vllm_trace.replayer.compare import OUTPUTS, difference
+from vllm_trace.replayer.compare import OUTPUTS, difference, without
 from vllm_trace.replayer.guided import Completion, Guided
 from vllm_trace.replayer.lanes import Lanes
 from vllm_trace.replayer.model import StandInModel
@@ -39,7 +39,7 @@ class Cues(Guided):
     def on_event(self, step: int, event: ev.Event) -> None:
         if isinstance(event, OUTPUTS) and self.divergence is None:
             recorded = next(self._outputs, None)
-            if recorded is not None and (change := difference(recorded.event, event)):
+            if recorded is not None and (change := difference(recorded.event, without(event, self.books.added_fields))):
                 self._diverge(Divergence(max(min(step, recorded.step), 1), change))
 
     def _diverge(self, divergence: Divergence) -> None:
@@ -141,11 +141,9 @@ class Cues(Guided):
     def _still_holds(self, key: Question, recorded: list[ev.Fields]) -> bool:
         """Code that asks more often than the recorded code did gets the last answer again, while it is true."""
         name, life, _ = key
-        if not recorded or self.completing:
-            return False
-        if name == ev.LOOKUP:
+        if name == ev.LOOKUP and recorded and not self.completing:
             return recorded[-1]["value"][0] is not None and not self._asked[ev.ALLOCATED, life, ""]
-        return name.startswith("grammar.") and name != ev.GRAMMAR_READY
+        return bool(recorded) and name.startswith("grammar.") and name != ev.GRAMMAR_READY
 
     def _adapted(self, name: str, fields: ev.Fields, args: list[Any], repeated: bool) -> ev.Fields:
         if fields.get("effects") or (name == ev.CONNECTOR_OUTPUT and fields.get("edits")):

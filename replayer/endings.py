@@ -24,8 +24,11 @@ class Endings(Observer):
         if ev.is_entry(event):
             self._in_call = isinstance(event, ev.Call) and event.name != calls.POST_STEP
         elif isinstance(event, ev.Answer) and event.request_id is not None:
+            # A grammar also turns down drafts. Only its last verdict can have ended the request.
             if "raised" in event.fields or (event.name == ev.GRAMMAR_ACCEPT and not event.fields.get("value")):
                 self._excused.add(event.request_id)
+            elif event.name == ev.GRAMMAR_ACCEPT:
+                self._excused.discard(event.request_id)
 
     def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
         invalid, failed = failures(event)

@@ -26,6 +26,7 @@ class Job:
     output: str | None = None
     make_plan: bool = False
     started: frozenset[Occasion] = frozenset()
+    baseline_fields: frozenset[str] | None = None
     checksums: bool = False
     focus: int | None = None
     """The step to take a snapshot of."""
@@ -60,6 +61,7 @@ class Run:
     meetings: dict[Occasion, Meeting] = field(default_factory=dict)
     unreported: frozenset[tuple[str, str]] = frozenset()
     improper_ends: dict[LifeKey, str] = field(default_factory=dict)
+    output_fields: frozenset[str] = frozenset()
     plan: Plan | None = None
     checksums: list[int] = field(default_factory=list)
     snapshot: Snapshot = field(default_factory=Snapshot)

@@ -68,7 +68,7 @@ class Monitor:
             for observer in self._observers:
                 observer.retired(track.life)
             track.life.forget_tokens()
-            track.context = None
+            track.context, track.in_grammar = None, []
 
     def _meet(self, what: str, request_id: str, event: ev.Event) -> None:
         self._books.quiet_turns = 0
@@ -132,6 +132,11 @@ class Monitor:
         life = books.lives.latest.get(event.request_id or "")
         if life is None:
             return
+        accepted = books.batches.tracks[life.request_id].in_grammar
+        if event.name == ev.GRAMMAR_ACCEPT and value:
+            accepted += event.fields["args"][0]
+        elif event.name == ev.GRAMMAR_ROLLBACK:
+            del accepted[len(accepted) - event.fields["args"][0] :]
         if "num_prompt_tokens" in edits:
             del life.prompt[edits["num_prompt_tokens"] :]
         if "max_tokens" in edits:

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from vllm_trace.replayer.books import Books, Observer
-from vllm_trace.replayer.compare import OUTPUTS, comparable, describe, difference
+from vllm_trace.replayer.compare import OUTPUTS, comparable, describe, difference, without
 from vllm_trace.replayer.results import Change
 from vllm_trace.replayer.story import changed_fields
 from vllm_trace.traces import events as ev
@@ -39,6 +39,7 @@ class Fingerprints(Observer):
         self._turned |= isinstance(event, ev.Turn)
         if isinstance(event, OUTPUTS):
             step = event.fields["step"] if isinstance(event, ev.Crash) else max(self.books.step, 1)
+            event = without(event, self.books.added_fields)
             self._add(step, comparable(event))
             if step == self._focus:
                 self.snapshot.outputs.append(event)

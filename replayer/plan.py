@@ -14,7 +14,10 @@ from vllm_trace.traces import events as ev
 from vllm_trace.traces.lives import LifeKey
 
 Question = tuple[str, LifeKey | None, str]
-"""An answer's name, the request that it is about, and the tokens that a grammar was asked about."""
+"""An answer's name, the request that it is about, and what a grammar was asked in which state."""
+
+_DRAFTS_AT_MOST = 32
+"""Two states of one grammar differ only in the drafts that it is trying out."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,12 @@ class Plan:
 
 
 def question(books: Books, name: str, request_id: str | None, args: list[Any]) -> Question:
-    life = books.lives.latest.get(request_id or "")
-    return name, life.key if life else None, repr(args) if name.startswith("grammar.") else ""
+    track = books.batches.tracks.get(request_id or "")
+    if track is None:
+        return name, None, ""
+    # A grammar's verdict depends on what it has accepted so far, and on nothing else.
+    about = (len(track.in_grammar), track.in_grammar[-_DRAFTS_AT_MOST:], args)
+    return name, track.life.key, repr(about) if name.startswith("grammar.") else ""
 
 
 class Planner(Observer):

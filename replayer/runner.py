@@ -32,11 +32,11 @@ _PROGRESS_EVERY = 200
 def run_job(job: Job, code: Sequence[Any], progress: Callable[[int], None]) -> Run:
     if isinstance(job.input, Scenario):
         engine = scenario_engine(job.input)
-        books = Books(engine.probe)
+        books = Books(engine.probe, job.baseline_fields)
         return _Runner(job, engine, books, Script(engine, books, job.input, job.started), progress).run()
     trace, plan = Trace(job.input.path, job.input.stream), job.input.plan
     with restored_engine(trace.header, code, verify=plan is None) as engine:
-        books = Books(engine.probe)
+        books = Books(engine.probe, job.baseline_fields)
         driver = Exact(trace.events()) if plan is None else Cues(engine, books, plan, trace.events())
         run = _Runner(job, engine, books, driver, progress).run()
     recorded, own = trace.header["fingerprint"], engine.header["fingerprint"]
@@ -129,6 +129,7 @@ class _Runner:
         run.warnings, run.caveats = tuple(books.warnings), tuple(books.caveats)
         run.meetings, run.unreported = self._meetings.met_as, frozenset(books.transfers.pending)
         run.last_clean_audit = self._ledger.last_clean_audit
+        run.output_fields = books.probe.output_fields
         run.improper_ends = self._endings.improper()
         if self._planner is not None:
             run.plan = self._planner.plan

@@ -93,7 +93,8 @@ class Session:
             result = _alone(_run(engine, replace(job, output=request.output), "Running the scenario"), request)
             return replace(result, reason=f"{result.reason} There is no baseline: {error}")
         started = frozenset(occasion for occasion, meeting in control.run.meetings.items() if meeting.started)
-        ran = _run(engine, replace(job, started=started, output=request.output), "Running the scenario")
+        job = replace(job, started=started, baseline_fields=control.run.output_fields, output=request.output)
+        ran = _run(engine, job, "Running the scenario")
         return _against(ran, control, None, request)
 
     def _recording(self, trace: Trace, request: _Request) -> Result:
@@ -118,7 +119,7 @@ class Session:
             )
         job = replace(job, input=replace(recording, plan=exact.run.plan), checksums=request.bisect)
         control = _run(baseline, job, "Running the control")
-        ran = _run(engine, replace(job, output=request.output), "Replaying")
+        ran = _run(engine, replace(job, baseline_fields=control.run.output_fields, output=request.output), "Replaying")
         return _noting(trace, _against(ran, control, exact, request))
 
 

@@ -13,6 +13,7 @@ from vllm_trace.traces import events as ev
 from vllm_trace.traces.lives import max_tokens_of
 
 _BATCH_LINES, _OTHER_LINES = 5, 9
+_UNKNOWN: dict[str, Any] = {"status": "not held", "block_ids": []}
 _ROUTINE = ("schedule", "output")
 
 
@@ -20,7 +21,8 @@ def changed_fields(request_id: str, before: dict[str, Any], after: dict[str, Any
     if before and after:
         names = [name for name in before if name in after and before[name] != after[name]]
     else:  # a request that comes or goes changes in every field
-        names = ["status", "block_ids"] if before or after else []
+        names = list(_UNKNOWN) if before or after else []
+        before, after = before or _UNKNOWN, after or _UNKNOWN
     return [Change(request_id, name, before.get(name), after.get(name)) for name in names]
 
 

@@ -205,6 +205,7 @@ REQUEST_FINISHED = "connector.request_finished"
 CONNECTOR_OUTPUT = "connector.update_connector_output"
 GRAMMAR_READY = "grammar.ready"
 GRAMMAR_ACCEPT = "grammar.accept_tokens"
+GRAMMAR_ROLLBACK = "grammar.rollback"
 
 UNCOMPARED = "uncompared"
 """In `fields`, holds the parts of an output that a replay doesn't rebuild."""

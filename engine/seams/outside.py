@@ -28,7 +28,7 @@ CONNECTOR_QUESTIONS = (
     "has_pending_push_work",
     "reset_cache",
 )
-GRAMMAR_QUESTIONS = ("accept_tokens", "validate_tokens", "is_terminated")
+GRAMMAR_QUESTIONS = ("accept_tokens", "validate_tokens", "is_terminated", "rollback")
 POOL_EFFECTS = (
     "touch",
     "free_blocks",
@@ -56,7 +56,8 @@ def connector_question(method: str, args: tuple[Any, ...]) -> tuple[str, str | N
 
 
 def grammar_args(args: tuple[Any, ...]) -> list[Any]:
-    return [list(args[-1])] if args else []
+    """The tokens in question, or how many to roll back."""
+    return [args[-1] if isinstance(args[-1], int) else list(args[-1])] if args else []
 
 
 def raised(error: BaseException) -> Fields:

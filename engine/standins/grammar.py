@@ -92,10 +92,10 @@ class _RecordedGrammar(StructuredOutputGrammar):
         bitmask[batch_index].fill_(-1)
 
     def rollback(self, num_tokens: int) -> None:
-        """The verdicts come from the recording, so there is no state to roll back."""
+        self._verdict("rollback", (num_tokens,), None)
 
     def reset(self) -> None:
-        """Nor any to reset."""
+        """The verdicts come from the recording, so there is no state to reset."""
 
 
 class RecordedReasoner:

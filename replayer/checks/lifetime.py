@@ -66,8 +66,7 @@ class Lifetime(Observer):
         self.books.report(
             OWN_OUTPUT,
             life.request_id,
-            f"batch {step} was made for an earlier request with this id, which has ended "
-            f"({life.finish_reason}), but its output {row.sampled} was applied to the new one",
+            f"it was given {row.sampled} from batch {step}, made for the earlier request with its id",
         )
 
     def transfer_started(self, transfer: Transfer) -> None:

@@ -1,0 +1,21 @@
+import pytest
+
+import vllm_trace
+
+
+def pytest_addoption(parser):
+    parser.addoption("--matrix", action="store_true", help="also run the tests marked `matrix`")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--matrix"):
+        left_out = [item for item in items if item.get_closest_marker("matrix")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(scope="session")
+def session():
+    """Real engines, each imported once for the whole run."""
+    with vllm_trace.Session() as session:
+        yield session

@@ -1,0 +1,119 @@
+"""Seeded scenarios of legal frontend behaviour. Run as a script, it is the soak that docs/development.md describes."""
+
+import argparse
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import vllm_trace
+
+
+def random_scenario(seed, release, *, risky=False):
+    """Without `risky` it leaves out the features in which the tested releases have known bugs."""
+    dice = random.Random(seed)
+
+    def sometimes(chance=0.3):
+        return dice.random() < chance
+
+    asynchronous, connector, window = sometimes(0.5), sometimes(), sometimes(0.2)
+    engine = {
+        "async_scheduling": asynchronous,
+        "max_model_len": 96,
+        "num_gpu_blocks_override": dice.choice(
+            [64] if connector and not risky else [16, 20, 64] if window else [8, 12, 64]
+        ),
+        "max_num_batched_tokens": dice.choice([16, 24, 96]),
+        "max_num_seqs": dice.choice([2, 4, 8]),
+        "enable_prefix_caching": sometimes(0.8),
+        "scheduling_policy": "priority" if risky and sometimes() else "fcfs",
+    }
+    lines = [f"{key} = {json.dumps(value)}" for key, value in engine.items()]
+    if sometimes():
+        method = 'method="draft_model"' if asynchronous else 'method="ngram", prompt_lookup_max=2'
+        lines.append(f"speculative_config = {{{method}, num_speculative_tokens={dice.randint(1, 3)}}}")
+    model = [f"wrong_draft_every = {dice.randint(2, 5)}"] + ["sliding_window = 24"] * (window and not connector)
+    ids, sessions, script = [], [], []
+
+    def submit():
+        ids.append(f"r{len(ids)}")
+        start, extra = dice.choice([100, 100, 200]), ""
+        prompt = f"{start}-{start + dice.randint(0, 48)} {dice.randint(3, 9)}"
+        if connector:
+            extra += f", kv_load={dice.choice([0, 16, 32])}, kv_lookup_delay={dice.choice([0, 0, 3])}"
+            extra += ", kv_save=true" * (risky and sometimes())
+        if risky and sometimes(0.2):
+            sessions.append(ids[-1])
+            extra += ", resumable=true"
+        elif sometimes(0.15):
+            extra += f', grammar_delay={dice.randint(0, 3)}, sampling={{structured_outputs={{regex="[a-f]{{4,9}}"}}}}'
+        return f'{{do="submit", id="{ids[-1]}", prompt="{prompt}", max_tokens={dice.randint(1, 30)}, priority={dice.randint(0, 2)}{extra}}}'
+
+    def action():
+        if sessions and sometimes():
+            return f'{{do="update", id="{dice.choice(sessions)}", prompt="50-{dice.randint(50, 55)}", max_tokens=30}}'
+        return f'{{do="abort", id="{dice.choice(ids)}"}}' if ids and sometimes() else submit()
+
+    script.append(submit())
+    for _ in range(dice.randint(3, 14)):
+        if sometimes(0.5):
+            script.append(action())
+        elif sometimes(0.1):
+            script += ['{do="call", method="pause_scheduler", args=["keep", false]}', '{do="step", times=2}']
+            script.append('{do="call", method="resume_scheduler"}')
+        elif risky and sometimes(0.1):
+            script.append('{do="call", method="reset_prefix_cache", args=[true]}')
+        else:
+            during = ", ".join(action() for _ in range(dice.choice([0, 0, 1, 3])))
+            script.append(
+                f'{{do="step", times={dice.randint(1, 6)}, ready={json.dumps(sometimes())}, during=[{during}]}}'
+            )
+    return "\n".join(
+        [f'vllm = "{release}"', "script = [", ",\n".join(script), "]", "[engine]", *lines, "[model]", *model]
+    )
+
+
+def problem_with(session, text, folder, comment_patch, *, risky=False):
+    """A run must be clean, replay exactly from its trace, and go the same way under the guided driver."""
+    path = folder / "scenario.toml"
+    path.write_text(text)
+    result = session.replay(path, output=folder / "trace")
+    if result.outcome == "unknown" or (result.outcome == "failed" and not risky):
+        return f"{result.reason} {result.failure and result.failure.message}"
+    again = session.replay(folder / "trace")
+    if not again.exact or again.findings != result.findings:
+        return f"exact: {again.reason}"
+    guided = session.replay(folder / "trace", patches=[comment_patch])
+    if not guided.exact or guided.outcome != result.outcome:
+        return f"guided: {guided.reason} {guided.divergence}"
+    return None
+
+
+def comment_patch(folder, release):
+    from support import SCHEDULER, make_patch
+
+    return make_patch(folder, release, SCHEDULER, ("\nclass Scheduler(", "\n# Only a comment.\nclass Scheduler("))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("release")
+    parser.add_argument("--seeds", type=int, default=300)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--risky", action="store_true", help="use every feature, and allow vLLM to fail")
+    options = parser.parse_args()
+    problems = 0
+    with vllm_trace.Session() as session:
+        for seed in range(options.first, options.first + options.seeds):
+            with tempfile.TemporaryDirectory() as name:
+                text = random_scenario(seed, options.release, risky=options.risky)
+                patch = comment_patch(Path(name), options.release)
+                if problem := problem_with(session, text, Path(name), patch, risky=options.risky):
+                    problems += 1
+                    print(f"seed {seed}: {problem}", flush=True)
+    print(f"{options.seeds - problems} passed, {problems} failed")
+    return bool(problems)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

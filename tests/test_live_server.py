@@ -1,0 +1,121 @@
+"""The main job: record a real `vllm serve` under concurrent clients, and replay it."""
+
+import json
+import shutil
+
+import pytest
+from serving import API_KEY, crowd, recorded_server
+from support import SCHEDULER, altered, events_of, make_patch, python, trace_json
+
+from vllm_trace.traces import events as ev
+
+pytestmark = pytest.mark.live
+
+
+def stock_vllm_has_a_gpu():
+    probe = "import torch, vllm; assert torch.cuda.is_available()"
+    return shutil.which("vllm") and shutil.which("nvidia-smi") and python(probe).returncode == 0
+
+
+on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not stock_vllm_has_a_gpu(), reason="needs a GPU and a stock vLLM")]
+MULTIPROCESS = ["--distributed-executor-backend", "mp"]
+SERVERS = {
+    "0.35.0": (["--vllm", "0.35.0"], MULTIPROCESS, []),
+    "0.35.0-uniproc-sync": (["--vllm", "0.35.0"], ["--no-async-scheduling"], pytest.mark.matrix),
+    "0.20.1": (["--vllm", "0.20.1"], MULTIPROCESS, pytest.mark.matrix),
+    "0.17.1": (["--vllm", "0.17.1"], [], pytest.mark.matrix),
+    "gpu": ([], [], on_gpu),
+    "gpu-multiprocess": ([], MULTIPROCESS, on_gpu),
+}
+
+
+@pytest.fixture(scope="module", params=[pytest.param(it[:2], id=name, marks=it[2]) for name, it in SERVERS.items()])
+def served(request, tmp_path_factory):
+    target = tmp_path_factory.mktemp("live") / "run"
+    with recorded_server(target, *request.param) as port:
+        answers = crowd(port)
+        while_serving = trace_json("show", target)[1]
+    return target, answers, while_serving
+
+
+def test_the_run_had_all_that_makes_replay_hard(served):
+    target, answers, _ = served
+    schedules = [it.event for it in events_of(target, ev.Schedule)]
+    names = {it.event.name for it in events_of(target, ev.Answer)}
+    new_starts = [it.num_computed_tokens[it.req_ids.index(new)] for it in schedules for new in it.new_req_ids]
+    assert max(len(it.req_ids) for it in schedules) >= 3
+    assert any(it.preempted_req_ids for it in schedules)
+    assert max(new_starts) >= 16, "no prefix hit"
+    assert any(len(tokens) > 1 for it in events_of(target, ev.ModelOutput) for tokens in it.event.token_ids)
+    assert {ev.GRAMMAR_READY, ev.GRAMMAR_ACCEPT} <= names
+    assert trace_json("show", target)[1]["aborts"] == 2
+    assert json.loads(answers["json schema"].text)["city"] in ("Paris", "Rome")
+    assert "Paris" in answers["unshared"].text
+
+
+def test_a_trace_opens_while_it_is_recorded_and_is_packed_afterwards(served):
+    target, _, while_serving = served
+    assert while_serving["ended"] == "recording"
+    assert while_serving["steps"] > 0
+    assert trace_json("show", target)[1]["ended"] == "clean"
+    assert list(target.glob("engine-0/*.arrow"))
+    assert not list(target.glob("engine-0/*.spool"))
+    assert target.with_suffix(".log").read_text().count("vllm-trace: recording the engine") == 1
+    assert API_KEY not in repr(events_of(target))
+
+
+@pytest.mark.parametrize("seed", ["0", "1", "4242"])
+def test_the_replay_is_exact_under_any_hash_seed(served, seed):
+    target = served[0]
+    code, result = trace_json("replay", target, env={"PYTHONHASHSEED": seed})
+    assert (code, result["exact"], result["findings"]) == (0, True, []), result["reason"]
+    assert result["steps"] == len(events_of(target, ev.Schedule))
+
+
+def test_show_gives_the_tokens_that_the_clients_received(served):
+    target, answers, _ = served
+    for name, answer in answers.items():
+        shown = trace_json("show", target, "--request", answer.id)[1]
+        assert shown["prompt_token_ids"] == answer.prompt
+        if name.startswith("hangs up"):
+            assert shown["output_token_ids"][: len(answer.tokens)] == answer.tokens
+            assert shown["finish_reason"] == "abort"
+        else:
+            assert (shown["output_token_ids"], shown["finish_reason"]) == (answer.tokens, answer.finish_reason)
+
+
+def test_an_altered_token_or_block_diverges_at_its_step(served, session, tmp_path):
+    def delivered_late(stamped):
+        return stamped.step > 10 and isinstance(stamped.event, ev.Output) and stamped.event.token_ids
+
+    def new_block(stamped):
+        return stamped.step > 10 and isinstance(stamped.event, ev.Schedule) and any(stamped.event.block_ids)
+
+    def bump(numbers):
+        numbers[0] += 1
+
+    output = next(filter(delivered_late, events_of(served[0])))
+    request_id = output.event.req_ids[0]
+    token_step = altered(
+        served[0],
+        tmp_path / "token",
+        lambda it: it.step == output.step and isinstance(it.event, ev.ModelOutput) and request_id in it.event.req_ids,
+        lambda event: bump(event.sampled()[request_id]),
+    )
+    block_step = altered(served[0], tmp_path / "block", new_block, lambda it: bump(next(filter(None, it.block_ids))[0]))
+    for name, step in (("token", token_step), ("block", block_step)):
+        result = session.replay(tmp_path / name)
+        assert (result.exit_code, result.exact, result.diverged_at) == (125, False, step), result.reason
+
+
+def test_patched_code_that_schedules_otherwise_gives_each_request_its_recorded_tokens(served, session, tmp_path):
+    target, answers, _ = served
+    release = trace_json("show", target)[1]["vllm"].partition("+")[0]
+    budget = "        token_budget = self.max_num_scheduled_tokens\n"
+    patch = make_patch(tmp_path, release, SCHEDULER, (budget, "        token_budget = 9\n"))
+    result = session.replay(target, patches=[patch], output=tmp_path / "guided")
+    assert (result.outcome, result.exact, result.baseline.exact) == ("clean", False, True), result.reason
+    for name, answer in answers.items():
+        shown = trace_json("show", tmp_path / "guided", "--request", answer.id)[1]
+        assert shown["output_token_ids"][: len(answer.tokens)] == answer.tokens, name
+        assert shown["finish_reason"] == (answer.finish_reason or "abort"), name
