@@ -11,7 +11,6 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm_trace.engine.records import KvGroup, Limits, RequestState
 from vllm_trace.engine.standins.link import ours
 
-_POSITIONAL = ("FullAttentionManager", "SlidingWindowManager")
 _UNCHANGING = ("request_id", "arrival_time", "client_index", "cache_salt")
 
 
@@ -38,10 +37,12 @@ class Probe:
         )
 
     def _group(self, manager: Any) -> KvGroup:
+        params = getattr(getattr(manager, "manager_config", None), "params", manager)
+        window = getattr(params, "sliding_window", None)
+        understood = type(manager).__name__ == ("SlidingWindowManager" if window else "FullAttentionManager")
         # A window that is rebuilt by recomputing it is read before it is whole, by design.
-        rebuilt = getattr(getattr(getattr(manager, "manager_config", None), "params", None), "bounded_replay", False)
-        positional = type(manager).__name__ in _POSITIONAL and manager.block_pool is self._pool and not rebuilt
-        return KvGroup(manager.block_size, positional, getattr(manager, "sliding_window", None))
+        rebuilt = getattr(params, "bounded_replay", False) or getattr(params, "rebuilt_by_replay", False)
+        return KvGroup(manager.block_size, understood and manager.block_pool is self._pool and not rebuilt, window)
 
     @property
     def has_work(self) -> bool:

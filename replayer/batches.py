@@ -13,6 +13,9 @@ from vllm_trace.traces.lives import Life
 if TYPE_CHECKING:
     from vllm_trace.engine.probe import Probe
 
+Place = tuple[int, int]
+"""An output token's streaming turn, and its index in that turn."""
+
 
 @dataclass(eq=False, slots=True)
 class Context:
@@ -23,7 +26,12 @@ class Context:
     base: int
     """The position of the request's first output token, were all its output in `tokens`."""
     inputs: list[tuple[int, object]]
+    turn: int
+    turn_start: int
     rejected: int = 0
+
+    def place(self, position: int) -> Place:
+        return self.turn, position - self.turn_start
 
 
 @dataclass(eq=False, slots=True)
@@ -90,7 +98,8 @@ class Batches:
             track, state = self.tracks.get(request_id), self._probe.state(request_id)
             if track is not None and request_id in fresh:
                 tokens, inputs = self._probe.tokens(request_id), self._probe.inputs_besides_tokens(request_id)
-                track.context = Context(track.life, tokens, len(tokens) - track.life.delivered, inputs)
+                life, base = track.life, len(tokens) - track.life.delivered
+                track.context = Context(life, tokens, base, inputs, life.turn, base + life.before_turn)
             if track is None or track.context is None or state is None:
                 batch.strangers.append(request_id)
                 continue

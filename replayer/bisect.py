@@ -32,8 +32,7 @@ def explain(ran: Ran) -> Bisection:
     run = ran.run
     if run.first_bad is None:
         return Bisection()
-    first = run.findings[0] if run.findings else None
-    told = ran.again(replace(ran.job, story_of=run.named_requests, story_until=first), "Tracing the failure back").run
+    told = ran.again(replace(ran.job, story_of=run.named_requests, story_until=run.first_bad), "Tracing the failure back").run
     return Bisection(run.first_bad.step, None, run.first_bad.request, told.history, told.changes)
 
 

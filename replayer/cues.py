@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from vllm_trace.engine.records import Moment
@@ -78,19 +79,19 @@ class Cues(Guided):
 
     def _take(self, in_step: bool, fits: Callable[[Cue], bool]) -> list[ev.Action]:
         actions: list[ev.Action] = []
-        order = None
+        event = None
         for cue in self._lanes.take(self._turn, in_step, fits):
             action = cue.input
             assert not isinstance(action, Completion)
             if isinstance(action, ev.Abort):
                 if not in_step and action.via == ev.ABORTS:
                     action = action._replace(via=ev.QUEUE if self.engine.has_loop else ev.DIRECT)
-                if cue.order == order:  # one abort of several ids
+                if cue.event == event:  # one abort of several ids
                     together = actions.pop()
                     assert isinstance(together, ev.Abort)
                     action = action._replace(req_ids=together.req_ids + action.req_ids)
             actions.append(action)
-            order = cue.order
+            event = cue.event
         return actions
 
     def arrivals(self, moment: Moment) -> list[ev.Action]:
@@ -106,13 +107,16 @@ class Cues(Guided):
             transfer = pending.get((cue.input.direction, cue.input.request_id))
             return not diverged or transfer is None or transfer.step <= batch
 
+        cues: list[Cue] = []
+        while taken := self._lanes.take(self._turn, True, fits):
+            cues += taken
         due = []
-        while cues := self._lanes.take(self._turn, True, fits):
-            for cue in cues:
-                assert isinstance(cue.input, Completion)
-                # A transfer that this code never started is not owed.
-                if not diverged or not cue.started or (cue.input.direction, cue.input.request_id) in pending:
-                    due.append(cue.input if diverged else Completion(cue.input.direction, cue.input.request_id))
+        for cue in sorted(cues, key=lambda cue: cue.order):
+            assert isinstance(cue.input, Completion)
+            if not diverged:
+                due.append(replace(cue.input, failed=False))  # the recorded report names the very blocks
+            elif not cue.started or (cue.input.direction, cue.input.request_id) in pending:
+                due.append(cue.input)  # a transfer that this code never started is not owed
         failed = self._plan.failed_blocks.get(batch)
         if failed and diverged:
             self.books.caveat("the workers reported failed KV loads by block, and the blocks now differ")

@@ -31,8 +31,8 @@ class Job:
     focus: int | None = None
     """The step to take a snapshot of."""
     audit_steps: range = range(0)
-    story_of: tuple[str, ...] | None = None
-    story_until: Finding | None = None
+    story_of: tuple[str, ...] = ()
+    story_until: Failure | None = None
 
 
 @dataclass(frozen=True)

@@ -50,8 +50,8 @@ class Lanes:
             if cue.order < barrier and fits(cue) and self._is_due(lane, cue, turn, in_step):
                 due.append((lane, cue))
         if due and not self.diverged:
-            first = min(cue.order for _, cue in due)
-            due = [(lane, cue) for lane, cue in due if cue.order == first or in_step]
+            first = min(cue.event for _, cue in due)
+            due = [(lane, cue) for lane, cue in due if cue.event == first]
         for lane, cue in due:
             lane.previous, lane.fired_at = lane.cues.popleft(), turn
         self._active = [lane for lane in self._active if lane.cues]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vllm_trace.engine.records import Allowed
-from vllm_trace.replayer.batches import Batch, Context, Row
+from vllm_trace.replayer.batches import Batch, Context, Place, Row
 from vllm_trace.replayer.books import Books
 from vllm_trace.traces.events import Drafts
 from vllm_trace.traces.lives import Life, LifeKey, stop_tokens_of
@@ -16,30 +16,31 @@ MOST_INVENTED = 64
 
 @dataclass
 class Speech:
-    """What the model said for one request. Keys are indices into its output."""
+    """What the model says for one request."""
 
-    tokens: dict[int, int] = field(default_factory=dict)
-    drafts: dict[int, list[int]] = field(default_factory=dict)
-    accepted: dict[int, int] = field(default_factory=dict)
+    says: Sequence[int] = ()
+    """Its first tokens, as a scenario gives them."""
+    tokens: dict[Place, int] = field(default_factory=dict)
+    drafts: dict[Place, list[int]] = field(default_factory=dict)
+    accepted: dict[Place, int] = field(default_factory=dict)
     """Under async scheduling drafts stay in the worker, and only their fate is known."""
 
 
 class StandInModel:
     def __init__(
-        self,
-        books: Books,
-        speeches: Mapping[LifeKey, Speech],
-        *,
-        recorded: bool,
-        wrong_draft_every: int | None = None,
+        self, books: Books, speeches: Mapping[LifeKey, Speech], *, recorded: bool, wrong_draft_every: int | None = None
     ) -> None:
         self._books, self._speeches = books, speeches
         self._recorded, self._wrong_draft_every = recorded, wrong_draft_every
         self._last: Batch | None = None
         self._silent = Speech()
-        self.invented = 0
+        self._invented: dict[LifeKey, int] = {}
         self.overdue: set[Life] = set()
         """Requests that should end now, and have no token that would end them."""
+
+    @property
+    def invented(self) -> int:
+        return sum(self._invented.values())
 
     def run(self, batch: Batch, allowed: Allowed) -> list[list[int]]:
         if batch.rows:
@@ -52,41 +53,42 @@ class StandInModel:
         rows = dict(self._last.rows) if self._last else {}
         for batch in self._books.batches.in_flight.values():
             rows.update({request_id: row for request_id, row in batch.rows.items() if row.drafts})
-        proposals = [
-            self._propose(row.context, len(row.context.tokens)) if row.samples else [] for row in rows.values()
-        ]
-        return Drafts(list(rows), proposals)
+        contexts = [row.context if row.samples else None for row in rows.values()]
+        return Drafts(list(rows), [self._propose(it, len(it.tokens)) if it else [] for it in contexts])
 
     def _sample(self, row: Row, allowed: Allowed) -> list[int]:
-        life, drafts = row.track.life, row.drafts
+        context, life, drafts = row.context, row.track.life, row.drafts
         if drafts and max(drafts) < 0 and not row.fresh and not row.rewritten:
-            drafts = self._propose(row.context, row.position)[: len(drafts)]
+            drafts = self._propose(context, row.position)[: len(drafts)]
         speech, sampled = self._speeches.get(life.key, self._silent), []
-        for number in range(len(drafts) + 1):
-            index = row.index + number
-            sampled.append(self._token(life, index, allowed(life.request_id, number)))
-            if self._recorded and index not in speech.tokens and not life.ended:
-                self.invented += 1
-                if index + 1 >= len(speech.tokens) + MOST_INVENTED:
+        accepted = speech.accepted.get(context.place(row.position))
+        for number, position in enumerate(range(row.position, row.position + len(drafts) + 1)):
+            token = self._token(context, position, allowed(life.request_id, number))
+            if self._recorded and context.place(position) not in speech.tokens and not life.ended:
+                self._invented[life.key] = self._invented.get(life.key, 0) + 1
+                if self._invented[life.key] >= MOST_INVENTED:
                     self.overdue.add(life)
-                    sampled[-1] = (stop_tokens_of(life.submit) or sampled[-1:])[0]
-            if drafts[number : number + 1] != sampled[-1:] or number == speech.accepted.get(row.index):
+                    token = next(iter(stop_tokens_of(life.submit)), token)
+            sampled.append(token)
+            if drafts[number : number + 1] != [token] or number == accepted:
                 break
         return sampled
 
     def _propose(self, context: Context, position: int) -> list[int]:
-        speech, index = self._speeches.get(context.life.key, self._silent), position - context.base
-        if index in speech.drafts:
-            return speech.drafts[index]
+        speech, place = self._speeches.get(context.life.key, self._silent), context.place(position)
+        if place in speech.drafts:
+            return speech.drafts[place]
         count = self._books.limits.num_speculative_tokens
-        right = [self._token(context.life, index + number, None) for number in range(count)]
+        right = [self._token(context, position + number, None) for number in range(count)]
         if self._recorded:
-            return right[: speech.accepted.get(index, 0)]
+            return right[: speech.accepted.get(place, 0)]
         every, vocabulary = self._wrong_draft_every, self._books.limits.vocab_size
         return [(it + bool(every and (position + n) % every == 0)) % vocabulary for n, it in enumerate(right)]
 
-    def _token(self, life: Life, index: int, allowed: Sequence[int] | None) -> int:
-        said = self._speeches.get(life.key, self._silent).tokens.get(index)
+    def _token(self, context: Context, position: int, allowed: Sequence[int] | None) -> int:
+        life, index = context.life, position - context.base
+        speech = self._speeches.get(life.key, self._silent)
+        said = speech.says[index] if 0 <= index < len(speech.says) else speech.tokens.get(context.place(position))
         if said is not None:
             return said
         dice = zlib.crc32(repr((life.key, index)).encode()) * 2654435761 >> 16

@@ -25,6 +25,8 @@ class Cue:
     """One input, with the point at which it came and how it found its request."""
 
     order: int
+    event: int
+    """Cues that came in one event, such as an abort of several ids, share this."""
     turn: int
     in_step: bool
     input: ev.Action | Completion
@@ -62,12 +64,12 @@ class Planner(Observer):
         super().__init__(books)
         self.plan = Plan()
         self._event: ev.Event = ev.End()
-        self._order = 0
+        self._events = 0
         self._situation: Situation | None = None
 
     def seen(self, event: ev.Event) -> None:
         plan = self.plan
-        self._event, self._order = event, self._order + 1
+        self._event, self._events = event, self._events + 1
         match event:
             case ev.Turn():
                 plan.turn_via = event.via
@@ -81,8 +83,8 @@ class Planner(Observer):
             case ev.Drafts():
                 for request_id, drafts in zip(event.req_ids, event.draft_token_ids, strict=False):
                     track = self.books.batches.tracks.get(request_id)
-                    if track is not None and track.context is not None:
-                        plan.speeches[track.life.key].drafts[len(track.context.tokens) - track.context.base] = drafts
+                    if drafts and track is not None and track.context is not None:
+                        plan.speeches[track.life.key].drafts[track.context.place(len(track.context.tokens))] = drafts
 
     def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
         self._situation = situation
@@ -103,11 +105,10 @@ class Planner(Observer):
             self.plan.failed_blocks[batch.step] = event.fields["kv_connector_output"]
         for row in batch.rows.values():
             speech = self.plan.speeches[row.track.life.key]
-            # What is sampled for a turn that has stopped must not pass for the next turn's beginning.
-            if row.sampled and row.turn == row.track.life.turn:
-                speech.tokens.update(enumerate(row.sampled, row.index))
-                if row.drafts:
-                    speech.accepted[row.index] = len(row.sampled) - 1
+            for position, token in enumerate(row.sampled, row.position):
+                speech.tokens[row.context.place(position)] = token
+            if row.sampled and row.drafts:
+                speech.accepted[row.context.place(row.position)] = len(row.sampled) - 1
 
     def _add(
         self,
@@ -117,4 +118,4 @@ class Planner(Observer):
         started: bool = False,
     ) -> None:
         in_step = not ev.is_entry(self._event)
-        self.plan.cues.append(Cue(self._order, self.books.turns - in_step, in_step, what, request_id, meets, started))
+        self.plan.cues.append(Cue(len(self.plan.cues), self._events, self.books.turns - in_step, in_step, what, request_id, meets, started))

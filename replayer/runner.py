@@ -59,7 +59,7 @@ class _Runner:
         self._meetings, self._endings = Meetings(books), Endings(books)
         self._planner = Planner(books) if job.make_plan else None
         self._fingerprints = Fingerprints(books, job.focus) if job.checksums else None
-        self._story = None if job.story_of is None else Story(books, job.story_of, job.story_until)
+        self._story = job.story_until and Story(books, job.story_of, job.story_until)
         optional: list[Observer | None] = [self._planner, self._fingerprints, self._story]
         self._monitor = Monitor(
             books, [*all_checks(books, self._ledger), self._meetings, self._endings, *filter(None, optional)]
@@ -136,7 +136,7 @@ class _Runner:
         if self._fingerprints is not None:
             run.checksums, run.snapshot = self._fingerprints.checksums, self._fingerprints.snapshot
         if self._story is not None:
-            run.history, run.changes = self._story.history(), tuple(self._story.changes)
+            run.history, run.changes = self._story.history(), self._story.changes()
 
 
 def _our_fault(cause: str) -> str:

@@ -68,7 +68,7 @@ class Script(Guided):
         life = self.books.lives.latest[send.id]
         if life.key not in self._sends:
             self._sends[life.key] = send
-            self._speeches[life.key] = Speech(dict(enumerate(send.says)))
+            self._speeches[life.key] = Speech(send.says)
 
     def _actions(self, line: s.Arriving, *, in_step: bool) -> list[ev.Action]:
         match line:

@@ -15,7 +15,7 @@ from vllm_trace.replayer.bisect import Ran
 from vllm_trace.replayer.engines import Engine, Engines
 from vllm_trace.replayer.jobs import Job, Recording
 from vllm_trace.replayer.results import Bisection, Finding, Result
-from vllm_trace.replayer.verdict import Judgement, judge_against, judge_alone
+from vllm_trace.replayer.verdict import Judgement, capitalized, judge_against, judge_alone
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.inputs import locate, open_input
 from vllm_trace.traces.reader import Trace
@@ -76,7 +76,7 @@ class Session:
                     return self._scenario(source, request)
                 return self._recording(source, request)
             except CannotJudge as error:
-                return Result(version, "unknown", None, str(error), bisect=Bisection() if bisect else None)
+                return Result(version, "unknown", None, capitalized(str(error)), bisect=Bisection() if bisect else None)
 
     def _scenario(self, scenario: Scenario, request: _Request) -> Result:
         job = Job(scenario, request.code)

@@ -27,7 +27,7 @@ def judge_alone(run: Run, *, recording: bool) -> Judgement:
     if run.recorded is not None:
         return Judgement("failed", "reproduced", f"The replay is exact, and {_failing(run)}, as recorded.")
     if run.failure is not None:
-        return Judgement("failed", None, _sentence(_failing(run)))
+        return Judgement("failed", None, f"{capitalized(_failing(run))}.")
     exactly = " exactly" * recording
     if run.truncated is not None:
         return Judgement(
@@ -118,8 +118,9 @@ def _failing(run: Run) -> str:
     return f"vLLM raises {failure.summary} at step {failure.step}"
 
 
-def _sentence(text: str) -> str:
-    return f"{text if text.startswith('vLLM') else text[0].upper() + text[1:]}."
+def capitalized(text: str) -> str:
+    """Only our own opening words: the text may also begin with a name or a path."""
+    return f"T{text[1:]}" if text.startswith("the ") else text
 
 
 def _diverged(divergence: Divergence, modified: Sequence[str]) -> str:

@@ -10,7 +10,7 @@ other events, and a replay answers from that.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from vllm_trace.engine.seams import capture
@@ -180,8 +180,6 @@ class Tap:
         return capture.submit(request, vars(request).pop(_ORIGINAL, None), via, bool(self.log.stack))
 
     def _abort(self, ids: Any, via: str) -> ev.Abort:
-        if not isinstance(ids, Collection):
-            raise TypeError("abort_requests was given no list of ids")
         return ev.Abort([ids] if isinstance(ids, str) else list(ids), via, bool(self.log.stack))
 
     def _client_request(self, method: _Method, request_type: Any, request: Any) -> Any:
@@ -213,6 +211,8 @@ class Tap:
         return self._enter(_ACTION, method, (request, *args), kwargs)
 
     def _abort_requests(self, method: _Method, request_ids: Any) -> Any:
+        if isinstance(request_ids, Iterator):
+            request_ids = list(request_ids)  # reading it for the trace would use it up
         if self.log.stack[-1:] == [_ABORTS]:
             self.log.emit(self._abort, request_ids, ev.ABORTS)
         elif self._is_direct():

@@ -57,6 +57,8 @@ def invent_core(scenario: Scenario, link: Link) -> tuple[Any, Fields]:
                 kv_connector=StandInConnector.__name__, engine_id="scenario", **transfer
             )
             settings.setdefault("disable_hybrid_kv_cache_manager", False)
+        if hasattr(EngineArgs, "swap_space"):
+            settings.setdefault("swap_space", 0)  # older releases refuse a machine with less memory than this
         settings = {"enforce_eager": True, "skip_tokenizer_init": not grammars, **settings}
         arguments = EngineArgs(model=folder, distributed_executor_backend="mp", **settings)
         config = arguments.create_engine_config()

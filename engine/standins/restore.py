@@ -105,7 +105,7 @@ def restore_core(header: Fields, link: Link, code: Sequence[ModuleType]) -> Any:
     if missing:
         named = ", ".join(f"{name} (by {header['foreign_code'][name]})" for name in sorted(missing))
         raise CannotJudge(
-            f"foreign code replaced {named} in the recorded vLLM. If you trust it, pass a file that makes "
+            f"the recorded vLLM had foreign code in place of {named}. If you trust it, pass a file that makes "
             "the same change with --code FILE."
         )
     return core
