@@ -4,8 +4,8 @@ import enum
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
+from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.engine import EngineCoreOutput
 
 from vllm_trace.engine.records import KvGroup, Limits, RequestState

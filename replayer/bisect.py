@@ -32,7 +32,9 @@ def explain(ran: Ran) -> Bisection:
     run = ran.run
     if run.first_bad is None:
         return Bisection()
-    told = ran.again(replace(ran.job, story_of=run.named_requests, story_until=run.first_bad), "Tracing the failure back").run
+    told = ran.again(
+        replace(ran.job, story_of=run.named_requests, story_until=run.first_bad), "Tracing the failure back"
+    ).run
     return Bisection(run.first_bad.step, None, run.first_bad.request, told.history, told.changes)
 
 

@@ -84,4 +84,4 @@ class Run:
     def named_requests(self) -> tuple[str, ...]:
         first = self.findings[0] if self.findings else None
         names = [first.request, *first.others] if first else []
-        return tuple(name for name in dict.fromkeys([*names, self.raised and self.raised.request]) if name)
+        return tuple(name for name in dict.fromkeys([*names, self.raised.request if self.raised else None]) if name)

@@ -52,7 +52,7 @@ class Lanes:
         if due and not self.diverged:
             first = min(cue.event for _, cue in due)
             due = [(lane, cue) for lane, cue in due if cue.event == first]
-        for lane, cue in due:
+        for lane, _ in due:
             lane.previous, lane.fired_at = lane.cues.popleft(), turn
         self._active = [lane for lane in self._active if lane.cues]
         if not due and not in_step and self._calls and self._calls[0].turn <= turn:

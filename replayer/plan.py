@@ -118,4 +118,8 @@ class Planner(Observer):
         started: bool = False,
     ) -> None:
         in_step = not ev.is_entry(self._event)
-        self.plan.cues.append(Cue(len(self.plan.cues), self._events, self.books.turns - in_step, in_step, what, request_id, meets, started))
+        self.plan.cues.append(
+            Cue(
+                len(self.plan.cues), self._events, self.books.turns - in_step, in_step, what, request_id, meets, started
+            )
+        )

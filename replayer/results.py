@@ -36,7 +36,7 @@ class Signature:
 
     @classmethod
     def of(cls, raised: Raised | None, findings: tuple[Finding, ...] = ()) -> "Signature":
-        return cls(raised and (raised.type, raised.function), findings[0].rule if findings else None)
+        return cls((raised.type, raised.function) if raised else None, findings[0].rule if findings else None)
 
 
 @dataclass(frozen=True)

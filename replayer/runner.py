@@ -59,7 +59,7 @@ class _Runner:
         self._meetings, self._endings = Meetings(books), Endings(books)
         self._planner = Planner(books) if job.make_plan else None
         self._fingerprints = Fingerprints(books, job.focus) if job.checksums else None
-        self._story = job.story_until and Story(books, job.story_of, job.story_until)
+        self._story = Story(books, job.story_of, job.story_until) if job.story_until else None
         optional: list[Observer | None] = [self._planner, self._fingerprints, self._story]
         self._monitor = Monitor(
             books, [*all_checks(books, self._ledger), self._meetings, self._endings, *filter(None, optional)]

@@ -71,7 +71,7 @@ class Session:
         with new_trace(Path(output)) if output is not None else contextlib.nullcontext() as folder:
             try:
                 version = parse_release(vllm) if vllm else _own_version(source)
-                request = _Request(version, diffs, files, folder and str(folder.absolute()), bisect)
+                request = _Request(version, diffs, files, str(folder.absolute()) if folder else None, bisect)
                 if isinstance(source, Scenario):
                     return self._scenario(source, request)
                 return self._recording(source, request)
@@ -139,7 +139,7 @@ def _alone(ran: Ran, request: _Request) -> Result:
 
 
 def _against(ran: Ran, control: Ran, exact: Ran | None, request: _Request) -> Result:
-    judgement = judge_against(ran.run, control.run, exact and exact.run, ran.engine.unreplayed)
+    judgement = judge_against(ran.run, control.run, exact.run if exact else None, ran.engine.unreplayed)
     baseline = exact if exact is not None and (exact.run.failure or not control.run.failure) else control
     bisection = None
     if request.bisect:
@@ -151,7 +151,7 @@ def _against(ran: Ran, control: Ran, exact: Ran | None, request: _Request) -> Re
     return replace(
         result,
         baseline=_alone(baseline, replace(request, bisect=False)),
-        truncated=exact and exact.run.truncated,
+        truncated=exact.run.truncated if exact else None,
     )
 
 
@@ -164,7 +164,7 @@ def _result(ran: Ran, judgement: Judgement, bisection: Bisection | None) -> Resu
         reason=judgement.reason,
         steps=run.steps,
         exact=run.divergence is None if recording else None,
-        diverged_at=run.divergence and run.divergence.step,
+        diverged_at=run.divergence.step if run.divergence else None,
         failure=run.failure,
         findings=run.findings,
         warnings=run.warnings,

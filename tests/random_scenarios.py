@@ -47,7 +47,8 @@ def random_scenario(seed, release, *, risky=False):
             extra += ", resumable=true"
         elif sometimes(0.15):
             extra += f', grammar_delay={dice.randint(0, 3)}, sampling={{structured_outputs={{regex="[a-f]{{4,9}}"}}}}'
-        return f'{{do="submit", id="{ids[-1]}", prompt="{prompt}", max_tokens={dice.randint(1, 30)}, priority={dice.randint(0, 2)}{extra}}}'
+        extra = f"max_tokens={dice.randint(1, 30)}, priority={dice.randint(0, 2)}{extra}"
+        return f'{{do="submit", id="{ids[-1]}", prompt="{prompt}", {extra}}}'
 
     def action():
         if sessions and sometimes():
@@ -84,7 +85,9 @@ def problem_with(session, text, folder, comment_patch, *, risky=False):
     if not again.exact or again.findings != result.findings:
         return f"exact: {again.reason}"
     guided = session.replay(folder / "trace", patches=[comment_patch])
-    if not guided.exact or guided.outcome != result.outcome:
+    # Draining a session that the recording left open may run into one of vLLM's own bugs.
+    past_the_end = risky and guided.failure is not None and guided.failure.step > result.steps
+    if not guided.exact or (guided.outcome != result.outcome and not past_the_end):
         return f"guided: {guided.reason} {guided.divergence}"
     return None
 

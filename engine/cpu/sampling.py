@@ -13,7 +13,7 @@ def install() -> None:
 
 def install_for_v1_runner() -> None:
     """The runner names the rows to mask with a tensor, which only xgrammar's GPU kernel takes."""
-    import xgrammar  # type: ignore[import-not-found, unused-ignore]
+    import xgrammar
 
     apply_bitmask = xgrammar.apply_token_bitmask_inplace
 

@@ -120,7 +120,7 @@ def schedule(output: Any) -> Schedule:
 
 def _new_request(data: Any) -> Fields:
     """Tokens and parameters repeat the submit, so a digest is enough to compare them."""
-    fields = {}
+    fields: Fields = {}
     for name, value in _others(data, _NEW_COLUMNS).items():
         if name in ("prompt_token_ids", "prefill_token_ids"):
             fields[name] = digest_tokens(value)
@@ -179,7 +179,7 @@ def output(client: int, message: Any) -> Output | None:
     if message.finished_requests:
         fields["finished_requests"] = sorted(message.finished_requests)
     if rows:
-        names, extras_of, defaults = _output_extras(type(rows[0]))
+        names, extras_of, defaults = _output_extras(rows[0].__class__)
         for row in rows:
             values = extras_of(row)
             try:

@@ -163,7 +163,7 @@ def _freeze_leaf(value: Any, contents: bool, secret: bool) -> Any:
 def _freeze_tensor(value: Any, contents: bool) -> dict[str, Any]:
     is_torch = isinstance(value, torch.Tensor)
     dtype = str(value.dtype).removeprefix("torch.")
-    frozen = {TAG: "tensor" if is_torch else "ndarray", "dtype": dtype, "shape": list(value.shape)}
+    frozen: dict[str, Any] = {TAG: "tensor" if is_torch else "ndarray", "dtype": dtype, "shape": list(value.shape)}
     readable = (value.device.type == "cpu" and value.layout == torch.strided) if is_torch else dtype != "object"
     if contents and readable:
         if dtype == "bool" or ("int" in dtype and math.prod(value.shape) <= _MAX_KEPT_INTEGERS):

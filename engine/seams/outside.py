@@ -142,7 +142,7 @@ class OutsideTap:
             except Exception as error:
                 log.emit(Answer, events.GRAMMAR_READY, request_id, raised(error))
                 raise
-            grammar = structured._grammar
+            grammar: Any = structured._grammar
             failed = isinstance(grammar, Exception)
             log.emit(Answer, events.GRAMMAR_READY, request_id, raised(grammar) if failed else {"value": done})
             if done and not failed:

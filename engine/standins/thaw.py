@@ -50,7 +50,7 @@ def thaw(data: Any) -> Any:
 
 def build_record(cls: Any, fields: dict[str, Any]) -> Any:
     if issubclass(cls, tuple):
-        return cls(**fields)  # type: ignore[call-arg]
+        return cls(**fields)
     if issubclass(cls, msgspec.Struct):
         fields = {name: value for name, value in fields.items() if name in cls.__struct_fields__}
         record = cls(**fields)

@@ -161,6 +161,7 @@ class Thinker:
 
 def reasoning():
     """The grammar is slow to compile, and applies only once the model has finished thinking."""
+
     def with_thinker(config):
         manager = StructuredOutputManager(config)
         manager.tokenizer = None
