@@ -6,9 +6,9 @@ import traceback
 
 import click
 
+from vllm_trace.cli import output
 from vllm_trace.cli.engines import engines
 from vllm_trace.cli.examples import examples
-from vllm_trace.cli.output import line
 from vllm_trace.cli.record import record
 from vllm_trace.cli.replay import replay
 from vllm_trace.cli.show import show
@@ -49,5 +49,7 @@ def main() -> None:
 
 
 def _fail(message: str, code: int) -> None:
-    line(("error: ", "bold red"), message, stderr=True)
+    if "--json" in sys.argv and sys.argv[1] != record.name:
+        output.print_json({"error": message, **({"outcome": "unknown"} if code == CannotJudge.exit_code else {})})
+    output.error(message)
     sys.exit(code)

@@ -31,6 +31,10 @@ def line(*parts: str | tuple[object, str], stderr: bool = False) -> None:
     console(stderr=stderr).print(Text.assemble(*pieces), soft_wrap=True)
 
 
+def error(message: str) -> None:
+    line(("error: ", "bold red"), message, stderr=True)
+
+
 def heading(title: str) -> None:
     line()
     line((title, "bold"))

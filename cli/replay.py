@@ -59,7 +59,7 @@ def replay(
         elif target is not None or result.exact is not None:
             output.next_command("show", target or source)
     if result.truncated is not None:
-        output.line(("error: ", "bold red"), result.truncated, stderr=True)
+        output.error(result.truncated)
     return result.exit_code
 
 

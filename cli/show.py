@@ -14,7 +14,7 @@ from vllm_trace.traces.errors import InputError
 @click.option("--request", metavar="ID", help="One request's tokens and history. The API client's id works too.")
 @click.option("--stream", metavar="N", help="Which engine, if the trace holds several. [default: one that crashed]")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
-def show(source: str, step: int | None, request: str | None, stream: str | None, as_json: bool) -> None:
+def show(source: str, step: int | None, request: str | None, stream: str | None, as_json: bool) -> int:
     """Print what a trace holds. This needs no engine."""
     from vllm_trace.cli import views
     from vllm_trace.traces.inputs import open_trace
@@ -32,5 +32,7 @@ def show(source: str, step: int | None, request: str | None, stream: str | None,
         output.print_json(asdict(found))
     else:
         views.print_view(found, source)
-    if trace.damage is not None:
-        raise InputError(summarize(trace).truncated)
+    if trace.damage is None:
+        return 0
+    output.error(str(summarize(trace).truncated))
+    return InputError.exit_code

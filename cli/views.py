@@ -9,6 +9,7 @@ from vllm_trace.traces.summary import RequestHistory, StepEvents, Summary
 View = Summary | StepEvents | RequestHistory
 
 _MOST_IDS, _HISTORY_ENDS = 6, 20
+_ROUTINE_ANSWERS = ("connector.build_connector_meta", "connector.update_connector_output")
 _ROW_FIELDS = {
     "schedule": ("num_computed_tokens", "num_scheduled_tokens", "block_ids", "draft_token_ids"),
     "model_output": ("token_ids",),
@@ -61,6 +62,8 @@ def _print_step(view: StepEvents) -> None:
     line((f"Step {view.step}", "bold"))
     for event in view.events:
         kind = event["kind"]
+        if event.get("name") in _ROUTINE_ANSWERS and not event["fields"].keys() - {"value"}:
+            continue
         if kind not in _TITLES:
             details = {
                 **event,

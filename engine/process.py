@@ -32,7 +32,7 @@ _ENVIRONMENT = {
 }
 # The user's own vLLM switches, and Python's (one of them removes assertions), must not change a verdict.
 _DROPPED = ("VLLM", "PYTHON")
-_KEPT = ("PYTHONHASHSEED", "PYTHONUNBUFFERED")
+_KEPT = ("PYTHONHASHSEED", "PYTHONUNBUFFERED", "VLLMTRACE_STEP_SECONDS")
 
 
 class EngineProcess:

@@ -41,6 +41,7 @@ class Track:
     life: Life
     context: Context | None = None
     in_flight: int = 0
+    sampling: int = 0
     tokens_due: int = 0
     """The most tokens that its batches in flight can bring."""
     in_grammar: list[int] = field(default_factory=list)
@@ -117,6 +118,7 @@ class Batches:
                 track.context.rejected,
             )
             track.in_flight += 1
+            track.sampling += row.samples
             track.tokens_due += row.samples * (1 + len(row.drafts))
         return batch
 
@@ -142,6 +144,7 @@ class Batches:
         for request_id, row in batch.rows.items():
             context = row.context
             row.track.in_flight -= 1
+            row.track.sampling -= row.samples
             row.track.tokens_due -= row.samples * (1 + len(row.drafts))
             row.missing = max(row.position - len(context.tokens), 0)
             row.sampled = sampled.get(request_id, [])

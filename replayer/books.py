@@ -26,11 +26,14 @@ class Situation(NamedTuple):
     status: str
     delivered: int
     in_flight: int
+    sampling: int
+    """Of the batches in flight, those that will bring it a token. A prefill chunk races with nothing."""
 
     def __str__(self) -> str:
         tokens = f"{self.delivered} token{'s' * (self.delivered != 1)}"
         batches = f"{self.in_flight} batch{'es' * (self.in_flight != 1)}"
-        return f"{self.status}, {tokens} delivered, {batches} in flight"
+        chunks = f", {self.in_flight - self.sampling} of them mid-prefill" * (self.sampling != self.in_flight)
+        return f"{self.status}, {tokens} delivered, {batches} in flight{chunks}"
 
 
 class Books:
@@ -58,7 +61,7 @@ class Books:
         if track is None:
             return None
         status = FINISHED if state is None or state.finished else state.status
-        return Situation(status, track.life.delivered, track.in_flight)
+        return Situation(status, track.life.delivered, track.in_flight, track.sampling)
 
     def report(
         self, rule: Rule, request: str | None, message: str, *, step: int = 0, others: tuple[str, ...] = ()

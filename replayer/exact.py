@@ -41,6 +41,11 @@ class Exact:
                 self._lacks(None)
             settle()
 
+    @property
+    def exhausted(self) -> bool:
+        """The recording holds nothing beyond this point."""
+        return self._is_last and not self._expected
+
     def _episodes(self) -> Iterator[list[ev.Stamped]]:
         episode: list[ev.Stamped] = []
         for stamped in self._events:

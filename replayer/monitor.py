@@ -15,13 +15,17 @@ class Monitor:
         self._books, self._observers = books, observers
         self._landed: Batch | None = None
         self._ending: list[Track] = []
-        self._called = False
+        self._called = self._before_schedule = False
         self.raised: Raised | None = None
+        self.rests = 0
+        """How often the engine has come to rest."""
         books.probe.on_blocks_freed(self._freed)
 
     def on_event(self, step: int, event: ev.Event) -> None:
         books = self._books
         books.step = step
+        if not isinstance(event, ev.Answer):
+            self._before_schedule = ev.is_entry(event)
         for observer in self._observers:
             observer.seen(event)
         match event:
@@ -49,8 +53,14 @@ class Monitor:
             case ev.Crash():
                 self.raised = Raised.of(event)
 
+    @property
+    def step_in_hand(self) -> int:
+        """Until a turn has made its SchedulerOutput, it works on the next step."""
+        return self._books.step + self._before_schedule
+
     def settle(self) -> None:
         books = self._books
+        self.rests += 1
         if self._called:
             # An engine without a busy loop aborts requests on a pause and tells nobody.
             for request_id in list(books.lives.open):

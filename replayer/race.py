@@ -1,7 +1,7 @@
 """Was the race offered again? A run that never met the race proves nothing about a patch.
 
 It was if, up to the baseline's first bad step, each action and each completion on the requests that the failure
-names met its request with the same status, delivered tokens and batches in flight.
+names met its request with the same status, delivered tokens and batches in flight, as many of which sample for it.
 """
 
 from collections import Counter

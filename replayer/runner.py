@@ -8,9 +8,11 @@ from typing import Any
 
 from vllm_trace.engine.records import Halt, StandInFailed
 from vllm_trace.engine.running import Crashed, RunningEngine, restored_engine, scenario_engine
+from vllm_trace.engine.seams.crash import place_of
 from vllm_trace.replayer.books import Books, Observer
 from vllm_trace.replayer.checks import all_checks
 from vllm_trace.replayer.checks.ledger import Ledger
+from vllm_trace.replayer.checks.stall import RETURNS
 from vllm_trace.replayer.cues import Cues
 from vllm_trace.replayer.endings import Endings
 from vllm_trace.replayer.exact import Exact
@@ -21,6 +23,7 @@ from vllm_trace.replayer.plan import Planner
 from vllm_trace.replayer.race import Meetings
 from vllm_trace.replayer.script import Script
 from vllm_trace.replayer.story import Story
+from vllm_trace.replayer.watchdog import LIMIT, Hung, watchdog
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.reader import Trace
 from vllm_trace.traces.scenario import Scenario
@@ -108,7 +111,12 @@ class _Runner:
         """Returns the obstacle, if our own code was one."""
         try:
             self._engine.start(self._driver, self._on_event)
-            self._driver.run(self._engine, self._monitor.settle)
+            with watchdog(lambda: self._monitor.rests, place_of):
+                self._driver.run(self._engine, self._monitor.settle)
+        except Hung as error:
+            if isinstance(self._driver, Exact) and not self._driver.exhausted:
+                return f"The recorded step ended, but in the replay, {error}. {LIMIT} raises the limit."
+            self._books.report(RETURNS, None, str(error), step=self._monitor.step_in_hand)
         except Crashed as error:
             raised = self._monitor.raised
             if raised is None or raised.file is None:

@@ -50,7 +50,7 @@ def assert_refused(done, *words):
 
 
 def case(name):
-    return next(path for folder in (HERE / "cases", EXAMPLES) for path in folder.glob(f"{name}*.toml"))
+    return next(path for folder in (HERE / "cases", EXAMPLES) for path in sorted(folder.glob(f"{name}*.toml")))
 
 
 def scenario(folder, release, script, rest=""):

@@ -92,13 +92,19 @@ def _dig(data: Any, *keys: str) -> Any:
     return data
 
 
+def _by_step(trace: Trace) -> Iterator[tuple[int, int, ev.Event]]:
+    """Each event with the steps made so far, and the step that it is shown with: what leads to a step is its own."""
+    leading = True
+    for made, _, event in trace.events():
+        leading = ev.is_entry(event) or (leading and not isinstance(event, ev.Schedule | ev.ModelOutput))
+        yield made, event.fields.get("step", made) if isinstance(event, ev.Crash) else made + leading, event
+
+
 def find_step(trace: Trace, step: int) -> StepEvents:
     """A step's SchedulerOutput, the actions and answers that led to it, and all up to the next action or turn."""
     found: list[dict[str, Any]] = []
-    last, leading = 0, True
-    for last, _, event in trace.events():
-        leading = ev.is_entry(event) or (leading and not isinstance(event, ev.Schedule | ev.ModelOutput))
-        belongs = event.fields.get("step") if isinstance(event, ev.Crash) else last + leading
+    last = 0
+    for last, belongs, event in _by_step(trace):
         if last > step:
             break
         chore = isinstance(event, ev.Call) and event.name == calls.POST_STEP
@@ -113,14 +119,14 @@ def find_request(trace: Trace, request_id: str) -> RequestHistory:
     """The last request with this id: the engine's own, or the one that the API client saw."""
     own = _engine_id(trace, request_id)
     lives, found = Lives(), dict[Life, RequestHistory]()
-    for steps, _, event in trace.events():
+    for _, step, event in _by_step(trace):
         life = None
         for entry in _entries(event, own, lives):
             life = lives.latest[own]
             if life not in found:
                 client_id = life.submit.fields.get("external_req_id")
                 found[life] = RequestHistory(own, client_id, life.prompt, life.output, None, [])
-            found[life].history.append({"step": ev.step_of(event, steps), **entry})
+            found[life].history.append({"step": step, **entry})
         if life is not None:
             found[life].finish_reason = life.finish_reason
     *earlier, latest = found.values()

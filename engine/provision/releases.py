@@ -64,14 +64,15 @@ def cached() -> list[Path]:
 
 
 def _unpack(version: str, entry: Path, progress: Progress) -> None:
-    progress(f"Fetching vLLM {version} (up to 450 MB, once)")
-    arguments = ("--python", sys.executable, "--target", entry, "--no-deps", "--no-cache", *_LINUX_WHEEL)
     try:
-        run_uv("pip", "install", *arguments, f"vllm=={version}")
+        _resolve(f"vllm=={version}")
     except InstallFailed as error:
         if "no version of vllm" in str(error):
             raise InputError(f"unknown vLLM release {version!r}: no such wheel is published. {_ADVICE}") from error
         raise
+    progress(f"Fetching vLLM {version} (up to 450 MB, once)")
+    arguments = ("--python", sys.executable, "--target", entry, "--no-deps", "--no-cache", *_LINUX_WHEEL)
+    run_uv("pip", "install", *arguments, f"vllm=={version}")
     shutil.rmtree(entry / "bin", ignore_errors=True)
     for path in entry.rglob("*"):
         is_program = not path.suffix and path.is_file() and path.stat().st_size > 2**20
@@ -79,12 +80,16 @@ def _unpack(version: str, entry: Path, progress: Progress) -> None:
             path.unlink()
 
 
+def _resolve(requirement: str) -> str:
+    pinned = run_uv("pip", "compile", "-", "--python", sys.executable, "--no-deps", *_LINUX_WHEEL, stdin=requirement)
+    return str(re.findall(r"^vllm==([^\s+]+)", pinned, re.MULTILINE)[0])
+
+
 def _latest() -> str:
     try:
-        pinned = run_uv("pip", "compile", "-", "--python", sys.executable, "--no-deps", *_LINUX_WHEEL, stdin="vllm")
+        return _resolve("vllm")
     except InstallFailed as error:
         raise _unavailable("the number of the latest vLLM", error) from error
-    return str(re.findall(r"^vllm==([^\s+]+)", pinned, re.MULTILINE)[0])
 
 
 def _unavailable(what: str, error: InstallFailed) -> CannotJudge:

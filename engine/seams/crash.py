@@ -38,6 +38,14 @@ def crash(error: BaseException, step: int) -> Crash:
     return Crash(type(error).__name__, message_of(error), request_id, fields)
 
 
+def place_of(frame: FrameType | None) -> str | None:
+    """The innermost frame of the code that a replay runs, in words."""
+    for outer, line in traceback.walk_stack(frame):
+        if is_replayed(file := relative_to_vllm(outer.f_code.co_filename) or ""):
+            return f"{outer.f_code.co_name} ({file}:{line})"
+    return None
+
+
 def _request_in(frame: FrameType) -> str | None:
     """The request that a frame was working on, by vLLM's habits of naming."""
     names = frame.f_locals

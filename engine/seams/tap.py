@@ -151,14 +151,19 @@ class Tap:
         self.log.end()
         return method(*args, **kwargs)
 
+    def _begin_turn(self, via: str) -> None:
+        self.log.emit(ev.Turn, via)
+        # If the scheduler never returns, a replay must know that it was entered.
+        self.log.flush()
+
     def _loop_turn(self, method: _Method) -> Any:
-        self.log.emit(ev.Turn, ev.LOOP)
+        self._begin_turn(ev.LOOP)
         return self._enter(_TURN, method, (), {})
 
     def _step(self, name: str, method: _Method, *args: Any, **kwargs: Any) -> Any:
         if self.log.stack:
             return method(*args, **kwargs)
-        self.log.emit(ev.Turn, name)
+        self._begin_turn(name)
 
         def step() -> Any:
             result = method(*args, **kwargs)

@@ -152,7 +152,7 @@ def _stand_in_for_grammars(manager: Any, link: Link, has_reasoner: bool) -> None
     backend = RecordedBackend(link, manager.executor)
     setattr(manager, "backends" if hasattr(manager, "backends") else "backend", backend)
     if has_reasoner and hasattr(manager, "reasoner_cls"):
-        manager.reasoner_cls = lambda *args, **kwargs: RecordedReasoner(link)
+        manager.tokenizer, manager.reasoner_cls = None, lambda *args, **kwargs: RecordedReasoner(link)
     elif has_reasoner:
         manager.reasoner = RecordedReasoner(link)
 

@@ -11,6 +11,7 @@ from vllm_trace.traces.lives import Delivery, Life
 LOST = Rule("stall", "The engine does not go idle while a request is unanswered")
 STUCK = Rule("stall", "An engine with live requests and nothing to wait for schedules one of them")
 LIVELOCK = Rule("stall", "Work that is done again and again leads somewhere")
+RETURNS = Rule("stall", "A step comes to an end")
 
 PATIENCE = 16
 """Empty turns in a row that make a stall. Nothing comes in, so the next would be no different."""

@@ -1,0 +1,135 @@
+"""What differs on a GPU deployment, imitated by scripts that build EngineCore on a platform posing as eight H100s."""
+
+import pytest
+from support import HERE, SCHEDULER, make_patch, record_script, trace_json
+
+import vllm_trace
+from vllm_trace.engine.provision.releases import TESTED
+from vllm_trace.traces import events as ev
+
+HEALTHY = ["busy_connector", "mass_abort", "rich_inputs", "reasoning"]
+STORIES = [*HEALTHY, "reused_id", "late_transfer", "worker_fault", "connector_fault", "own_scheduler", "plugin"]
+STORIES += ["full_disk", "killed"]
+PROGRAMS = HERE / "programs"
+
+
+@pytest.fixture(scope="module", params=TESTED)
+def recorded(request, tmp_path_factory):
+    target = tmp_path_factory.mktemp("stories") / "run"
+    return target, record_script(request.param, target, "stories.py", *STORIES)
+
+
+@pytest.fixture
+def story(recorded):
+    return lambda name: vllm_trace.open_trace(recorded[0], str(STORIES.index(name)))
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_story_replays_exactly_with_no_socket_and_no_model_file(session, story, name):
+    result = session.replay(story(name), code=[PROGRAMS / "sealed.py"])
+    assert (result.outcome, result.exact) == ("clean", True), result.reason
+    assert result.steps == vllm_trace.summarize(story(name)).steps > 4
+
+
+def test_the_config_is_the_one_that_the_gpus_resolved(story):
+    header = story("rich_inputs").header
+    config = {
+        name: it["fields"] for name, it in header["config"]["fields"].items() if isinstance(it, dict) and "fields" in it
+    }
+    assert config["scheduler_config"]["max_num_batched_tokens"] == 8192
+    assert config["parallel_config"]["tensor_parallel_size"] == 8
+    assert config["model_config"]["quantization"] == "fp8"
+    assert config["model_config"]["hf_config"]["class"].endswith(":HouseConfig")
+    assert "MLA" in str(header["kv_cache_config"])
+
+
+def test_what_a_connector_does_besides_answering_is_recorded(story):
+    answers = [it.event.fields for it in story("busy_connector").events() if isinstance(it.event, ev.Answer)]
+    assert {effect[0] for it in answers for effect in it.get("effects", ())} == {"touch", "free_blocks"}
+    assert {name for it in answers for name in it.get("edits", ())} == {
+        "num_prompt_tokens",
+        "max_tokens",
+        "finished_sending",
+    }
+    assert [None, False] in [it.get("value") for it in answers]
+
+
+def test_a_device_tensor_is_described_and_never_read(story):
+    """The script's tensor lies on torch's meta device, where any read raises."""
+    outputs = [it.event.fields for it in story("rich_inputs").events() if isinstance(it.event, ev.ModelOutput)]
+    (logprobs,) = [it["prompt_logprobs_dict"]["adapted"] for it in outputs if "prompt_logprobs_dict" in it]
+    assert logprobs["fields"]["logprobs"] == {"$": "tensor", "dtype": "float32", "shape": [3, 2]}
+
+
+def test_no_secret_is_written(story):
+    for name in STORIES:
+        assert "not_for_the_trace" not in repr(list(story(name).events()))
+
+
+@pytest.mark.parametrize("seed", ["1", "2"])
+def test_the_order_of_a_mass_abort_is_the_recorded_one(recorded, seed):
+    code, result = trace_json(
+        "replay", recorded[0], "--stream", STORIES.index("mass_abort"), env={"PYTHONHASHSEED": seed}
+    )
+    assert (code, result["exact"]) == (0, True), result["reason"]
+
+
+def test_the_founding_bugs_are_recorded_and_come_back(session, story):
+    late = session.replay(story("late_transfer"))
+    assert (late.verdict, late.failure.function) == ("reproduced", "_update_from_kv_xfer_finished")
+    reused = session.replay(story("reused_id"))
+    assert (reused.exit_code, reused.exact, reused.findings[0].kind, reused.findings[0].request) == (
+        1,
+        True,
+        "lifetime",
+        "a",
+    )
+    fixes = {"0.17.1": ("reused_id", "example:42492-fix"), "0.20.1": ("late_transfer", "example:43226-fix")}
+    if reused.vllm in fixes:
+        name, fix = fixes[reused.vllm]
+        assert session.replay(story(name), patches=[fix]).verdict == "fixed"
+
+
+def test_the_default_stream_is_the_first_that_crashed(session, recorded):
+    result = session.replay(recorded[0])
+    assert result.verdict == "reproduced"
+    assert "--stream" in result.warnings[-1].message
+
+
+@pytest.mark.parametrize(("name", "where"), [("worker_fault", "a worker"), ("connector_fault", "the connector")])
+def test_a_fault_outside_the_replayed_code_is_inconclusive(session, story, name, where):
+    result = session.replay(story(name))
+    assert (result.exit_code, result.verdict, result.exact) == (125, "inconclusive", True)
+    assert where in result.reason
+    assert "No check broke in the parts replayed" in result.reason
+
+
+def test_no_patch_fixes_a_fault_outside_the_replayed_code(session, story, tmp_path):
+    trace = story("worker_fault")
+    patch = make_patch(tmp_path, trace.vllm, SCHEDULER, ("\nclass Scheduler(", "\n# Only a comment.\nclass Scheduler("))
+    assert session.replay(trace, patches=[patch]).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(("name", "module"), [("own_scheduler", "house_scheduler"), ("plugin", "house_plugin")])
+def test_foreign_code_runs_only_if_the_user_supplies_it(session, story, name, module):
+    refused = session.replay(story(name))
+    assert refused.exit_code == 125
+    assert module in refused.reason
+    assert "--code" in refused.reason
+    supplied = session.replay(story(name), code=[PROGRAMS / f"{module}.py"])
+    assert (supplied.outcome, supplied.exact) == ("clean", True), supplied.reason
+
+
+def test_a_full_disk_stops_the_recording_and_not_the_engine(session, recorded, story):
+    assert "served to the end" in recorded[1].stdout
+    result = session.replay(story("full_disk"))
+    assert (result.exit_code, result.steps) == (125, 3)
+    assert "gap" in result.reason
+
+
+def test_a_sigkill_loses_no_step(session, recorded, story):
+    assert recorded[1].returncode == -9
+    summary = vllm_trace.summarize(story("killed"))
+    assert (summary.ended, summary.steps, summary.generated_tokens, summary.truncated) == ("killed", 8, 7, None)
+    result = session.replay(story("killed"))
+    assert (result.exit_code, result.exact, result.steps) == (0, True, 8)

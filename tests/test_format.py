@@ -1,0 +1,165 @@
+"""The trace format: readable by others, stable, and safe when it is cut, damaged or hostile."""
+
+import re
+import shutil
+import zipfile
+
+import duckdb
+import msgpack
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import HERE, altered, events_of, trace
+
+import vllm_trace
+from vllm_trace.recorder.packer import Packer
+from vllm_trace.traces import events as ev
+from vllm_trace.traces import layout
+from vllm_trace.traces.segments import SCHEMA, Damaged, read_packed, read_spool
+
+SAMPLES = HERE / "samples"
+SAMPLE = SAMPLES / f"format-{ev.FORMAT}.zip"
+DOCS = (HERE.parent / "docs/format.md").read_text()
+SEGMENT = zipfile.ZipFile(SAMPLE).read("engine-0/000001.arrow")
+EVENTS = events_of(SAMPLE)
+FRAMES = [msgpack.packb((ev.KIND_OF[type(it.event)], it.step, it.time_us, it.event)) for it in EVENTS]
+SPOOL = b"".join(layout.FRAME_HEADER.pack(len(frame)) + frame for frame in FRAMES)
+seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+
+
+@pytest.mark.parametrize("version", range(1, ev.FORMAT + 1))
+def test_the_sample_of_each_format_opens_whole_and_replays(session, version):
+    sample = SAMPLES / f"format-{version}.zip"
+    summary = vllm_trace.summarize(vllm_trace.open_trace(sample))
+    assert (summary.format, summary.ended, summary.truncated, len(summary.requests)) == (version, "clean", None, 8)
+    result = session.replay(sample)
+    assert (result.outcome, result.exact, result.steps) == ("clean", True, summary.steps), result.reason
+
+
+def test_the_query_of_the_docs_needs_none_of_our_code(tmp_path, monkeypatch):
+    zipfile.ZipFile(SAMPLE).extractall(tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(r"```python\n(.*?)```", DOCS, re.DOTALL)
+    names = {}
+    exec(code, names)
+    trace = vllm_trace.open_trace("run")
+    requests = [vllm_trace.find_request(trace, it) for it in vllm_trace.summarize(trace).requests]
+    assert "vllm_trace" not in code
+    assert dict(names["tokens"].fetchall()) == {it.id: it.output_token_ids for it in requests}
+    assert duckdb.from_arrow(names["events"]).count("*").fetchone() == (len(EVENTS),)
+
+
+def test_the_docs_name_every_column_kind_and_header_field():
+    names = [*SCHEMA.names, *ev.KINDS, *EVENTS[0].event.fields]
+    assert [name for name in names if f"`{name}`" not in DOCS] == []
+
+
+def until_damage(events):
+    found = []
+    try:
+        for stamped in events:
+            found.append(stamped)
+    except Damaged:
+        return found, True
+    return found, False
+
+
+@seeded
+@given(st.integers(0, len(SEGMENT) - 1))
+def test_a_segment_cut_anywhere_gives_whole_steps_and_says_so(length):
+    found, damaged = until_damage(read_packed(SEGMENT[:length]))
+    assert damaged
+    assert found == EVENTS[: len(found)]
+    assert len(found) in (0, 1, len(EVENTS)) or ev.is_entry(EVENTS[len(found)].event)
+
+
+def test_a_cut_loses_only_the_record_batch_that_it_falls_in():
+    file = pa.ipc.open_file(SEGMENT)
+    last = file.get_batch(file.num_record_batches - 1).num_rows
+    footer = int.from_bytes(SEGMENT[-10:-6], "little") + 10
+    assert len(until_damage(read_packed(SEGMENT[:-footer]))[0]) == len(EVENTS)
+    assert len(until_damage(read_packed(SEGMENT[: -footer - 100]))[0]) == len(EVENTS) - last
+
+
+@seeded
+@given(st.integers(0, len(SPOOL)))
+def test_a_spool_torn_anywhere_gives_every_whole_frame(length):
+    found = list(read_spool(SPOOL[:length], last=True))
+    used = sum(layout.FRAME_HEADER.size + len(frame) for frame in FRAMES[: len(found) + 1])
+    assert found == EVENTS[: len(found)]
+    assert used > length or found == EVENTS
+
+
+@seeded
+@given(st.integers(0, len(SEGMENT) - 1), st.integers(1, 255))
+def test_a_flipped_byte_is_damage_or_harmless_and_never_a_crash(offset, mask):
+    data = bytearray(SEGMENT)
+    data[offset] ^= mask
+    found, damaged = until_damage(read_packed(bytes(data)))
+    assert damaged or len(found) == len(EVENTS)
+
+
+def test_whatever_a_kill_leaves_of_the_packing_reads_the_same(tmp_path):
+    stream = layout.new_stream(tmp_path)
+    (stream / "000001.spool").write_bytes(SPOOL + b"\x40\0\0\0torn")
+    (stream / "000001.tmp").write_bytes(SEGMENT[:500])
+    assert events_of(tmp_path) == EVENTS
+    shutil.copy(stream / "000001.spool", tmp_path / "kept")
+    Packer().pack_stream(stream, final=True)
+    assert sorted(it.name for it in stream.iterdir()) == ["000001.arrow", "sealed"]
+    assert events_of(tmp_path) == EVENTS
+    (tmp_path / "kept").rename(stream / "000001.spool")
+    assert events_of(tmp_path) == EVENTS
+
+
+def test_a_missing_last_segment_is_noticed(tmp_path):
+    zipfile.ZipFile(SAMPLE).extractall(tmp_path)
+    (tmp_path / "engine-0/sealed").write_text("2\n")
+    assert "000002.arrow is missing" in vllm_trace.summarize(vllm_trace.open_trace(tmp_path)).truncated
+
+
+def test_a_trace_runs_no_code_that_it_names(session, tmp_path, monkeypatch):
+    (tmp_path / "hostile.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\nclass Thing: pass\n")
+    monkeypatch.chdir(tmp_path)
+    popen = {"$": "object", "class": "subprocess:Popen", "fields": {"args": ["touch", str(tmp_path / "ran")]}}
+
+    def section(start, name):
+        return start.fields["config"]["fields"][name]["fields"]
+
+    def own_scheduler(start):
+        start.fields["scheduler"], section(start, "scheduler_config")["scheduler_cls"] = (
+            "hostile:Thing",
+            "hostile.Thing",
+        )
+
+    changes = [
+        (ev.Start, own_scheduler, "unknown"),
+        (
+            ev.Start,
+            lambda it: section(it, "structured_outputs_config").update(reasoning_parser_plugin="hostile.py"),
+            "clean",
+        ),
+        (
+            ev.Start,
+            lambda it: section(it, "model_config").update(extra=popen, logits_processors=["hostile:Thing"]),
+            "clean",
+        ),
+        (ev.Start, lambda it: it.fields["environment"].update(PYTHONPATH=".", VLLM_PLUGINS="hostile"), "clean"),
+        (ev.Start, lambda it: it.fields.update(vllm="0.35.0 --find-links ."), "unknown"),
+        (ev.Turn, lambda it: ev.Call("collective_rpc", ev.DIRECT, {"args": [popen]}), "unknown"),
+        (ev.Turn, lambda it: ev.Turn("shutdown"), "unknown"),
+    ]
+    for number, (kind, change, outcome) in enumerate(changes):
+        altered(SAMPLE, tmp_path / str(number), lambda it, kind=kind: isinstance(it.event, kind), change)
+        result = session.replay(tmp_path / str(number))
+        assert result.outcome == outcome, (number, result.reason)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_trace_cannot_write_to_the_terminal(tmp_path):
+    hostile = "\x1b]0;title\x07[bold]"
+    altered(
+        SAMPLE, tmp_path / "run", lambda it: isinstance(it.event, ev.Submit), lambda it: it._replace(request_id=hostile)
+    )
+    assert r"\x1b]0;title\x07[bold]" in trace("show", tmp_path / "run").stdout
