@@ -35,24 +35,29 @@ _DROPPED = ("VLLM", "PYTHON")
 _KEPT = ("PYTHONHASHSEED", "PYTHONUNBUFFERED", "VLLMTRACE_STEP_SECONDS")
 
 
+def replay_environment(folder: Path, source: Path, installed: Installed) -> dict[str, str]:
+    """For a Python that imports the vLLM at `source` with no device. `folder` is a kit."""
+    declare_platform(folder, "vllm_trace.engine.standins:platform_plugin")
+    inherited = {it: os.environ[it] for it in os.environ if it in _KEPT or not it.startswith(_DROPPED)}
+    path = os.pathsep.join(map(str, (folder, source, installed.torch)))
+    return {**inherited, **_ENVIRONMENT, "PYTHONPATH": path, "VLLM_CACHE_ROOT": str(folder)}
+
+
 class EngineProcess:
     def __init__(self, installed: Installed, patched: Patched | None, entry_point: str) -> None:
         """`entry_point` is a module that talks to us through a `Channel`."""
         self.label = f"{'patched ' * bool(patched)}vLLM {installed.version}"
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(kit())
-            declare_platform(folder, "vllm_trace.engine.standins:platform_plugin")
             source = installed.source
             if patched is not None:
                 source = Path(stack.enter_context(_scratch_folder()), "patched")
                 _copy_with_changes(installed.source, source, patched)
             self.fingerprint = fingerprint(source)
-            inherited = {it: os.environ[it] for it in os.environ if it in _KEPT or not it.startswith(_DROPPED)}
-            path = os.pathsep.join(map(str, (folder, source, installed.torch)))
             self._log = stack.enter_context(tempfile.TemporaryFile())
             self._process = subprocess.Popen(
                 [installed.python, "-P", "-m", entry_point],
-                env={**inherited, **_ENVIRONMENT, "PYTHONPATH": path, "VLLM_CACHE_ROOT": str(folder)},
+                env=replay_environment(folder, source, installed),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,

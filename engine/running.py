@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 import vllm
-from vllm.v1.engine import EngineCoreRequest, EngineCoreRequestType
+from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine import core as vllm_core
 
 from vllm_trace.engine.probe import Probe
@@ -18,7 +18,7 @@ from vllm_trace.engine.seams.tap import Tap
 from vllm_trace.engine.standins import invent, restore
 from vllm_trace.engine.standins.core import force_walk_order
 from vllm_trace.engine.standins.link import Link, ours
-from vllm_trace.engine.standins.thaw import build_record, thaw
+from vllm_trace.engine.standins.thaw import engine_core_request, thaw
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import CannotJudge, TraceError
@@ -111,7 +111,7 @@ class RunningEngine:
 
     def _call_directly(self, action: ev.Action) -> None:
         if isinstance(action, ev.Submit):
-            self._core.add_request(*self._core.preprocess_add_request(self._request(action)))
+            self._core.add_request(*self._core.preprocess_add_request(ours(engine_core_request)(action)))
         elif isinstance(action, ev.Abort):
             self._core.abort_requests(list(action.req_ids))
         else:
@@ -145,19 +145,7 @@ class RunningEngine:
     @ours
     def _preprocess(self, submit: ev.Submit) -> Any:
         """In a server a failure here only rejects the request, so it can't be told as the engine's."""
-        return self._core.preprocess_add_request(self._request(submit))
-
-    @ours
-    def _request(self, submit: ev.Submit) -> Any:
-        required = [field.name for field in msgspec.structs.fields(EngineCoreRequest) if field.required]
-        prompt = submit.prompt_token_ids
-        fields = {
-            **dict.fromkeys(required),
-            **thaw(submit.fields),
-            "request_id": submit.request_id,
-            "prompt_token_ids": None if prompt is None else list(prompt),
-        }
-        return build_record(EngineCoreRequest, fields)
+        return self._core.preprocess_add_request(engine_core_request(submit))
 
 
 @contextlib.contextmanager

@@ -2,9 +2,11 @@
 
 While the engine does just what it did in the recording, each input comes at its recorded turn. Once it has gone
 another way, turn numbers mean little, and each input is held to its cause: it comes when its request stands as it
-did then. The inputs of one id form a lane and keep their order. A utility call keeps its place among all inputs.
+did then. The inputs of one id form a lane and keep their order. A utility call keeps its place among all inputs,
+and waits for all requests.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -42,7 +44,7 @@ class Lanes:
         """The cues that are due now and can be delivered here, in recorded order."""
         while self._upcoming and self._upcoming[0].cues[0].turn <= turn:
             self._active.append(self._upcoming.popleft())
-        barrier = self._calls[0].order if self._calls else float("inf")
+        barrier = self._calls[0].order if self._calls else math.inf
         due = []
         for lane in self._active:
             # One cue a lane: the next must see what this one has done.
@@ -57,17 +59,27 @@ class Lanes:
         self._active = [lane for lane in self._active if lane.cues]
         if not due and not in_step and self._calls and self._calls[0].turn <= turn:
             waiting = [*self._active, *list(self._upcoming)[:1]]
-            if all(lane.cues[0].order > barrier for lane in waiting):
+            if all(lane.cues[0].order > barrier for lane in waiting) and self._caught_up(self._calls[0]):
                 return [self._calls.popleft()]
         return sorted((cue for _, cue in due), key=lambda cue: cue.order)
+
+    @property
+    def _at_rest(self) -> bool:
+        return self._books.quiet_turns >= _PATIENCE or not self._books.probe.has_work
+
+    def _caught_up(self, call: Cue) -> bool:
+        """A pause or a shutdown must not cut off a request that had ended, or got further, by then."""
+        if not self.diverged or self._at_rest:
+            return True
+        busy = (life for life in self._books.lives.open.values() if not life.idle)
+        return all(life.delivered >= call.progress.get(life.key, math.inf) for life in busy)
 
     def _is_due(self, lane: _Lane, cue: Cue, turn: int, in_step: bool) -> bool:
         if not self.diverged:
             return (cue.turn, cue.in_step) <= (turn, in_step) and (cue.in_step == in_step or cue.turn < turn)
         previous = lane.previous
         on_time = turn >= cue.turn + (lane.fired_at - previous.turn if previous else 0)
-        at_rest = self._books.quiet_turns >= _PATIENCE or not self._books.probe.has_work
-        if on_time and at_rest and (isinstance(cue.input, Completion) or not in_step):
+        if on_time and self._at_rest and (isinstance(cue.input, Completion) or not in_step):
             return True
         if cue.in_step != in_step:
             return False
@@ -90,7 +102,7 @@ class Lanes:
 
     @property
     def only_completions_wait(self) -> bool:
-        barrier = self._calls[0].order if self._calls else float("inf")
+        barrier = self._calls[0].order if self._calls else math.inf
         heads = [lane.cues[0] for lane in self._active if lane.cues[0].order < barrier]
         next_lane_blocked = not self._upcoming or self._upcoming[0].cues[0].order > barrier
         return bool(heads) and next_lane_blocked and all(isinstance(cue.input, Completion) for cue in heads)

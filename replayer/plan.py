@@ -34,6 +34,8 @@ class Cue:
     meets: Situation | None = None
     started: bool = False
     """For a completion: the engine had started the transfer. A connector may also report what it wasn't asked."""
+    progress: dict[LifeKey, int] = field(default_factory=dict)
+    """For a utility call, which meets all requests: how many tokens each open one had got."""
 
 
 @dataclass
@@ -76,6 +78,7 @@ class Planner(Observer):
                 plan.waited.append(False)
             case ev.Call() if event.name not in (calls.POST_STEP, calls.IDLE_CALLBACKS):
                 self._add(event, None, None)
+                plan.cues[-1].progress.update({life.key: life.delivered for life in self.books.lives.open.values()})
             case ev.Answer():
                 plan.answers[question(self.books, event.name, event.request_id, event.fields.get("args", []))].append(
                     event.fields

@@ -16,8 +16,10 @@ import msgspec
 import numpy as np
 import torch
 from transformers import PretrainedConfig
+from vllm.v1.engine import EngineCoreRequest
 
 from vllm_trace.engine.seams.freeze import TAG, Opaque, class_name, is_record_class
+from vllm_trace.traces.events import Submit
 
 _NEVER_IMPORTED = ("__main__", "third_party", "entrypoints", "benchmarks", "plugins", "usage", "vllm.ray")
 
@@ -46,6 +48,18 @@ def thaw(data: Any) -> Any:
         return {key: thaw(item) for key, item in data.items()}
     value = _thaw_tagged(data)
     return Opaque(data) if value is None else value
+
+
+def engine_core_request(submit: Submit) -> Any:
+    required = [field.name for field in msgspec.structs.fields(EngineCoreRequest) if field.required]
+    prompt = submit.prompt_token_ids
+    fields = {
+        **dict.fromkeys(required),
+        **thaw(submit.fields),
+        "request_id": submit.request_id,
+        "prompt_token_ids": None if prompt is None else list(prompt),
+    }
+    return build_record(EngineCoreRequest, fields)
 
 
 def build_record(cls: Any, fields: dict[str, Any]) -> Any:
