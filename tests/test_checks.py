@@ -1,8 +1,12 @@
 """Each rule fires when a fault of its kind is patched into a real release, and not without that patch."""
 
-import pytest
-from support import ASYNC_SCHEDULER, SCHEDULER, make_patch, scenario, trace_json
+import re
 
+import pytest
+from support import ASYNC_SCHEDULER, HERE, SCHEDULER, make_patch, scenario, trace_json
+
+from vllm_trace.replayer import script
+from vllm_trace.replayer.books import Rule
 from vllm_trace.replayer.checks import bounds, content, heuristics, ledger, lifetime, stall
 
 RELEASE = "0.20.1"
@@ -98,24 +102,30 @@ def test_a_step_that_never_returns_is_a_stall_and_its_recording_hangs_again(tmp_
 
 def test_a_transfer_for_a_reused_id_is_a_lifetime_fault(session, tmp_path):
     """The engine forgets the first `a` when its load is reported, and its save then fits the second."""
-    script = """
+    lines = """
     {do="submit", id="a", prompt="100-131 7", kv_load=32, kv_save=true},
     {do="submit", id="b", prompt="200-203", max_tokens=30},
     {do="step"}, {do="abort", id="a"}, {do="kv_done", loaded=["a"]}, {do="step"},
     {do="submit", id="a", prompt="300-303", max_tokens=1, kv_save=true}, {do="step", times=2},
     """
-    result = session.replay(scenario(tmp_path, RELEASE, script))
+    result = session.replay(scenario(tmp_path, RELEASE, lines))
     assert [it.rule for it in result.findings][:2] == [lifetime.BLOCKS_IN_USE.words, lifetime.OWN_TRANSFER.words]
 
 
 def test_starvation_is_only_a_warning(session, tmp_path):
     late = '{{do="submit", id="vip-{}", prompt="200-203", max_tokens=250}}, {{do="step", times=240}},'
-    script = late.format("first") + '{do="submit", id="poor", prompt="100-103", priority=1},'
-    script += "".join(late.format(number) for number in range(7))
+    lines = late.format("first") + '{do="submit", id="poor", prompt="100-103", priority=1},'
+    lines += "".join(late.format(number) for number in range(7))
     result = session.replay(
-        scenario(tmp_path, RELEASE, script, '[engine]\nscheduling_policy = "priority"\nmax_num_seqs = 1')
+        scenario(tmp_path, RELEASE, lines, '[engine]\nscheduling_policy = "priority"\nmax_num_seqs = 1')
     )
     assert (result.exit_code, [(it.rule, it.request) for it in result.warnings]) == (
         0,
         [(heuristics.STARVATION.words, "poor")],
     )
+
+
+def test_the_docs_list_exactly_the_rules():
+    modules = (bounds, content, ledger, lifetime, script, stall)
+    rules = {it for module in modules for it in vars(module).values() if isinstance(it, Rule) and it.kind != "warning"}
+    assert set(re.findall(r"(?m)^\| `(\w+)` \| (.*) \|$", (HERE.parent / "docs/checks.md").read_text())) == rules

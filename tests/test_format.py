@@ -4,7 +4,6 @@ import re
 import shutil
 import zipfile
 
-import duckdb
 import msgpack
 import pyarrow as pa
 import pytest
@@ -47,7 +46,7 @@ def test_the_query_of_the_docs_needs_none_of_our_code(tmp_path, monkeypatch):
     requests = [vllm_trace.find_request(trace, it) for it in vllm_trace.summarize(trace).requests]
     assert "vllm_trace" not in code
     assert dict(names["tokens"].fetchall()) == {it.id: it.output_token_ids for it in requests}
-    assert duckdb.from_arrow(names["events"]).count("*").fetchone() == (len(EVENTS),)
+    assert names["events"].num_rows == len(EVENTS)
 
 
 def test_the_docs_name_every_column_kind_and_header_field():
@@ -72,6 +71,21 @@ def test_a_segment_cut_anywhere_gives_whole_steps_and_says_so(length):
     assert damaged
     assert found == EVENTS[: len(found)]
     assert len(found) in (0, 1, len(EVENTS)) or ev.is_entry(EVENTS[len(found)].event)
+
+
+@seeded
+@given(st.integers(1, SAMPLE.stat().st_size - 1))
+def test_a_zip_cut_anywhere_gives_whole_steps_and_says_so(tmp_path_factory, length):
+    path = tmp_path_factory.mktemp("cut") / "run.zip"
+    path.write_bytes(SAMPLE.read_bytes()[:length])
+    try:
+        trace = vllm_trace.open_trace(path)
+    except vllm_trace.InputError:
+        assert length < SAMPLE.stat().st_size / 2
+        return
+    found = list(trace.events())
+    assert found == EVENTS[: len(found)]
+    assert "is truncated after step" in vllm_trace.summarize(trace).truncated
 
 
 def test_a_cut_loses_only_the_record_batch_that_it_falls_in():

@@ -14,12 +14,12 @@ from vllm_trace.traces.inputs import EXAMPLES
 
 RELEASE = "0.17.1"
 FIX = (EXAMPLES / "42492-fix.patch").read_text()
-A_TEST = "diff --git a/tests/test_x.py b/tests/test_x.py\n--- a/tests/test_x.py\n+++ b/tests/test_x.py\n@@ -1 +1 @@\n-a\n+b\n"
+A_TEST = "diff --git a/tests/x.py b/tests/x.py\n--- a/tests/x.py\n+++ b/tests/x.py\n@@ -1 +1 @@\n-a\n+b\n"
 FORMS = {
     "CRLF and a byte-order mark": "\ufeff" + FIX.replace("\n", "\r\n"),
     "no last newline": FIX.rstrip("\n"),
     "trailing blanks trimmed": re.sub(r" +\n", "\n", FIX),
-    "git format-patch": f"From 0123 Mon Sep 17 00:00:00 2001\nSubject: [PATCH] Fix\n\n---\n x | 2 +-\n\n{FIX}-- \n2.39.5\n",
+    "git format-patch": f"From 0123 Mon Sep 17\nSubject: [PATCH] Fix\n\n---\n x | 2 +-\n\n{FIX}-- \n2.39.5\n",
     "a pull request with tests": A_TEST + FIX,
     "git diff --no-prefix": re.sub(r" [ab]/vllm", " vllm", FIX),
     "git diff --color": re.sub(r"(?m)^(\+.*)$", "\x1b[32m\\1\x1b[m", FIX),

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_trace.traces import layout
+from vllm_trace.traces.archive import salvage
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.events import FORMAT, Crash, Fields, Gap, Stamped, Start
 from vllm_trace.traces.segments import Damaged, read_packed, read_spool
@@ -24,7 +25,8 @@ class Trace:
         self.damage: str | None = None
         """Why the last full pass over `events` ended before the recording did."""
         try:
-            self._root = _find_root(self.path)
+            self._cut = _is_cut_zip(self.path)
+            self._root = _find_root(self.path, self._cut)
             self.format = _read_format(self._root, self.path)
             started = [name for name in layout.stream_names(_names(self._root)) if self._numbers(name)]
         except _READ_ERRORS as error:
@@ -63,6 +65,8 @@ class Trace:
                 yield last
         except Damaged as error:
             self.damage = str(error)
+        if self._cut:
+            self.damage = "the zip file is cut short"
         if last is not None and (self._root / self.stream / layout.INCOMPLETE).exists():
             yield last._replace(event=Gap("the recorder could not write to the disk"))
 
@@ -129,21 +133,27 @@ def _sealed_count(folder: _Folder) -> int:
         return 0
 
 
-def _find_root(path: Path) -> _Folder:
+def _is_cut_zip(path: Path) -> bool:
+    if not path.is_file() or zipfile.is_zipfile(path):
+        return False
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def _find_root(path: Path, cut: bool) -> _Folder:
     if not path.exists():
         raise InputError(f"{path} does not exist. Give the folder that `trace record` wrote, or its .zip.")
     if (path.is_dir() and not _names(path)) or (path.is_file() and not path.stat().st_size):
         raise InputError(f"{path} is empty. Give the folder that `trace record` wrote, or its .zip.")
     root: _Folder = path
     if path.is_file():
-        if not zipfile.is_zipfile(path):
-            with path.open("rb") as file:
-                if file.read(2) == b"PK":
-                    raise InputError(f"{path} is a truncated zip file. Copy it again.")
+        if not cut and not zipfile.is_zipfile(path):
             raise InputError(f"{path} is not a trace. A trace is a whole folder, or a .zip of one.")
-        top = zipfile.Path(path)
+        top = zipfile.Path(salvage(path.read_bytes()) if cut else path)
         inside = [top, *(entry for entry in top.iterdir() if entry.is_dir())]
         root = next((folder for folder in inside if (folder / layout.MANIFEST).exists()), top)
+    if cut and not ((root / layout.MANIFEST).exists() and any(it.is_dir() and _names(it) for it in root.iterdir())):
+        raise InputError(f"{path} is a truncated zip file, and holds no whole step. Copy it again.")
     if not (root / layout.MANIFEST).exists():
         raise InputError(f"{path} is not a trace: it has no {layout.MANIFEST}. Give the trace's top folder.")
     return root

@@ -3,11 +3,11 @@
 import contextlib
 import os
 import shutil
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_trace.traces import layout
+from vllm_trace.traces.archive import write_zip
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.events import Stamped, is_entry
 from vllm_trace.traces.segments import SegmentWriter
@@ -37,15 +37,8 @@ def new_trace(target: Path) -> Iterator[Path]:
                 if not existed:
                     folder.rmdir()
         elif zipped:
-            _zip(folder, target)
+            write_zip(folder, target)
             shutil.rmtree(folder)
-
-
-def _zip(folder: Path, target: Path) -> None:
-    target.touch(mode=0o600, exist_ok=False)
-    with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as archive:
-        for path in sorted(folder.rglob("*")):
-            archive.write(path, path.relative_to(folder))
 
 
 class StreamWriter:
