@@ -1,5 +1,6 @@
 """The `trace` command. Errors become one line and an exit code here, and nowhere else."""
 
+import io
 import os
 import sys
 import traceback
@@ -29,6 +30,8 @@ def trace() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an id need not fit the terminal's encoding
     try:
         sys.exit(trace.main(standalone_mode=False) or 0)
     except TraceError as error:

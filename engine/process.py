@@ -119,4 +119,4 @@ def _copy_with_changes(source: Path, target: Path, patched: Patched) -> None:
             stale.unlink(missing_ok=True)
         if text is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, errors="surrogateescape")
+            path.write_text(text, "utf-8", "surrogateescape")

@@ -17,6 +17,7 @@ FIX = (EXAMPLES / "42492-fix.patch").read_text()
 A_TEST = "diff --git a/tests/x.py b/tests/x.py\n--- a/tests/x.py\n+++ b/tests/x.py\n@@ -1 +1 @@\n-a\n+b\n"
 FORMS = {
     "CRLF and a byte-order mark": "\ufeff" + FIX.replace("\n", "\r\n"),
+    "in a code fence, with blanks at the ends of its headers": "```diff\n" + FIX.replace(".py\n", ".py \n") + "```",
     "no last newline": FIX.rstrip("\n"),
     "trailing blanks trimmed": re.sub(r" +\n", "\n", FIX),
     "git format-patch": f"From 0123 Mon Sep 17\nSubject: [PATCH] Fix\n\n---\n x | 2 +-\n\n{FIX}-- \n2.39.5\n",

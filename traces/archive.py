@@ -4,6 +4,7 @@ import io
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_trace.traces.layout import MANIFEST
@@ -22,8 +23,15 @@ def write_zip(folder: Path, target: Path) -> None:
 
 
 def salvage(data: bytes) -> zipfile.ZipFile:
+    whole = io.BytesIO()
+    with zipfile.ZipFile(whole, "w") as archive:
+        for name, content in dict(_members(data)).items():
+            archive.writestr(name, content)
+    return zipfile.ZipFile(whole)
+
+
+def _members(data: bytes) -> Iterator[tuple[str, bytes]]:
     """`zipfile` needs the directory at the end. Without it, each member still has a header of its own."""
-    archive = zipfile.ZipFile(io.BytesIO(), "w")
     offset = data.find(_SIGNATURE)
     while 0 <= offset <= len(data) - _LOCAL_HEADER.size:
         method, size, name_length, extra_length = _LOCAL_HEADER.unpack_from(data, offset)
@@ -33,9 +41,8 @@ def salvage(data: bytes) -> zipfile.ZipFile:
             break
         if method == zipfile.ZIP_DEFLATED:
             inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-            archive.writestr(name, inflater.decompress(data[start:]))
+            yield name, inflater.decompress(data[start:])
             size = len(data) - start - len(inflater.unused_data)
         else:
-            archive.writestr(name, data[start : start + size])
+            yield name, data[start : start + size]
         offset = data.find(_SIGNATURE, start + size)
-    return archive

@@ -1,6 +1,7 @@
 """Read the files that people type, however their editor saved them."""
 
 import codecs
+import re
 from pathlib import Path
 
 from vllm_trace.traces.errors import InputError
@@ -22,4 +23,7 @@ def read_text(path: Path, what: str) -> str:
         raise InputError(f"{path}, line {line}: the {what} is not UTF-8 text. Save it as UTF-8.") from error
     if not text.strip():
         raise InputError(f"the {what} {path} is empty.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    # Copied from a bug report with its code fence. The first line stays, so that line numbers hold.
+    fenced = re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] if fenced else text

@@ -52,7 +52,7 @@ def apply_patches(patches: Sequence[Patch], source: Path, version: str) -> Patch
     def current(name: str) -> str | None:
         if name in patched.texts:
             return patched.texts[name]
-        return (source / name).read_text(errors="surrogateescape") if (source / name).is_file() else None
+        return (source / name).read_text("utf-8", "surrogateescape") if (source / name).is_file() else None
 
     for patch in patches:
         for file in patch.files:
@@ -75,9 +75,9 @@ def apply_patches(patches: Sequence[Patch], source: Path, version: str) -> Patch
 
 def _repository_path(name: str, patch: Patch) -> str | None:
     """Strips what diff tools put in front: a/ and b/, or the name of a checkout."""
-    if name == "/dev/null":
+    if name.strip() == "/dev/null":
         return None
-    parts = PurePosixPath(name.strip('"')).parts
+    parts = PurePosixPath(name.strip(' "')).parts
     if ".." in parts:
         raise InputError(f"{patch.name} names {name}, which is outside the vLLM repository.")
     git_prefix = len(parts[0]) == 1 and parts[0] != "/" if parts else False

@@ -16,7 +16,7 @@ def unreplayed_changes(patched: Patched, source: Path) -> list[str]:
     """Comments and docstrings are no change. Nor is a new top-level definition, until changed code calls it."""
     found = list(patched.compiled)
     for name, text in patched.texts.items():
-        old = (source / name).read_text(errors="surrogateescape") if (source / name).is_file() else None
+        old = (source / name).read_text("utf-8", "surrogateescape") if (source / name).is_file() else None
         if not name.endswith(".py"):
             found += [name] * (old != text and not name.endswith(".md"))
             continue
