@@ -10,7 +10,7 @@ from vllm_trace.cli import output
 @click.option("--vllm", metavar="RELEASE", help="A release such as 0.17.1, or `latest`. [default: the input's own]")
 @click.option("--patch", "patches", multiple=True, metavar="FILE", help="A unified diff against vLLM. Repeatable.")
 @click.option("--bisect", is_flag=True, help="Find the first bad step, and show what led to it.")
-@click.option("--no-worker", is_flag=True, help="Replay the engine core alone, which is also the default.")
+@click.option("--worker/--no-worker", default=None, help="Replay the model runner too, or not. [default: if it can be]")
 @click.option("-o", "--output", "target", metavar="TRACE", help="Save this run as a new trace.")
 @click.option("--stream", metavar="N", help="Which engine, if the trace holds several. [default: one that crashed]")
 @click.option("--code", multiple=True, metavar="FILE", help="Python that you trust, such as a custom scheduler.")
@@ -20,7 +20,7 @@ def replay(
     vllm: str | None,
     patches: tuple[str, ...],
     bisect: bool,
-    no_worker: bool,
+    worker: bool | None,
     target: str | None,
     stream: str | None,
     code: tuple[str, ...],
@@ -39,7 +39,7 @@ def replay(
 
     with output.progress() as progress, Session(progress) as session:
         result = session.replay(
-            source, vllm=vllm, patches=patches, bisect=bisect, output=target, stream=stream, code=code
+            source, vllm=vllm, patches=patches, bisect=bisect, worker=worker, output=target, stream=stream, code=code
         )
     if as_json:
         output.print_json(result.to_json())
@@ -52,6 +52,7 @@ def replay(
             *(("--code", it) for it in code),
         ]
         again = ["replay", source, *(word for option in options if option[1] for word in option)]
+        again += [] if worker is None else ["--worker" if worker else "--no-worker"]
         if result.failure is not None and not bisect:
             output.next_command(*again, "--bisect")
         elif result.failure is not None and not patches:

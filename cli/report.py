@@ -1,8 +1,10 @@
 """The report of a replay. With --bisect it tells the whole failure in one screen."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from vllm_trace.cli.output import brief, count, heading, line, table, text
+from vllm_trace.replayer.checks.content import VALID_IDS
 from vllm_trace.replayer.results import Bisection, Change, Finding, Result
 from vllm_trace.traces.raised import Raised
 
@@ -12,7 +14,9 @@ _MOST_FINDINGS, _MOST_CHANGES, _MOST_FRAMES = 4, 6, 4
 
 def print_report(result: Result, source: str, patches: Sequence[str]) -> None:
     engine = " + ".join([f"vLLM {result.vllm}" if result.vllm else "vLLM", *patches])
-    facts = [f"{source} on {engine}", *[count(result.steps, "step")] * bool(result.steps)]
+    facts = [f"{source} on {engine}"]
+    if result.steps:
+        facts.append(f"{count(result.steps, 'step')} {'with' if result.worker else 'without'} the worker")
     if result.invented_answers:
         facts.append(count(result.invented_answers, "invented answer"))
     line(
@@ -64,9 +68,26 @@ def _print_bisection(bisection: Bisection, failing: Result, whose: str) -> None:
         ]
         for it in bisection.history
     )
+    if later := _effects(failing.findings):
+        heading("What followed")
+        table((f"step {it.step}", text(it.kind.upper(), "red"), it.message) for it in later)
     if bisection.changes:
         heading("Fields that changed")
         table((_subject(it), f"{brief(it.before)} -> {brief(it.after)}") for it in bisection.changes[:_MOST_CHANGES])
+    for request_id, view in list(bisection.worker_view.items())[:2]:
+        line((f"  The worker's view of {request_id!r}: ", "dim"), worker_view(view))
+
+
+def _effects(findings: Sequence[Finding]) -> list[Finding]:
+    """Of the later findings, the first, and the first invalid id, which on a GPU ends the run."""
+    invalid = [it for it in findings[1:] if it.rule == VALID_IDS.words]
+    return list(dict.fromkeys([*findings[1:2], *invalid[:1]]))
+
+
+def worker_view(view: dict[str, Any]) -> str:
+    rows = f"row {brief(view['row'])}, previous row {brief(view['previous_row'])}"
+    tokens = f"{view['num_computed_tokens']} of {view['num_tokens']} tokens computed"
+    return f"{rows}, {tokens}" + f", drafts {brief(view['draft_token_ids'])}" * bool(view["draft_token_ids"])
 
 
 def _subject(change: Change) -> str:

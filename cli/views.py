@@ -1,15 +1,18 @@
 """What `trace show` prints for people."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from vllm_trace.cli.output import brief, count, heading, line, next_command, table
-from vllm_trace.cli.report import print_traceback
+from vllm_trace.cli.report import print_traceback, worker_view
+from vllm_trace.replayer.states import States
 from vllm_trace.traces.summary import RequestHistory, StepEvents, Summary
 
 View = Summary | StepEvents | RequestHistory
 
 _MOST_IDS, _HISTORY_ENDS = 6, 20
 _ROUTINE_ANSWERS = ("connector.build_connector_meta", "connector.update_connector_output")
+_STATE_FIELDS = ("status", "num_computed_tokens", "num_output_placeholders")
 _ROW_FIELDS = {
     "schedule": ("num_computed_tokens", "num_scheduled_tokens", "block_ids", "draft_token_ids"),
     "model_output": ("token_ids",),
@@ -26,16 +29,46 @@ _TITLES = {
 }
 
 
-def print_view(view: View, source: str) -> None:
+def print_view(view: View, source: str, states: list[States] | None) -> None:
     if isinstance(view, Summary):
         _print_summary(view, source)
-    elif isinstance(view, StepEvents):
+        return
+    if isinstance(view, StepEvents):
         _print_step(view)
-        next_command("show", source, "--step", view.step + 1)
+        following = view.step + (states is not None)
     else:
         for request in (*view.earlier, view):
             _print_request(request)
-        next_command("show", source, "--step", view.history[-1]["step"])
+        following = view.history[-1]["step"]
+    if states is not None:
+        _print_states(states)
+    next_command("show", source, "--step", following, "--state")
+
+
+def _print_states(states: list[States]) -> None:
+    heading("State after the step")
+    rows = [
+        (
+            f"step {state.step}",
+            request_id,
+            *(brief(fields.get(name, "")) for name in _STATE_FIELDS),
+            worker_view(view) if (view := _in_worker(fields)) else "",
+        )
+        for state in states
+        for request_id, fields in state.requests.items()
+    ]
+    table(_ends_of(rows), header=("", "request", "status", "computed", "placeholders", "in the worker"))
+
+
+def _in_worker(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix("worker."): it for name, it in fields.items() if name.startswith("worker.")}
+
+
+def _ends_of(rows: Sequence[tuple[str, ...]]) -> Sequence[tuple[str, ...]]:
+    if len(rows) <= 3 * _HISTORY_ENDS:
+        return rows
+    gap = ("...", "", f"{len(rows) - 2 * _HISTORY_ENDS} more; --json lists all")
+    return [*rows[:_HISTORY_ENDS], gap, *rows[-_HISTORY_ENDS:]]
 
 
 def _print_summary(summary: Summary, source: str) -> None:
@@ -100,7 +133,5 @@ def _print_request(request: RequestHistory) -> None:
     )
     heading("History")
     rows = [(f"step {it['step']}", it["event"], _pairs(it, skip=("step", "event"))) for it in request.history]
-    if len(rows) > 3 * _HISTORY_ENDS:
-        rows[_HISTORY_ENDS:-_HISTORY_ENDS] = [("...", "", f"{len(rows) - 2 * _HISTORY_ENDS} more; --json lists all")]
-    table(rows)
+    table(_ends_of(rows))
     line()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from pathlib import Path
 
 CORE = "vllm/v1/engine/core.py"
@@ -35,8 +36,39 @@ _OUTSIDE_IN_CORE = (
 )
 
 
+RUNNERS = {
+    "V1": "vllm.v1.worker.gpu_model_runner:GPUModelRunner",
+    "V2": "vllm.v1.worker.gpu.model_runner:GPUModelRunner",
+}
+
+_V2 = "vllm/v1/worker/gpu/"
+_IN_RUNNER = {
+    RUNNERS["V1"]: (
+        *(f"vllm/v1/worker/{name}.py" for name in ("gpu_model_runner", "gpu_input_batch", "block_table")),
+        *(f"vllm/v1/spec_decode/{name}.py" for name in ("eagle", "llm_base_proposer", "metadata", "utils")),
+    ),
+    RUNNERS["V2"]: (
+        *(f"{_V2}{name}.py" for name in ("model_runner", "input_batch", "block_table", "states", "buffer_utils")),
+        *(f"{_V2}{name}.py" for name in ("async_utils", "model_states/default", "spec_decode/utils")),
+        f"{_V2}pool/pooling_runner.py",
+    ),
+}
+
+# Whatever concerns weights, graphs, encoders, adapters, other ranks, the KV cache's memory or the models' choices.
+_OUTSIDE_IN_RUNNER = re.compile(
+    r"dummy|capture|profil|load_|weights|mm_|encoder|lora|eplb|rope|prompt_logprobs|nans|connector|_pp_|dcp|mamba"
+    r"|cascade|allocate|reshape|zero|expert|shutdown|copy_and_expand|\.propose(_tree)?$|set_inputs|Runner\.sample$"
+)
+
+
+def is_worker(file: str, qualname: str = "", runner: str | None = None) -> bool:
+    """Whether a replay of this model runner, or of either, runs that code."""
+    in_runner = any(file in files for name, files in _IN_RUNNER.items() if runner in (None, name))
+    return in_runner and not _OUTSIDE_IN_RUNNER.search(qualname)
+
+
 def is_replayed(file: str, qualname: str = "") -> bool:
-    """`file` is relative to the repository, as in vllm/v1/request.py."""
+    """Whether every replay runs that code. `file` is relative to the repository, as in vllm/v1/request.py."""
     if file == CORE:
         return not any(word in qualname for word in _OUTSIDE_IN_CORE)
     return file.startswith(_REPLAYED)
@@ -48,5 +80,5 @@ def fingerprint(source: Path) -> dict[str, str]:
     return {
         name: hashlib.sha256(path.read_bytes()).hexdigest()[:12]
         for name, path in sorted(files.items())
-        if is_replayed(name)
+        if is_replayed(name) or is_worker(name)
     }

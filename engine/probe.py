@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
 from vllm.v1.core.sched.request_queue import RequestQueue
@@ -11,12 +11,16 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm_trace.engine.records import KvGroup, Limits, RequestState
 from vllm_trace.engine.standins.link import ours
 
+if TYPE_CHECKING:
+    from vllm_trace.engine.worker.runner import Worker
+
 _UNCHANGING = ("request_id", "arrival_time", "client_index", "cache_salt")
 
 
 class Probe:
     def __init__(self, core: Any) -> None:
         self._core, self._scheduler = core, core.scheduler
+        self.worker: Worker | None = None
         self._pool = core.scheduler.kv_cache_manager.block_pool
         self._managers = core.scheduler.kv_cache_manager.coordinator.single_type_managers
         self._queues = [name for name, it in vars(core.scheduler).items() if isinstance(it, RequestQueue)]
@@ -100,7 +104,18 @@ class Probe:
             "spec_token_ids": list(request.spec_token_ids),
             "block_ids": self.blocks_of(request_id),
             **fields,
+            **{f"worker.{name}": value for name, value in self.worker_view(request_id).items()},
         }
+
+    def worker_view(self, request_id: str) -> dict[str, Any]:
+        return {} if self.worker is None else self.worker.details(request_id)
+
+    @property
+    def worker_lives(self) -> bool:
+        return self.worker is not None and self.worker.failure is None
+
+    def worker_holds(self, request_id: str) -> bool:
+        return self.worker is not None and request_id in self.worker.held
 
     def queues(self) -> dict[str, list[str]]:
         names = ("running", *self._queues)

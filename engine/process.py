@@ -29,6 +29,7 @@ _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",
 }
 # The user's own vLLM switches, and Python's (one of them removes assertions), must not change a verdict.
 _DROPPED = ("VLLM", "PYTHON")

@@ -1,7 +1,7 @@
 """The plain, typed records through which the replayer sees an engine. Importing this doesn't import vLLM."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from vllm_trace.traces.events import Action, Drafts, Fields, ModelOutput
@@ -18,6 +18,14 @@ class Halt(BaseException):
 
 class StandInFailed(Halt):
     """Our own code failed, which says nothing about vLLM."""
+
+
+class NoWorker(Halt):
+    """The model runner can't be replayed. The message says why."""
+
+
+class NeedsTriton(NoWorker):
+    """It can, once Triton has been fetched."""
 
 
 class RequestState(NamedTuple):
@@ -54,8 +62,42 @@ class Limits:
     autoregressive: bool
 
 
+@dataclass(eq=False)
+class ModelInput:
+    """What the model received for one batch. Row r has the tokens from `starts[r]` to `starts[r + 1]`."""
+
+    req_ids: list[str]
+    starts: list[int]
+    seq_lens: list[int]
+    ids: list[int]
+    positions: list[int]
+    slots: list[list[int]]
+    """For each KV cache group."""
+    tables: list[bytes]
+    """For each group, the rows' block tables as 32-bit ids, all padded to the longest."""
+    proposed: dict[str, list[int]] = field(default_factory=dict)
+    """The latest drafts of each request."""
+    sampled_from: list[int] | None = None
+    """The tokens whose logits the sampler got, by their place in the batch."""
+
+
+class Sampling(NamedTuple):
+    """One row, as the sampler meets it."""
+
+    request_id: str
+    position: int
+    """Where its first token will go."""
+    drafts: list[int]
+
+
 Allowed = Callable[[str, int], Sequence[int] | None]
 """The tokens that a request's grammar allows after so many accepted drafts; None if it has no grammar."""
+
+
+def anything(request_id: str, index: int) -> Sequence[int] | None:
+    """The `Allowed` of a batch without grammars."""
+    return None
+
 
 Moment = Literal["launch", "poll", "wait"]
 """Where a step lets actions in: as a batch is launched, while its future is polled, or while it is awaited."""
@@ -70,9 +112,19 @@ class World(Protocol):
     def arrivals(self, moment: Moment) -> list[Action]:
         """The frontend actions that reach the engine now, in the middle of a step. Asked until empty."""
 
-    def model_output(self, batch: int, allowed: Allowed) -> ModelOutput: ...
+    def model_output(self, batch: int, allowed: Allowed, produced: ModelOutput | None) -> ModelOutput:
+        """`produced` is the worker's own output, if it is replayed. So it is for `drafts`."""
 
-    def drafts(self) -> Drafts | None: ...
+    def drafts(self, produced: Drafts | None) -> Drafts | None: ...
+
+    def sample(self, batch: int, rows: list[Sampling], allowed: Allowed) -> list[list[int]]:
+        """The worker's sampler chooses: for each row the accepted drafts and one token more."""
+
+    def propose(self, batch: int, positions: dict[str, int]) -> list[list[int]]:
+        """The worker's drafter chooses, for each request from that position on."""
+
+    def worker_fails_now(self) -> bool:
+        """Whether the exception that the worker has raised reaches the engine before it waits for that batch."""
 
     def answer(self, name: str, request_id: str | None, args: list[Any]) -> Fields:
         """The fields of an `Answer`. Without a value, the stand-in gives the neutral one."""

@@ -11,7 +11,7 @@ from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine import core as vllm_core
 
 from vllm_trace.engine.probe import Probe
-from vllm_trace.engine.records import StandInFailed, World
+from vllm_trace.engine.records import ModelInput, StandInFailed, World
 from vllm_trace.engine.seams import capture, source
 from vllm_trace.engine.seams.header import settings
 from vllm_trace.engine.seams.tap import Tap
@@ -19,6 +19,8 @@ from vllm_trace.engine.standins import invent, restore
 from vllm_trace.engine.standins.core import force_walk_order
 from vllm_trace.engine.standins.link import Link, ours
 from vllm_trace.engine.standins.thaw import engine_core_request, thaw
+from vllm_trace.engine.worker.build import build_worker, default_facts
+from vllm_trace.engine.worker.kernels import Kernel
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import CannotJudge, TraceError
@@ -58,9 +60,23 @@ class RunningEngine:
         self.probe = Probe(core)
         self.has_loop = hasattr(core, "input_queue")
 
+    def add_worker(self, on_input: Callable[[int, ModelInput], None], triton: str | None) -> None:
+        """Raises `NoWorker` if the model runner can't be replayed."""
+        Kernel.triton = triton
+        facts = {**default_facts(self._core), **(self.header.get("worker") or {})}
+        worker = self._link.worker = self.probe.worker = build_worker(
+            self._core, self._link, self.probe.limits.groups, facts
+        )
+        worker.on_input = on_input
+
+    @property
+    def runner(self) -> str | None:
+        return self._link.worker.facts["runner"] if self._link.worker else None
+
     def start(self, world: World, listener: Callable[[int, ev.Event], None]) -> None:
         self._link.world, self._link.core, self._link.deliver = world, self._core, self.deliver
-        self._link.tap = Tap(self._core, _Copying(listener), lambda core: self.header)
+        header = {**self.header, "worker": self._link.worker.facts if self._link.worker else None}
+        self._link.tap = Tap(self._core, _Copying(listener), lambda core: header)
         force_walk_order(self._core.scheduler, self._link)
 
     def submit_for(self, send: Send, arrival_time: float) -> ev.Submit:

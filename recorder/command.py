@@ -58,6 +58,8 @@ def record(command: Sequence[str], trace: Path, environment: Mapping[str, str]) 
                 packer.pack_trace(trace, final=False)
             _wait_for_engines(trace)
             packer.pack_trace(trace, final=True)
+        for unread in trace.glob(layout.WORKER_NOTES.format("*")):
+            unread.unlink(missing_ok=True)
         return process.returncode
 
 

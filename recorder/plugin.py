@@ -28,7 +28,17 @@ def register() -> None:
         _registered = True
         trace = Path(os.environ[DIRECTORY]).absolute()
         hook.on_engine_built(lambda core: _record(core, trace))
+        hook.on_worker_class(lambda cls: _listen_to_workers(cls, trace))
         hook.on_ray_engines(lambda: say("engines that start as Ray actors are not recorded."))
+
+
+def _listen_to_workers(process_class: Any, trace: Path) -> None:
+    try:
+        from vllm_trace.engine.seams.worker import tap_worker_processes
+
+        tap_worker_processes(process_class, trace)
+    except Exception as error:
+        say(f"worker processes are not recorded: {type(error).__name__}: {error}. vLLM carries on.")
 
 
 def _record(core: Any, trace: Path) -> None:
@@ -36,11 +46,13 @@ def _record(core: Any, trace: Path) -> None:
         # These import torch, which a process without an engine should not pay for.
         from vllm_trace.engine.seams.header import describe
         from vllm_trace.engine.seams.tap import Tap
+        from vllm_trace.engine.seams.worker import WorkerNotes
         from vllm_trace.recorder.spool import Spool
 
         spool = Spool(trace)
         say(f"recording the engine of process {os.getpid()} to {spool.folder}")
-        atexit.register(Tap(core, spool, describe).log.end)
+        notes = WorkerNotes(trace)
+        atexit.register(Tap(core, spool, lambda core: describe(core, notes.facts(core)), notes.cause_of).log.end)
     except Exception as error:
         say(f"this engine is not recorded: {type(error).__name__}: {error}. vLLM carries on.")
         return

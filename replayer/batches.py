@@ -4,9 +4,12 @@ Under async scheduling a batch is made before the tokens that it consumes are kn
 that all drafts in flight will be accepted. Both are settled when the batch lands, because batches land in order.
 """
 
+from array import array
+from collections import deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from vllm_trace.engine.records import ModelInput
 from vllm_trace.traces.events import ModelOutput, Rewrite, Schedule
 from vllm_trace.traces.lives import Life
 
@@ -28,7 +31,14 @@ class Context:
     inputs: list[tuple[int, object]]
     turn: int
     turn_start: int
+    step: int
+    sent: int
+    """How many tokens the SchedulerOutput of `step` sent."""
+    tables: "list[array[int]]"
+    """Its blocks in each KV cache group."""
     rejected: int = 0
+    sampled_at: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=4))
+    """The position and the step of its latest sampled tokens."""
 
     def place(self, position: int) -> Place:
         return self.turn, position - self.turn_start
@@ -71,6 +81,12 @@ class Row:
         return self.start + self.count - len(self.drafts)
 
     @property
+    def is_wanted(self) -> bool:
+        """Its request, and its streaming turn, still go on."""
+        life = self.track.life
+        return life.finish_reason is None and life.turn == self.turn and not life.idle
+
+    @property
     def index(self) -> int:
         """Which of the request's output tokens that is."""
         return self.position - self.context.base
@@ -83,6 +99,8 @@ class Batch:
     rows: dict[str, Row]
     strangers: list[str]
     """Scheduled ids that were never submitted, or that the worker was never sent."""
+    given: ModelInput | None = None
+    """What the replayed worker made of it."""
 
 
 class Batches:
@@ -100,7 +118,10 @@ class Batches:
             if track is not None and request_id in fresh:
                 tokens, inputs = self._probe.tokens(request_id), self._probe.inputs_besides_tokens(request_id)
                 life, base = track.life, len(tokens) - track.life.delivered
-                track.context = Context(life, tokens, base, inputs, life.turn, base + life.before_turn)
+                tables = [array("i") for _ in self._probe.limits.groups]
+                track.context = Context(
+                    life, tokens, base, inputs, life.turn, base + life.before_turn, step, len(tokens), tables
+                )
             if track is None or track.context is None or state is None:
                 batch.strangers.append(request_id)
                 continue
@@ -117,6 +138,8 @@ class Batches:
                 start + count >= state.num_tokens,
                 track.context.rejected,
             )
+            for table, blocks in zip(track.context.tables, row.new_blocks or (), strict=False):
+                table.extend(blocks)
             track.in_flight += 1
             track.sampling += row.samples
             track.tokens_due += row.samples * (1 + len(row.drafts))
@@ -150,5 +173,6 @@ class Batches:
             row.sampled = sampled.get(request_id, [])
             if row.sampled:
                 context.tokens[max(row.position, 0) :] = [0] * row.missing + row.sampled
+                context.sampled_at.append((row.position, batch.step))
                 context.rejected += max(len(row.drafts) + 1 - len(row.sampled), 0)
         return batch

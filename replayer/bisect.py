@@ -35,7 +35,7 @@ def explain(ran: Ran) -> Bisection:
     told = ran.again(
         replace(ran.job, story_of=run.named_requests, story_until=run.first_bad), "Tracing the failure back"
     ).run
-    return Bisection(run.first_bad.step, None, run.first_bad.request, told.history, told.changes)
+    return Bisection(run.first_bad.step, None, run.first_bad.request, told.history, told.changes, told.worker_view)
 
 
 def compare(bisection: Bisection, baseline: Ran, other: Ran) -> Bisection:

@@ -92,6 +92,9 @@ class Observer:
     def scheduled(self, batch: Batch) -> None:
         """A SchedulerOutput was made."""
 
+    def fed(self, batch: Batch) -> None:
+        """The replayed worker has run the model on it."""
+
     def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
         """A model output is about to be applied."""
 
@@ -109,6 +112,9 @@ class Observer:
 
     def settled(self, *, crashed: bool) -> None:
         """The engine is at rest, or dead."""
+
+    def ended(self) -> None:
+        """The run is over, perhaps with batches in flight."""
 
     def retired(self, life: Life) -> None:
         """Nothing is in flight for this finished request."""

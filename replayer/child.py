@@ -12,6 +12,9 @@ def main() -> None:
     channel = Channel()
     # Importing makes a great many objects and no garbage.
     gc.disable()
+    from vllm_trace.engine.worker import kernels
+
+    kernels.install()
     from vllm_trace.engine.standins.restore import load_code
     from vllm_trace.replayer.runner import run_job
 

@@ -99,6 +99,17 @@ def difference(one: ev.Event | None, other: ev.Event | None) -> Change | None:
     return Change(None, f"{label}.{name}", before[name], after[name])
 
 
+def worker_difference(recorded: ev.ModelOutput, own: ev.ModelOutput, *, ordered: bool) -> Change | None:
+    """The tokens were forced, so what counts is which rows the worker has, and for which it returns them."""
+    if (recorded.req_ids, recorded.token_ids) == (own.req_ids, own.token_ids):
+        return None
+    if ordered and recorded.req_ids != own.req_ids:
+        return Change(None, "ModelRunnerOutput.req_ids", recorded.req_ids, own.req_ids)
+    one, other = recorded.sampled(), own.sampled()
+    odd = next((it for it in {**one, **other} if one.get(it, []) != other.get(it, [])), None)
+    return Change(odd, "ModelRunnerOutput.token_ids", one.get(odd), other.get(odd)) if odd else None
+
+
 def _within(path: str, one: Any, other: Any) -> Change:
     if isinstance(one, dict) and isinstance(other, dict) and "$" not in one:
         key = next(key for key in {**one, **other} if one.get(key, ...) != other.get(key, ...))

@@ -8,9 +8,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from vllm_trace.engine.records import Allowed, Halt, Moment
-from vllm_trace.replayer.compare import difference
-from vllm_trace.replayer.results import Divergence
+from vllm_trace.engine.parts import is_worker
+from vllm_trace.engine.records import Allowed, Halt, Moment, Sampling
+from vllm_trace.replayer.ahead import Ahead
+from vllm_trace.replayer.compare import difference, worker_difference
+from vllm_trace.replayer.results import Change, Divergence
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.raised import Raised
 
@@ -19,8 +21,8 @@ if TYPE_CHECKING:
 
 
 class Exact:
-    def __init__(self, events: Iterable[ev.Stamped]) -> None:
-        self._events = events
+    def __init__(self, events: Iterable[ev.Stamped], *, had_worker: bool) -> None:
+        self._events, self._had_worker = Ahead(events), had_worker
         self._expected: deque[ev.Stamped] = deque()
         self._handed_over: set[int] = set()
         self._is_last = self._ended = self._executor_failed = False
@@ -29,6 +31,7 @@ class Exact:
         self.divergence: Divergence | None = None
         self.obstacle: str | None = None
         """Why the rest of the recording can't be replayed."""
+        self.stopped_at_crash = False
 
     def run(self, engine: "RunningEngine", settle: Callable[[], None]) -> None:
         for episode in self._episodes():
@@ -91,26 +94,43 @@ class Exact:
             self._stop_outside("the executor or a worker")
         change = difference(recorded, event)
         assert change is not None
-        self.divergence = Divergence(max(upcoming.step if upcoming else 0, self._step, 1), change)
+        self._diverge(change)
+
+    def _diverge(self, change: Change) -> NoReturn:
+        self.divergence = Divergence(max(self._expected[0].step if self._expected else 0, self._step, 1), change)
         raise Halt
 
     def _came_from_outside(self) -> bool:
         assert self.recorded is not None
         frames, place = self.recorded.traceback, (self.recorded.file, self.recorded.line)
-        return self._executor_failed or not frames or (frames[-1].file, frames[-1].line) != place
+        in_worker = is_worker(self.recorded.file or "")
+        return self._executor_failed or in_worker or not frames or (frames[-1].file, frames[-1].line) != place
 
     def _stop_outside(self, where: str) -> NoReturn:
         frames = self.recorded.traceback if self.recorded else ()
         place = f" ({frames[-1].file}, {frames[-1].function})" if frames else ""
         what = f"The recorded {self.recorded.type}" if self.recorded else "An exception"
-        self.obstacle = f"{what} came from {where}{place}, which a replay doesn't run."
+        self.obstacle = f"{what} came from {where}{place}, and no part that was replayed raises it."
+        self.stopped_at_crash = self.recorded is not None
         raise Halt
 
     def _next_model_output(self) -> ev.ModelOutput | None:
         return next((it.event for it in self._expected if isinstance(it.event, ev.ModelOutput)), None)
 
     def batch_is_ready(self) -> bool:
-        return self._next_model_output() is not None
+        return any(isinstance(it.event, ev.ModelOutput | ev.Crash) for it in self._expected)
+
+    def worker_fails_now(self) -> bool:
+        return bool(self._expected) and isinstance(self._expected[0].event, ev.Crash)
+
+    def sample(self, batch: int, rows: list[Sampling], allowed: Allowed) -> list[list[int]]:
+        """What was thrown away, or never came back, was not recorded."""
+        sampled = self._events.sampled(batch)
+        return [sampled.get(request_id, [])[: len(drafts) + 1] or [0] for request_id, _, drafts in rows]
+
+    def propose(self, batch: int, positions: dict[str, int]) -> list[list[int]]:
+        drafts = self._events.drafts(batch)
+        return [drafts.get(request_id, []) for request_id in positions]
 
     def arrivals(self, moment: Moment) -> list[ev.Action]:
         due: list[ev.Action] = []
@@ -125,10 +145,13 @@ class Exact:
                     due.append(event)
         return due
 
-    def model_output(self, batch: int, allowed: Allowed) -> ev.ModelOutput:
-        return self._next_model_output() or self._lacks(ev.ModelOutput(batch, [], [], [], [], {}))
+    def model_output(self, batch: int, allowed: Allowed, produced: ev.ModelOutput | None) -> ev.ModelOutput:
+        recorded = self._next_model_output() or self._lacks(ev.ModelOutput(batch, [], [], [], [], {}))
+        if produced is not None and (change := worker_difference(recorded, produced, ordered=self._had_worker)):
+            self._diverge(change)
+        return recorded
 
-    def drafts(self) -> ev.Drafts | None:
+    def drafts(self, produced: ev.Drafts | None) -> ev.Drafts | None:
         upcoming = self._expected[0].event if self._expected else None
         return upcoming if isinstance(upcoming, ev.Drafts) else None
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from vllm_trace.engine.records import FAILED_LOADS, POOLED, Allowed, Moment
+from vllm_trace.engine.records import FAILED_LOADS, POOLED, Allowed, Moment, Sampling
 from vllm_trace.replayer.books import Books
 from vllm_trace.replayer.checks.stall import PATIENCE
 from vllm_trace.replayer.model import StandInModel
@@ -97,10 +97,19 @@ class Guided(ABC):
     def batch_is_ready(self) -> bool:
         return self._ready
 
-    def drafts(self) -> ev.Drafts | None:
-        return self.model.drafts()
+    def worker_fails_now(self) -> bool:
+        return False
 
-    def model_output(self, batch: int, allowed: Allowed) -> ev.ModelOutput:
+    def sample(self, batch: int, rows: list[Sampling], allowed: Allowed) -> list[list[int]]:
+        return self.model.sample(self.books.batches.in_flight[batch], rows, allowed)
+
+    def propose(self, batch: int, positions: dict[str, int]) -> list[list[int]]:
+        return self.model.propose(self.books.batches.in_flight[batch], positions)
+
+    def drafts(self, produced: ev.Drafts | None) -> ev.Drafts | None:
+        return produced if self.books.probe.worker_lives else self.model.drafts()
+
+    def model_output(self, batch: int, allowed: Allowed, produced: ev.ModelOutput | None) -> ev.ModelOutput:
         landing = self.books.batches.about_to_land(batch)
         completions, fields = self.completions(batch)
         pending = self.books.transfers.pending
@@ -110,8 +119,10 @@ class Guided(ABC):
         for it in completions:
             if it.failed and (transfer := pending.get(("load", it.request_id))) is not None:
                 fields.setdefault(FAILED_LOADS, {})[it.request_id] = sorted(transfer.blocks)
+        loaded, saved = ([it.request_id for it in completions if it.direction == way] for way in ("load", "save"))
+        if produced is not None:
+            return produced._replace(finished_recving=loaded, finished_sending=saved, fields=produced.fields | fields)
         if self.books.limits.pooling:
             fields[POOLED] = [request_id for request_id, row in landing.rows.items() if row.samples]
         tokens = [] if self.books.limits.pooling else self.model.run(landing, allowed)
-        loaded, saved = ([it.request_id for it in completions if it.direction == way] for way in ("load", "save"))
         return ev.ModelOutput(batch, landing.event.req_ids, tokens, loaded, saved, fields)

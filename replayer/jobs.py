@@ -1,11 +1,14 @@
 """What the tool asks of an engine's process, and what it gets back."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
+from vllm_trace.engine.records import NoWorker
 from vllm_trace.replayer.parting import Snapshot
 from vllm_trace.replayer.plan import Plan
 from vllm_trace.replayer.race import Meeting, Occasion
 from vllm_trace.replayer.results import Change, Divergence, Failure, Finding, Happening, Signature
+from vllm_trace.replayer.states import States, Watch
 from vllm_trace.traces.lives import LifeKey
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.scenario import Scenario
@@ -23,6 +26,9 @@ class Recording:
 class Job:
     input: Recording | Scenario
     code: tuple[str, ...] = ()
+    worker: bool = False
+    triton: str | None = None
+    """Where Triton lies, if a kernel has to be interpreted."""
     output: str | None = None
     make_plan: bool = False
     started: frozenset[Occasion] = frozenset()
@@ -33,6 +39,7 @@ class Job:
     audit_steps: range = range(0)
     story_of: tuple[str, ...] = ()
     story_until: Failure | None = None
+    watch: Watch | None = None
 
 
 @dataclass(frozen=True)
@@ -45,10 +52,17 @@ class Steps:
 @dataclass
 class Run:
     steps: int = 0
+    runner: str | None = None
+    """The model runner that was replayed."""
+    no_worker: NoWorker | None = None
+    """Why it could not be, though it was asked for. The run then ended early."""
     raised: Raised | None = None
     findings: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
     recorded: Raised | None = None
+    recorded_a_worker: bool = False
+    explains_recorded: bool = False
+    """The recorded exception is the device's answer to an invalid token id, and the replay has found that id."""
     divergence: Divergence | None = None
     obstacle: str | None = None
     """Why the run could not go on. Nothing can be concluded from it."""
@@ -67,6 +81,8 @@ class Run:
     snapshot: Snapshot = field(default_factory=Snapshot)
     history: tuple[Happening, ...] = ()
     changes: tuple[Change, ...] = ()
+    worker_view: dict[str, dict[str, Any]] = field(default_factory=dict)
+    states: list[States] = field(default_factory=list)
 
     @property
     def failure(self) -> Failure | None:

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from vllm_trace.engine.records import Allowed
+from vllm_trace.engine.records import Allowed, Sampling
 from vllm_trace.replayer.batches import Batch, Context, Place, Row
 from vllm_trace.replayer.books import Books
 from vllm_trace.traces.events import Drafts
@@ -48,6 +48,18 @@ class StandInModel:
         rows = [batch.rows.get(request_id) for request_id in batch.event.req_ids]
         return [self._sample(row, allowed) if row is not None and row.samples else [] for row in rows]
 
+    def sample(self, batch: Batch, asked: list[Sampling], allowed: Allowed) -> list[list[int]]:
+        """For the worker, at the positions and with the drafts that it really has. It samples prefill chunks too."""
+        pairs = [(batch.rows.get(it.request_id), it) for it in asked]
+        return [
+            self._verify(row.context, it.position, it.drafts, allowed) if row and row.samples else [0]
+            for row, it in pairs
+        ]
+
+    def propose(self, batch: Batch, positions: dict[str, int]) -> list[list[int]]:
+        pairs = [(batch.rows.get(request_id), position) for request_id, position in positions.items()]
+        return [self._propose(row.context, position) if row and row.samples else [] for row, position in pairs]
+
     def drafts(self) -> Drafts | None:
         """For the requests that sampled last, and those whose next batch waits for its drafts."""
         rows = dict(self._last.rows) if self._last else {}
@@ -57,12 +69,16 @@ class StandInModel:
         return Drafts(list(rows), [self._propose(it, len(it.tokens)) if it else [] for it in contexts])
 
     def _sample(self, row: Row, allowed: Allowed) -> list[int]:
-        context, life, drafts = row.context, row.track.life, row.drafts
+        drafts = row.drafts
         if drafts and max(drafts) < 0 and not row.fresh and not row.rewritten:
-            drafts = self._propose(context, row.position)[: len(drafts)]
-        speech, sampled = self._speeches.get(life.key, self._silent), []
-        accepted = speech.accepted.get(context.place(row.position))
-        for number, position in enumerate(range(row.position, row.position + len(drafts) + 1)):
+            drafts = self._propose(row.context, row.position)[: len(drafts)]
+        return self._verify(row.context, row.position, drafts, allowed)
+
+    def _verify(self, context: Context, first: int, drafts: list[int], allowed: Allowed) -> list[int]:
+        life, sampled = context.life, []
+        speech = self._speeches.get(life.key, self._silent)
+        accepted = speech.accepted.get(context.place(first))
+        for number, position in enumerate(range(first, first + len(drafts) + 1)):
             token = self._token(context, position, allowed(life.request_id, number))
             if self._recorded and context.place(position) not in speech.tokens and not life.ended:
                 self._invented[life.key] = self._invented.get(life.key, 0) + 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from vllm_trace.engine.records import ModelInput
 from vllm_trace.replayer.batches import Batch, Track
 from vllm_trace.replayer.books import Books, Observer
 from vllm_trace.replayer.transfers import failures, reports
@@ -79,6 +80,16 @@ class Monitor:
                 observer.retired(track.life)
             track.life.forget_tokens()
             track.context, track.in_grammar = None, []
+
+    def on_model_input(self, step: int, given: ModelInput) -> None:
+        batch = self._books.batches.in_flight[step]
+        batch.given = given
+        for observer in self._observers:
+            observer.fed(batch)
+
+    def end(self) -> None:
+        for observer in self._observers:
+            observer.ended()
 
     def _meet(self, what: str, request_id: str, event: ev.Event) -> None:
         self._books.quiet_turns = 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
+from vllm_trace.replayer.batches import Batch
 from vllm_trace.replayer.books import Books, Observer
 from vllm_trace.replayer.compare import OUTPUTS, comparable, describe, difference, without
 from vllm_trace.replayer.results import Change
@@ -18,6 +19,7 @@ class Snapshot:
 
     outputs: list[ev.Event] = field(default_factory=list)
     requests: dict[str, dict[str, Any]] = field(default_factory=dict)
+    inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
     free_blocks: int = 0
 
 
@@ -44,6 +46,22 @@ class Fingerprints(Observer):
             if step == self._focus:
                 self.snapshot.outputs.append(event)
 
+    def fed(self, batch: Batch) -> None:
+        assert batch.given is not None
+        given = batch.given
+        spans = zip(given.req_ids, given.starts, given.starts[1:], strict=False)
+        inputs = {
+            request_id: {
+                "model input_ids": given.ids[start:end],
+                "model positions": given.positions[start:end],
+                "model slots": [slot for slots in given.slots for slot in slots[start:end]],
+            }
+            for request_id, start, end in spans
+        }
+        self._add(batch.step, inputs)
+        if batch.step == self._focus:
+            self.snapshot.inputs = inputs
+
     def settled(self, *, crashed: bool) -> None:
         probe, step = self.books.probe, max(self.books.step, 1)
         if self._turned or crashed:
@@ -67,6 +85,8 @@ def differences(one: Snapshot, other: Snapshot) -> tuple[Change, ...]:
         if not any(isinstance(it, ev.Crash) for it in pair) and (change := difference(*pair)):
             changes.append(change)
             break
+    for request_id in [it for it in one.inputs if it in other.inputs]:
+        changes += changed_fields(request_id, one.inputs[request_id], other.inputs[request_id])
     for request_id in {**one.requests, **other.requests}:
         changes += changed_fields(request_id, one.requests.get(request_id, {}), other.requests.get(request_id, {}))
     if one.free_blocks != other.free_blocks:

@@ -1,6 +1,6 @@
 """What a replay found. `Result.to_json` is the object that `trace replay --json` prints."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from vllm_trace.traces.raised import Raised
@@ -76,6 +76,8 @@ class Bisection:
     history: tuple[Happening, ...] = ()
     changes: tuple[Change, ...] = ()
     """What the first bad step did to the request."""
+    worker_view: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Of each request that the failure names: when the worker raised, else after the first bad step."""
     differences: tuple[Change, ...] = ()
     """Unpatched (`before`) against patched (`after`), at `first_difference`."""
 

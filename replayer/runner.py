@@ -1,16 +1,18 @@
 """Run one job on one engine. This runs in the engine's process."""
 
 import contextlib
+import re
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_trace.engine.records import Halt, StandInFailed
+from vllm_trace.engine.records import Halt, NoWorker, StandInFailed
 from vllm_trace.engine.running import Crashed, RunningEngine, restored_engine, scenario_engine
 from vllm_trace.engine.seams.crash import place_of
 from vllm_trace.replayer.books import Books, Observer
 from vllm_trace.replayer.checks import all_checks
+from vllm_trace.replayer.checks.content import VALID_IDS
 from vllm_trace.replayer.checks.ledger import Ledger
 from vllm_trace.replayer.checks.stall import RETURNS
 from vllm_trace.replayer.cues import Cues
@@ -22,14 +24,18 @@ from vllm_trace.replayer.parting import Fingerprints
 from vllm_trace.replayer.plan import Planner
 from vllm_trace.replayer.race import Meetings
 from vllm_trace.replayer.script import Script
+from vllm_trace.replayer.states import Watcher
 from vllm_trace.replayer.story import Story
 from vllm_trace.replayer.watchdog import LIMIT, Hung, watchdog
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.reader import Trace
 from vllm_trace.traces.scenario import Scenario
 from vllm_trace.traces.writer import StreamWriter
 
 _PROGRESS_EVERY = 200
+_INVALID_ID = re.compile("device-side assert|index out of range in self")
+"""What torch says of an id that the embedding lacks, on a GPU and on a CPU."""
 
 
 def run_job(job: Job, code: Sequence[Any], progress: Callable[[int], None]) -> Run:
@@ -38,12 +44,16 @@ def run_job(job: Job, code: Sequence[Any], progress: Callable[[int], None]) -> R
         books = Books(engine.probe, job.baseline_fields)
         return _Runner(job, engine, books, Script(engine, books, job.input, job.started), progress).run()
     trace, plan = Trace(job.input.path, job.input.stream), job.input.plan
+    had_worker = bool(trace.header.get("worker"))
     with restored_engine(trace.header, code, verify=plan is None) as engine:
         books = Books(engine.probe, job.baseline_fields)
-        driver = Exact(trace.events()) if plan is None else Cues(engine, books, plan, trace.events())
+        driver = (
+            Exact(trace.events(), had_worker=had_worker) if plan is None else Cues(engine, books, plan, trace.events())
+        )
         run = _Runner(job, engine, books, driver, progress).run()
     recorded, own = trace.header["fingerprint"], engine.header["fingerprint"]
     run.modified_files = tuple(name for name in {**recorded, **own} if recorded.get(name) != own.get(name))
+    run.recorded_a_worker = had_worker
     run.truncated = trace.truncation(run.steps)
     return run
 
@@ -57,13 +67,15 @@ class _Runner:
         driver: Exact | Cues | Script,
         progress: Callable[[int], None],
     ) -> None:
+        self._job = job
         self._engine, self._books, self._driver, self._progress = engine, books, driver, progress
         self._ledger = Ledger(books, job.audit_steps)
         self._meetings, self._endings = Meetings(books), Endings(books)
         self._planner = Planner(books) if job.make_plan else None
         self._fingerprints = Fingerprints(books, job.focus) if job.checksums else None
         self._story = Story(books, job.story_of, job.story_until) if job.story_until else None
-        optional: list[Observer | None] = [self._planner, self._fingerprints, self._story]
+        self._watcher = Watcher(books, job.watch) if job.watch else None
+        optional: list[Observer | None] = [self._planner, self._fingerprints, self._story, self._watcher]
         self._monitor = Monitor(
             books, [*all_checks(books, self._ledger), self._meetings, self._endings, *filter(None, optional)]
         )
@@ -96,10 +108,12 @@ class _Runner:
         with contextlib.ExitStack() as stack:
             if self._writer is not None:
                 stack.callback(self._writer.close)
-            run.obstacle = self._drive()
+            run.obstacle = self._drive(run)
+            self._monitor.end()
             if isinstance(driver, Exact):
                 run.recorded, run.divergence = driver.recorded, driver.divergence
-                run.obstacle = run.obstacle or driver.obstacle
+                run.explains_recorded = driver.stopped_at_crash and self._found_the_invalid_id(driver.recorded)
+                run.obstacle = run.obstacle or (None if run.explains_recorded else driver.obstacle)
             elif isinstance(driver, Cues):
                 run.divergence, run.invented = driver.divergence, driver.invented
             cut_short = run.obstacle or (isinstance(driver, Exact) and driver.divergence)
@@ -107,9 +121,18 @@ class _Runner:
         self._collect(run)
         return run
 
-    def _drive(self) -> str | None:
+    def _found_the_invalid_id(self, recorded: Raised | None) -> bool:
+        """The device reports its assert late, but before the batch with the id has landed."""
+        unlanded = self._books.batches.in_flight
+        found = any(it.rule == VALID_IDS.words and it.step in unlanded for it in self._books.findings)
+        return found and recorded is not None and bool(_INVALID_ID.search(recorded.message))
+
+    def _drive(self, run: Run) -> str | None:
         """Returns the obstacle, if our own code was one."""
         try:
+            if self._job.worker:
+                self._engine.add_worker(self._monitor.on_model_input, self._job.triton)
+                run.runner = self._engine.runner
             self._engine.start(self._driver, self._on_event)
             with watchdog(lambda: self._monitor.rests, place_of):
                 self._driver.run(self._engine, self._monitor.settle)
@@ -122,6 +145,9 @@ class _Runner:
             if raised is None or raised.file is None:
                 return _our_fault(f"{type(error.__cause__).__name__}: {error.__cause__}")
             self._monitor.settle()
+        except NoWorker as error:
+            run.no_worker = error
+            return f"{error}."
         except StandInFailed as error:
             return _our_fault(str(error))
         except Halt:
@@ -145,6 +171,9 @@ class _Runner:
             run.checksums, run.snapshot = self._fingerprints.checksums, self._fingerprints.snapshot
         if self._story is not None:
             run.history, run.changes = self._story.history(), self._story.changes()
+            run.worker_view = self._story.worker_view
+        if self._watcher is not None:
+            run.states = self._watcher.states
 
 
 def _our_fault(cause: str) -> str:

@@ -11,10 +11,12 @@ from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.patch import Patch, read_patch
 from vllm_trace.engine.provision.releases import parse_release
 from vllm_trace.replayer import bisect as bisecting
+from vllm_trace.replayer.attempts import attempt
 from vllm_trace.replayer.bisect import Ran
-from vllm_trace.replayer.engines import Engine, Engines
+from vllm_trace.replayer.engines import Engines
 from vllm_trace.replayer.jobs import Job, Recording
 from vllm_trace.replayer.results import Bisection, Finding, Result
+from vllm_trace.replayer.states import States, Watch
 from vllm_trace.replayer.verdict import Judgement, capitalized, judge_against, judge_alone
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.inputs import locate, open_input
@@ -32,6 +34,7 @@ class _Request:
     code: tuple[str, ...]
     output: str | None
     bisect: bool
+    worker: bool | None
 
 
 class Session:
@@ -56,6 +59,7 @@ class Session:
         vllm: str | None = None,
         patches: Sequence[PathLike] = (),
         bisect: bool = False,
+        worker: bool | None = None,
         output: PathLike | None = None,
         stream: str | None = None,
         code: Sequence[PathLike] = (),
@@ -71,31 +75,51 @@ class Session:
         with new_trace(Path(output)) if output is not None else contextlib.nullcontext() as folder:
             try:
                 version = parse_release(vllm) if vllm else _own_version(source)
-                request = _Request(version, diffs, files, str(folder.absolute()) if folder else None, bisect)
+                request = _Request(version, diffs, files, str(folder.absolute()) if folder else None, bisect, worker)
                 if isinstance(source, Scenario):
                     return self._scenario(source, request)
                 return self._recording(source, request)
             except CannotJudge as error:
                 return Result(version, "unknown", None, capitalized(str(error)), bisect=Bisection() if bisect else None)
 
+    def states(self, trace: Trace, *, step: int | None = None, request: str | None = None) -> list[States]:
+        """As `trace show --state`. Raises `TraceError` if the trace can't be replayed that far."""
+        engine = self._engines.start(_own_version(trace), (), ())
+        recording = Recording(str(trace.path.absolute()), trace.stream)
+        job = Job(recording, worker=bool(trace.header.get("worker")), watch=Watch(step, request))
+        run = attempt(engine, job, "Replaying", worker_is_optional=True).run
+        if run.divergence is not None or (run.obstacle is not None and not run.states):
+            raise CannotJudge(judge_alone(run, recording=True).reason)
+        return run.states
+
     def _scenario(self, scenario: Scenario, request: _Request) -> Result:
-        job = Job(scenario, request.code)
         engine = self._engines.start(request.version, request.patches, request.code)
+        job = Job(scenario, request.code, worker=request.worker is not False)
+        optional = request.worker is None and not engine.patches_the_worker
+
+        def on_its_own() -> Result:
+            saved = replace(job, output=request.output)
+            return _alone(attempt(engine, saved, "Running the scenario", worker_is_optional=optional), request)
+
         own = request.version if request.patches or not scenario.vllm else parse_release(scenario.vllm)
         if own == request.version and not request.patches:
-            return _alone(_run(engine, replace(job, output=request.output), "Running the scenario"), request)
+            return on_its_own()
         job = replace(job, checksums=request.bisect and bool(request.patches))
         try:
-            control = _run(self._engines.start(own, (), request.code), job, "Running the baseline")
+            baseline = self._engines.start(own, (), request.code)
+            control = attempt(baseline, job, "Running the baseline", worker_is_optional=optional)
         except CannotJudge as error:
             if request.patches:
                 raise
-            result = _alone(_run(engine, replace(job, output=request.output), "Running the scenario"), request)
+            result = on_its_own()
             return replace(result, reason=f"{result.reason} There is no baseline: {error}")
         started = frozenset(occasion for occasion, meeting in control.run.meetings.items() if meeting.started)
-        job = replace(job, started=started, baseline_fields=control.run.output_fields, output=request.output)
-        ran = _run(engine, job, "Running the scenario")
-        return _against(ran, control, None, request)
+        job = replace(control.job, started=started, baseline_fields=control.run.output_fields, output=request.output)
+        # Without a failure to compare, another release may as well do without its worker.
+        optional = optional and not request.patches and control.run.failure is None
+        return _against(
+            attempt(engine, job, "Running the scenario", worker_is_optional=optional), control, None, request
+        )
 
     def _recording(self, trace: Trace, request: _Request) -> Result:
         recorded = _release_of(trace)
@@ -105,22 +129,26 @@ class Session:
                 "with or without patches. A scenario runs on any release."
             )
         recording = Recording(str(trace.path.absolute()), trace.stream)
-        job = Job(recording, request.code)
         engine = self._engines.start(request.version, request.patches, request.code)
+        # No failure can lie in a model runner that the recorded engine never had.
+        worker = bool(trace.header.get("worker")) if request.worker is None else request.worker
+        job = Job(recording, request.code, worker)
+        optional = request.worker is None and not engine.patches_the_worker
         if not request.patches or engine.has_the_recorded_patch(trace.header.get("fingerprint")):
-            return _noting(trace, _alone(_run(engine, replace(job, output=request.output), "Replaying"), request))
+            ran = attempt(engine, replace(job, output=request.output), "Replaying", worker_is_optional=optional)
+            return _noting(trace, _alone(ran, request))
         baseline = self._engines.start(request.version, (), request.code)
-        exact = _run(baseline, replace(job, make_plan=True), "Replaying")
+        exact = attempt(baseline, replace(job, make_plan=True), "Replaying", worker_is_optional=optional)
         if exact.run.divergence is not None or exact.run.obstacle is not None:
             result = _alone(exact, request)
-            return _noting(
-                trace,
-                replace(result, verdict="inconclusive", reason=f"The patch can't be judged. {result.reason}"),
-            )
-        job = replace(job, input=replace(recording, plan=exact.run.plan), checksums=request.bisect)
-        control = _run(baseline, job, "Running the control")
-        ran = _run(engine, replace(job, baseline_fields=control.run.output_fields, output=request.output), "Replaying")
-        return _noting(trace, _against(ran, control, exact, request))
+            reason = f"The patch can't be judged. {result.reason}"
+            return _noting(trace, replace(result, verdict="inconclusive", reason=reason))
+        job = replace(
+            exact.job, input=replace(recording, plan=exact.run.plan), make_plan=False, checksums=request.bisect
+        )
+        control = attempt(baseline, job, "Running the control")
+        job = replace(job, baseline_fields=control.run.output_fields, output=request.output)
+        return _noting(trace, _against(attempt(engine, job, "Replaying"), control, exact, request))
 
 
 def replay(input: PathLike | Trace, **options: Any) -> Result:
@@ -129,17 +157,13 @@ def replay(input: PathLike | Trace, **options: Any) -> Result:
         return session.replay(input, **options)
 
 
-def _run(engine: Engine, job: Job, doing: str) -> Ran:
-    return bisecting.sharpened(Ran(engine, job, engine.run(job, doing)))
-
-
 def _alone(ran: Ran, request: _Request) -> Result:
     judgement = judge_alone(ran.run, recording=isinstance(ran.job.input, Recording))
     return _result(ran, judgement, bisecting.explain(ran) if request.bisect else None)
 
 
 def _against(ran: Ran, control: Ran, exact: Ran | None, request: _Request) -> Result:
-    judgement = judge_against(ran.run, control.run, exact.run if exact else None, ran.engine.unreplayed)
+    judgement = judge_against(ran.run, control.run, exact.run if exact else None, ran.engine.unreplayed(ran.run.runner))
     baseline = exact if exact is not None and (exact.run.failure or not control.run.failure) else control
     bisection = None
     if request.bisect:
@@ -163,6 +187,7 @@ def _result(ran: Ran, judgement: Judgement, bisection: Bisection | None) -> Resu
         verdict=judgement.verdict,
         reason=judgement.reason,
         steps=run.steps,
+        worker=run.runner is not None,
         exact=run.divergence is None if recording else None,
         diverged_at=run.divergence.step if run.divergence else None,
         failure=run.failure,

@@ -42,6 +42,7 @@ class Story(Observer):
         self._changes: dict[tuple[str | None, str], Change] = {}
         self._event: ev.Event = ev.End()
         self._over = self._crashed = False
+        self.worker_view: dict[str, dict[str, Any]] = {}
 
     def history(self) -> tuple[Happening, ...]:
         lines = [happening for _, happening in sorted([*self._routine, *self._notable], key=lambda it: it[0])]
@@ -65,6 +66,7 @@ class Story(Observer):
     def _look(self) -> None:
         if self._over:
             return
+        self._look_at_the_worker()
         for request_id, before in self._details.items():
             after = self._details[request_id] = self.books.probe.details(request_id)
             if before and not after and before["status"].startswith(FINISHED):
@@ -74,9 +76,15 @@ class Story(Observer):
                 latest[key] = Change(*key, self._changes.pop(key).before, latest[key].after)
             self._changes = {**latest, **self._changes}
 
+    def _look_at_the_worker(self) -> None:
+        views = {request_id: self.books.probe.worker_view(request_id) for request_id in self._watched}
+        self.worker_view = {request_id: view for request_id, view in views.items() if view}
+
     def seen(self, event: ev.Event) -> None:
         self._event = event
         self._over |= self.books.step > self._first_bad.step
+        if isinstance(event, ev.Crash) and not self.books.probe.worker_lives:
+            self._look_at_the_worker()
         if not isinstance(event, ev.Answer | ev.Output | ev.Schedule):
             self._look()
         if isinstance(event, ev.Turn) and self.books.step < self._first_bad.step:

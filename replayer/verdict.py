@@ -20,10 +20,15 @@ def judge_alone(run: Run, *, recording: bool) -> Judgement:
     """A scenario on its own release, or the exact replay of a recording."""
     doubt: Verdict | None = "inconclusive" if run.recorded else None
     if recording and run.divergence is not None:
-        return Judgement("unknown", doubt, _diverged(run.divergence, run.modified_files))
+        return Judgement("unknown", doubt, _diverged(run.divergence, run))
     if run.obstacle is not None:
         broke = f"Before that, {_failing(run)}." if run.findings else "No check broke in the parts replayed."
-        return Judgement("unknown", doubt, f"{run.obstacle} {broke}")
+        advice = " The worker was not replayed." * (run.recorded_a_worker and run.runner is None)
+        return Judgement("unknown", doubt, f"{run.obstacle}{advice} {broke}")
+    if run.explains_recorded:
+        assert run.recorded is not None
+        cause = f"the invalid token id behind the recorded {run.recorded.type}"
+        return Judgement("failed", "reproduced", f"The replay is exact, and the model gets {cause}.")
     if run.recorded is not None:
         return Judgement("failed", "reproduced", f"The replay is exact, and {_failing(run)}, as recorded.")
     if run.failure is not None:
@@ -42,7 +47,7 @@ def judge_alone(run: Run, *, recording: bool) -> Judgement:
 
 def judge_against(run: Run, control: Run, exact: Run | None, unreplayed: Sequence[str]) -> Judgement:
     """`control` is the baseline code under the driver that led `run`; `exact` its exact replay, for a recording."""
-    recorded = exact.recorded if exact else None
+    recorded = exact.recorded if exact and not exact.explains_recorded else None
     doubt: Verdict | None = "inconclusive" if control.failure or (exact and exact.failure) else None
     if obstacle := control.obstacle or run.obstacle:
         return Judgement("unknown", doubt, obstacle)
@@ -123,11 +128,18 @@ def capitalized(text: str) -> str:
     return f"T{text[1:]}" if text.startswith("the ") else text
 
 
-def _diverged(divergence: Divergence, modified: Sequence[str]) -> str:
+def describe_divergence(divergence: Divergence) -> str:
     change = divergence.change
     whose = f" of {change.request!r}" if change.request else ""
+    values = f"is {str(change.after)[:200]}, recorded {str(change.before)[:200]}"
+    return f"diverges at step {divergence.step}: {change.field}{whose} {values}"
+
+
+def _diverged(divergence: Divergence, run: Run) -> str:
+    modified = run.modified_files
     cause = "Unless the trace was edited, this is a bug in vllm-trace."
     if modified:
         cause = f"The recorded vLLM was modified ({', '.join(modified[:3])}); pass that change with --patch."
-    values = f"is {str(change.after)[:200]}, recorded {str(change.before)[:200]}"
-    return f"The replay diverges at step {divergence.step}: {change.field}{whose} {values}. {cause}"
+    elif run.runner is not None and not run.recorded_a_worker:
+        cause = "The recording was made without vLLM's model runner; --no-worker replays it as it was."
+    return f"The replay {describe_divergence(divergence)}. {cause}"

@@ -33,6 +33,7 @@ def random_scenario(seed, release, *, risky=False):
         method = 'method="draft_model"' if asynchronous else 'method="ngram", prompt_lookup_max=2'
         lines.append(f"speculative_config = {{{method}, num_speculative_tokens={dice.randint(1, 3)}}}")
     model = [f"wrong_draft_every = {dice.randint(2, 5)}"] + ["sliding_window = 24"] * (window and not connector)
+    model += [f"reorder_batch_threshold = {dice.randint(1, 4)}"] * sometimes() + ["kernel_block_size = 8"] * sometimes()
     ids, sessions, script = [], [], []
 
     def submit():
@@ -74,17 +75,19 @@ def random_scenario(seed, release, *, risky=False):
     )
 
 
-def problem_with(session, text, folder, comment_patch, *, risky=False):
+def problem_with(session, text, folder, comment_patch, *, risky=False, worker=True):
     """A run must be clean, replay exactly from its trace, and go the same way under the guided driver."""
     path = folder / "scenario.toml"
     path.write_text(text)
-    result = session.replay(path, output=folder / "trace")
+    result = session.replay(path, output=folder / "trace", worker=worker)
     if result.outcome == "unknown" or (result.outcome == "failed" and not risky):
         return f"{result.reason} {result.failure and result.failure.message}"
-    again = session.replay(folder / "trace")
-    if not again.exact or again.findings != result.findings:
+    again = session.replay(folder / "trace", worker=worker)
+    # Of a batch that never landed the drafts are unknown, so after a crash only the first finding must agree.
+    compared = slice(1 if result.failure and result.failure.kind == "exception" else None)
+    if not again.exact or again.findings[compared] != result.findings[compared]:
         return f"exact: {again.reason}"
-    guided = session.replay(folder / "trace", patches=[comment_patch])
+    guided = session.replay(folder / "trace", patches=[comment_patch], worker=worker)
     # Draining a session that the recording left open may run into one of vLLM's own bugs.
     past_the_end = risky and guided.failure is not None and guided.failure.step > result.steps
     if not guided.exact or (guided.outcome != result.outcome and not past_the_end):
@@ -104,6 +107,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=300)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--risky", action="store_true", help="use every feature, and allow vLLM to fail")
+    parser.add_argument("--no-worker", action="store_true")
     options = parser.parse_args()
     problems = 0
     with vllm_trace.Session() as session:
@@ -111,7 +115,9 @@ def main():
             with tempfile.TemporaryDirectory() as name:
                 text = random_scenario(seed, options.release, risky=options.risky)
                 patch = comment_patch(Path(name), options.release)
-                if problem := problem_with(session, text, Path(name), patch, risky=options.risky):
+                if problem := problem_with(
+                    session, text, Path(name), patch, risky=options.risky, worker=not options.no_worker
+                ):
                     problems += 1
                     print(f"seed {seed}: {problem}", flush=True)
     print(f"{options.seeds - problems} passed, {problems} failed")

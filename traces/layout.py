@@ -1,6 +1,7 @@
 """Where things lie in a trace folder, and what a kill leaves behind at each moment.
 
     trace.json               the format version; written first, by an atomic rename
+    worker-notes-PID.tmp     what an engine's workers have told it and it has not yet read; readers ignore it
     engine-N/                one stream for each EngineCore, in order of start-up
         lock                 held by the engine's process for as long as it may write
         000001.spool         msgpack frames as the tap wrote them
@@ -35,6 +36,7 @@ SEALED = "sealed"
 INCOMPLETE = "incomplete"
 SPOOL = ".spool"
 PACKED = ".arrow"
+WORKER_NOTES = "worker-notes-{}.tmp"
 
 FRAME_HEADER = struct.Struct("<I")
 """A spool frame is this length, then that many bytes of msgpack: [kind, step, time_us, [fields...]]."""

@@ -91,6 +91,8 @@ class Model:
     vocab_size: int = 32000
     sliding_window: int | None = None
     wrong_draft_every: int | None = None
+    reorder_batch_threshold: int | None = None
+    kernel_block_size: int | None = None
 
 
 @dataclass(frozen=True)

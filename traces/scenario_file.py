@@ -99,7 +99,12 @@ _KEYS: dict[str, Mapping[str, _Reader]] = {
 _REQUIRED = ("id", "prompt", "method", "file", "finished", "script")
 _ARRIVING = ("submit", "update", "close", "abort", "call", "kv_done")
 _TOP = {"title": _text, "vllm": _text, "script": _list, "engine": _table, "model": _table}
-_MODEL = {"vocab_size": _at_least(512), "sliding_window": _at_least(1), "wrong_draft_every": _at_least(1)}
+_MODEL = {
+    "vocab_size": _at_least(512),
+    **dict.fromkeys(
+        ["sliding_window", "wrong_draft_every", "reorder_batch_threshold", "kernel_block_size"], _at_least(1)
+    ),
+}
 
 
 def _read_table(table: Mapping[str, Any], keys: Mapping[str, _Reader], place: str) -> dict[str, Any]:

@@ -6,12 +6,14 @@ import os
 from typing import Any
 
 import torch
+from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON
 from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.worker import gpu_worker, worker_base
+from vllm.v1.worker import gpu_worker, utils, worker_base
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from vllm_trace.engine.cpu import sampling, streams
+from vllm_trace.engine.standins.link import replaced
 
 MIN_KV_CACHE_TOKENS = 8192
 # Beyond this vLLM asks for a smaller --max-model-len, which is kinder than filling the machine's memory.
@@ -26,6 +28,11 @@ def _install_stand_ins() -> None:
         from vllm_trace.engine.cpu import interpreter
 
         interpreter.install()
+
+
+class _AsCpu:
+    def __getattr__(self, name: str) -> Any:
+        return (lambda: True) if name == "is_cpu" else getattr(current_platform, name)
 
 
 class CpuDeviceWorker(gpu_worker.Worker):
@@ -66,6 +73,11 @@ class CpuDeviceWorker(gpu_worker.Worker):
         # The spare blocks cover the null block, rounding and lookahead slots.
         tokens = max(model.max_model_len, MIN_KV_CACHE_TOKENS) + 4 * self.cache_config.block_size
         return min(int(tokens * 2 * channels * model.dtype.itemsize), MAX_KV_CACHE_BYTES)
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        """A draft model's layers share their numbers with the target's, which vLLM allows only on devices it knows."""
+        with replaced(utils, "current_platform", _AsCpu()):
+            super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> Any:
         """Nothing is compiled or captured, so a warm-up would only delay the start."""

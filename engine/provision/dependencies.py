@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 from vllm_trace.engine.provision import cache
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.installer import InstallFailed, run_uv
+from vllm_trace.traces.errors import CannotJudge
 
 ENVIRONMENTS, LAYERS = "environments", "layers"
 
@@ -74,10 +75,15 @@ def torch_layer(python: Path, progress: Progress) -> Path:
 
 
 def triton_layer(python: Path, progress: Progress) -> Path:
-    """Only serving needs Triton, whose interpreter runs the model runner's kernels on the CPU."""
+    """Its interpreter runs the model runner's kernels: all of them in a CPU server, patched ones in a replay."""
+    if sys.platform != "linux":
+        raise CannotJudge("serving on the CPU and replaying a patched kernel need Triton, which is only for Linux.")
 
     def build(entry: Path) -> None:
         progress(f"Installing Triton {TRITON} (about 900 MB, once)")
         run_uv("pip", "install", "--python", python, "--target", entry, "--no-deps", f"triton=={TRITON}")
 
-    return cache.ensure(LAYERS, f"triton-{TRITON}-{_TAG}", build, progress)
+    try:
+        return cache.ensure(LAYERS, f"triton-{TRITON}-{_TAG}", build, progress)
+    except InstallFailed as error:
+        raise CannotJudge(f"Triton can't be had: {error} Check your pip or uv settings.") from error

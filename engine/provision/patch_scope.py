@@ -1,7 +1,8 @@
-"""Find the code that a patch changes and a replay doesn't run. Such a patch can't be judged."""
+"""Find what a patch changes outside the engine core. Unless that is the replayed worker, it can't be judged."""
 
 import ast
 from pathlib import Path
+from typing import NamedTuple
 
 from vllm_trace.engine.parts import is_replayed
 from vllm_trace.engine.provision.patch import Patched
@@ -12,13 +13,21 @@ _TOP_LEVEL = ""
 _SWITCHES = "vllm/envs.py"
 
 
-def unreplayed_changes(patched: Patched, source: Path) -> list[str]:
+class Changed(NamedTuple):
+    file: str
+    qualname: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file} ({self.qualname})" if self.qualname else self.file
+
+
+def changes_outside_the_core(patched: Patched, source: Path) -> list[Changed]:
     """Comments and docstrings are no change. Nor is a new top-level definition, until changed code calls it."""
-    found = list(patched.compiled)
+    found = [Changed(name) for name in patched.compiled]
     for name, text in patched.texts.items():
         old = (source / name).read_text("utf-8", "surrogateescape") if (source / name).is_file() else None
         if not name.endswith(".py"):
-            found += [name] * (old != text and not name.endswith(".md"))
+            found += [Changed(name)] * (old != text and not name.endswith(".md"))
             continue
         before, after = _definitions(old or "", name), _definitions(text or "", name)
         if old is None or name == _SWITCHES:
@@ -26,7 +35,7 @@ def unreplayed_changes(patched: Patched, source: Path) -> list[str]:
         for qualname in sorted(before.keys() | after.keys()):
             is_new = qualname.partition(".")[0] not in before
             if before.get(qualname) != after.get(qualname) and not is_new and not is_replayed(name, qualname):
-                found.append(f"{name} ({qualname})" if qualname else name)
+                found.append(Changed(name, qualname))
     return found
 
 

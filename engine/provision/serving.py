@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shlex
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,20 +11,13 @@ from vllm_trace.engine import cpu
 from vllm_trace.engine.kit import declare_platform
 from vllm_trace.engine.provision import dependencies
 from vllm_trace.engine.provision.cache import Progress
-from vllm_trace.engine.provision.installer import InstallFailed
 from vllm_trace.engine.provision.releases import Installed
-from vllm_trace.traces.errors import CannotJudge
 
 
 @contextlib.contextmanager
 def serving_environment(installed: Installed, progress: Progress) -> Iterator[dict[str, str]]:
     """In it, `vllm` and `python` are the engine's."""
-    if sys.platform != "linux":
-        raise CannotJudge("serving on the CPU needs Triton, which exists only for Linux. Replay works here.")
-    try:
-        triton = dependencies.triton_layer(installed.python, progress)
-    except InstallFailed as error:
-        raise CannotJudge(f"Triton can't be had: {error} Check your pip or uv settings.") from error
+    triton = dependencies.triton_layer(installed.python, progress)
     with tempfile.TemporaryDirectory(prefix="vllm-trace-") as name:
         folder = Path(name)
         declare_platform(folder, f"{cpu.__name__}:{cpu.platform_plugin.__name__}")

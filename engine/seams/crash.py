@@ -7,7 +7,7 @@ import os
 import traceback
 from types import FrameType
 
-from vllm_trace.engine.parts import is_replayed
+from vllm_trace.engine.parts import is_replayed, is_worker
 from vllm_trace.engine.seams.secrets import scrub
 from vllm_trace.engine.seams.source import OUR_FOLDERS, relative_to_vllm
 from vllm_trace.traces.events import Crash
@@ -31,7 +31,7 @@ def crash(error: BaseException, step: int) -> Crash:
         file = relative_to_vllm(path) or os.path.basename(path)
         source = linecache.getline(path, line).strip()
         frames.append({"file": file, "line": line, "function": function, "source": scrub(source)})
-        if is_replayed(file):
+        if is_replayed(file) or is_worker(file):
             place = {"file": file, "line": line, "function": function}
             request_id = _request_in(frame) or request_id
     fields = {"step": step, **place, "traceback": frames}
@@ -41,7 +41,7 @@ def crash(error: BaseException, step: int) -> Crash:
 def place_of(frame: FrameType | None) -> str | None:
     """The innermost frame of the code that a replay runs, in words."""
     for outer, line in traceback.walk_stack(frame):
-        if is_replayed(file := relative_to_vllm(outer.f_code.co_filename) or ""):
+        if is_replayed(file := relative_to_vllm(outer.f_code.co_filename) or "") or is_worker(file):
             return f"{outer.f_code.co_name} ({file}:{line})"
     return None
 

@@ -19,7 +19,7 @@ _SCALAR = (bool, int, float, str, type(None))
 _CONNECTOR_TRAITS = ("requires_kv_delivery", "supports_divergent_local_hybrid_hits")
 
 
-def describe(core: Any) -> Fields:
+def describe(core: Any, worker: Fields | None = None) -> Fields:
     from vllm.platforms import current_platform
     from vllm.v1.core import kv_cache_utils
     from vllm.v1.engine.core import DPEngineCoreProc, EngineCoreProc
@@ -35,6 +35,7 @@ def describe(core: Any) -> Fields:
         "data_parallel": isinstance(core, DPEngineCoreProc),
         "platform": class_name(type(current_platform)),
         "executor": class_name(type(core.model_executor)),
+        "worker": worker,
         "scheduler": class_name(type(scheduler)),
         "encoder_cache": class_name(type(encoder_cache)),
         "connector": _connector(scheduler.connector),

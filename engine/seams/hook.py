@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 _CORE = "vllm.v1.engine.core"
+_EXECUTOR = "vllm.v1.executor.multiproc_executor"
 _RAY = "vllm.ray.ray_env"
 _HOOKED = "_vllm_trace_hooked"
 
@@ -84,6 +85,16 @@ def _catch_up(module: Any, build: Any, callback: Callable[[Any], None]) -> None:
         finish()
 
     module.freeze_gc_heap = call_and_finish
+
+
+def on_worker_class(callback: Callable[[Any], None]) -> None:
+    """Call back with the class whose instances are the multiprocess executor's worker processes."""
+
+    def hook(module: Any) -> None:
+        if hasattr(getattr(module, "WorkerProc", None), "handle_output"):
+            callback(module.WorkerProc)
+
+    _after_import(_EXECUTOR, hook)
 
 
 def on_ray_engines(callback: Callable[[], None]) -> None:

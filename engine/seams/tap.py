@@ -10,9 +10,11 @@ other events, and a replay answers from that.
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+from vllm_trace.engine.parts import is_worker
 from vllm_trace.engine.seams import capture
 from vllm_trace.engine.seams.crash import crash, message_of
 from vllm_trace.engine.seams.freeze import freeze
@@ -52,8 +54,15 @@ def _walk_order(ids: Any) -> ev.Answer | None:
 
 
 class Tap:
-    def __init__(self, core: Any, sink: Sink, describe: Callable[[Any], ev.Fields]) -> None:
+    def __init__(
+        self,
+        core: Any,
+        sink: Sink,
+        describe: Callable[[Any], ev.Fields],
+        cause_of: Callable[[ev.Crash], ev.Crash] = lambda crash: crash,
+    ) -> None:
         self.log = Log(sink)
+        self._cause_of = cause_of
         self._core = core
         self._outside = OutsideTap(self.log)
         self._batches: dict[int, tuple[int, Any, tuple[int, int]]] = {}
@@ -137,7 +146,15 @@ class Tap:
     def report_crash(self, error: Exception) -> None:
         if id(error) != self._crashed:
             self._crashed = id(error)
-            self.log.emit(crash, error, max(self.log.steps + self._scheduling, 1))
+            self.log.emit(self._crash, error)
+
+    def _crash(self, error: Exception) -> ev.Crash:
+        """A model runner's exception belongs to the step whose batch it was running, whenever the engine hears of it."""
+        event = self._cause_of(crash(error, max(self.log.steps + self._scheduling, 1)))
+        if is_worker(event.fields.get("file", "")):
+            held = [frame.f_locals.get("scheduler_output") for frame, _ in traceback.walk_tb(error.__traceback__)]
+            event.fields["step"] = next(filter(None, map(self.batch_of, reversed(held))), event.fields["step"])
+        return event
 
     def _busy_loop(self, method: _Method) -> Any:
         try:

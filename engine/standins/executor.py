@@ -1,9 +1,11 @@
-"""The executor: it runs no model, and asks the world for each output when the engine waits for it."""
+"""The executor: it feeds the worker, if there is one, and asks the world for each output that is waited for."""
 
 import dataclasses
-from collections.abc import Sequence
+import re
+import traceback
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,11 +13,16 @@ from vllm.tasks import POOLING_TASKS
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
-from vllm_trace.engine.records import FAILED_LOADS, POOLED, Allowed, Moment
+from vllm_trace.engine.records import FAILED_LOADS, POOLED, Allowed, Moment, NoWorker, anything
+from vllm_trace.engine.seams import capture
+from vllm_trace.engine.seams.source import relative_to_vllm
 from vllm_trace.engine.seams.tap import WalkOrder
 from vllm_trace.engine.standins.link import Link, ours
 from vllm_trace.engine.standins.thaw import thaw
-from vllm_trace.traces.events import REWRITTEN, ModelOutput
+from vllm_trace.traces.events import REWRITTEN, Drafts, ModelOutput
+
+if TYPE_CHECKING:
+    from vllm_trace.engine.worker.runner import Worker
 
 
 class StandInExecutor(Executor):
@@ -26,7 +33,7 @@ class StandInExecutor(Executor):
     worker_answers: dict[str, Any]
 
     def _init_executor(self) -> None:
-        self._unsampled: list[Any] = []
+        self._unsampled: list[_Batch] = []
 
     @classmethod
     def supports_async_scheduling(cls) -> bool:
@@ -52,23 +59,44 @@ class StandInExecutor(Executor):
 
     def execute_model(self, scheduler_output: Any, non_block: bool = False) -> Any:
         self.let_in("launch")
+        assert self.link.tap is not None
+        batch = _Batch(self, scheduler_output, self.link.tap.batch_of(scheduler_output))
+        if (worker := self.link.worker) is not None:
+            self._run(worker, batch, lambda: worker.execute(batch.number, scheduler_output))
         samples = scheduler_output.total_num_scheduled_tokens and self.model_config.runner_type != "pooling"
+        future: Future[Any] = batch
         if samples and not getattr(self.link.core, "is_mm_encoder_only", False):
-            self._unsampled.append(scheduler_output)
-            future = _Batch(self, None, None)
-        else:
-            future = _Batch(self, scheduler_output, None)
+            self._unsampled.append(batch)
+            future = _Launched(batch)
         return future if non_block else future.result()
 
     def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Any:
         self.let_in("launch")
-        scheduler_output = self._unsampled.pop(0)
-        future = _Batch(self, scheduler_output, _allowed(grammar_output, scheduler_output))
-        return future if non_block else future.result()
+        batch = self._unsampled.pop(0)
+        batch.allowed = _allowed(grammar_output, batch.scheduler_output)
+        if (worker := self.link.worker) is not None:
+            self._run(worker, batch, lambda: worker.sample(grammar_output, batch.allowed))
+        return batch if non_block else batch.result()
+
+    def _run(self, worker: "Worker", batch: "_Batch", call: Callable[[], Any]) -> None:
+        """A worker that has raised is asked nothing more. Its exception waits in the futures."""
+        if worker.failure is None:
+            try:
+                batch.produced = call()
+            except Exception as error:
+                _blame(error)
+                worker.failure = error
+        batch.failure = worker.failure
+        if worker.failure is not None and ours(self.link.world.worker_fails_now)():
+            raise worker.failure
+
+    def take_draft_token_ids(self) -> Any:
+        worker = self.link.worker
+        return self._drafts(worker.runner.take_draft_token_ids() if worker and worker.failure is None else None)
 
     @ours
-    def take_draft_token_ids(self) -> Any:
-        drafts = self.link.world.drafts()
+    def _drafts(self, own: Any) -> Any:
+        drafts = self.link.world.drafts(own and Drafts(own.req_ids, own.draft_token_ids))
         return drafts and DraftTokenIds(list(drafts.req_ids), [list(it) for it in drafts.draft_token_ids])
 
     def let_in(self, moment: Moment) -> None:
@@ -77,13 +105,38 @@ class StandInExecutor(Executor):
                 self.link.deliver(action)
 
 
-class _Batch(Future[Any]):
-    """A future that is resolved by being waited for. Without a SchedulerOutput its result is None."""
+def _blame(error: Exception) -> None:
+    """An exception that a GPU would not have caused is no finding about vLLM."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    in_vllm = relative_to_vllm(frame.f_code.co_filename) is not None
+    lacking = type(getattr(error, "obj", None)).__module__.startswith(("vllm_trace", "types", "vllm.triton"))
+    if not in_vllm or lacking or isinstance(error, ImportError) or re.search("cuda|accelerator", str(error), re.I):
+        raise NoWorker(f"the model runner needs more than its stand-ins offer ({type(error).__name__}: {error})")
 
-    def __init__(self, executor: StandInExecutor, scheduler_output: Any, allowed: Allowed | None) -> None:
+
+class _Launched(Future[Any]):
+    """The first half of a batch that has yet to be sampled."""
+
+    def __init__(self, batch: "_Batch") -> None:
+        super().__init__()
+        self.done, self.poll, self.wait_briefly = batch.done, batch.poll, batch.wait_briefly  # type: ignore[method-assign]
+        self._failure = batch.failure
+
+    def result(self, timeout: float | None = None) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+
+class _Batch(Future[Any]):
+    """A future that is resolved by being waited for."""
+
+    def __init__(self, executor: StandInExecutor, scheduler_output: Any, number: int) -> None:
         super().__init__()
         self._executor, self._link = executor, executor.link
-        self._scheduler_output, self._allowed = scheduler_output, allowed
+        self.scheduler_output, self.number = scheduler_output, number
+        self.allowed: Allowed | None = None
+        self.produced: Any = None
+        self.failure: Exception | None = None
 
     @ours
     def done(self) -> bool:
@@ -98,21 +151,20 @@ class _Batch(Future[Any]):
         """Never reached: `poll` says no only while there is input to handle."""
 
     def result(self, timeout: float | None = None) -> Any:
-        if self._scheduler_output is None:
-            return None
         if not super().done():
             self._executor.let_in("wait")
+            if self.failure is not None:
+                raise self.failure
             self.set_result(self._output())
         return super().result()
 
     @ours
     def _output(self) -> Any:
-        assert self._link.tap is not None
-        batch = self._link.tap.batch_of(self._scheduler_output)
-        event = self._link.world.model_output(batch, self._allowed or (lambda request_id, index: None))
+        produced = None if self.produced is None else capture.model_output(self.number, self.produced, None)
+        event = self._link.world.model_output(self.number, self.allowed or anything, produced)
         for name, value in event.fields.get(REWRITTEN, {}).items():
-            if name in vars(self._scheduler_output):
-                setattr(self._scheduler_output, name, thaw(value))
+            if name in vars(self.scheduler_output):
+                setattr(self.scheduler_output, name, thaw(value))
         groups = self._link.core.scheduler.kv_cache_config.kv_cache_groups
         return _model_runner_output(event, len(groups))
 

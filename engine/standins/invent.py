@@ -65,7 +65,12 @@ def invent_core(scenario: Scenario, link: Link) -> tuple[Any, Fields]:
         answers = worker_answers(scenario.model, config)
         core = build_core(Blueprint(config, worker_answers=answers), link)
         header: Fields = json.loads(json.dumps(describe(core)).replace(folder, "stand-in"))
-    return core, {**header, "environment": {}, "title": scenario.title}
+    worker: Fields = {"reorder_batch_threshold": scenario.model.reorder_batch_threshold}
+    if size := scenario.model.kernel_block_size:
+        if settings["block_size"] % size:
+            raise InputError(f"{scenario.name}, [model]: kernel_block_size must divide block_size.")
+        worker["kernel_block_sizes"] = [size] * len(core.scheduler.kv_cache_config.kv_cache_groups)
+    return core, {**header, "environment": {}, "title": scenario.title, "worker": worker}
 
 
 def _check_settings(table: Any, valid: list[str] | None, place: str) -> None:

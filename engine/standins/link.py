@@ -3,11 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from vllm_trace.engine.records import StandInFailed, World
 from vllm_trace.engine.seams.tap import Tap
 from vllm_trace.traces.events import Action, Fields
+
+if TYPE_CHECKING:
+    from vllm_trace.engine.worker.runner import Worker
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -20,12 +23,17 @@ class Link:
 
     def __init__(self) -> None:
         self.tap: Tap | None = None
+        self.worker: Worker | None = None
 
     def ask(self, name: str, request_id: str | None, args: list[Any]) -> Fields:
         """Asks exactly when the tap would record the answer."""
         if self.tap is None or not self.tap.log.inside:
             return {}
         return self.world.answer(name, request_id, args)
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
+    """In place of what only a device or a model would need."""
 
 
 def ours(function: Callable[_P, _R]) -> Callable[_P, _R]:

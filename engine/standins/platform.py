@@ -37,5 +37,9 @@ class NoDevice(Platform):
         return True
 
     @classmethod
+    def num_compute_units(cls, device_id: int = 0) -> int:
+        return 1
+
+    @classmethod
     def inference_mode(cls) -> Any:
         return torch.no_grad()

@@ -6,9 +6,10 @@ from vllm_trace.replayer.checks.content import Content
 from vllm_trace.replayer.checks.heuristics import Heuristics
 from vllm_trace.replayer.checks.ledger import Ledger
 from vllm_trace.replayer.checks.lifetime import Lifetime
+from vllm_trace.replayer.checks.model_input import ModelInputs
 from vllm_trace.replayer.checks.stall import Stall
 
 
 def all_checks(books: Books, ledger: Ledger) -> list[Observer]:
     """Causes come before their effects, since the first finding of a step names the failure."""
-    return [Lifetime(books), Bounds(books), Content(books), ledger, Stall(books), Heuristics(books)]
+    return [Lifetime(books), Bounds(books), ModelInputs(books), Content(books), ledger, Stall(books), Heuristics(books)]

@@ -5,17 +5,8 @@ import json
 import sys
 from pathlib import Path
 
-CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_attention_heads": 1,
-    "num_hidden_layers": 1,
-    "max_position_embeddings": 128,
-    "vocab_size": 512,
-    "torch_dtype": "float32",
-}
+import tiny_model
+
 PROMPTS = [{"prompt_token_ids": list(range(start, start + 20))} for start in (10, 10, 50)]
 
 
@@ -44,10 +35,7 @@ async def with_async_llm(settings, params):
 def main(frontend, scheduling):
     from vllm import SamplingParams
 
-    Path("model").mkdir()
-    Path("model/config.json").write_text(json.dumps(CONFIG))
-    settings = {"model": "model", "load_format": "dummy", "skip_tokenizer_init": True, "max_num_seqs": 4}
-    settings |= {"block_size": 16, "num_gpu_blocks_override": 32, "async_scheduling": scheduling == "async"}
+    settings = tiny_model.settings(async_scheduling=scheduling == "async")
     params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, detokenize=False)
     tokens = with_llm(settings, params) if frontend == "LLM" else asyncio.run(with_async_llm(settings, params))
     Path("tokens.json").write_text(json.dumps(tokens))

@@ -1,0 +1,220 @@
+"""Array versions of the Triton kernels that do a model runner's bookkeeping.
+
+Each stands for one exact source, named by its digest (`Kernel.digest`), and is used for no other.
+tests/test_kernels.py proves each equal to the interpreted kernel, launch by launch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+
+class Launch:
+    """A kernel's arguments by name. A tensor is the flat memory from its first element on, as a pointer is."""
+
+    def __init__(self, grid: tuple[int, ...], named: dict[str, Any], tables: list[Any]) -> None:
+        self.grid, self._named, self._tables = grid, named, tables
+
+    def __getattr__(self, name: str) -> Any:
+        value = self._named[name]
+        if isinstance(value, torch.Tensor):
+            value = _memory(value)
+        setattr(self, name, value)
+        return value
+
+    def at(self, address: Any) -> Any:
+        return _memory(next(it for it in self._tables if it.data_ptr() == address))
+
+
+def _memory(tensor: Any) -> Any:
+    length = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
+    return tensor.as_strided((length,), (1,)).numpy()
+
+
+VERSIONS: dict[str, Callable[[Launch], None]] = {}
+
+
+def _stands_for(**digests: str) -> Callable[[Callable[[Launch], None]], Callable[[Launch], None]]:
+    def register(function: Callable[[Launch], None]) -> Callable[[Launch], None]:
+        VERSIONS.update(dict.fromkeys(digests.values(), function))
+        return function
+
+    return register
+
+
+def _spread(counts: Any) -> tuple[Any, Any]:
+    """For rows of these lengths, each element's row and its index in the row."""
+    counts = np.maximum(counts, 0)
+    rows = np.repeat(np.arange(len(counts)), counts)
+    return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+
+
+def _spans(starts: Any, count: int) -> tuple[Any, Any]:
+    """The starts and lengths in a list of cumulative counts."""
+    return starts[:count], starts[1 : count + 1] - starts[:count]
+
+
+# The V1 runner and its drafters.
+
+
+@_stands_for(eagle_prepare_next_token_padded_kernel="87bee1f90cc1")
+def _next_token_padded(k: Launch) -> None:
+    rows = np.arange(min(k.grid[0], k.num_reqs))
+    columns = np.arange(k.num_sampled_tokens_per_req)
+    tokens = k.sampled_token_ids_ptr[rows[:, None] * k.stride_sampled_token_ids + columns]
+    valid = (tokens != -1) & (tokens < k.vocab_size) & ~k.discard_request_mask_ptr[rows, None]
+    last = tokens[rows, np.where(valid, columns, 0).max(axis=1)]
+    k.next_token_ids_ptr[rows] = np.where(valid.any(axis=1), last, k.backup_next_token_ids_ptr[rows])
+    k.valid_sampled_tokens_count_ptr[rows] = valid.sum(axis=1)
+
+
+@_stands_for(eagle_prepare_inputs_padded_kernel="d0810444cd6e")
+def _drafter_inputs_padded(k: Launch) -> None:
+    count = min(k.grid[0], k.num_reqs)
+    drafts = np.diff(k.cu_num_draft_tokens_ptr[:count], prepend=0)
+    rejected = np.where(drafts > 0, drafts + 1 - k.valid_sampled_tokens_count_ptr[:count], 0)
+    k.token_indices_to_sample_ptr[:count] = k.query_start_loc_gpu_ptr[1 : count + 1] - 1 - rejected
+    k.num_rejected_tokens_gpu_ptr[:count] = rejected
+
+
+@_stands_for(_compute_slot_mapping_kernel="15fafdb19e77")
+def _slot_mapping(k: Launch) -> None:
+    assert k.TOTAL_CP_WORLD_SIZE == 1
+    starts, lengths = _spans(k.query_start_loc_ptr, k.grid[0] - 1)
+    rows, within = _spread(lengths)
+    places = starts[rows] + within
+    index, offset = np.divmod(k.positions_ptr[places], k.block_size)
+    blocks = k.block_table_ptr[rows * k.block_table_stride + index].astype(np.int64)
+    k.slot_mapping_ptr[places] = blocks * k.block_size + offset
+    k.slot_mapping_ptr[k.num_tokens : k.max_num_tokens] = k.PAD_ID
+
+
+# The V2 runner.
+
+
+@_stands_for(_apply_write_kernel="7579789770cc")
+def _apply_writes(k: Launch) -> None:
+    start = 0
+    for write, end in enumerate(k.write_cu_lens_ptr[: k.grid[0]].tolist()):
+        target, stride = k.output_ptr, k.output_stride
+        if k.MULTI_GROUP:
+            group = k.write_group_ids_ptr[write]
+            target, stride = k.at(target[group]), int(stride[group])
+        first = int(k.write_indices_ptr[write]) * stride + int(k.write_starts_ptr[write])
+        length = min(end - start, k.grid[1] * k.BLOCK_SIZE)
+        target[first : first + length] = k.write_contents_ptr[start : start + length]
+        start = end
+
+
+@_stands_for(_prepare_prefill_inputs_kernel="0afba0f1c070")
+def _prefill_inputs(k: Launch) -> None:
+    states = k.idx_mapping_ptr[: k.grid[0]]
+    starts, lengths = _spans(k.query_start_loc_ptr, k.grid[0])
+    computed, prefill = k.num_computed_tokens_ptr[states], k.prefill_lens_ptr[states]
+    for row in np.flatnonzero(computed < prefill).tolist():
+        state, start, length = int(states[row]), int(starts[row]), int(lengths[row])
+        tokens = k.all_token_ids_ptr[state * k.all_token_ids_stride :]
+        end = int(computed[row]) + length
+        k.input_ids_ptr[start : start + length] = tokens[end - length : end]
+        for ahead in range(k.num_lookahead):
+            token = tokens[end + ahead] if end + ahead < prefill[row] else 0
+            k.next_prefill_tokens_ptr[ahead * k.next_prefill_tokens_stride + state] = token
+
+
+@_stands_for(_prepare_pos_seq_lens_kernel="930d45316455")
+def _positions_and_lengths(k: Launch) -> None:
+    count = k.grid[0] - 1
+    starts, lengths = _spans(k.query_start_loc_ptr, count)
+    computed = k.num_computed_tokens_ptr[k.idx_mapping_ptr[:count]]
+    k.seq_lens_ptr[:count] = computed + lengths
+    k.seq_lens_ptr[count : k.max_num_reqs] = 0
+    rows, within = _spread(lengths)
+    k.pos_ptr[starts[rows] + within] = computed[rows] + within
+
+
+@_stands_for(_combine_sampled_and_draft_tokens_kernel="757d13562755")
+def _sampled_and_drafts(k: Launch) -> None:
+    count = k.grid[0]
+    states, ends, lengths = k.idx_mapping_ptr[:count], k.query_start_loc_ptr[1 : count + 1], k.seq_lens_ptr[:count]
+    first_logits, logits = _spans(k.cu_num_logits_ptr, count)
+    rows, within = _spread(np.minimum(logits, k.BLOCK_SIZE))
+    k.logits_indices_ptr[first_logits[rows] + within] = (ends - logits)[rows] + within
+    prefill = k.prefill_len_ptr[states]
+    decoding, drafts = lengths > prefill, logits - k.NUM_NEW_SAMPLED_TOKENS
+    if k.NUM_NEW_SAMPLED_TOKENS > 0:
+        sampled = decoding & (lengths - logits >= prefill)
+        k.input_ids_ptr[(ends - logits)[sampled]] = k.last_sampled_tokens_ptr[states[sampled]]
+    rows, within = _spread(np.minimum(drafts, k.BLOCK_SIZE) * decoding)
+    k.input_ids_ptr[(ends - drafts)[rows] + within] = k.draft_tokens_ptr[states[rows] * k.draft_tokens_stride + within]
+
+
+@_stands_for(_expand_idx_mapping_kernel="72eebc8ca45e")
+def _expand_rows(k: Launch) -> None:
+    starts, lengths = _spans(k.cu_num_logits_ptr, k.grid[0])
+    rows, within = _spread(np.minimum(lengths, k.BLOCK_SIZE))
+    k.expanded_idx_mapping_ptr[starts[rows] + within] = k.idx_mapping_ptr[rows]
+    k.expanded_local_pos_ptr[starts[rows] + within] = within
+
+
+@_stands_for(_gather_block_tables_kernel="65709e80fd75")
+def _gather_block_tables(k: Launch) -> None:
+    states = k.batch_idx_to_req_idx[: min(k.num_reqs, k.grid[1])]
+    for group in range(k.grid[0]):
+        stride = int(k.block_table_strides[group])
+        source, target = (
+            k.at(it[group]).reshape(-1, stride) for it in (k.src_block_table_ptrs, k.dst_block_table_ptrs)
+        )
+        counts = k.num_blocks_ptr[group * k.num_blocks_stride + states]
+        columns = np.arange(counts.max(initial=0))
+        blocks = source[states, : len(columns)]
+        if k.MASK_SLIDING_WINDOW and (reach := k.sliding_window_reach_ptr[group]) > 0:
+            behind = np.maximum(k.num_computed_tokens_ptr[states] - reach, 0) // k.block_sizes_ptr[group]
+            blocks[columns < behind[:, None]] = 0
+        np.copyto(target[: len(states), : len(columns)], blocks, where=columns < counts[:, None])
+        target[len(states) : k.grid[1]] = 0
+
+
+@_stands_for(_compute_slot_mappings_kernel="4164e3914758")
+def _slot_mappings(k: Launch) -> None:
+    assert k.CP_SIZE == 1
+    count = k.grid[1] - 1
+    starts, lengths = _spans(k.query_start_loc, count)
+    rows, within = _spread(lengths)
+    places, states = starts[rows] + within, k.idx_mapping[rows]
+    for group in range(k.grid[0]):
+        slots, size = k.slot_mappings_ptr[group * k.slot_mappings_stride :], int(k.block_sizes[group])
+        slots[k.query_start_loc[count] : k.max_num_tokens] = slots[places] = k.PAD_ID
+        real = (states >= 0) & k.slot_mapping_enabled[group]
+        index, offset = np.divmod(k.pos[places[real]], size)
+        blocks = k.at(k.block_table_ptrs[group])[states[real] * k.block_table_strides[group] + index]
+        slots[places[real]] = blocks * size + offset
+
+
+@_stands_for(_get_num_sampled_and_rejected_kernel="7705ef4522bf")
+def _sampled_and_rejected(k: Launch) -> None:
+    count = k.grid[0]
+    past_prefill = k.seq_lens_ptr[:count] >= k.prefill_len_ptr[k.idx_mapping_ptr[:count]]
+    k.num_sampled_ptr[:count] *= past_prefill
+    k.num_rejected_ptr[:count] = (_spans(k.cu_num_logits_ptr, count)[1] - k.num_sampled_ptr[:count]) * past_prefill
+
+
+@_stands_for(_post_update_kernel="20c033236810")
+def _post_update(k: Launch) -> None:
+    # The first is for pipeline stages before the last, the second for the sampler's penalties.
+    assert k.draft_tokens_ptr is None and k.output_bin_counts_ptr is None
+    live = np.flatnonzero(k.idx_mapping_ptr[: k.grid[0]] >= 0)
+    states, counts = k.idx_mapping_ptr[live], k.num_sampled_ptr[live]
+    rows, within = _spread(counts)
+    tokens = k.sampled_tokens_ptr[live[rows] * k.sampled_tokens_stride + within]
+    k.all_token_ids_ptr[(states * k.all_token_ids_stride + k.total_len_ptr[states])[rows] + within] = tokens
+    k.last_sampled_tokens_ptr[states[counts > 0]] = tokens[within == counts[rows] - 1]
+    k.total_len_ptr[states] += np.maximum(counts, 0)
+    lengths = 0 if k.query_start_loc_ptr is None else _spans(k.query_start_loc_ptr, k.grid[0])[1][live]
+    k.num_computed_tokens_ptr[states] += lengths - k.num_rejected_ptr[live]
+
+
+@_stands_for(_post_update_num_computed_tokens_kernel="b42560701a0d")
+def _count_computed(k: Launch) -> None:
+    k.num_computed_tokens_ptr[k.idx_mapping_ptr[: k.grid[0]]] += _spans(k.query_start_loc_ptr, k.grid[0])[1]

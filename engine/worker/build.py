@@ -1,0 +1,43 @@
+"""Choose and build the model runner of an engine."""
+
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from vllm import envs
+
+from vllm_trace.engine.parts import RUNNERS
+from vllm_trace.engine.records import KvGroup, NoWorker
+from vllm_trace.engine.standins.link import Link
+from vllm_trace.engine.worker.config import obstacle
+from vllm_trace.traces.events import Fields
+
+if TYPE_CHECKING:
+    from vllm_trace.engine.worker.runner import Worker
+
+
+def default_facts(core: Any) -> Fields:
+    """For an engine that never had a worker: the runner that its scheduler makes batches for."""
+    has_v1 = importlib.util.find_spec(RUNNERS["V1"].partition(":")[0]) is not None
+    v2 = not has_v1 or getattr(core.scheduler, "use_v2_model_runner", getattr(envs, "VLLM_USE_V2_MODEL_RUNNER", False))
+    return {"runner": RUNNERS["V2" if v2 else "V1"], "shares_objects": core.vllm_config.parallel_config.world_size == 1}
+
+
+def build_worker(core: Any, link: Link, groups: tuple[KvGroup, ...], facts: Fields) -> "Worker":
+    runner = next((name for name, cls in RUNNERS.items() if cls == facts["runner"]), None)
+    if runner is None:
+        raise NoWorker(f"the recorded model runner, {facts['runner']}, is not one of vLLM's two GPU runners")
+    if feature := obstacle(core.vllm_config, groups, runner):
+        raise NoWorker(f"the worker can't be replayed with {feature}")
+    try:
+        if runner == "V1":
+            from vllm_trace.engine.worker.v1 import V1Worker
+
+            return V1Worker(core, link, groups, facts)
+        from vllm_trace.engine.worker.v2 import V2Worker
+
+        return V2Worker(core, link, groups, facts)
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise NoWorker(
+            f"this {runner} model runner can't be built on the CPU ({type(error).__name__}: {cause})"
+        ) from error

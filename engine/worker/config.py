@@ -1,0 +1,73 @@
+"""The config of the one worker that stands for all of an engine's, and what no such worker can replay."""
+
+import copy
+from typing import Any
+
+import torch
+from vllm.config import CompilationMode, CUDAGraphMode
+
+from vllm_trace.engine.records import KvGroup
+
+_V1_DRAFTERS = ("ngram", "draft_model", "eagle", "eagle3", "mtp")
+
+# None of these bears on which ids, positions and slots the model gets.
+_TURNED_OFF: dict[str, dict[str, Any]] = {
+    "": dict.fromkeys(["lora_config", "kv_transfer_config", "ec_transfer_config", "watermark_config"]),
+    "parallel_config": {
+        **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "world_size"], 1),
+        **dict.fromkeys(["enable_eplb", "enable_dbo", "use_ubatching", "enable_batch_sharded_sampling"], False),
+        "data_parallel_rank": 0,
+    },
+    "compilation_config": {"mode": CompilationMode.NONE, "cudagraph_mode": CUDAGraphMode.NONE},
+    "cache_config": {"kv_sharing_fast_prefill": False, "calculate_kv_scales": False},
+    "observability_config": {"cudagraph_metrics": False, "enable_layerwise_nvtx_tracing": False},
+    "model_config": {
+        **dict.fromkeys(["logits_processors", "multimodal_config", "masked_token_ids"]),
+        **dict.fromkeys(["is_multimodal_model", "supports_multimodal_inputs", "is_mm_prefix_lm", "uses_mrope"], False),
+        "is_multimodal_raw_input_only_model": False,
+        "uses_xdrope_dim": 0,
+        "disable_cascade_attn": True,
+        "dtype": torch.float32,
+        "get_inputs_embeds_size": lambda self: 1,
+        "get_hidden_size": lambda self: 1,
+    },
+}
+
+
+def obstacle(config: Any, groups: tuple[KvGroup, ...], runner: str) -> str | None:
+    """What this engine does that the replayed worker could not follow."""
+    model, parallel, drafter = config.model_config, config.parallel_config, config.speculative_config
+    method = getattr(drafter, "method", None)
+    context_parallel = parallel.decode_context_parallel_size * getattr(parallel, "prefill_context_parallel_size", 1)
+    features = {
+        "a KV cache with other layers than full or sliding-window attention": not all(it.positional for it in groups),
+        "a model without a KV cache": not groups,
+        "context parallelism": context_parallel > 1,
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "prompt embeddings": model.enable_prompt_embeds,
+        "a diffusion model": getattr(model, "is_diffusion", False),
+        f"the drafter {method!r}": runner == "V1" and drafter is not None and method not in _V1_DRAFTERS,
+        "adaptive verification of drafts": getattr(drafter, "enable_adaptive_verification", False),
+    }
+    return next((feature for feature, is_used in features.items() if is_used), None)
+
+
+def for_one_worker(config: Any) -> Any:
+    """A copy, so that the scheduler keeps the recorded config."""
+    own = _with(config, _TURNED_OFF[""])
+    for section, values in _TURNED_OFF.items():
+        if section:
+            vars(own)[section] = _with(getattr(config, section), values)
+    vars(own.compilation_config)["static_forward_context"] = {}
+    vars(own.compilation_config)["pass_config"] = _with(config.compilation_config.pass_config, {"enable_sp": False})
+    return own
+
+
+def _with(record: Any, values: dict[str, Any]) -> Any:
+    """Fields, properties and methods alike."""
+    changed = copy.copy(record)
+    known = {name: value for name, value in values.items() if name in vars(record) or hasattr(type(record), name)}
+    for name in known:
+        vars(changed).pop(name, None)
+    changed.__class__ = type(type(record).__name__, (type(record),), known)
+    return changed

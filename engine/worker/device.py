@@ -1,0 +1,57 @@
+"""A lone device that is the CPU, but whose memory is not the host's."""
+
+import functools
+import math
+import mmap
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from vllm.distributed import parallel_state
+
+from vllm_trace.engine.cpu import streams
+
+DEVICE = torch.device("cpu")
+_LAZY_ELEMENTS = 2**20
+
+
+@functools.cache
+def install() -> None:
+    streams.install()
+    streams.forget_caches()
+    _copy_between_host_and_device()
+    _allocate_lazily()
+    alone = SimpleNamespace(
+        world_size=1, rank=0, rank_in_group=0, local_rank=0, ranks=[0], is_first_rank=True, is_last_rank=True
+    )
+    for name in ("_WORLD", "_TP", "_PP", "_DP", "_DCP", "_PCP"):
+        setattr(parallel_state, name, alone)
+
+
+def _copy_between_host_and_device() -> None:
+    """On one device these return the tensor itself, and a later write to one side would show on the other."""
+    to = torch.Tensor.to
+
+    def to_a_copy(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        moved = to(tensor, *args, **kwargs)
+        names_a_device = "device" in kwargs or (args and isinstance(args[0], str | torch.device))
+        return moved.clone() if moved is tensor and names_a_device else moved
+
+    torch.Tensor.to = to_a_copy
+    torch.Tensor.cpu = torch.Tensor.clone
+
+
+def _allocate_lazily() -> None:
+    """The runners hold max_num_seqs times max_model_len tokens. Pages that are never touched should cost nothing."""
+    zeros = torch.zeros
+
+    @functools.wraps(zeros)
+    def untouched_zeros(*size: Any, **options: Any) -> Any:
+        shape = size[0] if len(size) == 1 and not isinstance(size[0], int) else size
+        if math.prod(shape) < _LAZY_ELEMENTS:
+            return zeros(*size, **options)
+        dtype = options.get("dtype") or torch.get_default_dtype()
+        memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        return torch.frombuffer(memory, dtype=dtype).view(*shape)
+
+    torch.zeros = untouched_zeros

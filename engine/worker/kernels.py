@@ -1,0 +1,85 @@
+"""Launch vLLM's Triton kernels with no GPU.
+
+A kernel whose source we know runs as its array version. Any other, a patched one included, runs in Triton's
+interpreter, which is a hundred times slower. `install` must come before vLLM defines its kernels.
+"""
+
+import ast
+import hashlib
+import inspect
+import textwrap
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, ClassVar
+
+from vllm.triton_utils import triton
+
+from vllm_trace.engine.records import NeedsTriton, StandInFailed
+from vllm_trace.engine.worker.arrays import VERSIONS, Launch
+
+
+def install() -> None:
+    def jit(function: Any = None, **options: Any) -> Any:
+        return jit if function is None else Kernel(function)
+
+    triton.jit = jit
+    triton.next_power_of_2 = lambda number: 1 << max(number - 1, 0).bit_length()
+    triton.cdiv = lambda number, divisor: -(-number // divisor)
+
+
+class Kernel:
+    triton: ClassVar[str | None] = None
+    """The folder that holds Triton, once the tool has fetched it."""
+    tables: ClassVar[list[Any]] = []
+    """Tensors that kernels reach by their address."""
+
+    def __init__(self, function: Any) -> None:
+        self.fn = function
+        self.__name__, self.__module__ = function.__name__, function.__module__
+        self.arg_names = list(function.__code__.co_varnames[: function.__code__.co_argcount])
+
+    @property
+    def helpers(self) -> dict[str, "Kernel"]:
+        found = {name: self.fn.__globals__.get(name) for name in self.fn.__code__.co_names}
+        return {name: it for name, it in found.items() if isinstance(it, Kernel) and it is not self}
+
+    @cached_property
+    def tree(self) -> ast.FunctionDef:
+        (function,) = ast.parse(textwrap.dedent(inspect.getsource(self.fn))).body
+        assert isinstance(function, ast.FunctionDef)
+        function.decorator_list = []
+        function.body = function.body[ast.get_docstring(function) is not None :]
+        return function
+
+    @cached_property
+    def digest(self) -> str:
+        """Of its code and that of the kernels that it calls. Comments and layout don't count."""
+        text = ast.unparse(self.tree) + "".join(it.digest for it in self.helpers.values())
+        return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        def launch(*args: Any, **kwargs: Any) -> None:
+            named = dict(zip(self.arg_names, args, strict=False)) | kwargs
+            self.run(grid(named) if callable(grid) else grid, named)
+
+        return launch
+
+    def run(self, grid: tuple[int, ...], named: dict[str, Any]) -> None:
+        try:
+            if self.digest in VERSIONS:
+                VERSIONS[self.digest](Launch(grid, named, self.tables))
+            else:
+                self.interpret(grid, named)
+        except Exception as error:
+            raise StandInFailed(f"the kernel {self.__name__} can't be run: {type(error).__name__}: {error}") from error
+
+    def interpret(self, grid: tuple[int, ...], named: dict[str, Any]) -> None:
+        if self.triton is None:
+            raise NeedsTriton(f"the kernel {self.__name__} is new or changed, and needs Triton's interpreter")
+        self._interpreted[grid](**named)
+
+    @cached_property
+    def _interpreted(self) -> Any:
+        from vllm_trace.engine.worker.interpreted import interpreted
+
+        return interpreted(self)

@@ -1,0 +1,109 @@
+"""What the V1 and the V2 runner have in common: they are fed batches, and ask the world for tokens and drafts."""
+
+import itertools
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.v1.outputs import AsyncModelRunnerOutput
+
+from vllm_trace.engine.records import Allowed, KvGroup, ModelInput, Sampling, anything
+from vllm_trace.engine.standins.link import Link, ours
+from vllm_trace.engine.worker import device
+from vllm_trace.engine.worker.config import for_one_worker
+from vllm_trace.engine.worker.model import Model
+from vllm_trace.traces.events import Fields
+
+
+class Worker(ABC):
+    def __init__(self, core: Any, link: Link, groups: tuple[KvGroup, ...], facts: Fields) -> None:
+        device.install()
+        self.facts, self._link = facts, link
+        self.config = for_one_worker(core.vllm_config)
+        self.model = Model(self.config, core.scheduler.kv_cache_config, groups, facts)
+        self.on_input: Callable[[int, ModelInput], None] = lambda batch, given: None
+        self.failure: Exception | None = None
+        self._batch = 0
+        self._allowed: Allowed = anything
+        self._input: ModelInput | None = None
+        self._next_positions: list[int] = []
+        self._proposed: dict[str, list[int]] = {}
+        with set_current_vllm_config(self.config):
+            self.runner = self._build(core.scheduler.kv_cache_config)
+
+    @abstractmethod
+    def _build(self, kv_cache_config: Any) -> Any:
+        """vLLM's runner, ready for its first batch."""
+
+    @abstractmethod
+    def _rows(self) -> list[str]:
+        """The ids of the batch that the model has just run on, in the order of its rows."""
+
+    @abstractmethod
+    def details(self, request_id: str) -> dict[str, Any]:
+        """The worker's view of a request. Empty if it has none."""
+
+    @property
+    @abstractmethod
+    def held(self) -> Any:
+        """The ids that it keeps state for."""
+
+    def execute(self, batch: int, scheduler_output: Any) -> Any:
+        self._batch = batch
+        if not self.facts["shares_objects"]:
+            scheduler_output = pickle.loads(pickle.dumps(scheduler_output))
+        return self._resolved(self._execute(scheduler_output))
+
+    def _execute(self, scheduler_output: Any) -> Any:
+        output = self.runner.execute_model(scheduler_output)
+        self._note_input()
+        return output
+
+    @ours
+    def _note_input(self) -> None:
+        self._input = self.model.take_input(self._rows()) if self.model.has_run else None
+        if self._input is not None:
+            self._input.proposed = self._proposed
+            self.on_input(self._batch, self._input)
+
+    def sample(self, grammar_output: Any, allowed: Allowed | None) -> Any:
+        self._allowed = allowed or anything
+        return self._resolved(self.runner.sample_tokens(grammar_output))
+
+    @staticmethod
+    def _resolved(output: Any) -> Any:
+        return output.get_output() if isinstance(output, AsyncModelRunnerOutput) else output
+
+    @ours
+    def choose(self, logits: Any, counts: list[int], width: int, dtype: Any) -> tuple[Any, list[int]]:
+        """The sampler's choice for rows with so many logits each: a padded tensor of tokens, and their numbers."""
+        given, places = self._input, logits.flatten().int().tolist()
+        assert given is not None
+        given.sampled_from, ids, positions = places, given.ids, given.positions
+        if len(places) == len(counts):
+            rows = [Sampling(it, positions[place] + 1, []) for it, place in zip(given.req_ids, places, strict=True)]
+        else:
+            ends = zip(given.req_ids, itertools.pairwise(itertools.accumulate(counts, initial=0)), strict=True)
+            rows = [Sampling(it, positions[places[a]] + 1, [ids[n] for n in places[a + 1 : b]]) for it, (a, b) in ends]
+        tokens = self._link.world.sample(self._batch, self._verifiable(rows), self._allowed)
+        self._next_positions = [row.position + len(it) for row, it in zip(rows, tokens, strict=True)]
+        padded = tokens if width == 1 else [it + [-1] * (width - len(it)) for it in tokens]
+        return torch.tensor(padded, dtype=dtype), list(map(len, tokens))
+
+    def _verifiable(self, rows: list[Sampling]) -> list[Sampling]:
+        return rows
+
+    @ours
+    def propose(self, width: int | None) -> list[list[int]]:
+        """The drafter's choice for the rows just sampled. With a width, each has exactly so many."""
+        assert self._input is not None
+        ids = self._input.req_ids
+        drafts = self._link.world.propose(self._batch, dict(zip(ids, self._next_positions, strict=True)))
+        if width is not None:
+            drafts = [([max(token, 0) for token in it] + [0] * width)[:width] for it in drafts]
+        kept = {it: self._proposed[it] for it in self._proposed.keys() - ids if it in self.held}
+        self._proposed = kept | dict(zip(ids, drafts, strict=True))
+        return [list(it) for it in drafts]

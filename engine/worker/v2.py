@@ -1,0 +1,121 @@
+"""vllm.v1.worker.gpu.model_runner.GPUModelRunner, which keeps its state on the device."""
+
+import contextlib
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from vllm.v1.worker.gpu import model_runner
+from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+
+from vllm_trace.engine.records import Sampling
+from vllm_trace.engine.standins.link import nothing, replaced
+from vllm_trace.engine.worker.device import DEVICE
+from vllm_trace.engine.worker.kernels import Kernel
+from vllm_trace.engine.worker.runner import Worker
+
+
+class _Speculator(BaseSpeculator):
+    init_cudagraph_manager = capture = nothing
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+
+    def propose(self, *args: Any, **kwargs: Any) -> Any:
+        return torch.tensor(self._worker.propose(self._worker.runner.num_speculative_steps), dtype=torch.int64)
+
+
+class _Sampler:
+    """What the runner asks of its samplers besides their choice."""
+
+    __init__ = add_request = remove_request = apply_staged_writes = nothing
+    penalties_state = SimpleNamespace(output_bin_counts=None)
+    sampling_states = SimpleNamespace(temperature=SimpleNamespace(gpu=None), seeds=SimpleNamespace(gpu=None))
+
+    def compute_prompt_logprobs(self, *args: Any) -> dict[str, Any]:
+        return {}
+
+    compute_prompt_token_id_logprobs = compute_prompt_logprobs
+
+
+class V2Worker(Worker):
+    _sampled: Any = None
+    _previous_rows: list[str]
+    _latest_rows: list[str]
+
+    def _build(self, kv_cache_config: Any) -> Any:
+        stand_ins = {
+            **dict.fromkeys(
+                ["Sampler", "RejectionSampler", "PromptLogprobsWorker", "StructuredOutputsWorker"], _Sampler
+            ),
+            **dict.fromkeys(["log_layer_backends", "initialize_mamba_ssu_backend"], nothing),
+            "init_speculator": lambda *args: _Speculator(self),
+            "get_model_loader": lambda config: SimpleNamespace(load_model=lambda **options: self.model),
+            "init_kv_cache": lambda *args, **kwargs: {},
+            "DeviceMemoryProfiler": lambda: contextlib.nullcontext(SimpleNamespace(consumed_memory=0)),
+        }
+        with contextlib.ExitStack() as stack:
+            for name, stand_in in stand_ins.items():
+                stack.enter_context(replaced(model_runner, name, stand_in))
+            runner = model_runner.GPUModelRunner(self.config, DEVICE)
+            runner.use_aux_hidden_state_outputs = False
+            runner.load_model()
+            runner.initialize_kv_cache(kv_cache_config)
+        runner.sample, runner.kv_block_zeroer = self._sample, SimpleNamespace(zero_block_ids=nothing)
+        model_runner.copy_kv_cache_blocks_inplace = nothing
+        Kernel.tables = [*(it.gpu for it in runner.block_tables.block_tables), *runner.block_tables.input_block_tables]
+        self._previous_rows, self._latest_rows = [], []
+        return runner
+
+    def _execute(self, scheduler_output: Any) -> Any:
+        output = super()._execute(scheduler_output)
+        return self.runner.pool() if self.runner.is_pooling_model and output is None else output
+
+    def _rows(self) -> list[str]:
+        rows = list(self.runner.execute_model_state.input_batch.req_ids)
+        self._previous_rows, self._latest_rows = self._latest_rows, rows
+        return rows
+
+    @property
+    def held(self) -> Any:
+        return self.runner.req_states.req_id_to_index
+
+    def _sample(self, hidden_states: Any, batch: Any, grammar_output: Any) -> tuple[Any, Any, Any]:
+        self._sampled = batch
+        counts = batch.cu_num_logits.diff().tolist()
+        tokens, numbers = self.choose(hidden_states[batch.logits_indices], counts, max(counts), torch.int64)
+        sampled, rejected = get_num_sampled_and_rejected(
+            torch.tensor(numbers, dtype=torch.int32),
+            batch.seq_lens,
+            batch.cu_num_logits,
+            batch.idx_mapping,
+            self.runner.req_states.prefill_len.gpu,
+        )
+        return SamplerOutput(tokens, None, None, num_sampled=sampled, num_rejected=rejected), sampled, rejected
+
+    def _verifiable(self, rows: list[Sampling]) -> list[Sampling]:
+        """Drafts that pad the end of a prefill are always rejected."""
+        if not self._sampled.num_draft_tokens:
+            return rows
+        pairs = zip(rows, self._sampled.prefill_len_np.tolist(), strict=True)
+        return [row._replace(drafts=[-1] * len(row.drafts)) if row.position <= end else row for row, end in pairs]
+
+    def details(self, request_id: str) -> dict[str, Any]:
+        states = self.runner.req_states
+        index = states.req_id_to_index.get(request_id)
+        if index is None:
+            return {}
+        row, previous = (
+            it.index(request_id) if request_id in it else None for it in (self._latest_rows, self._previous_rows)
+        )
+        total = int(states.total_len.gpu[index])
+        return {
+            "row": row,
+            "previous_row": previous,
+            "num_computed_tokens": int(states.num_computed_tokens.gpu[index]),
+            "num_tokens": total,
+            "output_token_ids": states.all_token_ids.gpu[index, int(states.prompt_len.np[index]) : total].tolist(),
+            "draft_token_ids": states.draft_tokens[index].tolist(),
+        }
