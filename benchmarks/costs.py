@@ -5,20 +5,17 @@ import json
 import subprocess
 import tempfile
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 from vllm_trace.engine.kit import kit
 from vllm_trace.engine.process import replay_environment
 from vllm_trace.engine.provision.releases import parse_release, provision
 
-COLUMNS = {
-    "running": "Running requests",
-    "steps": "Steps",
-    "scheduler_us": "Bare scheduler, µs a step",
-    "record": "Recording adds",
-    "replay": "Replay",
-    "memory": "Replay's peak memory",
-    "bytes": "Bytes a generated token",
-}
+COLUMNS = (
+    *("vLLM", "Running requests", "Steps", "Bare scheduler, µs a step", "Recording adds"),
+    *("Replay", "With the worker", "Its peak memory", "Bytes a generated token"),
+)
 
 
 def main() -> None:
@@ -28,32 +25,33 @@ def main() -> None:
     parser.add_argument("--steps", type=int, nargs="+", default=[1000])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--workload", type=Path, help="take the requests from a workload file")
-    parser.add_argument("--profile", type=Path, help="save a cProfile of the replay here")
+    parser.add_argument("--profile", metavar="PREFIX", help="save cProfiles of the replays")
     options = parser.parse_args()
     installed = provision(parse_release(options.release), print)
-    print("| " + " | ".join(COLUMNS.values()) + " |\n" + "|---" * len(COLUMNS) + "|")
-    with kit() as folder:
+    print("| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|")
+    with kit() as folder, tempfile.TemporaryDirectory() as trace:
         environment = replay_environment(folder, installed.source, installed)
 
-        def measure(*arguments: object) -> dict[str, float]:
-            command = [installed.python, Path(__file__).with_name("measure.py"), *arguments]
-            done = subprocess.run(list(map(str, command)), env=environment, stdout=subprocess.PIPE, check=True)
-            return dict(json.loads(done.stdout.splitlines()[-1]))
+        def measure(what: str, *arguments: object) -> Any:
+            command = [installed.python, Path(__file__).with_name("measure.py"), what, trace, *arguments]
+            done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
+            if done.returncode:
+                raise SystemExit(done.stderr[-2000:])
+            return json.loads(done.stdout.splitlines()[-1])
 
         for running in options.running:
             for steps in options.steps:
-                with tempfile.TemporaryDirectory() as scratch:
-                    live = measure("record", scratch, options.repeats, running, steps, options.workload or "")
-                    replayed = measure("replay", scratch, options.repeats, options.profile or "")
-                row = [
-                    running,
-                    f"{live['steps']:,}",
-                    f"{live['scheduler'] / live['steps'] * 1e6:,.0f}",
-                    f"{(live['tapped'] - live['untapped']) / live['scheduler']:.0%}",
-                    f"{replayed['seconds'] / live['scheduler']:.1f}x",
-                    f"{replayed['peak'] / live['peak']:.2f}x",
-                    f"{live['bytes'] / live['tokens']:.1f}",
-                ]
+                load = (running, steps, options.workload or "")
+                rounds = measure("times", options.repeats, *load)
+                record, core, worker = (
+                    median(it[name] / it["scheduler"] for it in rounds) for name in ("record", "core", "worker")
+                )
+                memory = measure("memory", "replay", *load) / measure("memory", "scheduler", *load)
+                if options.profile:
+                    measure("profile", options.profile)
+                bare = median(it["scheduler"] for it in rounds) / steps * 1e6
+                row = [installed.version, running, f"{steps:,}", f"{bare:,.0f}", f"{record:.0%}", f"{core:.1f}x"]
+                row += [f"{worker:.1f}x", f"{memory:.2f}x", f"{rounds[0]['bytes']:.1f}"]
                 print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 

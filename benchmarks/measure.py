@@ -1,175 +1,86 @@
-"""The half of costs.py that runs inside an engine. All times are CPU seconds, the best of several runs."""
+"""The half of costs.py that runs inside an engine. All times are CPU seconds."""
 
 import cProfile
 import gc
-import itertools
 import json
-import random
 import resource
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
-from vllm.v1.engine import EngineCoreRequestType
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm_trace.engine.worker import kernels
 
-from vllm_trace.engine.seams.tap import Tap
-from vllm_trace.engine.standins.invent import invent_core, submit_for
-from vllm_trace.engine.standins.link import Link
-from vllm_trace.engine.standins.thaw import engine_core_request
-from vllm_trace.recorder.packer import Packer
-from vllm_trace.recorder.spool import Spool
-from vllm_trace.replayer.jobs import Job, Recording
-from vllm_trace.replayer.runner import run_job
-from vllm_trace.traces.scenario import Model, Scenario, Send
-from vllm_trace.traces.workload import read_workload
+kernels.install()
 
-TOKENS = range(3, 128_000)
+from server import Server  # noqa: E402
+
+from vllm_trace.engine.seams.tap import Tap  # noqa: E402
+from vllm_trace.recorder.packer import Packer  # noqa: E402
+from vllm_trace.recorder.spool import Spool  # noqa: E402
+from vllm_trace.replayer.child import GC_THRESHOLDS  # noqa: E402
+from vllm_trace.replayer.jobs import Job, Recording  # noqa: E402
+from vllm_trace.replayer.runner import run_job  # noqa: E402
+
+_STEPS_A_TURN = 25
 
 
-def requests(workload: str) -> Iterator[Send]:
-    """Without a workload: a shared system prompt, 50 to 250 tokens of their own, and answers of 100 to 500."""
-    dice = random.Random(0)
-    system = dice.choices(TOKENS, k=64)
-    shapes = (
-        ((it.prompt(TOKENS, it.input_length), it.output_length) for it in read_workload(Path(workload), None))
-        if workload
-        else (
-            (system + dice.choices(TOKENS, k=dice.randint(50, 250)), dice.randint(100, 500)) for _ in itertools.count()
-        )
-    )
-    for prompt, length in shapes:
-        yield Send("", "submit", f"chatcmpl-{dice.getrandbits(96):024x}", tuple(prompt), max(length, 1))
+def record(trace: Path, running: int, steps: int, workload: str) -> dict[str, float]:
+    """The three servers take turns, so that a slow spell of the machine falls on all alike."""
+    bare, untapped, tapped = servers = [Server(running, workload) for _ in range(3)]
+    bare.time_the_scheduler()
+    shutil.rmtree(trace)
+    tap = Tap(tapped.core, Spool(trace), lambda core: {**tapped.header, "worker": None})
+    for until in range(_STEPS_A_TURN, steps + _STEPS_A_TURN, _STEPS_A_TURN):
+        for server in servers:
+            server.serve(min(until, steps))
+    tap.log.end()
+    Packer().pack_trace(trace, final=True)
+    size = sum(path.stat().st_size for path in trace.rglob("*.arrow"))
+    added = tapped.seconds - untapped.seconds
+    return {"scheduler": bare.scheduler_seconds, "record": added, "bytes": size / tapped.tokens}
 
 
-class Ready(Future[Any]):
-    """Like a batch on a GPU, it is not done until it is waited for."""
-
-    def __init__(self, value: Any) -> None:
-        self._value = value
-
-    def done(self) -> bool:
-        return False
-
-    def poll(self) -> bool:
-        return True
-
-    def result(self, timeout: float | None = None) -> Any:
-        return self._value
-
-
-class Server:
-    """A real EngineCoreProc whose model costs nothing, and whose clients keep `running` requests open."""
-
-    def __init__(self, running: int, workload: str) -> None:
-        engine = {"async_scheduling": True, "max_num_seqs": running, "max_num_batched_tokens": 8192}
-        engine |= {
-            "max_model_len": 131072 if workload else 1024,
-            "num_gpu_blocks_override": 60000 if workload else 16000,
-        }
-        self.core, self.header = invent_core(Scenario("", (), engine=engine, model=Model(TOKENS.stop)), Link())
-        self.core.model_executor.execute_model = self._execute
-        self.core.model_executor.sample_tokens = lambda *args, **kwargs: self._batch
-        self._running, self._requests, self._dice = running, requests(workload), random.Random(1)
-        self.tokens = self.steps = 0
-        self._outside = 0.0
-
-    def _execute(self, batch: Any, non_block: bool) -> Ready:
-        began, held, ids = time.thread_time(), self.core.scheduler.requests, list(batch.num_scheduled_tokens)
-        drawn = zip(ids, self._dice.choices(TOKENS, k=len(ids)), strict=True)
-        fields: dict[str, Any] = {"sampled_token_ids": [[] if held[it].is_prefill_chunk else [n] for it, n in drawn]}
-        if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:
-            fields["req_id_to_index"] = {it: row for row, it in enumerate(ids)}
-        self._batch = Ready(ModelRunnerOutput(req_ids=ids, **fields))
-        self.steps += 1
-        self.tokens += sum(map(len, fields["sampled_token_ids"]))
-        self._outside += time.thread_time() - began
-        return Ready(None) if ids else self._batch
-
-    def serve(self, steps: int) -> float:
-        """Returns the time spent inside the engine."""
-        spent, core = 0.0, self.core
-        while self.steps < steps:
-            sends = itertools.islice(self._requests, self._running - len(core.scheduler.requests))
-            new = [core.preprocess_add_request(engine_core_request(submit_for(it, self.steps))) for it in sends]
-            began = time.thread_time()
-            for request in new:
-                core._handle_client_request(EngineCoreRequestType.ADD, request)
-            core._process_engine_step()
-            spent += time.thread_time() - began
-            core.output_queue.queue.clear()
-        return spent - self._outside
-
-
-def scheduler_time(server: Server, steps: int) -> float:
-    spent = 0.0
-
-    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            nonlocal spent
-            began = time.thread_time()
-            result = method(*args, **kwargs)
-            spent += time.thread_time() - began
-            return result
-
-        return call
-
-    for name in ("add_request", "schedule", "update_from_output"):
-        setattr(server.core.scheduler, name, timed(getattr(server.core.scheduler, name)))
-    server.serve(steps)
+def replay(trace: Path, *, worker: bool) -> float:
+    """Reading the trace, building the engine and every check are included."""
+    gc.collect()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*GC_THRESHOLDS)
+    began = time.process_time()
+    run = run_job(Job(Recording(str(trace), "engine-0"), worker=worker), [], lambda steps: None)
+    spent = time.process_time() - began
+    gc.set_threshold(*thresholds)
+    if problem := run.divergence or run.obstacle or run.failure:
+        raise SystemExit(f"the replay is not clean and exact: {problem}")
     return spent
 
 
-def peak() -> int:
+def times(trace: Path, repeats: str, running: str, steps: str, workload: str) -> list[dict[str, float]]:
+    rounds = []
+    for _ in range(int(repeats)):
+        gc.collect()
+        live = record(trace, int(running), int(steps), workload)
+        rounds.append({**live, "core": replay(trace, worker=False), "worker": replay(trace, worker=True)})
+    return rounds
+
+
+def memory(trace: Path, what: str, running: str, steps: str, workload: str) -> int:
+    """The peak of a process that does only this, in KB."""
+    if what == "scheduler":
+        Server(int(running), workload).serve(int(steps))
+    else:
+        replay(trace, worker=True)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def record(trace: Path, repeats: int, running: str, steps: str, workload: str) -> dict[str, float]:
-    def fresh() -> Server:
-        gc.collect()
-        return Server(int(running), workload)
-
-    times: dict[str, list[float]] = {"scheduler": [], "untapped": [], "tapped": []}
-    for _ in range(repeats):
-        times["scheduler"].append(scheduler_time(fresh(), int(steps)))
-        if len(times["scheduler"]) == 1:
-            bare_peak = peak()
-        times["untapped"].append(fresh().serve(int(steps)))
-        shutil.rmtree(trace)
-        server = fresh()
-        tap = Tap(server.core, Spool(trace), lambda core, header=server.header: header)
-        times["tapped"].append(server.serve(int(steps)))
-        tap.log.end()
-    Packer().pack_trace(trace, final=True)
-    size = sum(path.stat().st_size for path in trace.rglob("*.arrow"))
-    counts = {"steps": server.steps, "tokens": server.tokens, "bytes": size, "peak": bare_peak}
-    return {**counts, **{name: min(values) for name, values in times.items()}}
-
-
-def replay(trace: Path, repeats: int, profile: str) -> dict[str, float]:
-    """Reading the trace, building the engine and every check are included."""
-    job, times, peaks = Job(Recording(str(trace), "engine-0")), [], []
-    for _ in range(repeats):
-        gc.collect()
-        began = time.process_time()
-        run = run_job(job, [], lambda steps: None)
-        times.append(time.process_time() - began)
-        peaks.append(peak())
-        if problem := run.divergence or run.obstacle or run.failure:
-            raise SystemExit(f"the replay is not clean and exact: {problem}")
-    if profile:
+def profile(trace: Path, target: str) -> None:
+    for worker in (False, True):
         with cProfile.Profile() as profiler:
-            run_job(job, [], lambda steps: None)
-        profiler.dump_stats(profile)
-    return {"seconds": min(times), "peak": peaks[0]}
+            replay(trace, worker=worker)
+        profiler.dump_stats(f"{target}-{'worker' if worker else 'core'}.prof")
 
 
 if __name__ == "__main__":
     gc.freeze()
-    what, folder, count, *rest = sys.argv[1:]
-    measure: Callable[..., dict[str, float]] = record if what == "record" else replay
-    print(json.dumps(measure(Path(folder), int(count), *rest)))
+    name, folder, *rest = sys.argv[1:]
+    print(json.dumps(globals()[name](Path(folder), *rest)))

@@ -60,7 +60,8 @@ def _report(target: Path, program: str) -> None:
     if not (target.is_file() or any(target.glob("engine-*"))):
         output.line(
             f"vllm-trace: {program} started no vLLM engine, so nothing was recorded. An engine is seen once it "
-            "is up, and only in a Python that inherits PYTHONPATH: not under `python -I`, sudo or a container started from here.",
+            "is up, and only in a Python that inherits PYTHONPATH: not under `python -I`, sudo or a container "
+            "started from here.",
             stderr=True,
         )
         return

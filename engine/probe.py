@@ -1,7 +1,7 @@
 """Read a running engine's state as plain records. Nothing here changes it."""
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
@@ -73,6 +73,13 @@ class Probe:
             it.num_computed_tokens,
             it.num_output_placeholders,
         )
+
+    def lengths(self, ids: list[str]) -> list[int | None]:
+        """Each request's num_tokens."""
+        return [None if it is None else it.num_tokens for it in map(self._scheduler.requests.get, ids)]
+
+    def placeholders(self, ids: Iterable[str]) -> list[int]:
+        return [0 if it is None else it.num_output_placeholders for it in map(self._scheduler.requests.get, ids)]
 
     def tokens(self, request_id: str) -> list[int]:
         request = self._scheduler.requests.get(request_id)

@@ -5,8 +5,8 @@ that all drafts in flight will be accepted. Both are settled when the batch land
 """
 
 from array import array
-from collections import deque
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import TYPE_CHECKING
 
 from vllm_trace.engine.records import ModelInput
@@ -37,8 +37,6 @@ class Context:
     tables: "list[array[int]]"
     """Its blocks in each KV cache group."""
     rejected: int = 0
-    sampled_at: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=4))
-    """The position and the step of its latest sampled tokens."""
 
     def place(self, position: int) -> Place:
         return self.turn, position - self.turn_start
@@ -50,10 +48,6 @@ class Track:
 
     life: Life
     context: Context | None = None
-    in_flight: int = 0
-    sampling: int = 0
-    tokens_due: int = 0
-    """The most tokens that its batches in flight can bring."""
     in_grammar: list[int] = field(default_factory=list)
     """The tokens that its grammar has accepted."""
 
@@ -67,13 +61,13 @@ class Row:
     count: int
     drafts: list[int]
     new_blocks: list[list[int]] | None
-    fresh: bool
     samples: bool
     rejected_before: int
+    sampled: list[int]
+    fresh: bool = False
     rewritten: bool = False
     missing: int = 0
     """How many of the positions that it computes have no token."""
-    sampled: list[int] = field(default_factory=list)
 
     @property
     def position(self) -> int:
@@ -85,11 +79,6 @@ class Row:
         """Its request, and its streaming turn, still go on."""
         life = self.track.life
         return life.finish_reason is None and life.turn == self.turn and not life.idle
-
-    @property
-    def index(self) -> int:
-        """Which of the request's output tokens that is."""
-        return self.position - self.context.base
 
 
 @dataclass(eq=False, slots=True)
@@ -103,6 +92,10 @@ class Batch:
     """What the replayed worker made of it."""
 
 
+_NONE: list[int] = []
+"""Shared by all rows without drafts or tokens. The loops below run for each token, and set a replay's pace."""
+
+
 class Batches:
     def __init__(self, probe: "Probe") -> None:
         self._probe = probe
@@ -110,40 +103,42 @@ class Batches:
         """The latest life of each id."""
         self.in_flight: dict[int, Batch] = {}
 
+    def rows_in_flight(self, track: Track) -> list[Row]:
+        rows = (batch.rows.get(track.life.request_id) for batch in self.in_flight.values())
+        return [row for row in rows if row is not None and row.track is track]
+
     def schedule(self, step: int, event: Schedule) -> Batch:
-        fresh = {*event.new_req_ids, *event.resumed_req_ids}
         batch = self.in_flight[step] = Batch(step, event, {}, [])
-        for number, request_id in enumerate(event.req_ids):
-            track, state = self.tracks.get(request_id), self._probe.state(request_id)
-            if track is not None and request_id in fresh:
-                tokens, inputs = self._probe.tokens(request_id), self._probe.inputs_besides_tokens(request_id)
-                life, base = track.life, len(tokens) - track.life.delivered
-                tables = [array("i") for _ in self._probe.limits.groups]
-                track.context = Context(
-                    life, tokens, base, inputs, life.turn, base + life.before_turn, step, len(tokens), tables
-                )
-            if track is None or track.context is None or state is None:
+        fresh, rows = [*event.new_req_ids, *event.resumed_req_ids], batch.rows
+        for request_id in fresh:
+            if track := self.tracks.get(request_id):
+                track.context = self._context(step, track.life)
+        for request_id, track, length, start, count, drafts, blocks in zip(
+            event.req_ids,
+            map(self.tracks.get, event.req_ids),
+            self._probe.lengths(event.req_ids),
+            event.num_computed_tokens,
+            event.num_scheduled_tokens,
+            event.draft_token_ids or repeat(_NONE),
+            event.block_ids,
+            strict=False,
+        ):
+            if track is None or length is None or (context := track.context) is None:
                 batch.strangers.append(request_id)
                 continue
-            start, count = event.num_computed_tokens[number], event.num_scheduled_tokens[number]
-            row = batch.rows[request_id] = Row(
-                track,
-                track.context,
-                track.life.turn,
-                start,
-                count,
-                event.draft_token_ids[number] if event.draft_token_ids else [],
-                event.block_ids[number],
-                request_id in fresh,
-                start + count >= state.num_tokens,
-                track.context.rejected,
-            )
-            for table, blocks in zip(track.context.tables, row.new_blocks or (), strict=False):
-                table.extend(blocks)
-            track.in_flight += 1
-            track.sampling += row.samples
-            track.tokens_due += row.samples * (1 + len(row.drafts))
+            samples, turn = start + count >= length, track.life.turn
+            rows[request_id] = Row(track, context, turn, start, count, drafts, blocks, samples, context.rejected, _NONE)
+            if blocks:
+                for table, new in zip(context.tables, blocks, strict=False):
+                    table.extend(new)
+        for request_id in rows.keys() & fresh:
+            rows[request_id].fresh = True
         return batch
+
+    def _context(self, step: int, life: Life) -> Context:
+        tokens, inputs = self._probe.tokens(life.request_id), self._probe.inputs_besides_tokens(life.request_id)
+        base, tables = len(tokens) - life.delivered, [array("i") for _ in self._probe.limits.groups]
+        return Context(life, tokens, base, inputs, life.turn, base + life.before_turn, step, len(tokens), tables)
 
     def rewrite(self, event: Rewrite) -> None:
         rows = self.in_flight[event.batch].rows
@@ -155,7 +150,7 @@ class Batches:
     def about_to_land(self, step: int) -> Batch:
         """Take back the drafts that were rejected while this batch waited."""
         batch = self.in_flight[step]
-        for row in batch.rows.values():
+        for row in batch.rows.values() if self._probe.limits.num_speculative_tokens else ():
             row.start -= row.context.rejected - row.rejected_before
             row.rejected_before = row.context.rejected
         return batch
@@ -163,16 +158,16 @@ class Batches:
     def land(self, event: ModelOutput) -> Batch:
         batch = self.about_to_land(event.batch)
         del self.in_flight[event.batch]
-        sampled = event.sampled()
-        for request_id, row in batch.rows.items():
+        for row, sampled in zip(batch.rows.values(), map(event.sampled().get, batch.rows), strict=True):
             context = row.context
-            row.track.in_flight -= 1
-            row.track.sampling -= row.samples
-            row.track.tokens_due -= row.samples * (1 + len(row.drafts))
-            row.missing = max(row.position - len(context.tokens), 0)
-            row.sampled = sampled.get(request_id, [])
-            if row.sampled:
-                context.tokens[max(row.position, 0) :] = [0] * row.missing + row.sampled
-                context.sampled_at.append((row.position, batch.step))
-                context.rejected += max(len(row.drafts) + 1 - len(row.sampled), 0)
+            tokens, position = context.tokens, row.start + row.count - len(row.drafts)
+            if position > len(tokens):
+                row.missing = position - len(tokens)
+            if sampled:
+                if position != len(tokens):
+                    tokens[max(position, 0) :] = [0] * row.missing
+                tokens += sampled
+                row.sampled = sampled
+                if row.drafts:
+                    context.rejected += max(len(row.drafts) + 1 - len(sampled), 0)
         return batch

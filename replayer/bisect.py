@@ -22,10 +22,11 @@ class Ran:
 
 def sharpened(ran: Ran) -> Ran:
     """A large engine is audited only now and then, so a broken count may be older than its finding."""
-    first = ran.run.findings[0] if ran.run.findings else None
-    if first is None or first.rule not in AUDITED:
+    run = ran.run
+    steps = range(run.last_clean_audit, run.findings[0].step + 1) if run.findings else range(0)
+    if len(steps) <= 2 or not any(it.rule in AUDITED for it in run.findings):
         return ran
-    return ran.again(replace(ran.job, audit_steps=range(ran.run.last_clean_audit, first.step)), "Auditing every step")
+    return ran.again(replace(ran.job, audit_steps=steps), "Auditing every step")
 
 
 def explain(ran: Ran) -> Bisection:

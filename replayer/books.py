@@ -61,7 +61,8 @@ class Books:
         if track is None:
             return None
         status = FINISHED if state is None or state.finished else state.status
-        return Situation(status, track.life.delivered, track.in_flight, track.sampling)
+        rows = self.batches.rows_in_flight(track)
+        return Situation(status, track.life.delivered, len(rows), sum(row.samples for row in rows))
 
     def report(
         self, rule: Rule, request: str | None, message: str, *, step: int = 0, others: tuple[str, ...] = ()
@@ -99,7 +100,7 @@ class Observer:
         """A model output is about to be applied."""
 
     def delivered(self, deliveries: list[Delivery], batch: Batch | None) -> None:
-        """Tokens went to the frontend, after this batch landed."""
+        """Tokens went to the frontend, after this batch landed. Routine deliveries are left out: see `Monitor`."""
 
     def transfer_started(self, transfer: Transfer) -> None:
         """The connector took on a load or a save."""

@@ -7,6 +7,9 @@ from vllm_trace.engine.channel import Channel
 from vllm_trace.replayer.jobs import Steps
 from vllm_trace.traces.errors import CannotJudge, TraceError
 
+GC_THRESHOLDS = (100_000, 20, 20)
+"""A replay makes many short-lived lists and hardly any cycles."""
+
 
 def main() -> None:
     channel = Channel()
@@ -19,6 +22,7 @@ def main() -> None:
     from vllm_trace.replayer.runner import run_job
 
     gc.freeze()
+    gc.set_threshold(*GC_THRESHOLDS)
     gc.enable()
     code = None
     for job in channel.jobs():

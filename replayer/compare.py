@@ -82,6 +82,8 @@ def _first(row: tuple[Any, ...]) -> Any:
 def difference(one: ev.Event | None, other: ev.Event | None) -> Change | None:
     if one is None or other is None or type(one) is not type(other):
         return Change(None, "next event", describe(one), describe(other))
+    if one == other:
+        return None
     left, right = comparable(one), comparable(other)
     if left == right:
         return None

@@ -73,7 +73,7 @@ class Monitor:
         self._landed, self._called = None, False
         done, self._ending = self._ending, []
         for track in done:
-            if track.in_flight:
+            if books.batches.rows_in_flight(track):
                 self._ending.append(track)
                 continue
             for observer in self._observers:
@@ -130,13 +130,42 @@ class Monitor:
                 observer.transfer_reported(direction, request_id, transfer)
 
     def _output(self, event: ev.Output) -> None:
-        deliveries = self._books.lives.output(event)
-        for delivery in deliveries:
+        deliveries = self._books.lives.output(self._without_routine(event))
+        if event.req_ids:
             self._books.quiet_turns = 0
+        for delivery in deliveries:
             if delivery.finish_reason and delivery.life.ended:
                 self._ending.append(self._books.batches.tracks[delivery.life.request_id])
         for observer in self._observers:
             observer.delivered(deliveries, self._landed)
+
+    def _without_routine(self, event: ev.Output) -> ev.Output:
+        """Book the deliveries that can break no rule, which are nearly all, and return the others.
+
+        Such a delivery gives a request that goes on just what was sampled for it, as its next tokens, within limits.
+        """
+        rows = self._landed.rows if self._landed else {}
+        longest, others = self._books.limits.max_model_len, ev.Output([], [], [], event.fields)
+        for request_id, tokens, reason in zip(event.req_ids, event.token_ids, event.finish_reasons, strict=False):
+            row = rows.get(request_id)
+            if row is not None and reason is None and tokens == row.sampled:
+                life, position = row.track.life, row.start + row.count - len(row.drafts)
+                total = life.delivered + len(tokens)
+                if (
+                    life.finish_reason is None
+                    and life.turn == row.turn
+                    and not life.idle
+                    and position - row.context.base == life.delivered
+                    and total - life.before_turn < life.submit.fields.get("max_tokens", 0)
+                    and position + len(tokens) < longest
+                ):
+                    life.output += tokens
+                    life.delivered = total
+                    continue
+            others.req_ids.append(request_id)
+            others.token_ids.append(tokens)
+            others.finish_reasons.append(reason)
+        return others
 
     def _answer(self, event: ev.Answer) -> None:
         books = self._books

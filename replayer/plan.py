@@ -86,7 +86,7 @@ class Planner(Observer):
             case ev.Drafts():
                 for request_id, drafts in zip(event.req_ids, event.draft_token_ids, strict=False):
                     track = self.books.batches.tracks.get(request_id)
-                    if drafts and track is not None and track.context is not None:
+                    if max(drafts, default=-1) >= 0 and track is not None and track.context is not None:
                         plan.speeches[track.life.key].drafts[track.context.place(len(track.context.tokens))] = drafts
 
     def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:

@@ -159,7 +159,8 @@ class _Runner:
     def _collect(self, run: Run) -> None:
         books = self._books
         run.steps, run.raised = books.step, self._monitor.raised
-        run.findings = tuple(sorted(books.findings, key=lambda finding: finding.step))
+        # A batch is judged only when it lands. Within its step it still comes before the count that it leaves behind.
+        run.findings = tuple(sorted(books.findings, key=lambda finding: (finding.step, finding.kind == "ledger")))
         run.warnings, run.caveats = tuple(books.warnings), tuple(books.caveats)
         run.meetings, run.unreported = self._meetings.met_as, frozenset(books.transfers.pending)
         run.last_clean_audit = self._ledger.last_clean_audit

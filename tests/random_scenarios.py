@@ -6,6 +6,8 @@ import random
 import tempfile
 from pathlib import Path
 
+from packaging.version import Version
+
 import vllm_trace
 
 
@@ -29,9 +31,12 @@ def random_scenario(seed, release, *, risky=False):
         "scheduling_policy": "priority" if risky and sometimes() else "fcfs",
     }
     lines = [f"{key} = {json.dumps(value)}" for key, value in engine.items()]
-    if sometimes():
+    drafts = sometimes()
+    if drafts:
         method = 'method="draft_model"' if asynchronous else 'method="ngram", prompt_lookup_max=2'
         lines.append(f"speculative_config = {{{method}, num_speculative_tokens={dice.randint(1, 3)}}}")
+    # The V1 runner loses track of async drafts: see drafts-rejected-twice and placeholder-after-a-pause in cases/.
+    steady = asynchronous and drafts and not risky and Version(release) < Version("0.34")
     model = [f"wrong_draft_every = {dice.randint(2, 5)}"] + ["sliding_window = 24"] * (window and not connector)
     model += [f"reorder_batch_threshold = {dice.randint(1, 4)}"] * sometimes() + ["kernel_block_size = 8"] * sometimes()
     ids, sessions, script = [], [], []
@@ -60,16 +65,15 @@ def random_scenario(seed, release, *, risky=False):
     for _ in range(dice.randint(3, 14)):
         if sometimes(0.5):
             script.append(action())
-        elif sometimes(0.1):
+        elif sometimes(0.1) and not steady:
             script += ['{do="call", method="pause_scheduler", args=["keep", false]}', '{do="step", times=2}']
             script.append('{do="call", method="resume_scheduler"}')
         elif risky and sometimes(0.1):
             script.append('{do="call", method="reset_prefix_cache", args=[true]}')
         else:
             during = ", ".join(action() for _ in range(dice.choice([0, 0, 1, 3])))
-            script.append(
-                f'{{do="step", times={dice.randint(1, 6)}, ready={json.dumps(sometimes())}, during=[{during}]}}'
-            )
+            times, ready = dice.randint(1, 6), json.dumps(sometimes() and not steady)
+            script.append(f'{{do="step", times={times}, ready={ready}, during=[{during}]}}')
     return "\n".join(
         [f'vllm = "{release}"', "script = [", ",\n".join(script), "]", "[engine]", *lines, "[model]", *model]
     )
@@ -90,7 +94,9 @@ def problem_with(session, text, folder, comment_patch, *, risky=False, worker=Tr
     guided = session.replay(folder / "trace", patches=[comment_patch], worker=worker)
     # Draining a session that the recording left open may run into one of vLLM's own bugs.
     past_the_end = risky and guided.failure is not None and guided.failure.step > result.steps
-    if not guided.exact or (guided.outcome != result.outcome and not past_the_end):
+    # Once a request has been given two tokens for one position, no answer by position fits both.
+    corrupted = bool(result.findings) and (guided.diverged_at or 0) >= result.findings[0].step
+    if not (guided.exact or corrupted) or (guided.outcome != result.outcome and not past_the_end):
         return f"guided: {guided.reason} {guided.divergence}"
     return None
 

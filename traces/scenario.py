@@ -20,6 +20,15 @@ ENGINE_DEFAULTS: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
+class Image:
+    """Prompt positions that an encoder fills. Equal names are equal images."""
+
+    name: str
+    at: int
+    length: int
+
+
+@dataclass(frozen=True)
 class Send:
     """`submit`, `update` or `close`: the engine gets all three as a request."""
 
@@ -37,6 +46,8 @@ class Send:
     kv_save: bool = False
     kv_lookup_delay: int = 0
     grammar_delay: int = 0
+    lora: str | None = None
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,7 @@ Line = Arriving | Step | Load | Drain | Expect
 class Model:
     vocab_size: int = 32000
     sliding_window: int | None = None
+    mamba: bool = False
     wrong_draft_every: int | None = None
     reorder_batch_threshold: int | None = None
     kernel_block_size: int | None = None

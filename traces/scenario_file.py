@@ -73,6 +73,11 @@ def _method(value: Any, place: str) -> str:
     return str(value)
 
 
+def _images(value: Any, place: str) -> tuple[s.Image, ...]:
+    keys = {"name": _text, "at": _at_least(0), "length": _at_least(1)}
+    return tuple(s.Image(**_read_table(_table(it, place), keys, place)) for it in _list(value, place))
+
+
 _TURN = {"id": _text, "prompt": _tokens, "max_tokens": _at_least(1), "sampling": _table}
 _KEYS: dict[str, Mapping[str, _Reader]] = {
     "submit": {
@@ -85,6 +90,8 @@ _KEYS: dict[str, Mapping[str, _Reader]] = {
         "kv_save": _flag,
         "kv_lookup_delay": _at_least(0),
         "grammar_delay": _at_least(0),
+        "lora": _text,
+        "images": _images,
     },
     "update": _TURN,
     "close": {"id": _text},
@@ -96,11 +103,12 @@ _KEYS: dict[str, Mapping[str, _Reader]] = {
     "drain": {},
     "expect": {"finished": _ids},
 }
-_REQUIRED = ("id", "prompt", "method", "file", "finished", "script")
+_REQUIRED = ("id", "prompt", "method", "file", "finished", "script", "name", "at", "length")
 _ARRIVING = ("submit", "update", "close", "abort", "call", "kv_done")
 _TOP = {"title": _text, "vllm": _text, "script": _list, "engine": _table, "model": _table}
 _MODEL = {
     "vocab_size": _at_least(512),
+    "mamba": _flag,
     **dict.fromkeys(
         ["sliding_window", "wrong_draft_every", "reorder_batch_threshold", "kernel_block_size"], _at_least(1)
     ),

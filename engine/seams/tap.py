@@ -149,7 +149,7 @@ class Tap:
             self.log.emit(self._crash, error)
 
     def _crash(self, error: Exception) -> ev.Crash:
-        """A model runner's exception belongs to the step whose batch it was running, whenever the engine hears of it."""
+        """A model runner's exception belongs to the step of its batch, whenever the engine hears of it."""
         event = self._cause_of(crash(error, max(self.log.steps + self._scheduling, 1)))
         if is_worker(event.fields.get("file", "")):
             held = [frame.f_locals.get("scheduler_output") for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -10,7 +10,9 @@ from typing import Any
 
 from vllm.distributed.kv_events import EventPublisherFactory, NullEventPublisher
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched import scheduler as vllm_scheduler
 from vllm.v1.engine import core as vllm_core
 
 from vllm_trace.engine.seams.tap import WalkOrder, has_walk_order
@@ -29,6 +31,8 @@ class Blueprint:
     reports_finished: bool = False
     batch_queue_size: int | None = None
     none_hash: bytes = bytes(32)
+    encoder_budget: tuple[int, ...] = (0, 0)
+    """Tokens that the encoder may compute in a step, and that its cache holds. The model's processor would say."""
     connector_traits: dict[str, bool] = field(default_factory=dict)
     worker_answers: dict[str, Any] = field(default_factory=dict)
     overrides: dict[str, Any] = field(default_factory=dict)
@@ -56,8 +60,17 @@ def build_core(blueprint: Blueprint, link: Link) -> Any:
     executor = type(
         StandInExecutor.__name__, (StandInExecutor,), {**attributes, "__module__": StandInExecutor.__module__}
     )
+    compute_budget, cache_size = blueprint.encoder_budget
+    budget = SimpleNamespace(
+        encoder_compute_budget=compute_budget, encoder_cache_size=cache_size, mm_max_toks_per_item={}
+    )
     vllm_core.time = _NoSleep()
     with (
+        replaced(vllm_scheduler, "MultiModalBudget", lambda *args, **kwargs: budget),
+        replaced(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", lambda *args: bool(cache_size)),
+        # Submits are recorded after this cache has filled them in.
+        replaced(MULTIMODAL_REGISTRY, "engine_receiver_cache_from_config", lambda *args: None),
+        replaced(vllm_core, "engine_receiver_cache_from_config", lambda *args: None),
         replaced(KVConnectorFactory, "create_connector", create_connector),
         replaced(EventPublisherFactory, "create", lambda *args, **kwargs: NullEventPublisher()),
         # Both are for a process with one engine: the first would leak ours, the second pin their switches.

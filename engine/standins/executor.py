@@ -52,7 +52,7 @@ class StandInExecutor(Executor):
     def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> list[Any]:
         if method == "compile_or_warm_up_model":
             return []
-        return [self.worker_answers.get(method)]
+        return [self.worker_answers.get(method)] * int(self.parallel_config.world_size)
 
     def check_health(self) -> None:
         """There is no worker that could be unwell."""

@@ -5,6 +5,7 @@ import inspect
 import json
 import re
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from vllm import PoolingParams, SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
 
@@ -19,11 +22,11 @@ from vllm_trace.engine.seams.freeze import freeze
 from vllm_trace.engine.seams.header import describe
 from vllm_trace.engine.standins.connector import StandInConnector
 from vllm_trace.engine.standins.core import Blueprint, build_core
-from vllm_trace.engine.standins.link import Link
+from vllm_trace.engine.standins.link import Link, subclass_with
 from vllm_trace.engine.standins.model import worker_answers, write_model
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.events import QUEUE, Fields, Submit
-from vllm_trace.traces.scenario import ENGINE_DEFAULTS, EOS_TOKEN_ID, Scenario, Send
+from vllm_trace.traces.scenario import ENGINE_DEFAULTS, EOS_TOKEN_ID, Image, Scenario, Send
 from vllm_trace.traces.scenario_file import unknown_word
 
 # With these keys refused, and strings held to single words, no setting can name a module, file or address.
@@ -48,6 +51,10 @@ def invent_core(scenario: Scenario, link: Link) -> tuple[Any, Fields]:
         write_model(Path(folder), scenario.model, settings["max_model_len"], tokenizer=grammars)
         if any(send.pooling for send in sends):
             settings.setdefault("runner", "pooling")
+        if any(send.lora for send in sends):
+            settings.setdefault("enable_lora", True)
+        if scenario.model.mamba and settings["enable_prefix_caching"] and hasattr(EngineArgs, "mamba_cache_mode"):
+            settings.setdefault("mamba_cache_mode", "align")
         if drafter := settings.get("speculative_config"):
             supplied = not str(drafter.get("method")).startswith(_NEEDS_NO_DRAFT_MODEL)
             settings["speculative_config"] = {**drafter, **({"model": folder} if supplied else {})}
@@ -62,8 +69,12 @@ def invent_core(scenario: Scenario, link: Link) -> tuple[Any, Fields]:
         settings = {"enforce_eager": True, "skip_tokenizer_init": not grammars, **settings}
         arguments = EngineArgs(model=folder, distributed_executor_backend="mp", **settings)
         config = arguments.create_engine_config()
-        answers = worker_answers(scenario.model, config)
-        core = build_core(Blueprint(config, worker_answers=answers), link)
+        blueprint = Blueprint(config, worker_answers=worker_answers(scenario.model, config))
+        if lengths := [image.length for send in sends for image in send.images]:
+            blueprint.encoder_budget = (max(*lengths, settings["max_num_batched_tokens"]),) * 2
+            sees = {"supports_multimodal_inputs": property(lambda self: True)}
+            config.model_config.__class__ = subclass_with(type(config.model_config), sees)
+        core = build_core(blueprint, link)
         header: Fields = json.loads(json.dumps(describe(core)).replace(folder, "stand-in"))
     worker: Fields = {"reorder_batch_threshold": scenario.model.reorder_batch_threshold}
     if size := scenario.model.kernel_block_size:
@@ -100,11 +111,22 @@ def submit_for(send: Send, arrival_time: float) -> Submit:
     fields: Fields = {"arrival_time": arrival_time, "priority": send.priority, "max_tokens": send.max_tokens}
     if send.do == "update" or send.resumable:
         fields["resumable"] = True
+    if send.lora is not None:
+        fields["lora_request"] = freeze(LoRARequest(send.lora, zlib.crc32(send.lora.encode()) % 2**30 + 1, "stand-in"))
+    if send.images:
+        fields["mm_features"] = freeze([_feature(send, it) for it in sorted(send.images, key=lambda it: it.at)])
     if send.pooling:
         fields["pooling_params"] = freeze(PoolingParams(task="embed"))
     else:
         fields["sampling_params"] = freeze(_sampling_params(send))
     return Submit(send.id, list(send.prompt), QUEUE, False, fields)
+
+
+def _feature(send: Send, image: Image) -> Any:
+    if image.at + image.length > len(send.prompt):
+        raise InputError(f"{send.place}: the image {image.name!r} ends beyond the prompt. Shorten it.")
+    place = PlaceholderRange(offset=image.at, length=image.length)
+    return MultiModalFeatureSpec(data=None, modality="image", identifier=image.name, mm_position=place)
 
 
 def _sampling_params(send: Send) -> Any:

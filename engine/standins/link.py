@@ -62,3 +62,8 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, before)
+
+
+def subclass_with(cls: type, members: dict[str, Any]) -> type:
+    """For one instance that must differ. It goes by its base's name, so a trace records it as that."""
+    return type(cls.__name__, (cls,), {**members, "__module__": cls.__module__})

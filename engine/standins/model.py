@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from vllm import ModelRegistry
 from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.attention.backends import utils as attention_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from vllm_trace.traces.scenario import EOS_TOKEN_ID, Model
@@ -33,7 +34,9 @@ class StandInForCausalLM(torch.nn.Module):
     embed_input_ids = compute_logits = make_empty_intermediate_tensors = forward
 
 
-ModelRegistry.register_model(_ARCHITECTURE, StandInForCausalLM)
+# vLLM names an EAGLE drafter's architecture after its target's.
+for _prefix in ("", "Eagle", "Eagle3"):
+    ModelRegistry.register_model(_prefix + _ARCHITECTURE, StandInForCausalLM)
 
 
 def write_model(folder: Path, model: Model, max_model_len: int, *, tokenizer: bool) -> None:
@@ -67,21 +70,21 @@ def _write_tokenizer(folder: Path, vocab_size: int) -> None:
 
 
 def worker_answers(model: Model, config: Any) -> dict[str, Any]:
-    """What a worker would report at start-up: one full-attention layer, and perhaps one with a window."""
+    """What a worker would report at start-up: one full-attention layer, and those that the scenario adds."""
     block_size, window = config.cache_config.block_size, model.sliding_window
     if hasattr(kv, "FullAttentionSpec"):
-        layers = {"full": kv.FullAttentionSpec(block_size=block_size, **_SHAPE)}
+        spec = kv.FullAttentionSpec(block_size=block_size, **_SHAPE)
+        layers = {"full": spec}
         if window:
             layers["window"] = kv.SlidingWindowSpec(block_size=block_size, sliding_window=window, **_SHAPE)
-        layouts = []
     else:
-        from vllm.v1.attention.backends.utils import KVCacheLayout
-
         spec = kv.AttentionSpec(block_size=block_size, **_SHAPE)
         layers = {"full": managers.FullAttentionManager.layer_config(spec)}
         if window:
             layers["window"] = managers.SlidingWindowManager.layer_config(spec, sliding_window=window)
-        layouts = [layout.name for layout in KVCacheLayout]
+    if model.mamba:
+        layers["mamba"] = _mamba_layer(config, spec.page_size_bytes)
+    layouts = [layout.name for layout in getattr(attention_utils, "KVCacheLayout", ())]
     layers = {f"layers.{number}.{name}": layer for number, (name, layer) in enumerate(layers.items())}
     return {
         "get_kv_cache_spec": layers,
@@ -90,3 +93,14 @@ def worker_answers(model: Model, config: Any) -> dict[str, Any]:
         "extensible_kv_cache_unsupported_reason": "there is no device",
         "determine_available_memory": 2**40,
     }
+
+
+def _mamba_layer(config: Any, page_size: int) -> Any:
+    cache, drafter = config.cache_config, config.speculative_config
+    state: dict[str, Any] = {"shapes": ((1,),), "dtypes": (torch.float32,), "page_size_padded": page_size}
+    state["block_size"] = cache.block_size if cache.enable_prefix_caching else config.model_config.max_model_len
+    spare = {"num_speculative_blocks": drafter.num_speculative_tokens if drafter else 0}
+    if "mamba_cache_mode" in kv.MambaSpec.__dataclass_fields__:
+        return kv.MambaSpec(**state, **spare, mamba_cache_mode=cache.mamba_cache_mode)
+    caching = cache.enable_prefix_caching
+    return managers.MambaManager.layer_config(kv.MambaSpec(**state), **spare, enable_prefix_caching=caching)

@@ -8,10 +8,9 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
-from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.v1 import structured_output
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched import scheduler as vllm_scheduler
@@ -21,7 +20,7 @@ from vllm_trace.engine.seams import source
 from vllm_trace.engine.seams.tap import DATA_PARALLEL_QUESTIONS
 from vllm_trace.engine.standins.core import Blueprint, build_core
 from vllm_trace.engine.standins.grammar import RecordedBackend, RecordedReasoner
-from vllm_trace.engine.standins.link import Link, ours, replaced
+from vllm_trace.engine.standins.link import Link, ours, replaced, subclass_with
 from vllm_trace.engine.standins.thaw import thaw, vllm_class
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.events import Fields
@@ -82,21 +81,11 @@ def restore_core(header: Fields, link: Link, code: Sequence[ModuleType]) -> Any:
         reports_finished=header["reports_finished"],
         batch_queue_size=header["batch_queue_size"],
         none_hash=bytes.fromhex(header["none_hash"]),
+        encoder_budget=tuple(header["encoder_budget"]),
         connector_traits=(header["connector"] or {}).get("traits", {}),
         overrides={"_initialize_kv_caches": _recorded_kv_caches(thaw(header["kv_cache_config"]))},
     )
-    compute_budget, cache_size = header["encoder_budget"]
-    budget = SimpleNamespace(
-        encoder_compute_budget=compute_budget, encoder_cache_size=cache_size, mm_max_toks_per_item={}
-    )
-    with (
-        replaced(structured_output, "cached_tokenizer_from_config", lambda *args, **kwargs: None),
-        replaced(vllm_scheduler, "MultiModalBudget", lambda *args, **kwargs: budget),
-        replaced(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", lambda *args: bool(cache_size)),
-        # Submits were recorded after this cache had filled them in.
-        replaced(MULTIMODAL_REGISTRY, "engine_receiver_cache_from_config", lambda *args: None),
-        replaced(vllm_core, "engine_receiver_cache_from_config", lambda *args: None),
-    ):
+    with replaced(structured_output, "cached_tokenizer_from_config", lambda *args, **kwargs: None):
         core = build_core(blueprint, link)
     _stand_in_for_grammars(core.structured_output_manager, link, header["reasoner"])
     if header["data_parallel"]:
@@ -116,7 +105,7 @@ def _restore_config(header: Fields, code: Sequence[ModuleType]) -> Any:
     for section, values in header["derived"].items():
         instance = getattr(config, section) if section else config
         pinned = {name: thaw(value) for name, value in values.items() if not name.startswith("__")}
-        instance.__class__ = type(type(instance).__name__, (type(instance),), pinned)
+        instance.__class__ = subclass_with(type(instance), pinned)
     for section, names in _TURNED_OFF.items():
         for name in names:
             if getattr(getattr(config, section, None), name, None):

@@ -7,6 +7,7 @@ import torch
 from vllm.config import CompilationMode, CUDAGraphMode
 
 from vllm_trace.engine.records import KvGroup
+from vllm_trace.engine.standins.link import subclass_with
 
 _V1_DRAFTERS = ("ngram", "draft_model", "eagle", "eagle3", "mtp")
 
@@ -69,5 +70,5 @@ def _with(record: Any, values: dict[str, Any]) -> Any:
     known = {name: value for name, value in values.items() if name in vars(record) or hasattr(type(record), name)}
     for name in known:
         vars(changed).pop(name, None)
-    changed.__class__ = type(type(record).__name__, (type(record),), known)
+    changed.__class__ = subclass_with(type(record), known)
     return changed

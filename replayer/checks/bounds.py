@@ -1,5 +1,7 @@
 """The engine's limits and each request's own hold, and counts are positive."""
 
+from operator import add
+
 from vllm_trace.replayer.batches import Batch
 from vllm_trace.replayer.books import Observer, Rule
 from vllm_trace.traces.lives import Delivery, max_tokens_of
@@ -14,7 +16,10 @@ MAX_TOKENS = Rule("bounds", "A request gets no more tokens than its max_tokens")
 class Bounds(Observer):
     def scheduled(self, batch: Batch) -> None:
         report, limits, event = self.books.report, self.books.limits, batch.event
-        for request_id, row in batch.rows.items():
+        counts, starts = event.num_scheduled_tokens, event.num_computed_tokens
+        within = min(counts, default=1) > 0 <= min(starts, default=0) and not event.draft_token_ids
+        within = within and max(map(add, starts, counts), default=0) <= limits.max_model_len
+        for request_id, row in () if within else batch.rows.items():
             if row.count <= len(row.drafts) or row.start < 0:
                 drafts = f", {len(row.drafts)} of them drafts," if row.drafts else ""
                 report(

@@ -15,6 +15,8 @@ OWN_KV = Rule("content", "Each KV slot that a request reads was computed from it
 SAMPLED = Rule("content", "The client gets exactly the tokens that were sampled for it, in order")
 UNCHECKED = Rule("warning", "The content checks need positions that they can follow")
 
+_ABSENT = None, Reader("", {}, [])
+
 
 class Content(Observer):
     def __init__(self, books: Books) -> None:
@@ -53,9 +55,9 @@ class Content(Observer):
     def transfer_started(self, transfer: Transfer) -> None:
         if transfer.direction == "load" and self._on:
             request_id, probe = transfer.life.request_id, self.books.probe
-            reader = Reader(request_id, _by_position(probe.inputs_besides_tokens(request_id)), tables=transfer.tables)
-            tokens = probe.tokens(request_id)
-            reader.hash_up_to(tokens, len(tokens))
+            inputs = _by_position(probe.inputs_besides_tokens(request_id))
+            reader = Reader(request_id, inputs, probe.tokens(request_id), tables=transfer.tables)
+            reader.hash_up_to(len(reader.tokens))
             self._loading[transfer] = reader
             if not transfer.asynchronous:
                 self._loads_by_step[transfer.step].append(transfer)
@@ -82,7 +84,18 @@ class Content(Observer):
         for transfer in self._loads_by_step.pop(batch.step, ()):
             self._load(transfer)
         # A batch writes all its KV before it reads any: a request may hit a prefix that another computes now.
-        written = [(row, self._write(request_id, row)) for request_id, row in batch.rows.items() if row.count > 0]
+        written, resident = [], self._resident
+        for request_id, row in batch.rows.items():
+            context, reader = resident.get(request_id, _ABSENT)
+            if (
+                context is row.context
+                and reader.end == row.start < reader.private_until
+                and row.count == 1
+                and not (row.new_blocks or row.missing)
+            ):
+                reader.end += 1
+            elif row.count > 0:
+                written.append((row, self._write(request_id, row)))
         for row, reader in written:
             if not row.track.life.ended:
                 self._read(batch, row, reader)
@@ -99,14 +112,15 @@ class Content(Observer):
             self._evict(request_id)
             resident = self._resident[request_id] = (
                 row.context,
-                Reader(request_id, _by_position(row.context.inputs)),
+                Reader(request_id, _by_position(row.context.inputs), row.context.tokens),
             )
         reader, start = resident[1], max(row.start, 0)
+        self._shadow.catch_up(reader)
         if row.new_blocks:
             self._shadow.extend_tables(reader, row.new_blocks)
         del reader.hashes[start:]
         # Of the sampled tokens, all but the last were drafts, whose KV this batch has computed.
-        reader.hash_up_to(row.context.tokens, row.position + max(len(row.sampled) - 1, 0))
+        reader.hash_up_to(row.position + max(len(row.sampled) - 1, 0))
         self._shadow.write(reader, start, row.start + row.count)
         return reader
 
@@ -132,8 +146,8 @@ class Content(Observer):
                 continue  # the lifetime checks say whose they were
             elif tokens != (row.sampled[: len(tokens)] if delivery.finish_reason else row.sampled):
                 self.books.report(SAMPLED, life.request_id, f"it got {tokens}, but {row.sampled} were sampled")
-            elif row.index != (index := life.delivered - len(tokens)):
-                message = f"it got {tokens} as its token {index + 1}, but they were sampled as token {row.index + 1}"
+            elif (meant := row.position - row.context.base) != (index := life.delivered - len(tokens)):
+                message = f"it got {tokens} as its token {index + 1}, but they were sampled as token {meant + 1}"
                 self.books.report(SAMPLED, life.request_id, message)
 
 

@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from vllm_trace.replayer.batches import Batch
+from vllm_trace.replayer.batches import Batch, Row
 from vllm_trace.replayer.books import Books, Observer, Rule
 from vllm_trace.replayer.checks.stall import PATIENCE
 from vllm_trace.traces import events as ev
 
-PLACEHOLDERS = Rule("ledger", "A request's placeholders stand for tokens that a batch in flight can still bring")
+PLACEHOLDERS = Rule("ledger", "A running request's placeholders stand for tokens that a batch in flight can bring")
 QUEUES = Rule("ledger", "A live request is in one queue, and a finished one in none")
 REFERENCES = Rule("ledger", "A block has a reference for each holder, and is free only when it has none")
 IDLE = Rule("ledger", "An idle engine holds no request and no block")
@@ -15,14 +15,15 @@ IDLE = Rule("ledger", "An idle engine holds no request and no block")
 AUDITED = (QUEUES.words, REFERENCES.words)
 """Rules that need a walk over all blocks and requests. In a large engine they are not checked at every step."""
 
-_CREDIT_A_STEP, _CREDIT_A_ROW = 256, 4
+_CREDIT_A_STEP, _CREDIT_A_ROW = 16, 1
+_ALWAYS_AUDITED = 256
 
 
 class Ledger(Observer):
     def __init__(self, books: Books, audit_steps: range) -> None:
         super().__init__(books)
         self._audit_steps = audit_steps
-        self._touched: set[str] = set()
+        self._touched: dict[str, Row] = {}
         self._credit = self.last_clean_audit = 0
         self._free_at_rest = books.probe.num_free_blocks
         self._reserved = books.probe.ref_counts().count(0) - self._free_at_rest
@@ -35,22 +36,39 @@ class Ledger(Observer):
         self._touched.update(batch.rows)
 
     def settled(self, *, crashed: bool) -> None:
-        books, touched, self._touched = self.books, self._touched, set()
+        books, touched, self._touched = self.books, self._touched, {}
         if crashed:
             return  # it died between two entries in the books
-        for request_id in sorted(touched):
-            state, due = books.probe.state(request_id), books.batches.tracks[request_id].tokens_due
-            if state is not None and not 0 <= state.num_output_placeholders <= due and not state.finished:
-                message = f"num_output_placeholders is {state.num_output_placeholders}, with {due} tokens in flight"
-                books.report(PLACEHOLDERS, request_id, message)
+        self._check_placeholders(touched)
         # An audit is paid for by the work since the last one, so its cost stays a fixed share of the replay's.
         self._credit += _CREDIT_A_STEP + _CREDIT_A_ROW * len(touched)
-        if self._credit >= books.limits.num_blocks or books.step in self._audit_steps:
+        blocks = books.limits.num_blocks
+        if blocks <= _ALWAYS_AUDITED or self._credit >= blocks or books.step in self._audit_steps:
             self._credit = 0
             self.audit()
         at_rest = not books.lives.open and not books.transfers.pending
         if at_rest and (books.quiet_turns >= PATIENCE or not books.probe.has_work):
             self._check_idle()
+
+    def _check_placeholders(self, touched: dict[str, Row]) -> None:
+        books = self.books
+        counts = books.probe.placeholders(touched)
+        if not any(counts):
+            return
+        # Most requests wait for one token of the latest batch.
+        latest = next(reversed(books.batches.in_flight.values()), None)
+        rows, tracks = latest.rows if latest else {}, books.batches.tracks
+        for request_id, count in zip(touched, counts, strict=True):
+            if not count or (
+                count == 1 and (row := rows.get(request_id)) and row.samples and row.track is tracks[request_id]
+            ):
+                continue
+            due = sum(1 + len(row.drafts) for row in books.batches.rows_in_flight(tracks[request_id]) if row.samples)
+            # While a request waits nobody reads its count, and it may yet be put right.
+            if not 0 <= count <= due and (state := books.probe.state(request_id)) and state.status == "RUNNING":
+                books.report(
+                    PLACEHOLDERS, request_id, f"num_output_placeholders is {count}, with {due} tokens in flight"
+                )
 
     def audit(self) -> None:
         self._audit_queues()

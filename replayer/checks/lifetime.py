@@ -23,9 +23,9 @@ class Lifetime(Observer):
     def scheduled(self, batch: Batch) -> None:
         for request_id in batch.strangers:
             self.books.report(OVER, request_id, "it is scheduled, but is over or was never sent to the worker")
-        for request_id, row in batch.rows.items():
-            if row.track.life.ended:
-                self.books.report(OVER, request_id, f"it is scheduled after its {row.track.life.finish_reason}")
+        for request_id in sorted(batch.rows.keys() - self.books.lives.open.keys()):
+            reason = batch.rows[request_id].track.life.finish_reason
+            self.books.report(OVER, request_id, f"it is scheduled after its {reason}")
 
     def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
         tracks = self.books.batches.tracks

@@ -4,11 +4,13 @@ A batch is judged when it lands, since only then is it known which tokens it was
 with its SchedulerOutput, the shadow KV cache of `content.py` speaks for the worker too.
 """
 
+from collections import deque
+from collections.abc import Iterable
 from itertools import pairwise
 
 from vllm_trace.engine.records import ModelInput
 from vllm_trace.replayer.batches import Batch, Row
-from vllm_trace.replayer.books import Observer, Rule
+from vllm_trace.replayer.books import Books, Observer, Rule
 from vllm_trace.replayer.checks.content import VALID_IDS
 from vllm_trace.traces import events as ev
 
@@ -25,6 +27,10 @@ _BYTES_AN_ID = 4
 
 
 class ModelInputs(Observer):
+    def __init__(self, books: Books) -> None:
+        super().__init__(books)
+        self._landed: deque[Batch] = deque(maxlen=8)
+
     def fed(self, batch: Batch) -> None:
         for request_id in batch.event.finished_req_ids:
             if request_id not in batch.rows and self.books.probe.worker_holds(request_id):
@@ -34,6 +40,7 @@ class ModelInputs(Observer):
         if batch.given is None:
             return
         self._judge(batch, batch.given)
+        self._landed.append(batch)
         for request_id, row in batch.rows.items():
             if row.samples != bool(row.sampled) and not self.books.limits.pooling and row.is_wanted:
                 expected = "a token" if row.samples else "no token"
@@ -83,7 +90,7 @@ class ModelInputs(Observer):
             for place in range(given.starts[number], given.starts[number + 1]):
                 if not 0 <= ids[place] < highest:
                     what = f"the model gets token id {ids[place]} at position {given.positions[place]}"
-                    origin = _origin(batch, row, given.starts[number + 1] - place, given.positions[place])
+                    origin = _origin(batch, self._landed, row, given.starts[number + 1] - place, given.positions[place])
                     self._report(VALID_IDS, batch, given, number, f"{what}, {origin}")
                     break
 
@@ -116,7 +123,7 @@ class ModelInputs(Observer):
             if any(drafts) and min(drafts) >= 0 and drafts != row.drafts:
                 proposed = given.proposed.get(given.req_ids[number], [])[: len(drafts)]
                 if drafts != proposed:
-                    self._report(DRAFTS, batch, given, number, f"its drafts are {drafts}, not {proposed}")
+                    self._report(DRAFTS, batch, given, number, f"its drafts are {drafts}, which were not proposed")
 
     def _check_blocks(self, batch: Batch, given: ModelInput, rows: list[tuple[int, Row]], group: int) -> None:
         size, window = self.books.limits.groups[group].block_size, self.books.limits.groups[group].window
@@ -149,12 +156,16 @@ class ModelInputs(Observer):
                 return
 
 
-def _origin(batch: Batch, row: Row | None, from_end: int, position: int) -> str:
+def _origin(batch: Batch, landed: Iterable[Batch], row: Row | None, from_end: int, position: int) -> str:
     """The step that put an invalid id where the model would meet it."""
     if row is None or from_end <= len(row.drafts):
         return f"where step {batch.step} scheduled a placeholder and no draft took its place"
     context = row.context
     if position < context.sent:
         return f"among the tokens that step {context.step} sent to the worker"
-    steps = [step for start, step in context.sampled_at if start <= position]
-    return f"where step {steps[-1] if steps else context.step} left a placeholder for a token that it sampled"
+    earlier = [
+        it.step
+        for it in landed
+        if (own := it.rows.get(context.life.request_id)) and own.sampled and own.position <= position
+    ]
+    return f"where step {earlier[-1] if earlier else context.step} left a placeholder for a token that it sampled"

@@ -2,7 +2,8 @@
 
 A slot is right for a request when its hash is that of the request's own tokens up to that position.
 A request's slots are compared once. They are compared again only if someone else writes to one of its blocks,
-so a step costs in proportion to what it changes.
+so a step costs in proportion to what it changes. While it decodes into a block that it alone has, nothing can go
+wrong there, and its writes are put off until the block is full or someone else comes near.
 """
 
 from array import array
@@ -32,14 +33,18 @@ class Reader:
     request_id: str
     inputs: dict[int, object]
     """What else than tokens its keys and values depend on, by position."""
+    tokens: Sequence[int]
     hashes: "array[int]" = field(default_factory=lambda: array("q"))
     tables: list[list[int]] = field(default_factory=list)
     verified: int = 0
+    end: int = 0
+    private_until: int = 0
+    """It may decode up to here by only moving `end`."""
 
-    def hash_up_to(self, tokens: Sequence[int], end: int) -> None:
+    def hash_up_to(self, end: int) -> None:
         done = len(self.hashes)
         if end > done:
-            new: Sequence[object] = tokens[done:end]
+            new: Sequence[object] = self.tokens[done:end]
             if self.inputs:
                 new = [(token, self.inputs.get(position)) for position, token in enumerate(new, done)]
             chain = accumulate(new, _extend, initial=self.hashes[-1] if done else 1)
@@ -64,11 +69,26 @@ class ShadowCache:
         for number, group in self._groups:
             if number < len(new_blocks):
                 for index, block in enumerate(new_blocks[number], len(reader.tables[number])):
+                    self._disturb(block)
                     self._readers[block].setdefault(reader, index * group.block_size)
         for table, blocks in zip(reader.tables, new_blocks, strict=False):
             table += blocks
 
+    def catch_up(self, reader: Reader) -> None:
+        """Do the writes that were put off."""
+        lazy, reader.private_until, start = reader.private_until, 0, len(reader.hashes)
+        if lazy and reader.end > start:
+            reader.hash_up_to(reader.end)
+            self.write(reader, start, reader.end)
+            reader.verified = reader.end
+
+    def _disturb(self, block: int, by: Reader | None = None) -> None:
+        for reader in self._readers[block]:
+            if reader.private_until and reader is not by:
+                self.catch_up(reader)
+
     def release(self, reader: Reader) -> None:
+        self.catch_up(reader)
         for table in reader.tables:
             for block in table:
                 self._readers[block].pop(reader, None)
@@ -86,6 +106,7 @@ class ShadowCache:
                 self._store(table[index], size, low - index * size, content, reader)
 
     def _store(self, block: int, size: int, offset: int, content: "array[int]", writer: Reader) -> None:
+        self._disturb(block, writer)
         slots = self._slots.get(block)
         if slots is None or len(slots) != size:
             slots = self._slots[block] = array("q", [_UNKNOWN]) * size
@@ -97,11 +118,13 @@ class ShadowCache:
                     reader.verified = min(reader.verified, position)
 
     def copy(self, source: int, target: int) -> None:
+        self._disturb(source)
         self.spoil(target)
         if source in self._slots:
             self._slots[target], self._writers[target] = self._slots[source][:], self._writers.get(source, "")
 
     def spoil(self, block: int) -> None:
+        self._disturb(block)
         self._slots.pop(block, None)
         for reader, position in self._readers[block].items():
             reader.verified = min(reader.verified, position)
@@ -124,4 +147,13 @@ class ShadowCache:
                     written = right < len(held) and held[right] != _UNKNOWN
                     yield BadRead(low + right, table[index], self._writers[table[index]] if written else None)
                     break
-        reader.verified = end
+        reader.verified = reader.end = end
+        reader.private_until = min(
+            (self._private_end(reader, number, it, end) for number, it in self._groups), default=0
+        )
+
+    def _private_end(self, reader: Reader, number: int, group: KvGroup, position: int) -> int:
+        """Where the block of this position ends, if nobody else has it."""
+        table, index = reader.tables[number] if number < len(reader.tables) else [], position // group.block_size
+        alone = index < len(table) and len(self._readers[table[index]]) == 1
+        return (index + 1) * group.block_size if alone else 0

@@ -24,6 +24,8 @@ class Stall(Observer):
         self._furthest: dict[Life, int] = {}
         self._in_vain: Counter[Track] = Counter()
         """Tokens scheduled since any request last got further."""
+        self._flowing = False
+        """Tokens went out since the last SchedulerOutput."""
 
     def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
         if what != "load":  # loading the same KV again can be a part of the circle
@@ -35,9 +37,13 @@ class Stall(Observer):
 
     def delivered(self, deliveries: list[Delivery], batch: Batch | None) -> None:
         self._in_vain.clear()
+        self._flowing = True
 
     def scheduled(self, batch: Batch) -> None:
+        flowing, self._flowing = self._flowing, False
         for request_id, row in batch.rows.items():
+            if flowing and row.samples:
+                continue
             life, end = row.track.life, row.start + row.count
             if not row.samples and end > self._furthest.get(life, 0):
                 self._furthest[life] = end

@@ -18,7 +18,7 @@ def greedy(max_tokens, **more):
 
 
 async def through_async_llm(executor):
-    """Four drafts, a grammar, a live peer, and two streaming updates, each sent after an output. The first is chunked."""
+    """Four drafts, a grammar, a live peer, and two updates, each sent after an output. The first is chunked."""
     from vllm import AsyncEngineArgs
     from vllm.engine.protocol import StreamingInput
     from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
@@ -29,7 +29,7 @@ async def through_async_llm(executor):
     got_output = asyncio.Event()
 
     async def inputs():
-        for prompt in ([10], range(20, 20 + int(sys.argv[3])), [50]):
+        for prompt in ([10], range(20, 70), [50]):
             yield StreamingInput({"prompt_token_ids": list(prompt)})
             await got_output.wait()
             got_output.clear()
@@ -43,9 +43,7 @@ async def through_async_llm(executor):
     other = asyncio.create_task(peer())
     await peer_is_live.wait()
     try:
-        async for _ in engine.generate(
-            inputs(), greedy(int(sys.argv[4]), output_kind=RequestOutputKind.DELTA), "session"
-        ):
+        async for _ in engine.generate(inputs(), greedy(3, output_kind=RequestOutputKind.DELTA), "session"):
             got_output.set()
         await other
     finally:
@@ -85,5 +83,7 @@ def through_engine_core():
 
 
 if __name__ == "__main__":
-    if True:
-        through_engine_core() if sys.argv[1] == "42490" else asyncio.run(through_async_llm(sys.argv[2]))
+    if sys.argv[1] == "EngineCore":
+        through_engine_core()
+    else:
+        asyncio.run(through_async_llm(executor=sys.argv[2]))

@@ -1,0 +1,106 @@
+"""The run that the benchmarks measure: vLLM's own engine under steady load. This runs inside an engine."""
+
+import itertools
+import random
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from vllm.v1.engine import EngineCoreRequestType
+from vllm.v1.outputs import ModelRunnerOutput
+
+from vllm_trace.engine.standins.invent import invent_core, submit_for
+from vllm_trace.engine.standins.link import Link
+from vllm_trace.engine.standins.thaw import engine_core_request
+from vllm_trace.traces.scenario import Model, Scenario, Send
+from vllm_trace.traces.workload import read_workload
+
+TOKENS = range(3, 128_000)
+
+
+def requests(workload: str) -> Iterator[Send]:
+    """Without a workload: a shared system prompt, 50 to 250 tokens of their own, and answers of 100 to 500."""
+    dice = random.Random(0)
+    system = dice.choices(TOKENS, k=64)
+    shapes = (
+        ((it.prompt(TOKENS, it.input_length), it.output_length) for it in read_workload(Path(workload), None))
+        if workload
+        else (
+            (system + dice.choices(TOKENS, k=dice.randint(50, 250)), dice.randint(100, 500)) for _ in itertools.count()
+        )
+    )
+    for prompt, length in shapes:
+        yield Send("", "submit", f"chatcmpl-{dice.getrandbits(96):024x}", tuple(prompt), max(length, 1))
+
+
+class Ready(Future[Any]):
+    """Like a batch on a GPU, it is not done until it is waited for."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def done(self) -> bool:
+        return False
+
+    def poll(self) -> bool:
+        return True
+
+    def result(self, timeout: float | None = None) -> Any:
+        return self._value
+
+
+class Server:
+    """A real EngineCoreProc whose model costs nothing, and whose clients keep `running` requests open."""
+
+    def __init__(self, running: int, workload: str) -> None:
+        engine = {"async_scheduling": True, "max_num_seqs": running, "max_num_batched_tokens": 8192}
+        engine |= {
+            "max_model_len": 131072 if workload else 1024,
+            "num_gpu_blocks_override": 60000 if workload else 16000,
+        }
+        self.core, self.header = invent_core(Scenario("", (), engine=engine, model=Model(TOKENS.stop)), Link())
+        self.core.model_executor.execute_model = self._execute
+        self.core.model_executor.sample_tokens = lambda *args, **kwargs: self._batch
+        self._running, self._requests, self._dice = running, requests(workload), random.Random(1)
+        self.tokens = self.steps = 0
+        self.seconds = self.scheduler_seconds = 0.0
+        """CPU time inside the engine, and inside its scheduler once `time_the_scheduler` was called."""
+
+    def time_the_scheduler(self) -> None:
+        def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*args: Any, **kwargs: Any) -> Any:
+                began = time.thread_time()
+                result = method(*args, **kwargs)
+                self.scheduler_seconds += time.thread_time() - began
+                return result
+
+            return call
+
+        for name in ("add_request", "schedule", "update_from_output"):
+            setattr(self.core.scheduler, name, timed(getattr(self.core.scheduler, name)))
+
+    def _execute(self, batch: Any, non_block: bool) -> Ready:
+        began, held, ids = time.thread_time(), self.core.scheduler.requests, list(batch.num_scheduled_tokens)
+        drawn = zip(ids, self._dice.choices(TOKENS, k=len(ids)), strict=True)
+        fields: dict[str, Any] = {"sampled_token_ids": [[] if held[it].is_prefill_chunk else [n] for it, n in drawn]}
+        if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:
+            fields["req_id_to_index"] = {it: row for row, it in enumerate(ids)}
+        self._batch = Ready(ModelRunnerOutput(req_ids=ids, **fields))
+        self.steps += 1
+        self.tokens += sum(map(len, fields["sampled_token_ids"]))
+        self.seconds -= time.thread_time() - began
+        return Ready(None) if ids else self._batch
+
+    def serve(self, steps: int) -> None:
+        core = self.core
+        while self.steps < steps:
+            sends = itertools.islice(self._requests, self._running - len(core.scheduler.requests))
+            new = [core.preprocess_add_request(engine_core_request(submit_for(it, self.steps))) for it in sends]
+            began = time.thread_time()
+            for request in new:
+                core._handle_client_request(EngineCoreRequestType.ADD, request)
+            core._process_engine_step()
+            self.seconds += time.thread_time() - began
+            core.output_queue.queue.clear()
