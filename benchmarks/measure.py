@@ -26,9 +26,8 @@ _STEPS_A_TURN = 25
 
 
 def record(trace: Path, running: int, steps: int, workload: str) -> dict[str, float]:
-    """The three servers take turns, so that a slow spell of the machine falls on all alike."""
-    bare, untapped, tapped = servers = [Server(running, workload) for _ in range(3)]
-    bare.time_the_scheduler()
+    """The two servers take turns, so that a slow spell of the machine falls on both alike."""
+    untapped, tapped = servers = [Server(running, workload) for _ in range(2)]
     shutil.rmtree(trace)
     tap = Tap(tapped.core, Spool(trace), lambda core: {**tapped.header, "worker": None})
     for until in range(_STEPS_A_TURN, steps + _STEPS_A_TURN, _STEPS_A_TURN):
@@ -37,8 +36,15 @@ def record(trace: Path, running: int, steps: int, workload: str) -> dict[str, fl
     tap.log.end()
     Packer().pack_trace(trace, final=True)
     size = sum(path.stat().st_size for path in trace.rglob("*.arrow"))
-    added = tapped.seconds - untapped.seconds
-    return {"scheduler": bare.scheduler_seconds, "record": added, "bytes": size / tapped.tokens}
+    return {"record": tapped.seconds - untapped.seconds, "bytes": size / tapped.tokens}
+
+
+def bare_scheduler(running: int, steps: int, workload: str) -> float:
+    gc.collect()
+    server = Server(running, workload)
+    server.time_the_scheduler()
+    server.serve(steps)
+    return server.scheduler_seconds
 
 
 def replay(trace: Path, *, worker: bool) -> float:
@@ -56,18 +62,18 @@ def replay(trace: Path, *, worker: bool) -> float:
 
 
 def times(trace: Path, repeats: str, running: str, steps: str, workload: str) -> list[dict[str, float]]:
-    rounds = []
+    load = int(running), int(steps), workload
+    recorded, rounds = record(trace, *load), []
     for _ in range(int(repeats)):
-        gc.collect()
-        live = record(trace, int(running), int(steps), workload)
-        rounds.append({**live, "core": replay(trace, worker=False), "worker": replay(trace, worker=True)})
+        core, scheduler, worker = replay(trace, worker=False), bare_scheduler(*load), replay(trace, worker=True)
+        rounds.append({**recorded, "core": core, "scheduler": scheduler, "worker": worker})
     return rounds
 
 
 def memory(trace: Path, what: str, running: str, steps: str, workload: str) -> int:
     """The peak of a process that does only this, in KB."""
     if what == "scheduler":
-        Server(int(running), workload).serve(int(steps))
+        bare_scheduler(int(running), int(steps), workload)
     else:
         replay(trace, worker=True)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -151,11 +151,11 @@ class Probe:
 
     def on_blocks_freed(self, callback: Callable[[list[int]], None]) -> None:
         """Be told of blocks whose last reference goes, before anyone can take them again."""
-        free = self._pool.free_blocks
+        free, tell = self._pool.free_blocks, ours(callback)
 
         def free_and_tell(ordered_blocks: Any, *args: Any, **kwargs: Any) -> None:
             blocks = list(ordered_blocks)
             free(blocks, *args, **kwargs)
-            ours(callback)([block.block_id for block in blocks if block.ref_cnt <= 0 and not block.is_null])
+            tell([block.block_id for block in blocks if block.ref_cnt <= 0 and not block.is_null])
 
         self._pool.free_blocks = free_and_tell

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from vllm_trace.engine.records import ModelInput
 from vllm_trace.traces.events import ModelOutput, Rewrite, Schedule
-from vllm_trace.traces.lives import Life
+from vllm_trace.traces.lives import Life, max_tokens_of
 
 if TYPE_CHECKING:
     from vllm_trace.engine.probe import Probe
@@ -36,6 +36,8 @@ class Context:
     """How many tokens the SchedulerOutput of `step` sent."""
     tables: "list[array[int]]"
     """Its blocks in each KV cache group."""
+    limit: int
+    """The length at which this turn meets max_tokens or max_model_len."""
     rejected: int = 0
 
     def place(self, position: int) -> Place:
@@ -138,7 +140,9 @@ class Batches:
     def _context(self, step: int, life: Life) -> Context:
         tokens, inputs = self._probe.tokens(life.request_id), self._probe.inputs_besides_tokens(life.request_id)
         base, tables = len(tokens) - life.delivered, [array("i") for _ in self._probe.limits.groups]
-        return Context(life, tokens, base, inputs, life.turn, base + life.before_turn, step, len(tokens), tables)
+        turn_start = base + life.before_turn
+        limit = min(turn_start + (max_tokens_of(life.submit) or 0), self._probe.limits.max_model_len)
+        return Context(life, tokens, base, inputs, life.turn, turn_start, step, len(tokens), tables, limit)
 
     def rewrite(self, event: Rewrite) -> None:
         rows = self.in_flight[event.batch].rows

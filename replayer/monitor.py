@@ -142,25 +142,25 @@ class Monitor:
     def _without_routine(self, event: ev.Output) -> ev.Output:
         """Book the deliveries that can break no rule, which are nearly all, and return the others.
 
-        Such a delivery gives a request that goes on just what was sampled for it, as its next tokens, within limits.
+        Such a delivery gives a request that goes on the one token that was sampled for it, as its next, within limits.
         """
         rows = self._landed.rows if self._landed else {}
-        longest, others = self._books.limits.max_model_len, ev.Output([], [], [], event.fields)
+        others = ev.Output([], [], [], event.fields)
         for request_id, tokens, reason in zip(event.req_ids, event.token_ids, event.finish_reasons, strict=False):
             row = rows.get(request_id)
-            if row is not None and reason is None and tokens == row.sampled:
-                life, position = row.track.life, row.start + row.count - len(row.drafts)
-                total = life.delivered + len(tokens)
+            if row is not None and reason is None and tokens == row.sampled and not row.drafts:
+                context, position = row.context, row.start + row.count
+                life = context.life
                 if (
-                    life.finish_reason is None
-                    and life.turn == row.turn
+                    position + 1 < context.limit
+                    and position - context.base == life.delivered
+                    and life.turn == context.turn
+                    and life.finish_reason is None
                     and not life.idle
-                    and position - row.context.base == life.delivered
-                    and total - life.before_turn < life.submit.fields.get("max_tokens", 0)
-                    and position + len(tokens) < longest
+                    and len(tokens) == 1
                 ):
                     life.output += tokens
-                    life.delivered = total
+                    life.delivered += 1
                     continue
             others.req_ids.append(request_id)
             others.token_ids.append(tokens)

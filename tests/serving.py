@@ -11,7 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from support import TRACE
+from support import TRACE, WATCHED_WORKER, watching
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3, "prompt_lookup_min": 1}
@@ -38,6 +38,7 @@ def recorded_server(target, record_flags, flags):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     serve = ["vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", str(port), *FLAGS, *flags]
+    serve += ["--worker-cls", WATCHED_WORKER] * ("--vllm" in record_flags)
     quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
     log = target.with_suffix(".log")
     with log.open("w") as output:
@@ -45,7 +46,7 @@ def recorded_server(target, record_flags, flags):
             [TRACE, "record", "-o", target, *record_flags, "--", *serve],
             stdout=output,
             stderr=output,
-            env={**os.environ, **quiet},
+            env={**os.environ, **quiet, **watching(target)},
             cwd=target.parent,
             start_new_session=True,
         )

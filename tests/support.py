@@ -12,6 +12,7 @@ import pytest
 
 import vllm_trace
 from vllm_trace.engine.provision.releases import TESTED, provision
+from vllm_trace.traces import events as ev
 from vllm_trace.traces.inputs import EXAMPLES
 from vllm_trace.traces.writer import StreamWriter
 
@@ -20,6 +21,8 @@ TRACE = str(Path(sysconfig.get_path("scripts"), "trace"))
 SCHEDULER = "vllm/v1/core/sched/scheduler.py"
 ASYNC_SCHEDULER = "vllm/v1/core/sched/async_scheduler.py"
 CORE = "vllm/v1/engine/core.py"
+V1_RUNNER, V2_RUNNER = "vllm/v1/worker/gpu_model_runner.py", "vllm/v1/worker/gpu/model_runner.py"
+WATCHED_WORKER = "watched_worker.WatchedWorker"
 
 every_release = pytest.mark.parametrize("release", TESTED)
 
@@ -89,6 +92,22 @@ def record_script(release, target, script, *arguments, env=None):
     """Record one of tests/programs in a managed engine, where this package is not installed."""
     command = ["python", HERE / "programs" / script, *arguments]
     return trace("record", "-o", target, "--vllm", release, "--", *command, env=env, cwd=target.parent)
+
+
+def watching(target):
+    """The environment of a recorded command that uses WATCHED_WORKER."""
+    return {"PYTHONPATH": str(HERE / "programs"), "MODEL_INPUTS": str(target.with_suffix(".inputs"))}
+
+
+def assert_the_replayed_model_gets_what_the_live_one_got(target):
+    done = trace("replay", target, "--worker", "--code", HERE / "programs/watched_replay.py")
+    assert done.returncode == 0, done.stdout
+    live, replayed = (
+        [json.loads(line) for line in text.splitlines()]
+        for text in (target.with_suffix(".inputs").read_text(), done.stderr)
+    )
+    assert len(live) == sum(bool(it.event.req_ids) for it in events_of(target, ev.Schedule))
+    assert replayed == live
 
 
 def events_of(path, kind=None):

@@ -7,7 +7,7 @@ from support import ASYNC_SCHEDULER, HERE, SCHEDULER, make_patch, scenario, trac
 
 from vllm_trace.replayer import script
 from vllm_trace.replayer.books import Rule
-from vllm_trace.replayer.checks import bounds, content, heuristics, ledger, lifetime, stall
+from vllm_trace.replayer.checks import bounds, content, heuristics, ledger, lifetime, model_input, stall
 
 RELEASE = "0.20.1"
 KV_UTILS, POOL = "vllm/v1/core/kv_cache_utils.py", "vllm/v1/core/block_pool.py"
@@ -126,6 +126,6 @@ def test_starvation_is_only_a_warning(session, tmp_path):
 
 
 def test_the_docs_list_exactly_the_rules():
-    modules = (bounds, content, ledger, lifetime, script, stall)
+    modules = (bounds, content, ledger, lifetime, model_input, script, stall)
     rules = {it for module in modules for it in vars(module).values() if isinstance(it, Rule) and it.kind != "warning"}
     assert set(re.findall(r"(?m)^\| `(\w+)` \| (.*) \|$", (HERE.parent / "docs/checks.md").read_text())) == rules

@@ -31,6 +31,12 @@ def test_a_healthy_story_replays_exactly_with_no_socket_and_no_model_file(sessio
     assert result.steps == vllm_trace.summarize(story(name)).steps > 4
 
 
+@pytest.mark.parametrize("name", ["mass_abort", "busy_connector"])
+def test_eight_gpus_replay_as_one_worker(session, story, name):
+    result = session.replay(story(name), worker=True, code=[PROGRAMS / "sealed.py"])
+    assert (result.outcome, result.exact, result.worker) == ("clean", True, True), result.reason
+
+
 def test_the_config_is_the_one_that_the_gpus_resolved(story):
     header = story("rich_inputs").header
     config = {

@@ -5,7 +5,15 @@ import shutil
 
 import pytest
 from serving import API_KEY, crowd, recorded_server
-from support import SCHEDULER, altered, events_of, make_patch, python, trace_json
+from support import (
+    SCHEDULER,
+    altered,
+    assert_the_replayed_model_gets_what_the_live_one_got,
+    events_of,
+    make_patch,
+    python,
+    trace_json,
+)
 
 from vllm_trace.traces import events as ev
 
@@ -69,7 +77,14 @@ def test_the_replay_is_exact_under_any_hash_seed(served, seed):
     target = served[0]
     code, result = trace_json("replay", target, env={"PYTHONHASHSEED": seed})
     assert (code, result["exact"], result["findings"]) == (0, True, []), result["reason"]
+    assert result["worker"], result["warnings"]
     assert result["steps"] == len(events_of(target, ev.Schedule))
+
+
+def test_the_replayed_model_gets_the_live_ids_positions_and_slots(served):
+    if not served[0].with_suffix(".inputs").exists():
+        pytest.skip("a GPU's model can't be watched")
+    assert_the_replayed_model_gets_what_the_live_one_got(served[0])
 
 
 def test_show_gives_the_tokens_that_the_clients_received(served):

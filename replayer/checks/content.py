@@ -87,15 +87,15 @@ class Content(Observer):
         written, resident = [], self._resident
         for request_id, row in batch.rows.items():
             context, reader = resident.get(request_id, _ABSENT)
-            if (
-                context is row.context
-                and reader.end == row.start < reader.private_until
-                and row.count == 1
-                and not (row.new_blocks or row.missing)
-            ):
+            if context is not row.context:
+                reader = self._admit(request_id, row.context)
+            if row.new_blocks:
+                self._shadow.extend_tables(reader, row.new_blocks)
+            if reader.end == row.start < reader.private_until and row.count == 1 and not row.missing:
                 reader.end += 1
             elif row.count > 0:
-                written.append((row, self._write(request_id, row)))
+                self._write(reader, row)
+                written.append((row, reader))
         for row, reader in written:
             if not row.track.life.ended:
                 self._read(batch, row, reader)
@@ -106,23 +106,19 @@ class Content(Observer):
         if request_id in self._resident:
             self._shadow.release(self._resident.pop(request_id)[1])
 
-    def _write(self, request_id: str, row: Row) -> Reader:
-        resident = self._resident.get(request_id)
-        if resident is None or resident[0] is not row.context:
-            self._evict(request_id)
-            resident = self._resident[request_id] = (
-                row.context,
-                Reader(request_id, _by_position(row.context.inputs), row.context.tokens),
-            )
-        reader, start = resident[1], max(row.start, 0)
+    def _admit(self, request_id: str, context: Context) -> Reader:
+        self._evict(request_id)
+        reader = Reader(request_id, _by_position(context.inputs), context.tokens)
+        self._resident[request_id] = context, reader
+        return reader
+
+    def _write(self, reader: Reader, row: Row) -> None:
+        start = max(row.start, 0)
         self._shadow.catch_up(reader)
-        if row.new_blocks:
-            self._shadow.extend_tables(reader, row.new_blocks)
         del reader.hashes[start:]
         # Of the sampled tokens, all but the last were drafts, whose KV this batch has computed.
         reader.hash_up_to(row.position + max(len(row.sampled) - 1, 0))
         self._shadow.write(reader, start, row.start + row.count)
-        return reader
 
     def _read(self, batch: Batch, row: Row, reader: Reader) -> None:
         if row.missing:

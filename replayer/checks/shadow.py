@@ -2,10 +2,11 @@
 
 A slot is right for a request when its hash is that of the request's own tokens up to that position.
 A request's slots are compared once. They are compared again only if someone else writes to one of its blocks,
-so a step costs in proportion to what it changes. While it decodes into a block that it alone has, nothing can go
-wrong there, and its writes are put off until the block is full or someone else comes near.
+so a step costs in proportion to what it changes. While it decodes into blocks that it alone has, nothing can go
+wrong there, and its writes are put off until it ends or someone else comes near them.
 """
 
+import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -69,10 +70,12 @@ class ShadowCache:
         for number, group in self._groups:
             if number < len(new_blocks):
                 for index, block in enumerate(new_blocks[number], len(reader.tables[number])):
-                    self._disturb(block)
+                    self._disturb(block, group.block_size)
                     self._readers[block].setdefault(reader, index * group.block_size)
         for table, blocks in zip(reader.tables, new_blocks, strict=False):
             table += blocks
+        if reader.private_until:
+            reader.private_until = self._private_until(reader) or reader.end
 
     def catch_up(self, reader: Reader) -> None:
         """Do the writes that were put off."""
@@ -82,9 +85,10 @@ class ShadowCache:
             self.write(reader, start, reader.end)
             reader.verified = reader.end
 
-    def _disturb(self, block: int, by: Reader | None = None) -> None:
-        for reader in self._readers[block]:
-            if reader.private_until and reader is not by:
+    def _disturb(self, block: int, size: float = math.inf) -> None:
+        """Do the writes to this block that were put off. Without its size, all those of whoever has it."""
+        for reader, position in self._readers[block].items():
+            if reader.private_until and position + size > len(reader.hashes):
                 self.catch_up(reader)
 
     def release(self, reader: Reader) -> None:
@@ -106,11 +110,12 @@ class ShadowCache:
                 self._store(table[index], size, low - index * size, content, reader)
 
     def _store(self, block: int, size: int, offset: int, content: "array[int]", writer: Reader) -> None:
-        self._disturb(block, writer)
+        self._disturb(block, size)
         slots = self._slots.get(block)
         if slots is None or len(slots) != size:
             slots = self._slots[block] = array("q", [_UNKNOWN]) * size
         if slots[offset : offset + len(content)] != content:
+            self._disturb(block)
             slots[offset : offset + len(content)] = content
             self._writers[block] = writer.request_id
             for reader, position in self._readers[block].items():
@@ -148,12 +153,14 @@ class ShadowCache:
                     yield BadRead(low + right, table[index], self._writers[table[index]] if written else None)
                     break
         reader.verified = reader.end = end
-        reader.private_until = min(
-            (self._private_end(reader, number, it, end) for number, it in self._groups), default=0
-        )
+        reader.private_until = self._private_until(reader)
 
-    def _private_end(self, reader: Reader, number: int, group: KvGroup, position: int) -> int:
-        """Where the block of this position ends, if nobody else has it."""
-        table, index = reader.tables[number] if number < len(reader.tables) else [], position // group.block_size
-        alone = index < len(table) and len(self._readers[table[index]]) == 1
-        return (index + 1) * group.block_size if alone else 0
+    def _private_until(self, reader: Reader) -> int:
+        """Where the first of the blocks ends into which it decodes next; 0 unless it alone has them all."""
+        ends = []
+        for number, group in self._groups:
+            table, index = reader.tables[number] if number < len(reader.tables) else [], reader.end // group.block_size
+            if index >= len(table) or self._readers[table[index]] != {reader: index * group.block_size}:
+                return 0
+            ends.append((index + 1) * group.block_size)
+        return min(ends, default=0)

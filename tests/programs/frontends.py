@@ -35,7 +35,7 @@ async def with_async_llm(settings, params):
 def main(frontend, scheduling):
     from vllm import SamplingParams
 
-    settings = tiny_model.settings(async_scheduling=scheduling == "async")
+    settings = tiny_model.settings(async_scheduling=scheduling == "async", worker_cls="watched_worker.WatchedWorker")
     params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, detokenize=False)
     tokens = with_llm(settings, params) if frontend == "LLM" else asyncio.run(with_async_llm(settings, params))
     Path("tokens.json").write_text(json.dumps(tokens))

@@ -1,0 +1,29 @@
+"""For `--code`: run each kernel both as its array version and in Triton's interpreter, and compare all memory."""
+
+import os
+
+import torch
+
+from vllm_trace.engine.worker.arrays import VERSIONS
+from vllm_trace.engine.worker.kernels import Kernel
+
+as_arrays = Kernel.run
+
+
+def both(kernel, grid, named):
+    assert kernel.digest in VERSIONS, f"{kernel.__name__} ({kernel.digest}) has no array version"
+    tensors = [it for it in (*named.values(), *kernel.tables) if isinstance(it, torch.Tensor)]
+    memory = [torch.empty(0, dtype=torch.uint8).set_(it.untyped_storage()) for it in tensors]
+    before = [it.clone() for it in memory]
+    as_arrays(kernel, grid, named)
+    ours = [it.clone() for it in memory]
+    for now, then in zip(memory, before, strict=True):
+        now.copy_(then)
+    kernel.triton = os.environ["TRITON_FOLDER"]
+    kernel.interpret(grid, named)
+    assert all(map(torch.equal, memory, ours)), f"{kernel.__name__} differs from its array version"
+    with open(os.environ["PROVEN_KERNELS"], "a") as file:
+        print(kernel.digest, file=file)
+
+
+Kernel.run = both
