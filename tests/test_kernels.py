@@ -12,7 +12,8 @@ from vllm_trace.engine.provision.releases import TESTED, provision
 
 MIXED = """
 {do="submit", id="a", prompt="100-139", max_tokens=12}, {do="submit", id="b", prompt="200-203", max_tokens=20},
-{do="step", times=3}, {do="submit", id="c", prompt="100-131 7", max_tokens=5}, {do="step", times=2}, {do="abort", id="a"},
+{do="step", times=3}, {do="submit", id="c", prompt="100-131 7", max_tokens=5},
+{do="step", times=2}, {do="abort", id="a"},
 """
 SETTINGS = """[engine]
 async_scheduling = true
