@@ -86,6 +86,8 @@ def problem_with(session, text, folder, comment_patch, *, risky=False, worker=Tr
     result = session.replay(path, output=folder / "trace", worker=worker)
     if result.outcome == "unknown" or (result.outcome == "failed" and not risky):
         return f"{result.reason} {result.failure and result.failure.message}"
+    if comment_patch is None:
+        return None
     again = session.replay(folder / "trace", worker=worker)
     # Of a batch that never landed the drafts are unknown, so after a crash only the first finding must agree.
     compared = slice(1 if result.failure and result.failure.kind == "exception" else None)
@@ -114,13 +116,14 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--risky", action="store_true", help="use every feature, and allow vLLM to fail")
     parser.add_argument("--no-worker", action="store_true")
+    parser.add_argument("--checks-only", action="store_true", help="run each scenario once, and replay no trace")
     options = parser.parse_args()
     problems = 0
     with vllm_trace.Session() as session:
         for seed in range(options.first, options.first + options.seeds):
             with tempfile.TemporaryDirectory() as name:
                 text = random_scenario(seed, options.release, risky=options.risky)
-                patch = comment_patch(Path(name), options.release)
+                patch = None if options.checks_only else comment_patch(Path(name), options.release)
                 if problem := problem_with(
                     session, text, Path(name), patch, risky=options.risky, worker=not options.no_worker
                 ):

@@ -106,8 +106,22 @@ def assert_the_replayed_model_gets_what_the_live_one_got(target):
         [json.loads(line) for line in text.splitlines()]
         for text in (target.with_suffix(".inputs").read_text(), done.stderr)
     )
-    assert len(live) == sum(bool(it.event.req_ids) for it in events_of(target, ev.Schedule))
-    assert replayed == live
+    batches = [it for it in events_of(target, ev.Schedule) if it.event.req_ids]
+    outputs = {it.event.batch: it.event for it in events_of(target, ev.ModelOutput)}
+    for (step, _, batch), *both in zip(batches, live, replayed, strict=True):
+        for place in unrecorded_drafts(batch, outputs.get(step)):
+            for ids, _, _ in both:
+                ids[place] = None
+        assert both[0] == both[1], step
+
+
+def unrecorded_drafts(batch, output):
+    """The places of drafts that were rejected without ever leaving the device."""
+    end = 0
+    for request_id, tokens in output.sampled().items() if output and batch.draft_token_ids else ():
+        row = batch.req_ids.index(request_id)
+        end += batch.num_scheduled_tokens[row]
+        yield from range(end - batch.draft_token_ids[row][max(len(tokens) - 1, 0) :].count(-1), end)
 
 
 def events_of(path, kind=None):
