@@ -9,6 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vllm_trace.replayer.ranges import RangeResult
     from vllm_trace.replayer.results import Result
     from vllm_trace.replayer.session import Session, replay
     from vllm_trace.traces.errors import InputError, TraceError
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "InputError",
+    "RangeResult",
     "Result",
     "Session",
     "Trace",
@@ -30,6 +32,7 @@ __all__ = [
 
 _HOMES = {
     "InputError": "traces.errors",
+    "RangeResult": "replayer.ranges",
     "Result": "replayer.results",
     "Session": "replayer.session",
     "Trace": "traces.reader",

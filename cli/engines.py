@@ -1,5 +1,7 @@
 """`trace engines`."""
 
+import shutil
+
 import click
 
 from vllm_trace.cli import output
@@ -38,10 +40,11 @@ def list_engines(as_json: bool) -> None:
 @engines.command()
 @click.argument("names", metavar="RELEASE...", nargs=-1, required=True)
 def fetch(names: tuple[str, ...]) -> None:
-    """Fetch releases now, so that they replay offline later."""
-    from vllm_trace.engine.provision.releases import parse_release, provision
+    """Fetch releases, or ranges such as 0.30.0..latest, so that they replay offline later."""
+    from vllm_trace.engine.provision.names import parse_releases
+    from vllm_trace.engine.provision.releases import provision
 
-    for version in [parse_release(name) for name in names]:
+    for version in [it for name in names for it in parse_releases(name)]:
         with output.progress() as progress:
             provision(version, progress)
         output.line(f"vLLM {version} is ready.")
@@ -68,4 +71,5 @@ def remove(names: tuple[str, ...], everything: bool) -> None:
     if not releases.cached():
         for entry in dependencies.cached():
             cache.remove(entry)
+        shutil.rmtree(cache.root() / cache.BASELINES, ignore_errors=True)
     output.next_command("engines")

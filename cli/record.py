@@ -21,7 +21,7 @@ from vllm_trace.traces.errors import InputError
     metavar="TRACE",
     help="A new folder or .zip. [default: trace-DATE-TIME]",
 )
-@click.option("--vllm", metavar="RELEASE", help="Run COMMAND on this release, managed by trace, on the CPU.")
+@click.option("--vllm", metavar="ENGINE", help="Run COMMAND on this release, checkout or commit, on the CPU.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def record(target: Path | None, vllm: str | None, command: tuple[str, ...]) -> int:
     """Run COMMAND, and record every vLLM engine that it starts.
@@ -32,7 +32,8 @@ def record(target: Path | None, vllm: str | None, command: tuple[str, ...]) -> i
 
     Signals are passed on, and the exit code is COMMAND's.
     """
-    from vllm_trace.engine.provision.releases import parse_release, provision
+    from vllm_trace.engine.provision.checkouts import provided
+    from vllm_trace.engine.provision.names import parse_engine
     from vllm_trace.engine.provision.serving import serving_environment
     from vllm_trace.recorder import command as recording
     from vllm_trace.traces.writer import new_trace
@@ -42,7 +43,7 @@ def record(target: Path | None, vllm: str | None, command: tuple[str, ...]) -> i
         environment = dict(os.environ)
         if vllm is not None:
             with output.progress() as progress:
-                installed = provision(parse_release(vllm), progress)
+                installed = stack.enter_context(provided(parse_engine(vllm), progress))
                 environment = stack.enter_context(serving_environment(installed, progress))
         status = recording.record(command, folder, environment)
     _report(target, command[0])

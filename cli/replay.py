@@ -1,5 +1,8 @@
 """`trace replay`."""
 
+import functools
+from typing import Any
+
 import click
 
 from vllm_trace.cli import output
@@ -7,9 +10,16 @@ from vllm_trace.cli import output
 
 @click.command()
 @click.argument("source", metavar="INPUT")
-@click.option("--vllm", metavar="RELEASE", help="A release such as 0.17.1, or `latest`. [default: the input's own]")
+@click.option(
+    "--vllm",
+    metavar="ENGINE",
+    help="A release (0.17.1, latest), a checkout (~/vllm), a revision (~/vllm@abc123), or a range "
+    "(0.21.0..latest, ~/vllm@v1..main). [default: the input's own]",
+)
 @click.option("--patch", "patches", multiple=True, metavar="FILE", help="A unified diff against vLLM. Repeatable.")
-@click.option("--bisect", is_flag=True, help="Find the first bad step, and show what led to it.")
+@click.option(
+    "--bisect", is_flag=True, help="Find the first bad step, and what led to it. On a range: find the boundary."
+)
 @click.option("--worker/--no-worker", default=None, help="Replay the model runner too, or not. [default: if it can be]")
 @click.option("-o", "--output", "target", metavar="TRACE", help="Save this run as a new trace.")
 @click.option("--stream", metavar="N", help="Which engine, if the trace holds several. [default: one that crashed]")
@@ -31,36 +41,60 @@ def replay(
     \b
       trace replay example:42492 --bisect
       trace replay example:42492 --patch example:42492-fix
+      trace replay example:42492 --vllm 0.17.1..latest --bisect
 
-    Exit codes: 0 clean, 1 failed, 2 bad input, 125 can't judge.
+    Exit codes: 0 clean (or a boundary was found), 1 failed, 2 bad input, 125 can't judge.
     """
     from vllm_trace.cli.report import print_report
+    from vllm_trace.engine.provision.names import is_range
     from vllm_trace.replayer.session import Session
 
+    shared: dict[str, Any] = {"patches": patches, "bisect": bisect, "worker": worker, "stream": stream, "code": code}
+    flags = [*(("--patch", it) for it in patches), ("--stream", stream), *(("--code", it) for it in code)]
+    again = ["replay", source, *(word for flag in flags if flag[1] for word in flag)]
+    again += [] if worker is None else ["--worker" if worker else "--no-worker"]
+    if vllm is not None and is_range(vllm):
+        if target is not None:
+            raise click.UsageError("-o saves one run, so it doesn't go with a range.")
+        return _on_a_range(source, vllm, shared, again, as_json=as_json)
     with output.progress() as progress, Session(progress) as session:
-        result = session.replay(
-            source, vllm=vllm, patches=patches, bisect=bisect, worker=worker, output=target, stream=stream, code=code
-        )
+        result = session.replay(source, vllm=vllm, output=target, **shared)
     if as_json:
         output.print_json(result.to_json())
     else:
         print_report(result, source, patches)
-        options = [
-            ("--vllm", vllm),
-            *(("--patch", it) for it in patches),
-            ("--stream", stream),
-            *(("--code", it) for it in code),
-        ]
-        again = ["replay", source, *(word for option in options if option[1] for word in option)]
-        again += [] if worker is None else ["--worker" if worker else "--no-worker"]
+        again += ["--vllm", vllm] if vllm else []
         if result.failure is not None and not bisect:
             output.next_command(*again, "--bisect")
         elif result.failure is not None and not patches:
-            output.next_command(*again, "--patch", _fix_for(source))
+            output.next_command(*again, "--patch", "FIX.patch" if vllm else _fix_for(source))
         elif target is not None or result.exact is not None:
             output.next_command("show", target or source)
     if result.truncated is not None:
         output.error(result.truncated)
+    return result.exit_code
+
+
+def _on_a_range(source: str, engines: str, shared: dict[str, Any], again: list[str | None], *, as_json: bool) -> int:
+    from vllm_trace.cli.range_report import print_boundaries, print_row, short
+    from vllm_trace.replayer.session import Session
+
+    if not as_json:
+        output.line((f"{'Bisecting' if shared['bisect'] else 'Running'} {source} on {engines}", "bold"))
+    with output.progress() as progress, Session(progress) as session:
+        result = session.replay_range(source, engines, on_run=functools.partial(print_row, stderr=as_json), **shared)
+    if as_json:
+        output.print_json(result.to_json())
+        return result.exit_code
+    print_boundaries(result)
+    checkout = "".join(engines.partition("@")[:2]) if "@" in engines else ""
+    if result.boundaries:
+        last = result.boundaries[-1]
+        failing = last.before if last.change == "fixed" else last.after
+        output.next_command(*again, "--vllm", checkout + short(failing), "--bisect")
+    elif shared["bisect"] and len(result.runs) < result.members:
+        output.line(f"Without --bisect, all {result.members} are run.")
+        output.next_command(*again, "--vllm", engines)
     return result.exit_code
 
 

@@ -8,7 +8,7 @@ from vllm_trace.replayer.checks.content import VALID_IDS
 from vllm_trace.replayer.results import Bisection, Change, Finding, Result
 from vllm_trace.traces.raised import Raised
 
-_COLOURS = {"clean": "bold green", "failed": "bold red", "unknown": "bold yellow"}
+COLOURS = {"clean": "bold green", "failed": "bold red", "unknown": "bold yellow"}
 _MOST_FINDINGS, _MOST_CHANGES, _MOST_FRAMES = 4, 6, 4
 
 
@@ -20,7 +20,7 @@ def print_report(result: Result, source: str, patches: Sequence[str]) -> None:
     if result.invented_answers:
         facts.append(count(result.invented_answers, "invented answer"))
     line(
-        ((result.verdict or result.outcome).upper(), _COLOURS[result.outcome]),
+        ((result.verdict or result.outcome).upper(), COLOURS[result.outcome]),
         "  ",
         (", ".join(facts), "dim"),
     )

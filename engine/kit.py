@@ -13,14 +13,24 @@ _ROOMS = ("cli", "engine", "recorder", "replayer", "traces")
 
 @contextlib.contextmanager
 def kit() -> Iterator[Path]:
-    """Yields a folder for PYTHONPATH. In a checkout the rooms lie apart, so each is looked up by itself."""
+    """Yields a folder for PYTHONPATH."""
     with tempfile.TemporaryDirectory(prefix="vllm-trace-", ignore_cleanup_errors=True) as name:
-        for package in (_ROOT, *(f"{_ROOT}.{room}" for room in _ROOMS)):
-            spec = importlib.util.find_spec(package)
-            assert spec is not None and spec.origin is not None
-            target = Path(name, *package.split("."))
-            shutil.copytree(Path(spec.origin).parent, target, ignore=shutil.ignore_patterns(*_ROOMS))
+        for package, folder in _packages():
+            shutil.copytree(folder, Path(name, *package.split(".")), ignore=shutil.ignore_patterns(*_ROOMS))
         yield Path(name)
+
+
+def source_files() -> list[Path]:
+    """With the lists of packages that engines get."""
+    return sorted({path for _, folder in _packages() for path in folder.rglob("*") if path.suffix in (".py", ".txt")})
+
+
+def _packages() -> Iterator[tuple[str, Path]]:
+    """In a checkout the rooms lie apart, so each is looked up by itself."""
+    for package in (_ROOT, *(f"{_ROOT}.{room}" for room in _ROOMS)):
+        spec = importlib.util.find_spec(package)
+        assert spec is not None and spec.origin is not None
+        yield package, Path(spec.origin).parent
 
 
 def declare_platform(folder: Path, plugin: str) -> None:

@@ -74,11 +74,17 @@ def is_replayed(file: str, qualname: str = "") -> bool:
     return file.startswith(_REPLAYED)
 
 
+def short_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
+
+
 def fingerprint(source: Path) -> dict[str, str]:
     """A short hash of each file that a replay runs. `source` holds the `vllm` package."""
-    files = {str(path.relative_to(source)): path for path in (source / "vllm/v1").rglob("*.py")}
-    return {
-        name: hashlib.sha256(path.read_bytes()).hexdigest()[:12]
-        for name, path in sorted(files.items())
-        if is_replayed(name) or is_worker(name)
-    }
+    names = sorted(str(path.relative_to(source)) for path in (source / "vllm/v1").rglob("*.py"))
+    return {name: short_hash((source / name).read_bytes()) for name in names if is_replayed(name) or is_worker(name)}
+
+
+def config_fingerprint(source: Path) -> list[str]:
+    """A recorded config can be restored as it is wherever this is the same."""
+    paths = [*sorted(source.glob("vllm/config/*.py")), *source.glob("vllm/v1/kv_cache_interface.py")]
+    return [short_hash(path.read_bytes()) for path in paths]

@@ -49,6 +49,12 @@ class Probe:
         return KvGroup(manager.block_size, understood and manager.block_pool is self._pool and not rebuilt, window)
 
     @property
+    def layers(self) -> list[tuple[str, int, int | None]]:
+        """Each KV cache group's manager, block size and window."""
+        pairs = zip(self._managers, self.limits.groups, strict=True)
+        return [(type(manager).__name__, group.block_size, group.window) for manager, group in pairs]
+
+    @property
     def has_work(self) -> bool:
         return bool(self._scheduler.has_requests() or self._core.batch_queue)
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_trace.engine.kit import declare_platform, kit
-from vllm_trace.engine.parts import fingerprint
 from vllm_trace.engine.provision import cache
+from vllm_trace.engine.provision.dependencies import bytecode_store
 from vllm_trace.engine.provision.patch import Patched
 from vllm_trace.engine.provision.releases import Installed
 from vllm_trace.traces.errors import CannotJudge
@@ -46,39 +46,43 @@ def replay_environment(folder: Path, source: Path, installed: Installed) -> dict
 
 class EngineProcess:
     def __init__(self, installed: Installed, patched: Patched | None, entry_point: str) -> None:
-        """`entry_point` is a module that talks to us through a `Channel`."""
+        """`entry_point` is a module that talks to us through a `Channel`. Nothing runs before `start` or `send`."""
         self.label = f"{'patched ' * bool(patched)}vLLM {installed.version}"
-        with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(kit())
-            source = installed.source
-            if patched is not None:
-                source = Path(stack.enter_context(_scratch_folder()), "patched")
-                _copy_with_changes(installed.source, source, patched)
-            self.fingerprint = fingerprint(source)
-            self._log = stack.enter_context(tempfile.TemporaryFile())
-            self._process = subprocess.Popen(
-                [installed.python, "-P", "-m", entry_point],
-                env=replay_environment(folder, source, installed),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._log,
-                process_group=0,
-            )
-            stack.callback(self._stop)
-            self._cleanup = stack.pop_all()
+        self._installed, self._patched, self._entry_point = installed, patched, entry_point
+        self._process: subprocess.Popen[bytes] | None = None
+        self._cleanup = contextlib.ExitStack()
 
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
+    def start(self) -> "subprocess.Popen[bytes]":
+        """Returns at once, while the process imports vLLM."""
+        if self._process is not None and self._process.poll() is None:
+            return self._process
+        self.close()
+        installed, stack = self._installed, self._cleanup
+        folder, source = stack.enter_context(kit()), installed.source
+        if self._patched is not None:
+            source = stack.enter_context(cache.scratch_folder()) / "patched"
+            _copy_with_changes(installed.source, source, self._patched)
+        self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [installed.python, "-P", "-m", self._entry_point, source, bytecode_store()],
+            env=replay_environment(folder, source, installed),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            process_group=0,
+        )
+        stack.callback(_stop, self._process)
+        return self._process
 
     def send(self, message: object) -> None:
-        assert self._process.stdin is not None
+        pipe = (self._process or self.start()).stdin
+        assert pipe is not None
         with contextlib.suppress(BrokenPipeError):  # `receive` says why
-            pickle.dump(message, self._process.stdin)
-            self._process.stdin.flush()
+            pickle.dump(message, pipe)
+            pipe.flush()
 
     def receive(self) -> Any:
-        assert self._process.stdout is not None
+        assert self._process is not None and self._process.stdout is not None
         try:
             return pickle.load(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
@@ -89,35 +93,28 @@ class EngineProcess:
             raise CannotJudge(f"the process of {self.label} ended with status {status}: {last_words}") from None
 
     def close(self) -> None:
+        """It can be started again."""
+        self._process = None
         self._cleanup.close()
 
-    def _stop(self) -> None:
-        self._process.kill()
-        with contextlib.suppress(BrokenPipeError), self._process:
-            pass
 
-
-def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """In the cache if it can be written, so that files can be linked and need not be copied."""
-    parent = cache.root() if os.access(cache.root(), os.W_OK) else None
-    return tempfile.TemporaryDirectory(prefix="patched-", dir=parent, ignore_cleanup_errors=True)
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    with contextlib.suppress(BrokenPipeError), process:
+        pass
 
 
 def _copy_with_changes(source: Path, target: Path, patched: Patched) -> None:
     def link(old: str, new: str) -> None:
         try:
             os.link(old, new)
-        except FileNotFoundError:  # a bytecode file that another process was just writing
-            pass
         except OSError:
             shutil.copy2(old, new)
 
-    shutil.copytree(source, target, copy_function=link)
+    shutil.copytree(source, target, copy_function=link, ignore=shutil.ignore_patterns("__pycache__"))
     for name, text in patched.texts.items():
         path = target / name
-        # Unlink first: the file is the cached release's own.
-        for stale in (path, *path.parent.glob(f"__pycache__/{path.stem}.*.pyc")):
-            stale.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)  # it is the cached release's own file
         if text is not None:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, "utf-8", "surrogateescape")

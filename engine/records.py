@@ -20,6 +20,10 @@ class StandInFailed(Halt):
     """Our own code failed, which says nothing about vLLM."""
 
 
+class Lacking(Halt):
+    """This vLLM has nothing for a part of the input. The message says which."""
+
+
 class NoWorker(Halt):
     """The model runner can't be replayed. The message says why."""
 
@@ -38,6 +42,11 @@ class RequestState(NamedTuple):
     @property
     def finished(self) -> bool:
         return self.status.startswith("FINISHED")
+
+    @property
+    def common_status(self) -> str:
+        """By one name in all releases."""
+        return "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR" if self.status == "WAITING_FOR_FSM" else self.status
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,31 @@ class Limits:
     groups: tuple[KvGroup, ...]
     pooling: bool
     autoregressive: bool
+
+
+class Layer(NamedTuple):
+    """One KV cache group of the stand-in model: `full`, `window` or `mamba`."""
+
+    kind: str
+    block_size: int | None = None
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Setup:
+    """An engine, in terms that any release can be asked for."""
+
+    settings: dict[str, Any]
+    """By the names of vLLM's EngineArgs."""
+    vocab_size: int
+    layers: tuple[Layer, ...]
+    tokenizer: bool = False
+    encoder_budget: tuple[int, ...] = (0, 0)
+    runner: str | None = None
+    tuning: dict[str, Any] = field(default_factory=dict)
+    """A recorded engine's further settings, by the names of its config's fields."""
+    names_read: frozenset[str] = frozenset()
+    """Every name that the recorded engine's code mentions. A request's other fields meant nothing to it."""
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -11,26 +11,30 @@ from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine import core as vllm_core
 
 from vllm_trace.engine.probe import Probe
-from vllm_trace.engine.records import ModelInput, StandInFailed, World
-from vllm_trace.engine.seams import capture, source
-from vllm_trace.engine.seams.header import settings
+from vllm_trace.engine.records import Lacking, ModelInput, Setup, StandInFailed, World
+from vllm_trace.engine.seams import capture
 from vllm_trace.engine.seams.tap import Tap
-from vllm_trace.engine.standins import invent, restore
+from vllm_trace.engine.standins import carry, invent
+from vllm_trace.engine.standins.blame import is_ours
 from vllm_trace.engine.standins.core import force_walk_order
-from vllm_trace.engine.standins.link import Link, ours
-from vllm_trace.engine.standins.thaw import engine_core_request, thaw
+from vllm_trace.engine.standins.link import Link, environment, ours
+from vllm_trace.engine.standins.thaw import engine_core_request, lacking_in, thaw
 from vllm_trace.engine.worker.build import build_worker, default_facts
 from vllm_trace.engine.worker.kernels import Kernel
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.errors import CannotJudge, TraceError
-from vllm_trace.traces.scenario import Scenario, Send
+from vllm_trace.traces.errors import CannotJudge
+from vllm_trace.traces.scenario import Send
 
 _STEPS = ("step", "step_with_batch_queue")
 
 
 class Crashed(Exception):
     """vLLM raised. The tap has emitted the `Crash`."""
+
+    def __init__(self, *, ours: bool) -> None:
+        self.ours = ours
+        """A stand-in's shortcoming may have caused it."""
 
 
 class _Copying:
@@ -59,6 +63,13 @@ class RunningEngine:
         self.header = header
         self.probe = Probe(core)
         self.has_loop = hasattr(core, "input_queue")
+        self.notes: list[str] = []
+        """How it differs from the recorded engine, because its release can't do otherwise."""
+
+    def setup(self) -> Setup:
+        """For other releases. Raises `CannotJudge` if it can't be put in their terms."""
+        with environment():
+            return carry.setup_of(self._core, self.header, self.probe.layers)
 
     def add_worker(self, on_input: Callable[[int, ModelInput], None], triton: str | None) -> None:
         """Raises `NoWorker` if the model runner can't be replayed."""
@@ -80,7 +91,14 @@ class RunningEngine:
         force_walk_order(self._core.scheduler, self._link)
 
     def submit_for(self, send: Send, arrival_time: float) -> ev.Submit:
-        return invent.submit_for(send, arrival_time)
+        submit = invent.submit_for(send, arrival_time)
+        self.require_fields_of(submit, None)
+        return submit
+
+    def require_fields_of(self, submit: ev.Submit, meaningful: Collection[str] | None) -> None:
+        """Of those fields that are `meaningful`, or of all."""
+        if missing := lacking_in(submit, meaningful):
+            raise CannotJudge(f"vLLM {vllm.__version__} has no {missing}, which request {submit.request_id!r} uses.")
 
     def perform(self, entry: ev.Action | ev.Turn) -> None:
         """Enter the engine as the recording did."""
@@ -112,11 +130,12 @@ class RunningEngine:
     @contextlib.contextmanager
     def _entering(self) -> Iterator[None]:
         assert self._link.tap is not None
+        self._link.unanswered = False
         try:
             yield
         except Exception as error:
             self._link.tap.report_crash(error)
-            raise Crashed from error
+            raise Crashed(ours=is_ours(error, unanswered=self._link.unanswered)) from error
         if self.has_loop:
             self._core.output_queue.queue.clear()
 
@@ -142,6 +161,8 @@ class RunningEngine:
     def _method(self, call: ev.Call) -> tuple[Any, list[Any], dict[str, Any]]:
         if call.name not in (*calls.SCHEDULING_CALLS, *calls.CHORES):
             raise ValueError(f"a replay never calls {call.name!r}")
+        if not hasattr(self._core, call.name):
+            raise Lacking(f"it has no utility call {call.name}")
         return (
             getattr(self._core, call.name),
             thaw(call.fields.get("args", [])),
@@ -162,42 +183,3 @@ class RunningEngine:
     def _preprocess(self, submit: ev.Submit) -> Any:
         """In a server a failure here only rejects the request, so it can't be told as the engine's."""
         return self._core.preprocess_add_request(engine_core_request(submit))
-
-
-@contextlib.contextmanager
-def restored_engine(header: ev.Fields, code: Sequence[Any], *, verify: bool) -> Iterator[RunningEngine]:
-    """With `verify`, the scheduler must arrive at the settings that the recorded one had."""
-    link = Link()
-    with contextlib.ExitStack() as stack:
-        with _explaining("can't rebuild the recorded engine"):
-            stack.enter_context(restore.recorded_switches(header))
-            core = restore.restore_core(header, link, code)
-            now = settings(core)
-            differing = [name for name, value in header["settings"].items() if now.get(name, value) != value]
-            current = {"vllm": vllm.__version__, "fingerprint": source.fingerprint(), "settings": now}
-            engine = RunningEngine(core, link, {**header, **current})
-        if verify and differing:
-            name = differing[0]
-            raise CannotJudge(
-                f"the recorded config was not restored faithfully: {name} was {header['settings'][name]} "
-                f"and is now {now[name]}. Unless the trace was edited, this is a bug in vllm-trace."
-            )
-        yield engine
-
-
-def scenario_engine(scenario: Scenario) -> RunningEngine:
-    link = Link()
-    with _explaining(f"can't run {scenario.name}"):
-        core, header = invent.invent_core(scenario, link)
-        return RunningEngine(core, link, header)
-
-
-@contextlib.contextmanager
-def _explaining(what: str) -> Iterator[None]:
-    try:
-        yield
-    except TraceError:
-        raise
-    except Exception as error:
-        cause = " ".join(str(error).split("For further information")[0].split())[:500]
-        raise CannotJudge(f"vLLM {vllm.__version__} {what}: {type(error).__name__}: {cause}") from error

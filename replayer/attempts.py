@@ -15,13 +15,13 @@ from vllm_trace.traces.errors import CannotJudge
 
 
 def attempt(engine: Engine, job: Job, doing: str, *, worker_is_optional: bool = False) -> Ran:
-    ran = Ran(engine, job, engine.run(job, doing))
+    ran = _run(engine, job, doing, quiet=False)
     if isinstance(ran.run.no_worker, NeedsTriton) and not worker_is_optional:
         triton = triton_layer(engine.installed.python, engine.progress)
-        ran = _instead(ran, replace(job, triton=str(triton)), doing)
+        ran = _run(engine, replace(job, triton=str(triton)), doing, quiet=True)
     if worker_is_optional and (problem := _trouble_with_the_worker(ran)):
-        ran = _instead(ran, replace(job, worker=False), doing)
-        if ran.run.divergence is None:
+        ran = _run(engine, replace(job, worker=False), doing, quiet=True)
+        if ran.run.divergence is None or not _is_exact(job):
             note = Finding("warning", "The worker is replayed", 0, None, f"only the core was replayed: {problem}")
             ran.run.warnings = (note, *ran.run.warnings)
     if ran.run.no_worker is not None:
@@ -29,16 +29,20 @@ def attempt(engine: Engine, job: Job, doing: str, *, worker_is_optional: bool = 
     return sharpened(ran)
 
 
+def _is_exact(job: Job) -> bool:
+    return isinstance(job.input, Recording) and job.input.plan is None
+
+
 def _trouble_with_the_worker(ran: Ran) -> str | None:
     if ran.run.no_worker is not None:
         return str(ran.run.no_worker)
-    exact = isinstance(ran.job.input, Recording) and ran.job.input.plan is None
-    if exact and ran.job.worker and ran.run.divergence is not None:
+    if _is_exact(ran.job) and ran.job.worker and ran.run.divergence is not None:
         return f"with the worker it {describe_divergence(ran.run.divergence)}"
     return None
 
 
-def _instead(ran: Ran, job: Job, doing: str) -> Ran:
+def _run(engine: Engine, job: Job, doing: str, *, quiet: bool) -> Ran:
+    """It takes the place of any earlier run that was saved."""
     for stream in Path(job.output).glob("engine-*") if job.output else ():
         shutil.rmtree(stream)
-    return Ran(ran.engine, job, ran.engine.run(job, doing, quiet=True))
+    return Ran(engine, job, engine.run(job, doing, quiet=quiet))

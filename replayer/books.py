@@ -60,7 +60,7 @@ class Books:
         track, state = self.batches.tracks.get(request_id), self.probe.state(request_id)
         if track is None:
             return None
-        status = FINISHED if state is None or state.finished else state.status
+        status = FINISHED if state is None or state.finished else state.common_status
         rows = self.batches.rows_in_flight(track)
         return Situation(status, track.life.delivered, len(rows), sum(row.samples for row in rows))
 

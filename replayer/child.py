@@ -1,8 +1,11 @@
 """The entry point of an engine's process: import vLLM once, then run the jobs that the tool sends."""
 
 import gc
+import sys
 import traceback
+from pathlib import Path
 
+from vllm_trace.engine import bytecode
 from vllm_trace.engine.channel import Channel
 from vllm_trace.replayer.jobs import Steps
 from vllm_trace.traces.errors import CannotJudge, TraceError
@@ -15,6 +18,7 @@ def main() -> None:
     channel = Channel()
     # Importing makes a great many objects and no garbage.
     gc.disable()
+    bytecode.install(sys.argv[1], Path(sys.argv[2]))
     from vllm_trace.engine.worker import kernels
 
     kernels.install()

@@ -55,6 +55,13 @@ def without(event: ev.Event, names: frozenset[str]) -> ev.Event:
     return event._replace(fields=strip(event.fields))
 
 
+def in_common(event: ev.Event) -> ev.Event:
+    """What means the same in all releases. Some send a resumed request as a new one."""
+    if isinstance(event, ev.Schedule):
+        return event._replace(num_output_tokens=[], new_req_ids=[], resumed_req_ids=[], preempted_req_ids=[], fields={})
+    return event._replace(fields={}) if isinstance(event, ev.Output) else event
+
+
 def comparable(event: ev.Event) -> tuple[Any, ...]:
     """Inputs were supplied from the recording, so all that counts is that they were taken at the right point."""
     match event:

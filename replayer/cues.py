@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from vllm_trace.engine.records import Moment
+from vllm_trace.engine.records import Moment, Setup
 from vllm_trace.replayer.books import Books
-from vllm_trace.replayer.compare import OUTPUTS, difference, without
+from vllm_trace.replayer.compare import OUTPUTS, difference, in_common, without
 from vllm_trace.replayer.guided import Completion, Guided
 from vllm_trace.replayer.lanes import Lanes
 from vllm_trace.replayer.model import StandInModel
@@ -23,7 +23,9 @@ _COUNTED = (ev.LOOKUP, ev.REQUEST_FINISHED, ev.GRAMMAR_READY, ev.GRAMMAR_ACCEPT)
 
 
 class Cues(Guided):
-    def __init__(self, engine: "RunningEngine", books: Books, plan: Plan, recording: Iterable[ev.Stamped]) -> None:
+    def __init__(
+        self, engine: "RunningEngine", books: Books, plan: Plan, recording: Iterable[ev.Stamped], carried: Setup | None
+    ) -> None:
         super().__init__(engine, books, StandInModel(books, plan.speeches, recorded=True), plan.turn_via)
         self._plan = plan
         self._lanes = Lanes(books, plan.cues)
@@ -32,6 +34,10 @@ class Cues(Guided):
         self._turn = 0
         self._invented_answers = 0
         self.divergence: Divergence | None = None
+        self._carried = carried is not None
+        for cue in plan.cues:
+            if carried and isinstance(cue.input, ev.Submit):
+                engine.require_fields_of(cue.input, carried.names_read)
 
     @property
     def invented(self) -> int:
@@ -40,7 +46,10 @@ class Cues(Guided):
     def on_event(self, step: int, event: ev.Event) -> None:
         if isinstance(event, OUTPUTS) and self.divergence is None:
             recorded = next(self._outputs, None)
-            if recorded is not None and (change := difference(recorded.event, without(event, self.books.added_fields))):
+            if recorded is None:
+                return
+            pair = (recorded.event, without(event, self.books.added_fields))
+            if change := difference(*(map(in_common, pair) if self._carried else pair)):
                 self._diverge(Divergence(max(min(step, recorded.step), 1), change))
 
     def _diverge(self, divergence: Divergence) -> None:

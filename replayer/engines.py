@@ -1,47 +1,72 @@
-"""The engine processes of a session. Each imports vLLM once and is kept for further jobs."""
+"""The engines of a session. Each imports vLLM once, in a process of its own, and is kept for further jobs."""
 
+import contextlib
+import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from vllm_trace.engine import parts
 from vllm_trace.engine.channel import Printed
-from vllm_trace.engine.parts import fingerprint, is_worker
 from vllm_trace.engine.process import EngineProcess
+from vllm_trace.engine.provision import checkouts
 from vllm_trace.engine.provision.cache import Progress
-from vllm_trace.engine.provision.patch import Patch, apply_patches
+from vllm_trace.engine.provision.names import EngineName
+from vllm_trace.engine.provision.patch import Patch, Patched, apply_patches, text_in
 from vllm_trace.engine.provision.patch_scope import Changed, changes_outside_the_core
-from vllm_trace.engine.provision.releases import Installed, provision
+from vllm_trace.engine.provision.releases import Installed
+from vllm_trace.replayer import baselines
 from vllm_trace.replayer.jobs import Job, Run, Steps
 from vllm_trace.traces.errors import TraceError
 
 _ENTRY_POINT = "vllm_trace.replayer.child"
-_MOST_PROCESSES = 6
+_MOST_ENGINES = 6
 
 
 @dataclass(frozen=True)
 class Engine:
-    version: str
+    name: EngineName
     process: EngineProcess
     installed: Installed
+    patched: Patched | None
     outside_the_core: Sequence[Changed]
     progress: Progress
+    is_baseline: bool = False
+    """Its runs may come from an earlier call, and then its process never starts."""
 
-    def has_the_recorded_patch(self, recorded: object) -> bool:
-        """Whether a trace with this fingerprint was recorded on this very patched code."""
-        return recorded == self.process.fingerprint != fingerprint(self.installed.source)
+    @property
+    def version(self) -> str:
+        return str(self.name)
+
+    @property
+    def fingerprint(self) -> dict[str, str]:
+        own, texts = parts.fingerprint(self.installed.source), self.patched.texts if self.patched else {}
+        for name, text in texts.items():
+            own.pop(name, None)
+            if text is not None and name.endswith(".py") and (parts.is_replayed(name) or parts.is_worker(name)):
+                own[name] = parts.short_hash(text.encode("utf-8", "surrogateescape"))
+        return own
+
+    def takes_the_config_of(self, other: "Engine") -> bool:
+        return parts.config_fingerprint(self.installed.source) == parts.config_fingerprint(other.installed.source)
 
     @property
     def patches_the_worker(self) -> bool:
-        return any(is_worker(*change) for change in self.outside_the_core)
+        return any(parts.is_worker(*change) for change in self.outside_the_core)
 
     def unreplayed(self, runner: str | None) -> list[str]:
-        """What the patch changes that a replay with this model runner, or with none, doesn't run."""
-        return [str(it) for it in self.outside_the_core if runner is None or not is_worker(*it, runner)]
+        """What a patch or an edit changes that a replay with this model runner, or with none, doesn't run."""
+        return [str(it) for it in self.outside_the_core if runner is None or not parts.is_worker(*it, runner)]
 
     def run(self, job: Job, doing: str, *, quiet: bool = False) -> Run:
         """`quiet` drops what the engine prints, for a pass that repeats an earlier one."""
-        doing = f"{doing} on {self.process.label}"
+        run = functools.partial(self._run, job, f"{doing} on {self.process.label}", quiet)
+        is_fixed = isinstance(self.name, str) or self.name.commit is not None
+        if self.is_baseline and is_fixed and self.patched is None and job.output is None and not job.code:
+            return baselines.remembered(self.version, job, run)
+        return run()
+
+    def _run(self, job: Job, doing: str, quiet: bool) -> Run:
         self.progress(doing)
         self.process.send(job)
         try:
@@ -61,22 +86,26 @@ class Engine:
 class Engines:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
-        self._processes: dict[Any, EngineProcess] = {}
+        self._open: dict[Hashable, tuple[Engine, contextlib.ExitStack]] = {}
 
-    def start(self, version: str, patches: Sequence[Patch], code: tuple[str, ...]) -> Engine:
-        """Returns at once, while the process imports vLLM."""
-        installed = provision(version, self._progress)
-        patched = apply_patches(patches, installed.source, version) if patches else None
-        outside = changes_outside_the_core(patched, installed.source) if patched else []
-        key = (version, patched and tuple(patched.texts.items()), code)
-        process = self._processes.pop(key, None)
-        if process is None or not process.alive:
-            process = EngineProcess(installed, patched, _ENTRY_POINT)
-        self._processes[key] = process
-        if len(self._processes) > _MOST_PROCESSES:
-            self._processes.pop(next(iter(self._processes))).close()
-        return Engine(version, process, installed, outside, self._progress)
+    def get(self, name: EngineName, patches: Sequence[Patch] = (), code: tuple[str, ...] = ()) -> Engine:
+        """It stays usable until several others have been asked for. Its process starts with its first job."""
+        key = (name, checkouts.state_of(name), tuple(str(file) for it in patches for file in it.files), code)
+        self._open[key] = self._open.pop(key) if key in self._open else self._provide(name, patches)
+        if len(self._open) > _MOST_ENGINES:
+            self._open.pop(next(iter(self._open)))[1].close()
+        return self._open[key][0]
+
+    def _provide(self, name: EngineName, patches: Sequence[Patch]) -> tuple[Engine, contextlib.ExitStack]:
+        with contextlib.ExitStack() as stack:
+            installed = stack.enter_context(checkouts.provided(name, self._progress))
+            outside = checkouts.edits_outside_the_core(name)
+            patched = apply_patches(patches, installed.source, str(name)) if patches else None
+            if patched is not None:
+                outside += changes_outside_the_core(patched, functools.partial(text_in, installed.source))
+            process = stack.enter_context(contextlib.closing(EngineProcess(installed, patched, _ENTRY_POINT)))
+            return Engine(name, process, installed, patched, outside, self._progress), stack.pop_all()
 
     def close(self) -> None:
-        while self._processes:
-            self._processes.popitem()[1].close()
+        while self._open:
+            self._open.popitem()[1][1].close()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from vllm_trace.engine.records import NoWorker
+from vllm_trace.engine.records import NoWorker, Setup
 from vllm_trace.replayer.parting import Snapshot
 from vllm_trace.replayer.plan import Plan
 from vllm_trace.replayer.race import Meeting, Occasion
@@ -20,6 +20,8 @@ class Recording:
     stream: str
     plan: Plan | None = None
     """With a plan the replay is guided, without one exact."""
+    setup: Setup | None = None
+    """For code that can't take the recorded config as it is."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Run:
     improper_ends: dict[LifeKey, str] = field(default_factory=dict)
     output_fields: frozenset[str] = frozenset()
     plan: Plan | None = None
+    setup: Setup | str | None = None
+    """Comes with the plan. A string says why there is none."""
     checksums: list[int] = field(default_factory=list)
     snapshot: Snapshot = field(default_factory=Snapshot)
     history: tuple[Happening, ...] = ()

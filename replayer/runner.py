@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from vllm_trace.engine.records import Halt, NoWorker, StandInFailed
-from vllm_trace.engine.running import Crashed, RunningEngine, restored_engine, scenario_engine
+from vllm_trace.engine.building import carried_engine, restored_engine, scenario_engine
+from vllm_trace.engine.records import Halt, Lacking, NoWorker, StandInFailed
+from vllm_trace.engine.running import Crashed, RunningEngine
 from vllm_trace.engine.seams.crash import place_of
-from vllm_trace.replayer.books import Books, Observer
+from vllm_trace.replayer.books import Books, Observer, Rule
 from vllm_trace.replayer.checks import all_checks
 from vllm_trace.replayer.checks.content import VALID_IDS
 from vllm_trace.replayer.checks.ledger import Ledger
@@ -33,6 +34,7 @@ from vllm_trace.traces.reader import Trace
 from vllm_trace.traces.scenario import Scenario
 from vllm_trace.traces.writer import StreamWriter
 
+_AS_RECORDED = Rule("warning", "The engine is set up as it was recorded")
 _PROGRESS_EVERY = 200
 _INVALID_ID = re.compile("device-side assert|index out of range in self")
 """What torch says of an id that the embedding lacks, on a GPU and on a CPU."""
@@ -40,17 +42,25 @@ _INVALID_ID = re.compile("device-side assert|index out of range in self")
 
 def run_job(job: Job, code: Sequence[Any], progress: Callable[[int], None]) -> Run:
     if isinstance(job.input, Scenario):
-        engine = scenario_engine(job.input)
-        books = Books(engine.probe, job.baseline_fields)
-        return _Runner(job, engine, books, Script(engine, books, job.input, job.started), progress).run()
-    trace, plan = Trace(job.input.path, job.input.stream), job.input.plan
-    had_worker = bool(trace.header.get("worker"))
-    with restored_engine(trace.header, code, verify=plan is None) as engine:
+        with scenario_engine(job.input) as engine:
+            books = Books(engine.probe, job.baseline_fields)
+            return _Runner(job, engine, books, Script(engine, books, job.input, job.started), progress).run()
+    trace, plan, setup = Trace(job.input.path, job.input.stream), job.input.plan, job.input.setup
+    header, had_worker = trace.header, bool(trace.header.get("worker"))
+    with carried_engine(header, code, setup) if setup else restored_engine(header, code, verify=not plan) as engine:
         books = Books(engine.probe, job.baseline_fields)
         driver = (
-            Exact(trace.events(), had_worker=had_worker) if plan is None else Cues(engine, books, plan, trace.events())
+            Cues(engine, books, plan, trace.events(), setup) if plan else Exact(trace.events(), had_worker=had_worker)
         )
+        for note in engine.notes:
+            books.report(_AS_RECORDED, None, note)
+            books.caveat(note)
         run = _Runner(job, engine, books, driver, progress).run()
+        if job.make_plan:
+            try:
+                run.setup = engine.setup()
+            except Exception as error:  # it matters only if other code is to run this
+                run.setup = " ".join(str(error).split())[:300]
     recorded, own = trace.header["fingerprint"], engine.header["fingerprint"]
     run.modified_files = tuple(name for name in {**recorded, **own} if recorded.get(name) != own.get(name))
     run.recorded_a_worker = had_worker
@@ -109,7 +119,8 @@ class _Runner:
             if self._writer is not None:
                 stack.callback(self._writer.close)
             run.obstacle = self._drive(run)
-            self._monitor.end()
+            if run.obstacle is None:
+                self._monitor.end()
             if isinstance(driver, Exact):
                 run.recorded, run.divergence = driver.recorded, driver.divergence
                 run.explains_recorded = driver.stopped_at_crash and self._found_the_invalid_id(driver.recorded)
@@ -142,19 +153,29 @@ class _Runner:
             self._books.report(RETURNS, None, str(error), step=self._monitor.step_in_hand)
         except Crashed as error:
             raised = self._monitor.raised
-            if raised is None or raised.file is None:
-                return _our_fault(f"{type(error.__cause__).__name__}: {error.__cause__}")
+            as_recorded = isinstance(self._driver, Exact) and self._driver.recorded is not None
+            if raised is None or raised.file is None or (error.ours and not as_recorded):
+                return self._our_fault(f"{type(error.__cause__).__name__}: {error.__cause__}")
             self._monitor.settle()
         except NoWorker as error:
             run.no_worker = error
             return f"{error}."
         except StandInFailed as error:
-            return _our_fault(str(error))
+            return self._our_fault(str(error))
+        except Lacking as error:
+            return f"This vLLM can't run the input: {error}."
         except Halt:
             pass
         else:
             self._ledger.audit()
         return None
+
+    def _our_fault(self, cause: str) -> str:
+        """What the checks saw up to here may be our doing too."""
+        self._monitor.raised = None
+        self._books.findings.clear()
+        fault = f"vllm-trace's stand-ins failed on this code, which says nothing about vLLM: {cause}"
+        return f"{fault}. Please report it, with the input."
 
     def _collect(self, run: Run) -> None:
         books = self._books
@@ -175,7 +196,3 @@ class _Runner:
             run.worker_view = self._story.worker_view
         if self._watcher is not None:
             run.states = self._watcher.states
-
-
-def _our_fault(cause: str) -> str:
-    return f"vllm-trace itself failed, which says nothing about vLLM: {cause}. Please report it, with the input."

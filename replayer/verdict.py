@@ -45,23 +45,27 @@ def judge_alone(run: Run, *, recording: bool) -> Judgement:
     )
 
 
+def without_a_control(control: Run, exact: Run) -> Judgement | None:
+    """The recorded code must fail under the guided driver as it does in its exact replay."""
+    if exact.failure is None or (control.obstacle is None and _control_holds(control, exact)):
+        return None
+    reason = control.obstacle or (
+        f"The control does not hold: on the recorded code, the exact replay shows that {_failing(exact)}, but under "
+        f"the guided driver {_failing(control)}. So other code would prove nothing."
+    )
+    return Judgement("unknown", "inconclusive", reason)
+
+
 def judge_against(run: Run, control: Run, exact: Run | None, unreplayed: Sequence[str]) -> Judgement:
     """`control` is the baseline code under the driver that led `run`; `exact` its exact replay, for a recording."""
     recorded = exact.recorded if exact and not exact.explains_recorded else None
     doubt: Verdict | None = "inconclusive" if control.failure or (exact and exact.failure) else None
     if obstacle := control.obstacle or run.obstacle:
         return Judgement("unknown", doubt, obstacle)
-    if exact is not None and exact.failure is not None and not _control_holds(control, exact):
-        return Judgement(
-            "unknown",
-            doubt,
-            f"The control does not hold: unpatched, the exact replay shows that {_failing(exact)}, but under "
-            f"the guided driver {_failing(control)}. So a patch would prove nothing.",
-        )
     same = _same(run, control, recorded)
     if unreplayed and (same or run.failure is None):
         parts = ", ".join(unreplayed[:4]) + " and more" * (len(unreplayed) > 4)
-        return Judgement("unknown", doubt, f"The patch changes code that the replay doesn't run: {parts}.")
+        return Judgement("unknown", doubt, f"There are changes to code that the replay doesn't run: {parts}.")
     if control.failure is None:
         if run.failure is not None:
             return Judgement("failed", None, f"The baseline is clean, but here {_failing(run)}.")

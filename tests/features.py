@@ -4,10 +4,9 @@ import re
 import tempfile
 from pathlib import Path
 
-from support import HERE, events_of, scenario
+from support import HERE, SAMPLE, events_of, scenario
 
 import vllm_trace
-from vllm_trace.engine.provision.releases import TESTED
 from vllm_trace.traces import events as ev
 
 PAGE = HERE.parent / "docs/worker.md"
@@ -114,11 +113,11 @@ def documented(feature, release):
 
 
 def main():
-    lines = ["| Feature | " + " | ".join(f"Worker on {it}" for it in TESTED) + " |", "|---" * (len(TESTED) + 1) + "|"]
+    lines = ["| Feature | " + " | ".join(f"Worker on {it}" for it in SAMPLE) + " |", "|---" * (len(SAMPLE) + 1) + "|"]
     with vllm_trace.Session() as session:
         for feature in FEATURES:
             cells = []
-            for release in TESTED:
+            for release in SAMPLE:
                 with tempfile.TemporaryDirectory() as folder:
                     cells.append("yes" if replays_in_the_worker(session, feature, release, Path(folder)) else "no")
             lines.append(f"| {feature} | {' | '.join(cells)} |")

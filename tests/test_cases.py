@@ -4,9 +4,7 @@ import re
 
 import pytest
 from random_scenarios import comment_patch, problem_with, random_scenario
-from support import case, every_release, record_and_replay
-
-from vllm_trace.engine.provision.releases import TESTED
+from support import SAMPLE, case, every_release, record_and_replay
 
 CLEAN = None
 CRASH = "exception"
@@ -40,7 +38,7 @@ def moved_to(release, name, folder):
 @every_release
 def test_a_case_ends_as_its_release_makes_it(session, tmp_path, name, release):
     result = record_and_replay(session, moved_to(release, name, tmp_path), tmp_path / "trace")
-    assert (result.failure and result.failure.kind) == EXPECTED[name][TESTED.index(release)], result.reason
+    assert (result.failure and result.failure.kind) == EXPECTED[name][SAMPLE.index(release)], result.reason
 
 
 def test_a_release_that_lacks_a_feature_cannot_be_judged(session, tmp_path):

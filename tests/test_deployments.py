@@ -1,10 +1,9 @@
 """What differs on a GPU deployment, imitated by scripts that build EngineCore on a platform posing as eight H100s."""
 
 import pytest
-from support import HERE, SCHEDULER, make_patch, record_script, trace_json
+from support import HERE, SAMPLE, SCHEDULER, make_patch, record_script, trace_json
 
 import vllm_trace
-from vllm_trace.engine.provision.releases import TESTED
 from vllm_trace.traces import events as ev
 
 HEALTHY = ["busy_connector", "mass_abort", "rich_inputs", "reasoning"]
@@ -13,7 +12,7 @@ STORIES += ["full_disk", "killed"]
 PROGRAMS = HERE / "programs"
 
 
-@pytest.fixture(scope="module", params=TESTED)
+@pytest.fixture(scope="module", params=SAMPLE)
 def recorded(request, tmp_path_factory):
     target = tmp_path_factory.mktemp("stories") / "run"
     return target, record_script(request.param, target, "stories.py", *STORIES)

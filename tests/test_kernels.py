@@ -4,11 +4,11 @@ import re
 
 import pytest
 from features import FEATURES
-from support import HERE, scenario
+from support import HERE, SAMPLE, scenario
 
 import vllm_trace
 from vllm_trace.engine.provision.dependencies import triton_layer
-from vllm_trace.engine.provision.releases import TESTED, provision
+from vllm_trace.engine.provision.releases import provision
 
 MIXED = """
 {do="submit", id="a", prompt="100-139", max_tokens=12}, {do="submit", id="b", prompt="200-203", max_tokens=20},
@@ -38,7 +38,7 @@ def proven_on(release, folder, monkeypatch):
     return set((folder / "proven").read_text().split())
 
 
-@pytest.mark.parametrize("releases", [TESTED], ids=["sample"])
+@pytest.mark.parametrize("releases", [SAMPLE], ids=["sample"])
 def test_every_array_version_equals_its_kernel(tmp_path, monkeypatch, releases):
     proven = set().union(*(proven_on(release, tmp_path, monkeypatch) for release in releases))
     assert proven == set(re.findall(r'="([0-9a-f]{12})"', (HERE.parent / "engine/worker/arrays.py").read_text()))

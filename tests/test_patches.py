@@ -7,7 +7,7 @@ import pytest
 from support import CORE, SCHEDULER, make_patch, source_of
 
 from vllm_trace import InputError
-from vllm_trace.engine.provision.patch import apply_patches, read_patch
+from vllm_trace.engine.provision.patch import apply_patches, read_patch, text_in
 from vllm_trace.engine.provision.patch_scope import changes_outside_the_core
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.inputs import EXAMPLES
@@ -75,7 +75,9 @@ def test_a_patch_cannot_leave_the_repository(tmp_path):
 )
 def test_changes_to_code_that_is_not_replayed_are_named(tmp_path, file, old, new, outside):
     patched = applied(make_patch(tmp_path, RELEASE, file, (old, new)))
-    assert changes_outside_the_core(patched, source_of(RELEASE)) == [(file, it) for it in outside]
+    assert changes_outside_the_core(patched, lambda name: text_in(source_of(RELEASE), name)) == [
+        (file, it) for it in outside
+    ]
 
 
 def test_the_cached_release_is_never_changed(session):

@@ -1,4 +1,4 @@
-"""The two errors that users see. Each message gives the fact, the cause and the next step."""
+"""The errors that users see. Each message gives the fact, the cause and the next step."""
 
 
 class TraceError(Exception):
@@ -15,3 +15,7 @@ class CannotJudge(TraceError):
     """The input is fine but can't be run: no engine, a patch that doesn't apply, foreign code."""
 
     exit_code = 125
+
+
+class UnknownSetting(InputError):
+    """A typo on a scenario's own release. On another, something that it lacks."""

@@ -105,6 +105,7 @@ class Model:
     wrong_draft_every: int | None = None
     reorder_batch_threshold: int | None = None
     kernel_block_size: int | None = None
+    runner: str | None = None
 
 
 @dataclass(frozen=True)

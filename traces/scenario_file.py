@@ -73,6 +73,12 @@ def _method(value: Any, place: str) -> str:
     return str(value)
 
 
+def _runner(value: Any, place: str) -> str:
+    if _text(value, place).upper() not in ("V1", "V2"):
+        raise unknown_word(place, "model runner", value, ("V1", "V2"))
+    return str(value).upper()
+
+
 def _images(value: Any, place: str) -> tuple[s.Image, ...]:
     keys = {"name": _text, "at": _at_least(0), "length": _at_least(1)}
     return tuple(s.Image(**_read_table(_table(it, place), keys, place)) for it in _list(value, place))
@@ -109,6 +115,7 @@ _TOP = {"title": _text, "vllm": _text, "script": _list, "engine": _table, "model
 _MODEL = {
     "vocab_size": _at_least(512),
     "mamba": _flag,
+    "runner": _runner,
     **dict.fromkeys(
         ["sliding_window", "wrong_draft_every", "reorder_batch_threshold", "kernel_block_size"], _at_least(1)
     ),

@@ -1,8 +1,10 @@
 """The cache. An entry is a folder that counts only once it is marked whole, and is built under a lock."""
 
+import contextlib
 import os
 import shutil
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import filelock
@@ -13,6 +15,7 @@ from vllm_trace.traces.errors import CannotJudge
 Progress = Callable[[str], None]
 """Told in a few words what is being done now."""
 
+BASELINES = "baselines"
 _WHOLE = ".whole"
 
 
@@ -56,6 +59,14 @@ def remove(entry: Path) -> None:
     with _lock(entry):
         (entry / _WHOLE).unlink(missing_ok=True)
         shutil.rmtree(entry, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """In the cache if it can be written, so that files can be linked and need not be copied."""
+    parent = root() if os.access(root(), os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=parent, ignore_cleanup_errors=True) as name:
+        yield Path(name)
 
 
 def size(entry: Path) -> int:

@@ -1,12 +1,13 @@
 """The Python environments that engines share: a few pinned sets of packages, and one torch for all."""
 
-import email
+import contextlib
 import hashlib
 import platform
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 
 from vllm_trace.engine.provision import cache
 from vllm_trace.engine.provision.cache import Progress
@@ -29,9 +30,9 @@ def cached() -> list[Path]:
     return cache.entries(ENVIRONMENTS) + cache.entries(LAYERS)
 
 
-def environment_for(source: Path, progress: Progress) -> Path:
-    """Returns the interpreter for the vLLM unpacked at `source`."""
-    pins = Path(__file__).with_name(f"{_dependency_set(source)}.txt")
+def environment_for(source: Path, requirements: Sequence[str], progress: Progress) -> Path:
+    """Returns the interpreter for the vLLM at `source`. `requirements` are the lines that it lists, if any."""
+    pins = Path(__file__).with_name(f"transformers{4 if _accepts_transformers4(source, requirements) else 5}.txt")
     name = f"{pins.stem}-{hashlib.sha256(pins.read_bytes()).hexdigest()[:8]}-{_TAG}"
 
     def build(entry: Path) -> None:
@@ -46,12 +47,21 @@ def environment_for(source: Path, progress: Progress) -> Path:
     return entry / "bin/python"
 
 
-def _dependency_set(source: Path) -> str:
-    """Releases fall in two groups, by whether they still accept transformers 4."""
-    metadata = email.message_from_bytes(next(source.glob("vllm-*.dist-info/METADATA")).read_bytes())
-    requirements = map(Requirement, metadata.get_all("Requires-Dist", []))
-    old = all(it.specifier.contains("4.57.6") for it in requirements if it.name == "transformers")
-    return "transformers4" if old else "transformers5"
+def _accepts_transformers4(source: Path, requirements: Sequence[str]) -> bool:
+    for line in requirements:
+        with contextlib.suppress(InvalidRequirement):
+            if (wanted := Requirement(line.partition("#")[0].strip())).name == "transformers":
+                return wanted.specifier.contains("4.57.6")
+    # With no list to go by: it still has its fallback for that version.
+    config = source / "vllm/transformers_utils/config.py"
+    return config.is_file() and b"# Transformers v4" in config.read_bytes()
+
+
+def bytecode_store() -> Path:
+    """See engine/bytecode.py."""
+    with contextlib.suppress(CannotJudge):  # a cache that is only read works too, more slowly
+        cache.ensure(LAYERS, f"bytecode-{_TAG}", Path.mkdir, lambda doing: None)
+    return cache.root() / LAYERS / f"bytecode-{_TAG}"
 
 
 def torch_layer(python: Path, progress: Progress) -> Path:

@@ -11,7 +11,7 @@ import unidiff
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.text import read_text
 
-_COMPILED = ("csrc", "rust", "cmake")
+COMPILED = ("csrc", "rust", "cmake")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,10 @@ class Patched:
     """Changed sources of vLLM's compiled parts, which no wheel holds."""
 
 
+def text_in(source: Path, name: str) -> str | None:
+    return (source / name).read_text("utf-8", "surrogateescape") if (source / name).is_file() else None
+
+
 def read_patch(path: Path) -> Patch:
     text = read_text(path, "patch")
     text = re.sub(r"\x1b\[[0-9;]*m", "", text)  # git diff --color
@@ -40,7 +44,7 @@ def read_patch(path: Path) -> Patch:
         raise InputError(f"{path} holds no unified diff. Make it with `git diff` in a vLLM checkout.")
     patch = Patch(str(path), files)
     names = [_repository_path(name, patch) for file in files for name in (file.source_file, file.target_file)]
-    if not any(name.startswith(("vllm/", *_COMPILED)) for name in names if name):
+    if not any(name.startswith(("vllm/", *COMPILED)) for name in names if name):
         raise InputError(f"{path} changes nothing under vllm/. Make it at the top of a vLLM checkout.")
     return patch
 
@@ -50,15 +54,13 @@ def apply_patches(patches: Sequence[Patch], source: Path, version: str) -> Patch
     patched = Patched()
 
     def current(name: str) -> str | None:
-        if name in patched.texts:
-            return patched.texts[name]
-        return (source / name).read_text("utf-8", "surrogateescape") if (source / name).is_file() else None
+        return patched.texts[name] if name in patched.texts else text_in(source, name)
 
     for patch in patches:
         for file in patch.files:
             old, new = (_repository_path(name, patch) for name in (file.source_file, file.target_file))
             name = new or old or ""
-            if name.startswith(_COMPILED):
+            if name.startswith(COMPILED):
                 patched.compiled.append(name)
             if not name.startswith("vllm/") or file.is_binary_file:
                 continue

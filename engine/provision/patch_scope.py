@@ -1,7 +1,7 @@
 """Find what a patch changes outside the engine core. Unless that is the replayed worker, it can't be judged."""
 
 import ast
-from pathlib import Path
+from collections.abc import Callable
 from typing import NamedTuple
 
 from vllm_trace.engine.parts import is_replayed
@@ -21,11 +21,11 @@ class Changed(NamedTuple):
         return f"{self.file} ({self.qualname})" if self.qualname else self.file
 
 
-def changes_outside_the_core(patched: Patched, source: Path) -> list[Changed]:
+def changes_outside_the_core(patched: Patched, old_text: Callable[[str], str | None]) -> list[Changed]:
     """Comments and docstrings are no change. Nor is a new top-level definition, until changed code calls it."""
     found = [Changed(name) for name in patched.compiled]
     for name, text in patched.texts.items():
-        old = (source / name).read_text("utf-8", "surrogateescape") if (source / name).is_file() else None
+        old = old_text(name)
         if not name.endswith(".py"):
             found += [Changed(name)] * (old != text and not name.endswith(".md"))
             continue
@@ -44,7 +44,7 @@ def _definitions(text: str, name: str) -> dict[str, list[str]]:
     try:
         tree = ast.parse(text)
     except (SyntaxError, ValueError) as error:
-        raise CannotJudge(f"the patch leaves {name} with a syntax error: {error}. Correct the patch.") from error
+        raise CannotJudge(f"the change leaves {name} with a syntax error: {error}. Correct it.") from error
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
             node.body = [

@@ -1,8 +1,10 @@
 """Official vLLM releases, unpacked without their compiled files."""
 
+import email
 import re
 import shutil
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,13 +16,17 @@ from vllm_trace.engine.provision.installer import InstallFailed, run_uv
 from vllm_trace.traces.errors import CannotJudge, InputError
 
 RELEASES = "releases"
-TESTED = ("0.17.1", "0.20.1", "0.35.0")
-OLDEST = Version("0.17.0")
+TESTED = (
+    *("0.17.0", "0.17.1", "0.18.0", "0.18.1", "0.19.0", "0.19.1", "0.20.0", "0.20.1", "0.20.2", "0.21.0"),
+    *("0.22.0", "0.22.1", "0.23.0", "0.24.0", "0.25.0", "0.25.1", "0.26.0", "0.27.0", "0.27.1", "0.28.0"),
+    *("0.29.0", "0.30.0", "0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0"),
+)
+OLDEST = Version(TESTED[0])
 
 # Only the Python source is used, so the Linux wheel serves on any host.
 _LINUX_WHEEL = ("--python-platform=x86_64-manylinux_2_40", "--python-version=3.12", "--only-binary=:all:")
 _NOT_NEEDED = (".so", ".a", ".cubin", ".h", ".hpp", ".cuh", ".inl")
-_ADVICE = f"Tested releases: {', '.join(TESTED)}."
+_ADVICE = f"The tested releases go from {TESTED[0]} to {TESTED[-1]}."
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Installed:
     """All that it takes to run one vLLM on this machine."""
 
     version: str
+    """A release's number, a commit's hash or a checkout's path."""
     source: Path
     """The folder that holds the `vllm` package."""
     python: Path
@@ -41,42 +48,69 @@ def parse_release(name: str) -> str:
     try:
         version = Version(name)
     except InvalidVersion:
-        raise InputError(
-            f"unknown vLLM release {name!r}: give a release number or `latest`. To try a checkout, pass its "
-            f"`git diff` against a release as --patch. {_ADVICE}"
-        ) from None
+        raise InputError(f"unknown vLLM release {name!r}: give a release number or `latest`. {_ADVICE}") from None
     if version < OLDEST:
         raise InputError(f"unknown or unsupported vLLM release {name!r}: the oldest is {OLDEST}. {_ADVICE}")
     return version.public + ".0" * (version.public.count(".") == 1)
 
 
+def releases_between(first: str, last: str) -> list[str]:
+    """Oldest first. The package index is asked only about releases that we have not tested."""
+    low, high = sorted(map(Version, (first, last)))
+    found = {it for it in TESTED if low <= Version(it) <= high}
+    try:
+        found |= {_published(str(end)) for end in (low, high) if str(end) not in TESTED}
+        newer = high
+        while (newer := Version(_resolve(f"vllm<{newer}")) if newer > Version(TESTED[-1]) else low) > low:
+            found.add(str(newer))
+    except InstallFailed as error:
+        raise _unavailable("the list of vLLM's releases", error) from error
+    return sorted(found, key=Version)
+
+
 def provision(version: str, progress: Progress) -> Installed:
     try:
         source = cache.ensure(RELEASES, version, lambda entry: _unpack(version, entry, progress), progress)
-        python = dependencies.environment_for(source, progress)
-        return Installed(version, source, python, dependencies.torch_layer(python, progress))
     except InstallFailed as error:
         raise _unavailable(f"vLLM {version}", error) from error
+    metadata = email.message_from_bytes(next(source.glob("vllm-*.dist-info/METADATA")).read_bytes())
+    return with_dependencies(version, source, metadata.get_all("Requires-Dist", []), progress)
+
+
+def with_dependencies(version: str, source: Path, requirements: Sequence[str], progress: Progress) -> Installed:
+    try:
+        python = dependencies.environment_for(source, requirements, progress)
+        return Installed(version, source, python, dependencies.torch_layer(python, progress))
+    except InstallFailed as error:
+        raise _unavailable(f"the packages that vLLM {version} needs", error) from error
+
+
+def is_needed(file: Path) -> bool:
+    is_program = not file.suffix and file.stat().st_size > 2**20
+    return not is_program and file.suffix not in _NOT_NEEDED
 
 
 def cached() -> list[Path]:
     return sorted(cache.entries(RELEASES), key=lambda entry: Version(entry.name))
 
 
-def _unpack(version: str, entry: Path, progress: Progress) -> None:
+def _published(version: str) -> str:
     try:
-        _resolve(f"vllm=={version}")
+        return _resolve(f"vllm=={version}")
     except InstallFailed as error:
         if "no version of vllm" in str(error):
             raise InputError(f"unknown vLLM release {version!r}: no such wheel is published. {_ADVICE}") from error
         raise
+
+
+def _unpack(version: str, entry: Path, progress: Progress) -> None:
+    _published(version)
     progress(f"Fetching vLLM {version} (up to 450 MB, once)")
     arguments = ("--python", sys.executable, "--target", entry, "--no-deps", "--no-cache", *_LINUX_WHEEL)
     run_uv("pip", "install", *arguments, f"vllm=={version}")
     shutil.rmtree(entry / "bin", ignore_errors=True)
     for path in entry.rglob("*"):
-        is_program = not path.suffix and path.is_file() and path.stat().st_size > 2**20
-        if is_program or (path.suffix in _NOT_NEEDED and path.is_file()):
+        if path.is_file() and not is_needed(path):
             path.unlink()
 
 

@@ -33,6 +33,17 @@ def fingerprint() -> dict[str, str]:
     return parts.fingerprint(Path(_SITE))
 
 
+def has_v1_runner() -> bool:
+    return Path(_SITE, "vllm/v1/worker/gpu_model_runner.py").is_file()
+
+
+def chooses_v2_runner() -> bool:
+    """Whether it ever takes the V2 runner by itself. Before that, the runner is an experiment behind a switch."""
+    from vllm.config import VllmConfig
+
+    return hasattr(VllmConfig, "use_v2_model_runner") or not has_v1_runner()
+
+
 def _replayed_modules() -> Iterator[ModuleType]:
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm.v1.") and is_replayed(relative_to_vllm(module.__file__ or "") or ""):

@@ -25,6 +25,11 @@ from vllm_trace.traces import events as ev
 
 DATA_PARALLEL_QUESTIONS = ("_should_throttle_prefills", "_pause_complete")
 
+# Without one of these the tap would miss events, and nobody could tell.
+_CORE_SEAMS = ("add_request", "preprocess_add_request", "abort_requests", "_process_aborts_queue")
+_LOOP_SEAMS = ("_process_engine_step", "_handle_client_request")
+_SCHEDULER_SEAMS = ("schedule", "update_from_output", "finish_requests")
+
 _ORIGINAL = "_vllm_trace_original"
 _TURN, _ACTION, _ABORTS = "turn", "action", "aborts"
 _Method = Callable[..., Any]
@@ -79,6 +84,10 @@ class Tap:
 
     def _attach(self) -> None:
         core, scheduler = self._core, self._core.scheduler
+        needed = [(core, _CORE_SEAMS + _LOOP_SEAMS * hasattr(core, "output_queue")), (scheduler, _SCHEDULER_SEAMS)]
+        for owner, name in ((owner, name) for owner, names in needed for name in names):
+            if not hasattr(owner, name):
+                raise AttributeError(f"this vLLM's {type(owner).__name__} has no method {name} to tap")
         for name in ("step", "step_with_batch_queue"):
             self._wrap(core, name, self._step, name)
         core.step_fn = getattr(core, core.step_fn.__name__)

@@ -11,6 +11,7 @@ from typing import Any
 from vllm.distributed.kv_events import EventPublisherFactory, NullEventPublisher
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.v1 import structured_output
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched import scheduler as vllm_scheduler
 from vllm.v1.engine import core as vllm_core
@@ -33,6 +34,7 @@ class Blueprint:
     none_hash: bytes = bytes(32)
     encoder_budget: tuple[int, ...] = (0, 0)
     """Tokens that the encoder may compute in a step, and that its cache holds. The model's processor would say."""
+    tokenizer: Any = None
     connector_traits: dict[str, bool] = field(default_factory=dict)
     worker_answers: dict[str, Any] = field(default_factory=dict)
     overrides: dict[str, Any] = field(default_factory=dict)
@@ -66,6 +68,7 @@ def build_core(blueprint: Blueprint, link: Link) -> Any:
     )
     vllm_core.time = _NoSleep()
     with (
+        replaced(structured_output, "cached_tokenizer_from_config", lambda *args, **kwargs: blueprint.tokenizer),
         replaced(vllm_scheduler, "MultiModalBudget", lambda *args, **kwargs: budget),
         replaced(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", lambda *args: bool(cache_size)),
         # Submits are recorded after this cache has filled them in.

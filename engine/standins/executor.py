@@ -13,10 +13,11 @@ from vllm.tasks import POOLING_TASKS
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
-from vllm_trace.engine.records import FAILED_LOADS, POOLED, Allowed, Moment, NoWorker, anything
+from vllm_trace.engine.records import FAILED_LOADS, POOLED, Allowed, Moment, NoWorker, StandInFailed, anything
 from vllm_trace.engine.seams import capture
 from vllm_trace.engine.seams.source import relative_to_vllm
 from vllm_trace.engine.seams.tap import WalkOrder
+from vllm_trace.engine.standins.blame import is_ours
 from vllm_trace.engine.standins.link import Link, ours
 from vllm_trace.engine.standins.thaw import thaw
 from vllm_trace.traces.events import REWRITTEN, Drafts, ModelOutput
@@ -52,6 +53,7 @@ class StandInExecutor(Executor):
     def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> list[Any]:
         if method == "compile_or_warm_up_model":
             return []
+        self.link.unanswered |= method not in self.worker_answers
         return [self.worker_answers.get(method)] * int(self.parallel_config.world_size)
 
     def check_health(self) -> None:
@@ -61,6 +63,8 @@ class StandInExecutor(Executor):
         self.let_in("launch")
         assert self.link.tap is not None
         batch = _Batch(self, scheduler_output, self.link.tap.batch_of(scheduler_output))
+        if not batch.number:
+            raise StandInFailed("a batch was launched that did not come from Scheduler.schedule")
         if (worker := self.link.worker) is not None:
             self._run(worker, batch, lambda: worker.execute(batch.number, scheduler_output))
         samples = scheduler_output.total_num_scheduled_tokens and self.model_config.runner_type != "pooling"
@@ -109,8 +113,7 @@ def _blame(error: Exception) -> None:
     """An exception that a GPU would not have caused is no finding about vLLM."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     in_vllm = relative_to_vllm(frame.f_code.co_filename) is not None
-    lacking = type(getattr(error, "obj", None)).__module__.startswith(("vllm_trace", "types", "vllm.triton"))
-    if not in_vllm or lacking or isinstance(error, ImportError) or re.search("cuda|accelerator", str(error), re.I):
+    if not in_vllm or is_ours(error) or re.search("cuda|accelerator", str(error), re.I):
         raise NoWorker(f"the model runner needs more than its stand-ins offer ({type(error).__name__}: {error})")
 
 
@@ -175,6 +178,8 @@ def _construct(cls: Any, fields: dict[str, Any]) -> Any:
 
 
 def _model_runner_output(event: ModelOutput, num_groups: int) -> Any:
+    if missing := {"req_ids", "sampled_token_ids", "kv_connector_output"} - set(ModelRunnerOutput.__dataclass_fields__):
+        raise TypeError(f"ModelRunnerOutput has no {min(missing)}")
     fields = thaw(event.fields)
     fields.setdefault("req_id_to_index", {req_id: row for row, req_id in enumerate(event.req_ids)})
     fields["req_ids"] = list(event.req_ids)

@@ -9,6 +9,7 @@ from vllm.reasoning import ReasoningParser
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from vllm_trace.engine.seams.outside import grammar_args
+from vllm_trace.engine.standins.blame import Replayed
 from vllm_trace.engine.standins.link import Link, ours
 from vllm_trace.engine.standins.thaw import thaw
 from vllm_trace.traces.events import GRAMMAR_READY
@@ -64,7 +65,7 @@ class RecordedBackend:
     def compile_grammar(self, *args: Any, **kwargs: Any) -> Any:
         if error := self._compiler.error:
             # Only the name and the message are the recorded exception's. Its class is never imported.
-            raise type(str(error["type"]), (Exception,), {})(error["message"])
+            raise type(str(error["type"]), (Replayed,), {})(error["message"])
         return _RecordedGrammar(self._link, self._compiler.request_id)
 
     def allocate_token_bitmask(self, rows: int) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -24,6 +25,8 @@ class Link:
     def __init__(self) -> None:
         self.tap: Tap | None = None
         self.worker: Worker | None = None
+        self.unanswered = False
+        """vLLM has asked the workers something for which we have no answer."""
 
     def ask(self, name: str, request_id: str | None, args: list[Any]) -> Fields:
         """Asks exactly when the tap would record the answer."""
@@ -62,6 +65,18 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             delattr(owner, name)
         else:
             setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def environment(switches: dict[str, str] | None = None) -> Iterator[None]:
+    """Whatever is set within is taken back."""
+    before = dict(os.environ)
+    os.environ.update(switches or {})
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 def subclass_with(cls: type, members: dict[str, Any]) -> type:

@@ -1,6 +1,8 @@
-"""The model that a scenario runs on: a config file, a small tokenizer and a KV cache layout, but no weights."""
+"""The stand-in model: a config file, a small tokenizer and a KV cache layout, but no weights."""
 
 import json
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,10 @@ from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.attention.backends import utils as attention_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from vllm_trace.traces.scenario import EOS_TOKEN_ID, Model
+from vllm_trace.engine.records import Layer, Setup
+from vllm_trace.traces.scenario import EOS_TOKEN_ID
 
 _ARCHITECTURE = "StandInForCausalLM"
-_SHAPE = {"num_kv_heads": 1, "head_size": 16, "dtype": torch.float32}
 
 
 class StandInForCausalLM(torch.nn.Module):
@@ -39,7 +41,7 @@ for _prefix in ("", "Eagle", "Eagle3"):
     ModelRegistry.register_model(_prefix + _ARCHITECTURE, StandInForCausalLM)
 
 
-def write_model(folder: Path, model: Model, max_model_len: int, *, tokenizer: bool) -> None:
+def write_model(folder: Path, setup: Setup, max_model_len: int) -> None:
     config = {
         "architectures": [_ARCHITECTURE],
         "model_type": "llama",
@@ -49,13 +51,13 @@ def write_model(folder: Path, model: Model, max_model_len: int, *, tokenizer: bo
         "num_key_value_heads": 8,
         "num_hidden_layers": 8,
         "max_position_embeddings": max_model_len,
-        "vocab_size": model.vocab_size,
+        "vocab_size": setup.vocab_size,
         "eos_token_id": EOS_TOKEN_ID,
         "torch_dtype": "float32",
     }
     (folder / "config.json").write_text(json.dumps(config))
-    if tokenizer:
-        _write_tokenizer(folder, model.vocab_size)
+    if setup.tokenizer:
+        _write_tokenizer(folder, setup.vocab_size)
 
 
 def _write_tokenizer(folder: Path, vocab_size: int) -> None:
@@ -69,23 +71,17 @@ def _write_tokenizer(folder: Path, vocab_size: int) -> None:
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
 
 
-def worker_answers(model: Model, config: Any) -> dict[str, Any]:
-    """What a worker would report at start-up: one full-attention layer, and those that the scenario adds."""
-    block_size, window = config.cache_config.block_size, model.sliding_window
-    if hasattr(kv, "FullAttentionSpec"):
-        spec = kv.FullAttentionSpec(block_size=block_size, **_SHAPE)
-        layers = {"full": spec}
-        if window:
-            layers["window"] = kv.SlidingWindowSpec(block_size=block_size, sliding_window=window, **_SHAPE)
-    else:
-        spec = kv.AttentionSpec(block_size=block_size, **_SHAPE)
-        layers = {"full": managers.FullAttentionManager.layer_config(spec)}
-        if window:
-            layers["window"] = managers.SlidingWindowManager.layer_config(spec, sliding_window=window)
-    if model.mamba:
-        layers["mamba"] = _mamba_layer(config, spec.page_size_bytes)
+def worker_answers(groups: Sequence[Layer], config: Any) -> dict[str, Any]:
+    """What a worker would report at start-up: a layer for each KV cache group, all with pages of one size."""
+    sizes = [it.block_size or config.cache_config.block_size for it in groups if it.kind != "mamba"]
+    elements = 16 * math.lcm(*sizes)
+    layers = {
+        f"layers.{number}.{it.kind}": _mamba_layer(it, config, 8 * elements)
+        if it.kind == "mamba"
+        else _attention_layer(it, it.block_size or config.cache_config.block_size, elements)
+        for number, it in enumerate(groups)
+    }
     layouts = [layout.name for layout in getattr(attention_utils, "KVCacheLayout", ())]
-    layers = {f"layers.{number}.{name}": layer for number, (name, layer) in enumerate(layers.items())}
     return {
         "get_kv_cache_spec": layers,
         "get_kv_cache_layer_configs": layers,
@@ -95,12 +91,22 @@ def worker_answers(model: Model, config: Any) -> dict[str, Any]:
     }
 
 
-def _mamba_layer(config: Any, page_size: int) -> Any:
+def _attention_layer(layer: Layer, block_size: int, elements: int) -> Any:
+    shape = {"block_size": block_size, "num_kv_heads": 1, "head_size": elements // block_size, "dtype": torch.float32}
+    window = {"sliding_window": layer.window} if layer.window else {}
+    if not hasattr(managers.FullAttentionManager, "layer_config"):
+        return (kv.SlidingWindowSpec if window else kv.FullAttentionSpec)(**shape, **window)
+    manager = managers.SlidingWindowManager if window else managers.FullAttentionManager
+    return manager.layer_config(kv.AttentionSpec(**shape), **window)
+
+
+def _mamba_layer(layer: Layer, config: Any, page_size: int) -> Any:
     cache, drafter = config.cache_config, config.speculative_config
     state: dict[str, Any] = {"shapes": ((1,),), "dtypes": (torch.float32,), "page_size_padded": page_size}
-    state["block_size"] = cache.block_size if cache.enable_prefix_caching else config.model_config.max_model_len
+    usual = cache.block_size if cache.enable_prefix_caching else config.model_config.max_model_len
+    state["block_size"] = layer.block_size or usual
     spare = {"num_speculative_blocks": drafter.num_speculative_tokens if drafter else 0}
-    if "mamba_cache_mode" in kv.MambaSpec.__dataclass_fields__:
+    if not hasattr(managers.MambaManager, "layer_config"):
         return kv.MambaSpec(**state, **spare, mamba_cache_mode=cache.mamba_cache_mode)
     caching = cache.enable_prefix_caching
     return managers.MambaManager.layer_config(kv.MambaSpec(**state), **spare, enable_prefix_caching=caching)

@@ -1,17 +1,15 @@
 """Rebuild a recorded engine from its header: no model files, no tokenizer, no network, no named code."""
 
-import contextlib
 import importlib.util
 import inspect
-import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from vllm.v1 import structured_output
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.core.sched import scheduler as vllm_scheduler
 from vllm.v1.engine import core as vllm_core
@@ -20,7 +18,7 @@ from vllm_trace.engine.seams import source
 from vllm_trace.engine.seams.tap import DATA_PARALLEL_QUESTIONS
 from vllm_trace.engine.standins.core import Blueprint, build_core
 from vllm_trace.engine.standins.grammar import RecordedBackend, RecordedReasoner
-from vllm_trace.engine.standins.link import Link, ours, replaced, subclass_with
+from vllm_trace.engine.standins.link import Link, ours, subclass_with
 from vllm_trace.engine.standins.thaw import thaw, vllm_class
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.events import Fields
@@ -51,42 +49,39 @@ def load_code(paths: Sequence[str]) -> list[ModuleType]:
     return modules
 
 
-@contextlib.contextmanager
-def recorded_switches(header: Fields) -> Iterator[None]:
-    """Set the recorded variables that the replayed code reads. Only flags and numbers: no paths, no modules."""
+def recorded_switches(header: Fields) -> dict[str, str]:
+    """The recorded variables that the replayed code reads. Only flags and numbers: no paths, no modules."""
     read = source.names_read()
-    switches = {
+    return {
         name: value
         for name, value in header["environment"].items()
         if name.startswith("VLLM_") and name in read and "ELASTIC" not in name and re.fullmatch(r"\w{1,16}", value)
     }
-    before = dict(os.environ)
-    os.environ.update(switches)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
 
 
-def restore_core(header: Fields, link: Link, code: Sequence[ModuleType]) -> Any:
-    config = _restore_config(header, code)
-    if header["other_connectors"] or getattr(getattr(config, "aux_output_config", None), "enabled", False):
+def restore_core(header: Fields, link: Link, code: Sequence[ModuleType], carried: Blueprint | None = None) -> Any:
+    """`carried` has the config of an engine on other code than was recorded."""
+    recorded = header["config"]["fields"]
+    if header["other_connectors"] or _field(recorded, "aux_output_config", "enabled"):
         raise CannotJudge(f"the engine used {header['other_connectors']}; only KV connectors can be replayed.")
-    config.ec_transfer_config = None
-    blueprint = Blueprint(
-        config,
+    blueprint = replace(
+        carried or _restored(header),
         has_loop=header["has_loop"],
         collects_stats=header["collects_stats"],
         reports_finished=header["reports_finished"],
-        batch_queue_size=header["batch_queue_size"],
         none_hash=bytes.fromhex(header["none_hash"]),
-        encoder_budget=tuple(header["encoder_budget"]),
         connector_traits=(header["connector"] or {}).get("traits", {}),
-        overrides={"_initialize_kv_caches": _recorded_kv_caches(thaw(header["kv_cache_config"]))},
     )
-    with replaced(structured_output, "cached_tokenizer_from_config", lambda *args, **kwargs: None):
-        core = build_core(blueprint, link)
+    config = blueprint.config
+    config.model_config.skip_tokenizer_init = _field(recorded, "model_config", "skip_tokenizer_init")
+    if _field(recorded, "structured_outputs_config", "enable_in_reasoning"):
+        config.structured_outputs_config.enable_in_reasoning = True
+    if _field(recorded, "scheduler_config", "scheduler_cls") is not None:
+        config.scheduler_config.scheduler_cls = _own_class(header["scheduler"], vllm_scheduler.Scheduler, code)
+    if _field(recorded, "ec_manager_config", "encoder_cache_manager_cls") is not None:
+        manager = _own_class(header["encoder_cache"], EncoderCacheManager, code)
+        vars(config.ec_manager_config)["get_encoder_cache_manager_obj"] = lambda: manager
+    core = build_core(blueprint, link)
     _stand_in_for_grammars(core.structured_output_manager, link, header["reasoner"])
     if header["data_parallel"]:
         _stand_in_for_other_engines(core, link)
@@ -100,7 +95,11 @@ def restore_core(header: Fields, link: Link, code: Sequence[ModuleType]) -> Any:
     return core
 
 
-def _restore_config(header: Fields, code: Sequence[ModuleType]) -> Any:
+def _field(config: Fields, section: str, name: str) -> Any:
+    return (config.get(section) or {}).get("fields", {}).get(name)
+
+
+def _restored(header: Fields) -> Blueprint:
     config = thaw(header["config"])
     for section, values in header["derived"].items():
         instance = getattr(config, section) if section else config
@@ -110,13 +109,13 @@ def _restore_config(header: Fields, code: Sequence[ModuleType]) -> Any:
         for name in names:
             if getattr(getattr(config, section, None), name, None):
                 setattr(getattr(config, section), name, None)
-    if config.scheduler_config.scheduler_cls is not None:
-        config.scheduler_config.scheduler_cls = _own_class(header["scheduler"], vllm_scheduler.Scheduler, code)
-    encoder = getattr(config, "ec_manager_config", None)
-    if getattr(encoder, "encoder_cache_manager_cls", None) is not None:
-        manager = _own_class(header["encoder_cache"], EncoderCacheManager, code)
-        vars(encoder)["get_encoder_cache_manager_obj"] = lambda: manager
-    return config
+    config.ec_transfer_config = None
+    return Blueprint(
+        config,
+        batch_queue_size=header["batch_queue_size"],
+        encoder_budget=tuple(header["encoder_budget"]),
+        overrides={"_initialize_kv_caches": _recorded_kv_caches(thaw(header["kv_cache_config"]))},
+    )
 
 
 def _own_class(name: str, base: type, code: Sequence[ModuleType]) -> type:

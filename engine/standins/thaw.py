@@ -6,8 +6,10 @@ Anything else comes back as an inert `Opaque`.
 """
 
 import contextlib
+import dataclasses
 import enum
 import importlib
+from collections.abc import Collection
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -62,6 +64,23 @@ def engine_core_request(submit: Submit) -> Any:
     return build_record(EngineCoreRequest, fields)
 
 
+def lacking_in(submit: Submit, meaningful: Collection[str] | None) -> str | None:
+    """A field of the request, or the class of one, that this vLLM doesn't have."""
+    pending: list[tuple[Any, Any]] = [(EngineCoreRequest, {**submit.fields, "max_tokens": None, "prompt_token_ids": 1})]
+    for cls, fields in pending:
+        for name, value in fields.items():
+            if not value or not (meaningful is None or name in meaningful):
+                continue
+            if issubclass(cls, msgspec.Struct) and not hasattr(cls, name):
+                return f"{cls.__name__}.{name}"
+            for item in value if isinstance(value, list) else [value]:
+                if isinstance(item, dict) and item.get(TAG) == "object" and item["class"].startswith("vllm."):
+                    if (inner := vllm_class(item["class"])) is None:
+                        return str(item["class"])
+                    pending.append((inner, item["fields"]))
+    return None
+
+
 def build_record(cls: Any, fields: dict[str, Any]) -> Any:
     if issubclass(cls, tuple):
         return cls(**fields)
@@ -72,6 +91,10 @@ def build_record(cls: Any, fields: dict[str, Any]) -> Any:
             msgspec.structs.force_setattr(record, name, value)  # as recorded, whatever validation made of it
         return record
     record = object.__new__(cls)
+    for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
+        # A field that the recorded code didn't have. Plain defaults are the class's own.
+        if field.name not in fields and field.default_factory in (list, dict, set, tuple):
+            fields = {**fields, field.name: field.default_factory()}
     for name, value in fields.items():
         if hasattr(record, "__dict__") and not hasattr(getattr(cls, name, None), "__set__"):
             vars(record)[name] = value

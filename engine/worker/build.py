@@ -1,12 +1,10 @@
 """Choose and build the model runner of an engine."""
 
-import importlib.util
 from typing import TYPE_CHECKING, Any
-
-from vllm import envs
 
 from vllm_trace.engine.parts import RUNNERS
 from vllm_trace.engine.records import KvGroup, NoWorker
+from vllm_trace.engine.seams.source import has_v1_runner
 from vllm_trace.engine.standins.link import Link
 from vllm_trace.engine.worker.config import obstacle
 from vllm_trace.traces.events import Fields
@@ -17,8 +15,7 @@ if TYPE_CHECKING:
 
 def default_facts(core: Any) -> Fields:
     """For an engine that never had a worker: the runner that its scheduler makes batches for."""
-    has_v1 = importlib.util.find_spec(RUNNERS["V1"].partition(":")[0]) is not None
-    v2 = not has_v1 or getattr(core.scheduler, "use_v2_model_runner", getattr(envs, "VLLM_USE_V2_MODEL_RUNNER", False))
+    v2 = not has_v1_runner() or getattr(core.scheduler, "use_v2_model_runner", False)
     return {"runner": RUNNERS["V2" if v2 else "V1"], "shares_objects": core.vllm_config.parallel_config.world_size == 1}
 
 

@@ -1,0 +1,90 @@
+"""An engine from a checkout or one of its commits. It runs from a copy, which has what a build would generate."""
+
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from vllm_trace.engine.provision import cache, git
+from vllm_trace.engine.provision.cache import Progress
+from vllm_trace.engine.provision.names import Checkout, EngineName
+from vllm_trace.engine.provision.patch import COMPILED, Patched, text_in
+from vllm_trace.engine.provision.patch_scope import Changed, changes_outside_the_core
+from vllm_trace.engine.provision.releases import Installed, is_needed, provision, with_dependencies
+
+_REQUIREMENTS = "requirements/common.txt"
+
+
+@contextlib.contextmanager
+def provided(name: EngineName, progress: Progress) -> Iterator[Installed]:
+    if isinstance(name, str):
+        yield provision(name, progress)
+        return
+    with cache.scratch_folder() as source:
+        progress(f"Reading {name}")
+        if name.commit is None:
+            for file in _files(name.path):
+                (source / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(name.path / file, source / file)
+            requirements = text_in(name.path, _REQUIREMENTS)
+        else:
+            git.export(name.path, name.commit, "vllm", source)
+            requirements = git.read(name.path, name.commit, _REQUIREMENTS)
+        _generate(source, _version_of(name))
+        yield with_dependencies(str(name), source, (requirements or "").splitlines(), progress)
+
+
+def state_of(name: EngineName) -> str:
+    """Changes when a checkout is edited."""
+    if isinstance(name, str) or name.commit is not None:
+        return ""
+    stats = ((file, (name.path / file).stat()) for file in sorted(_files(name.path)))
+    return hashlib.sha256(repr([(file, it.st_ctime_ns, it.st_size) for file, it in stats]).encode()).hexdigest()
+
+
+def edits_outside_the_core(name: EngineName) -> list[Changed]:
+    """Uncommitted edits are judged as a patch is."""
+    if isinstance(name, str) or name.commit is not None or not git.is_repository(name.path):
+        return []
+    files = git.uncommitted(name.path)
+    texts = {file: text_in(name.path, file) for file in files if file.startswith("vllm/")}
+    edits = Patched(texts, [file for file in files if file.startswith(COMPILED)])
+    return changes_outside_the_core(edits, lambda file: git.read(name.path, "HEAD", file))
+
+
+def recorded_commit(version: str, name: EngineName) -> Checkout | None:
+    """The commit that a build such as 0.21.1.dev14+g1a2b3c4 was made from, if this checkout has it."""
+    found = re.search(r"\+g([0-9a-f]{7,40})", version)
+    if isinstance(name, str) or found is None:
+        return None
+    commit = git.find_commit(name.path, found[1])
+    return Checkout(name.path, commit) if commit else None
+
+
+def _files(checkout: Path) -> Iterator[str]:
+    for folder, folders, names in os.walk(checkout / "vllm"):
+        folders[:] = [it for it in folders if it != "__pycache__"]
+        paths = (Path(folder, name) for name in names)
+        yield from (str(path.relative_to(checkout)) for path in paths if path.is_file() and is_needed(path))
+
+
+def _version_of(name: Checkout) -> str:
+    """Never a release's own number: a trace recorded on this code must not pass for one of that release."""
+    commit = name.commit or (git.is_repository(name.path) and git.find_commit(name.path, "HEAD"))
+    if not commit:
+        return "0.0.0.dev0"
+    tagged = re.fullmatch(r"v(\d+\.\d+)\.(\d+).*-(\d+)-g\w+", git.describe(name.path, commit))
+    number = f"{tagged[1]}.{int(tagged[2]) + 1}.dev{tagged[3]}" if tagged else "0.0.0.dev0"
+    return f"{number}+g{commit[:12]}"
+
+
+def _generate(source: Path, version: str) -> None:
+    numbers = tuple(map(int, version.split(".")[:3]))
+    (source / "vllm/_version.py").write_text(
+        f"__version__ = version = {version!r}\n__version_tuple__ = version_tuple = {numbers!r}\n"
+    )
+    (metadata := source / f"vllm-{version}.dist-info").mkdir()
+    (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")

@@ -1,0 +1,82 @@
+"""Read a user's repository. Nothing here writes to it, not even to its index."""
+
+import io
+import os
+import subprocess
+import zipfile
+from pathlib import Path
+
+from vllm_trace.traces.errors import CannotJudge, InputError
+
+
+def _git(folder: Path, *arguments: str) -> bytes | None:
+    """None if git says no."""
+    # A hook or an alias may have pointed these at another repository.
+    inherited = {
+        name: it for name, it in os.environ.items() if name not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+    }
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", "-C", folder, *arguments],
+            capture_output=True,
+            stdin=subprocess.DEVNULL,
+            env=inherited,
+        )
+    except FileNotFoundError:
+        return None
+    return None if done.returncode else done.stdout
+
+
+def _text(folder: Path, *arguments: str) -> str:
+    return (_git(folder, *arguments) or b"").decode(errors="replace").strip()
+
+
+def is_repository(folder: Path) -> bool:
+    return _git(folder, "rev-parse", "--show-prefix") == b"\n"
+
+
+def find_commit(folder: Path, revision: str) -> str | None:
+    return _text(folder, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}") or None
+
+
+def commit_of(folder: Path, revision: str) -> str:
+    if not is_repository(folder):
+        raise InputError(f"git can't read {folder} as a repository. Try `git -C {folder} log`, or leave out the @.")
+    commit = find_commit(folder, revision)
+    if commit is None:
+        raise InputError(f"{folder} has no revision {revision!r}. Check the name, or `git fetch --tags` there.")
+    return commit
+
+
+def commits_between(folder: Path, first: str, last: str) -> list[str]:
+    """Along first parents, so a merged branch counts as its merge commit."""
+    if _git(folder, "merge-base", "--is-ancestor", last, first) is not None:
+        first, last = last, first
+    return [first, *_text(folder, "rev-list", "--first-parent", "--reverse", f"{first}..{last}").split()]
+
+
+def subject(folder: Path, commit: str) -> str:
+    return _text(folder, "log", "-1", "--format=%s", "--no-show-signature", commit)
+
+
+def describe(folder: Path, commit: str) -> str:
+    """As in v0.21.0-14-g1a2b3c4; empty if no release's tag lies behind it."""
+    return _text(folder, "describe", "--tags", "--long", "--match=v[0-9]*", commit)
+
+
+def read(folder: Path, commit: str, name: str) -> str | None:
+    data = _git(folder, "cat-file", "blob", f"{commit}:{name}")
+    return None if data is None else data.decode("utf-8", "surrogateescape")
+
+
+def export(folder: Path, commit: str, name: str, target: Path) -> None:
+    data = _git(folder, "archive", "--format=zip", "-0", commit, "--", name)
+    if data is None:
+        raise CannotJudge(f"git can't give the folder {name}/ of commit {commit[:12]} in {folder}.")
+    zipfile.ZipFile(io.BytesIO(data)).extractall(target)
+
+
+def uncommitted(folder: Path) -> list[str]:
+    """The tracked files that differ from HEAD."""
+    status = _git(folder, "status", "--porcelain", "-z", "--untracked-files=no", "--no-renames") or b""
+    return [os.fsdecode(entry[3:]) for entry in status.split(b"\0") if entry]

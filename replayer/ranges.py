@@ -1,0 +1,147 @@
+"""One input on a range of releases or commits: run them all, or search for the point at which the result changes."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
+from typing import Any, Literal
+
+from vllm_trace.engine.provision.names import EngineName, title_of
+from vllm_trace.replayer.bisect import Ran
+from vllm_trace.replayer.outcomes import Baseline, against, alone, unknown
+from vllm_trace.replayer.results import EXIT_CODES, Result, Signature
+from vllm_trace.replayer.trials import Trial
+from vllm_trace.traces.errors import CannotJudge
+
+
+@dataclass(frozen=True)
+class Boundary:
+    before: str
+    after: str
+    change: Literal["fixed", "broken", "changed"]
+    skipped: tuple[str, ...] = ()
+    """The members between the two, which can't be judged. The change may lie in any of them."""
+    title: str = ""
+    """The subject line of the commit `after`."""
+
+
+@dataclass(frozen=True)
+class RangeResult:
+    runs: tuple[Result, ...]
+    """Of the members that were tried, oldest first."""
+    boundaries: tuple[Boundary, ...]
+    reason: str
+    members: int
+    exit_code: int
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def _middle_first(low: int, high: int) -> list[int]:
+    return sorted(range(low + 1, high), key=lambda index: abs(2 * index - low - high))
+
+
+class Range:
+    def __init__(self, trial: Trial, members: Sequence[EngineName], on_run: Callable[[Result], None]) -> None:
+        self._trial, self._members, self._on_run = trial, members, on_run
+        self._results: dict[int, Result] = {}
+        self._runs: dict[int, Ran] = {}
+
+    def sweep(self) -> RangeResult:
+        for index in range(len(self._members)):
+            self._start(index, index + 1)
+            self._judged(index)
+        outcomes = {result.outcome for result in self._results.values()}
+        worst = next(it for it in ("failed", "unknown", "clean") if it in outcomes)
+        counts = ", ".join(
+            f"{count} {it}" for it in EXIT_CODES if (count := sum(r.outcome == it for r in self._results.values()))
+        )
+        return self._result(f"Of {len(self._members)} engines: {counts}.", EXIT_CODES[worst])
+
+    def bisect(self) -> RangeResult:
+        """Like `git bisect`, it finds one boundary. Where there are several, it prefers one of outcome."""
+        count, no_boundary = len(self._members), EXIT_CODES["unknown"]
+        self._start(0, count - 1)
+        low = self._first_judged(range(count))
+        high = None if low is None else self._first_judged(range(count - 1, low, -1))
+        if low is None or high is None:
+            return self._result("Fewer than two engines in the range can be judged.", no_boundary)
+        if self._kind(low) == self._kind(high):
+            alike = "fail in the same way" if self._kind(low) else "are clean"
+            ends = f"{self._members[low]} and {self._members[high]}"
+            return self._result(f"Both {ends} {alike}. Something between them may differ.", no_boundary)
+        while True:
+            middle = self._first_judged(_middle_first(low, high))
+            if middle is None:
+                break
+            kind, below, above = map(self._kind, (middle, low, high))
+            # A third kind of result: go on where clean meets failed, and else in the older half.
+            if kind == below or (kind != above and kind is not None and above is None):
+                low = middle
+            else:
+                high = middle
+        return self._result(self._what_else_changes(low), 0)
+
+    def _what_else_changes(self, found: int) -> str:
+        judged = [index for index in sorted(self._results) if self._results[index].outcome != "unknown"]
+        reason = f"{len(self._results)} of {len(self._members)} engines were run."
+        for one, other in pairwise(judged):
+            if one != found and self._kind(one) != self._kind(other):
+                reason += f" The result changes again between {self._members[one]} and {self._members[other]}."
+        return reason
+
+    def _start(self, *indices: int) -> None:
+        """Importing vLLM takes most of the time, and several can do that at once."""
+        for index in indices:
+            if index < len(self._members):
+                with contextlib.suppress(CannotJudge):  # its run will say so
+                    self._trial.started(self._members[index])
+
+    def _first_judged(self, indices: Iterable[int]) -> int | None:
+        return next((index for index in indices if self._judged(index)), None)
+
+    def _kind(self, index: int) -> Signature | None:
+        return self._runs[index].run.signature if self._results[index].outcome == "failed" else None
+
+    def _failing(self, among: Iterable[int]) -> Baseline | None:
+        failed = (it for it in among if it in self._results and self._results[it].outcome == "failed")
+        return next((Baseline(self._runs[index]) for index in failed), None)
+
+    def _judged(self, index: int) -> bool:
+        if index not in self._results:
+            name = self._members[index]
+            try:
+                ran, baseline = self._trial.in_a_range(name, self._failing(range(index)))
+                self._runs[index] = ran
+                result = against(ran, baseline, bisect=False) if baseline else alone(ran, bisect=False)
+            except CannotJudge as error:
+                result = unknown(str(name), error)
+            self._results[index] = replace(result, baseline=None)
+            self._on_run(self._results[index])
+        return self._results[index].outcome != "unknown"
+
+    def _with_a_verdict(self, index: int) -> Result:
+        """A member with no failure before it is compared with the last one. To say what broke, clean is enough."""
+        result, last = self._results[index], self._failing(reversed(range(len(self._members))))
+        if result.verdict is not None or result.outcome == "unknown" or last is None:
+            return result
+        compared = against(self._runs[index], last, bisect=False)
+        return replace(result, verdict=compared.verdict) if compared.outcome == result.outcome else result
+
+    def _result(self, reason: str, exit_code: int) -> RangeResult:
+        tried, boundaries = sorted(self._results), []
+        for one, other in pairwise(index for index in tried if self._results[index].outcome != "unknown"):
+            between, before, after = range(one + 1, other), self._kind(one), self._kind(other)
+            if before != after and all(index in self._results for index in between):
+                boundaries.append(
+                    Boundary(
+                        str(self._members[one]),
+                        str(self._members[other]),
+                        "broken" if before is None else "fixed" if after is None else "changed",
+                        tuple(str(self._members[index]) for index in between),
+                        title_of(self._members[other]),
+                    )
+                )
+        runs = tuple(map(self._with_a_verdict, tried))
+        return RangeResult(runs, tuple(boundaries), reason, len(self._members), exit_code)

@@ -1,0 +1,206 @@
+"""One input with its options, on one engine: decide which runs that takes, and against which baseline it is judged."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+
+from vllm_trace.engine.provision.checkouts import recorded_commit
+from vllm_trace.engine.provision.names import EngineName
+from vllm_trace.engine.provision.patch import Patch
+from vllm_trace.engine.provision.releases import parse_release
+from vllm_trace.replayer.attempts import attempt
+from vllm_trace.replayer.bisect import Ran
+from vllm_trace.replayer.engines import Engine, Engines
+from vllm_trace.replayer.jobs import Job, Recording
+from vllm_trace.replayer.outcomes import Baseline, against, alone
+from vllm_trace.replayer.results import Finding, Result
+from vllm_trace.traces.errors import CannotJudge, InputError, UnknownSetting
+from vllm_trace.traces.reader import Trace
+from vllm_trace.traces.scenario import Scenario
+
+
+@dataclass(frozen=True)
+class Options:
+    patches: tuple[Patch, ...] = ()
+    code: tuple[str, ...] = ()
+    output: str | None = None
+    bisect: bool = False
+    worker: bool | None = None
+
+
+class Trial(ABC):
+    def __init__(self, engines: Engines, options: Options) -> None:
+        self._engines, self._options = engines, options
+
+    @abstractmethod
+    def own_engine(self) -> EngineName:
+        """The default of --vllm."""
+
+    @abstractmethod
+    def on(self, name: EngineName) -> Result:
+        """Raises `CannotJudge` if the engine can't be had or can't run the input."""
+
+    @abstractmethod
+    def in_a_range(self, name: EngineName, failing: Baseline | None) -> tuple[Ran, Baseline | None]:
+        """`failing` is a member that failed. Returns this one's run, and the baseline to judge it by."""
+
+    def started(self, name: EngineName) -> Engine:
+        """With the patches. Returns at once, while its process imports vLLM."""
+        engine = self._engines.get(name, self._options.patches, self._options.code)
+        engine.process.start()
+        return engine
+
+    def _baseline_engine(self, name: EngineName) -> Engine:
+        return replace(self._engines.get(name, (), self._options.code), is_baseline=True)
+
+    def _may_drop_the_worker(self, engine: Engine) -> bool:
+        return self._options.worker is None and not engine.patches_the_worker
+
+    def _beside(self, engine: Engine, job: Job, baseline: Baseline, *, saved: bool = True) -> tuple[Ran, Baseline]:
+        """Run as the baseline ran. Where the worker can't be had, a failure that needs none is still judged."""
+        control = baseline.control
+        started = frozenset(occasion for occasion, meeting in control.run.meetings.items() if meeting.started)
+        job = replace(
+            job,
+            worker=control.job.worker,
+            started=started if isinstance(job.input, Scenario) else frozenset(),
+            baseline_fields=control.run.output_fields,
+            checksums=control.job.checksums,
+            output=self._options.output if saved else None,
+        )
+        optional = self._may_drop_the_worker(engine) and engine.name != control.engine.name
+        ran = attempt(engine, job, "Replaying", worker_is_optional=optional)
+        if ran.job.worker == job.worker or control.run.failure is None:
+            return ran, baseline
+        without = attempt(
+            self._engine_of(control), replace(control.job, worker=False, output=None), "Running the control"
+        )
+        if without.run.signature == control.run.signature:
+            return ran, replace(baseline, control=without)
+        return attempt(engine, job, "Replaying"), baseline
+
+    def _engine_of(self, ran: Ran) -> Engine:
+        """It may have been closed since."""
+        if ran.engine.patched is None:
+            return self._baseline_engine(ran.engine.name)
+        return self._engines.get(ran.engine.name, self._options.patches, self._options.code)
+
+
+class ScenarioTrial(Trial):
+    def __init__(self, engines: Engines, options: Options, scenario: Scenario) -> None:
+        super().__init__(engines, options)
+        self._scenario = scenario
+        self._job = Job(scenario, options.code, worker=options.worker is not False)
+
+    def own_engine(self) -> EngineName:
+        if self._scenario.vllm is None:
+            raise InputError(
+                f'{self._scenario.name} names no release. Add a line like vllm = "0.35.0", or pass --vllm.'
+            )
+        return parse_release(self._scenario.vllm)
+
+    def on(self, name: EngineName) -> Result:
+        options, engine = self._options, self.started(name)
+        own = name if options.patches or not self._scenario.vllm else self.own_engine()
+        if own == name and not options.patches:
+            return alone(self._run(engine), bisect=options.bisect)
+        job = replace(self._job, checksums=options.bisect and bool(options.patches))
+        try:
+            optional = self._may_drop_the_worker(engine)
+            control = attempt(self._baseline_engine(own), job, "Running the baseline", worker_is_optional=optional)
+        except CannotJudge as error:
+            if options.patches:
+                raise
+            result = alone(self._run(engine), bisect=options.bisect)
+            return replace(result, reason=f"{result.reason} There is no baseline: {error}")
+        try:
+            return against(*self._beside(engine, job, Baseline(control)), bisect=options.bisect)
+        except UnknownSetting as error:
+            raise CannotJudge(f"vLLM {name} lacks a setting. {error}") from error
+
+    def in_a_range(self, name: EngineName, failing: Baseline | None) -> tuple[Ran, Baseline | None]:
+        engine = self.started(name)
+        try:
+            return self._beside(engine, self._job, failing) if failing else (self._run(engine), None)
+        except UnknownSetting as error:
+            raise CannotJudge(f"vLLM {name} lacks a setting. {error}") from error
+
+    def _run(self, engine: Engine) -> Ran:
+        job = replace(self._job, output=self._options.output)
+        return attempt(engine, job, "Running the scenario", worker_is_optional=self._may_drop_the_worker(engine))
+
+
+class RecordingTrial(Trial):
+    def __init__(self, engines: Engines, options: Options, trace: Trace) -> None:
+        super().__init__(engines, options)
+        self._trace = trace
+        self._recording = Recording(str(trace.path.absolute()), trace.stream)
+        # No failure can lie in a model runner that the recorded engine never had.
+        worker = bool(trace.header.get("worker")) if options.worker is None else options.worker
+        self._job = Job(self._recording, options.code, worker)
+        public = trace.vllm.partition("+")[0]
+        is_release = all(part.isdigit() or part.startswith("post") for part in public.split("."))
+        self._release = parse_release(public) if is_release else None
+
+    def own_engine(self) -> EngineName:
+        if self._release is None:
+            raise CannotJudge(
+                f"{self._trace.path} was recorded on vLLM {self._trace.vllm}, which is no release. Name a checkout "
+                "that has that code with --vllm, or the nearest release and the difference as --patch."
+            )
+        return self._release
+
+    def on(self, name: EngineName) -> Result:
+        options, engine = self._options, self.started(name)
+        home = self._release or recorded_commit(self._trace.vllm, name) or name
+        if (home == name and not options.patches) or self._is_the_recorded_code(engine, home):
+            job, optional = replace(self._job, output=options.output), self._may_drop_the_worker(engine)
+            ran = attempt(engine, job, "Replaying", worker_is_optional=optional)
+            return self._noting(alone(ran, bisect=options.bisect))
+        baseline, job = self._control_for(engine, home)
+        if baseline.control is baseline.exact:
+            result = alone(baseline.control, bisect=options.bisect)
+            reason = f"{'The patch' if options.patches else f'vLLM {name}'} can't be judged. {result.reason}"
+            return self._noting(replace(result, vllm=str(name), verdict="inconclusive", reason=reason))
+        if options.patches and home != name:
+            unpatched, baseline = self._beside(self._baseline_engine(name), job, baseline, saved=False)
+            if unpatched.run.failure is not None or baseline.control.run.failure is None:
+                baseline = replace(baseline, control=unpatched, at_home=baseline.control)
+        return self._noting(against(*self._beside(engine, job, baseline), bisect=options.bisect))
+
+    def in_a_range(self, name: EngineName, failing: Baseline | None) -> tuple[Ran, Baseline | None]:
+        engine = self.started(name)
+        home = self._release or recorded_commit(self._trace.vllm, name) or self.own_engine()
+        baseline, job = self._control_for(engine, home)
+        if baseline.control is baseline.exact:
+            raise CannotJudge(alone(baseline.control, bisect=False).reason)
+        assert baseline.exact is not None
+        has_failed = baseline.exact.run.failure is not None or baseline.control.run.failure is not None
+        return self._beside(engine, job, baseline if has_failed or failing is None else failing)
+
+    def _is_the_recorded_code(self, engine: Engine, home: EngineName) -> bool:
+        """A build's own commit, or a release, may lack changes that the recorded vLLM had."""
+        recorded = self._trace.header.get("fingerprint")
+        return engine.fingerprint == recorded != self._baseline_engine(home).fingerprint
+
+    def _control_for(self, engine: Engine, home: EngineName) -> tuple[Baseline, Job]:
+        """The recorded code, led just as `engine` will be. If it doesn't replay exactly, that run is the control."""
+        recorded, optional = self._baseline_engine(home), self._may_drop_the_worker(engine)
+        exact = attempt(recorded, replace(self._job, make_plan=True), "Replaying", worker_is_optional=optional)
+        if exact.run.divergence is not None or exact.run.obstacle is not None:
+            return Baseline(exact, exact), exact.job
+        setup = None if engine.takes_the_config_of(recorded) else exact.run.setup
+        if isinstance(setup, str):
+            raise CannotJudge(f"the recorded config can't be put in the terms of vLLM {engine.version}: {setup}.")
+        guided = replace(self._recording, plan=exact.run.plan, setup=setup)
+        checksums = self._options.bisect and bool(self._options.patches)
+        job = replace(exact.job, input=guided, make_plan=False, checksums=checksums)
+        return Baseline(attempt(recorded, job, "Running the control"), exact), job
+
+    def _noting(self, result: Result) -> Result:
+        trace = self._trace
+        if len(trace.streams) < 2:
+            return result
+        others = ", ".join(name for name in trace.streams if name != trace.stream)
+        message = f"only {trace.stream} was replayed; choose {others} with --stream"
+        note = Finding("warning", "A trace holds one engine", 0, None, message)
+        return replace(result, warnings=(*result.warnings, note))
