@@ -10,6 +10,7 @@ from vllm_trace.engine.provision.names import EngineName, title_of
 from vllm_trace.replayer.bisect import Ran
 from vllm_trace.replayer.outcomes import Baseline, against, alone, unknown
 from vllm_trace.replayer.results import EXIT_CODES, Result, Signature
+from vllm_trace.replayer.search import find_change
 from vllm_trace.replayer.trials import Trial
 from vllm_trace.traces.errors import CannotJudge
 
@@ -38,10 +39,6 @@ class RangeResult:
         return asdict(self)
 
 
-def _middle_first(low: int, high: int) -> list[int]:
-    return sorted(range(low + 1, high), key=lambda index: abs(2 * index - low - high))
-
-
 class Range:
     def __init__(self, trial: Trial, members: Sequence[EngineName], on_run: Callable[[Result], None]) -> None:
         self._trial, self._members, self._on_run = trial, members, on_run
@@ -63,24 +60,14 @@ class Range:
         """Like `git bisect`, it finds one boundary. Where there are several, it prefers one of outcome."""
         count, no_boundary = len(self._members), EXIT_CODES["unknown"]
         self._start(0, count - 1)
-        low = self._first_judged(range(count))
-        high = None if low is None else self._first_judged(range(count - 1, low, -1))
-        if low is None or high is None:
+        found = find_change(count, self._judged, self._kind)
+        if not found:
             return self._result("Fewer than two engines in the range can be judged.", no_boundary)
+        low, high = found[0], found[-1]
         if self._kind(low) == self._kind(high):
             alike = "fail in the same way" if self._kind(low) else "are clean"
-            ends = f"{self._members[low]} and {self._members[high]}"
-            return self._result(f"Both {ends} {alike}. Something between them may differ.", no_boundary)
-        while True:
-            middle = self._first_judged(_middle_first(low, high))
-            if middle is None:
-                break
-            kind, below, above = map(self._kind, (middle, low, high))
-            # A third kind of result: go on where clean meets failed, and else in the older half.
-            if kind == below or (kind != above and kind is not None and above is None):
-                low = middle
-            else:
-                high = middle
+            ends = f"Both {self._members[low]} and {self._members[high]} {alike}."
+            return self._result(ends + " Something between them may differ." * (len(found) > 2), no_boundary)
         return self._result(self._what_else_changes(low), 0)
 
     def _what_else_changes(self, found: int) -> str:
@@ -97,9 +84,6 @@ class Range:
             if index < len(self._members):
                 with contextlib.suppress(CannotJudge):  # its run will say so
                     self._trial.started(self._members[index])
-
-    def _first_judged(self, indices: Iterable[int]) -> int | None:
-        return next((index for index in indices if self._judged(index)), None)
 
     def _kind(self, index: int) -> Signature | None:
         return self._runs[index].run.signature if self._results[index].outcome == "failed" else None

@@ -18,7 +18,7 @@ MIXED = """
 SETTINGS = """[engine]
 async_scheduling = true
 max_num_batched_tokens = 24
-speculative_config = {method="draft_model", num_speculative_tokens=3}
+speculative_config = {method="eagle", num_speculative_tokens=3}
 [model]
 wrong_draft_every = 3
 """

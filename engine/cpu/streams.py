@@ -37,6 +37,14 @@ def forget_caches() -> None:
     torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = _nothing_pending
 
 
+def share_buffers_with_the_host() -> None:
+    """The V2 runner has a GPU read some of the host's memory in place."""
+    from vllm.v1.worker.gpu import buffer_utils
+
+    buffer_utils.is_uva_available = lambda: True
+    buffer_utils.get_accelerator_view_from_cpu_tensor = lambda tensor: tensor
+
+
 def install() -> None:
     """Replace the parts of torch that the GPU model runners use without asking the platform."""
     torch.Event = torch.cuda.Event = Event
@@ -47,5 +55,5 @@ def install() -> None:
         api.set_stream = api.synchronize = _nothing_pending
     torch.Tensor.record_stream = _nothing_pending
     torch.Tensor.pin_memory = torch.Tensor.clone
-    torch.tensor = _unpinned(torch.tensor)
-    torch.zeros = _unpinned(torch.zeros)
+    for name in ("tensor", "zeros", "empty", "full"):
+        setattr(torch, name, _unpinned(getattr(torch, name)))

@@ -55,6 +55,7 @@ class CpuDeviceWorker(gpu_worker.Worker):
             from vllm.v1.worker.gpu import model_runner
 
             sampling.install_for_v2_runner()
+            streams.share_buffers_with_the_host()
             return model_runner.GPUModelRunner
         from vllm.v1.worker import gpu_model_runner
 

@@ -88,7 +88,7 @@ class StandInExecutor(Executor):
             try:
                 batch.produced = call()
             except Exception as error:
-                _blame(error)
+                _blame(error, worker)
                 worker.failure = error
         batch.failure = worker.failure
         if worker.failure is not None and ours(self.link.world.worker_fails_now)():
@@ -109,11 +109,18 @@ class StandInExecutor(Executor):
                 self.link.deliver(action)
 
 
-def _blame(error: Exception) -> None:
-    """An exception that a GPU would not have caused is no finding about vLLM."""
+def _blame(error: Exception, worker: "Worker") -> None:
+    """An exception that a GPU would not have caused is no finding about vLLM.
+
+    Many of the worker's stand-ins answer None. A runner that can't take that shows it with its first batch.
+    """
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     in_vllm = relative_to_vllm(frame.f_code.co_filename) is not None
-    if not in_vllm or is_ours(error) or re.search("cuda|accelerator", str(error), re.I):
+    if (
+        not in_vllm
+        or is_ours(error, unanswered=not worker.has_finished_a_batch)
+        or re.search("cuda|accelerator", str(error), re.I)
+    ):
         raise NoWorker(f"the model runner needs more than its stand-ins offer ({type(error).__name__}: {error})")
 
 

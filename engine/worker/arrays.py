@@ -1,9 +1,10 @@
 """Array versions of the Triton kernels that do a model runner's bookkeeping.
 
-Each stands for one exact source, named by its digest (`Kernel.digest`), and is used for no other.
+Each stands for a few exact sources, named by their digests (`Kernel.digest`), and is used for no other.
 tests/test_kernels.py proves each equal to the interpreted kernel, launch by launch.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,10 @@ class Launch:
         setattr(self, name, value)
         return value
 
+    def get(self, name: str, default: Any = None) -> Any:
+        """An argument that only some of a kernel's sources have."""
+        return getattr(self, name) if name in self._named else default
+
     def at(self, address: Any) -> Any:
         return _memory(next(it for it in self._tables if it.data_ptr() == address))
 
@@ -36,9 +41,9 @@ def _memory(tensor: Any) -> Any:
 VERSIONS: dict[str, Callable[[Launch], None]] = {}
 
 
-def _stands_for(**digests: str) -> Callable[[Callable[[Launch], None]], Callable[[Launch], None]]:
-    def register(function: Callable[[Launch], None]) -> Callable[[Launch], None]:
-        VERSIONS.update(dict.fromkeys(digests.values(), function))
+def _stands_for(*digests: str, **traits: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    def register(function: Callable[..., None]) -> Callable[..., None]:
+        VERSIONS.update(dict.fromkeys(digests, functools.partial(function, **traits)))
         return function
 
     return register
@@ -59,7 +64,7 @@ def _spans(starts: Any, count: int) -> tuple[Any, Any]:
 # The V1 runner and its drafters.
 
 
-@_stands_for(eagle_prepare_next_token_padded_kernel="87bee1f90cc1")
+@_stands_for("87bee1f90cc1")  # eagle_prepare_next_token_padded_kernel
 def _next_token_padded(k: Launch) -> None:
     rows = np.arange(min(k.grid[0], k.num_reqs))
     columns = np.arange(k.num_sampled_tokens_per_req)
@@ -70,7 +75,7 @@ def _next_token_padded(k: Launch) -> None:
     k.valid_sampled_tokens_count_ptr[rows] = valid.sum(axis=1)
 
 
-@_stands_for(eagle_prepare_inputs_padded_kernel="d0810444cd6e")
+@_stands_for("03dc6ba3dcb0", "d0810444cd6e")  # eagle_prepare_inputs_padded_kernel
 def _drafter_inputs_padded(k: Launch) -> None:
     count = min(k.grid[0], k.num_reqs)
     drafts = np.diff(k.cu_num_draft_tokens_ptr[:count], prepend=0)
@@ -79,36 +84,38 @@ def _drafter_inputs_padded(k: Launch) -> None:
     k.num_rejected_tokens_gpu_ptr[:count] = rejected
 
 
-@_stands_for(_compute_slot_mapping_kernel="15fafdb19e77")
+@_stands_for("85316ae92ab8", "ce94b4307942", "6ada694cc85f", "15fafdb19e77")  # _compute_slot_mapping_kernel
 def _slot_mapping(k: Launch) -> None:
     assert k.TOTAL_CP_WORLD_SIZE == 1
     starts, lengths = _spans(k.query_start_loc_ptr, k.grid[0] - 1)
     rows, within = _spread(lengths)
     places = starts[rows] + within
-    index, offset = np.divmod(k.positions_ptr[places], k.block_size)
+    size = k.get("block_size") or k.KV_CACHE_BLOCK_SIZE
+    assert k.get("KV_CACHE_BLOCK_SIZE", size) == size * k.get("BLOCKS_PER_KV_BLOCK", 1)
+    index, offset = np.divmod(k.positions_ptr[places], size)
     blocks = k.block_table_ptr[rows * k.block_table_stride + index].astype(np.int64)
-    k.slot_mapping_ptr[places] = blocks * k.block_size + offset
+    k.slot_mapping_ptr[places] = blocks * size + offset
     k.slot_mapping_ptr[k.num_tokens : k.max_num_tokens] = k.PAD_ID
 
 
 # The V2 runner.
 
 
-@_stands_for(_apply_write_kernel="7579789770cc")
+@_stands_for("065caf68e6b7", "3698569a5f80", "847300874706", "7579789770cc")  # _apply_write_kernel
 def _apply_writes(k: Launch) -> None:
     start = 0
     for write, end in enumerate(k.write_cu_lens_ptr[: k.grid[0]].tolist()):
         target, stride = k.output_ptr, k.output_stride
-        if k.MULTI_GROUP:
+        if k.get("MULTI_GROUP"):
             group = k.write_group_ids_ptr[write]
             target, stride = k.at(target[group]), int(stride[group])
         first = int(k.write_indices_ptr[write]) * stride + int(k.write_starts_ptr[write])
-        length = min(end - start, k.grid[1] * k.BLOCK_SIZE)
+        length = min(end - start, k.grid[1] * k.BLOCK_SIZE) if len(k.grid) > 1 else end - start
         target[first : first + length] = k.write_contents_ptr[start : start + length]
         start = end
 
 
-@_stands_for(_prepare_prefill_inputs_kernel="0afba0f1c070")
+@_stands_for("27aff017b923", "0afba0f1c070")  # _prepare_prefill_inputs_kernel
 def _prefill_inputs(k: Launch) -> None:
     states = k.idx_mapping_ptr[: k.grid[0]]
     starts, lengths = _spans(k.query_start_loc_ptr, k.grid[0])
@@ -118,12 +125,14 @@ def _prefill_inputs(k: Launch) -> None:
         tokens = k.all_token_ids_ptr[state * k.all_token_ids_stride :]
         end = int(computed[row]) + length
         k.input_ids_ptr[start : start + length] = tokens[end - length : end]
-        for ahead in range(k.num_lookahead):
+        if k.get("num_lookahead") is None and end < prefill[row]:
+            k.next_prefill_tokens_ptr[state] = tokens[end]
+        for ahead in range(k.get("num_lookahead", 0)):
             token = tokens[end + ahead] if end + ahead < prefill[row] else 0
             k.next_prefill_tokens_ptr[ahead * k.next_prefill_tokens_stride + state] = token
 
 
-@_stands_for(_prepare_pos_seq_lens_kernel="930d45316455")
+@_stands_for("930d45316455")  # _prepare_pos_seq_lens_kernel
 def _positions_and_lengths(k: Launch) -> None:
     count = k.grid[0] - 1
     starts, lengths = _spans(k.query_start_loc_ptr, count)
@@ -134,23 +143,25 @@ def _positions_and_lengths(k: Launch) -> None:
     k.pos_ptr[starts[rows] + within] = computed[rows] + within
 
 
-@_stands_for(_combine_sampled_and_draft_tokens_kernel="757d13562755")
-def _sampled_and_drafts(k: Launch) -> None:
+@_stands_for("97a4ed3acb64", "d13ee2a38c11", spares_the_prompt=False)  # _combine_sampled_and_draft_tokens_kernel
+@_stands_for("757d13562755", spares_the_prompt=True)
+def _sampled_and_drafts(k: Launch, *, spares_the_prompt: bool) -> None:
     count = k.grid[0]
     states, ends, lengths = k.idx_mapping_ptr[:count], k.query_start_loc_ptr[1 : count + 1], k.seq_lens_ptr[:count]
     first_logits, logits = _spans(k.cu_num_logits_ptr, count)
     rows, within = _spread(np.minimum(logits, k.BLOCK_SIZE))
     k.logits_indices_ptr[first_logits[rows] + within] = (ends - logits)[rows] + within
     prefill = k.prefill_len_ptr[states]
-    decoding, drafts = lengths > prefill, logits - k.NUM_NEW_SAMPLED_TOKENS
-    if k.NUM_NEW_SAMPLED_TOKENS > 0:
-        sampled = decoding & (lengths - logits >= prefill)
+    num_sampled = k.get("NUM_NEW_SAMPLED_TOKENS", 1)
+    decoding, drafts = lengths > prefill, logits - num_sampled
+    if num_sampled > 0:
+        sampled = decoding & (lengths - logits >= prefill) if spares_the_prompt else decoding
         k.input_ids_ptr[(ends - logits)[sampled]] = k.last_sampled_tokens_ptr[states[sampled]]
     rows, within = _spread(np.minimum(drafts, k.BLOCK_SIZE) * decoding)
     k.input_ids_ptr[(ends - drafts)[rows] + within] = k.draft_tokens_ptr[states[rows] * k.draft_tokens_stride + within]
 
 
-@_stands_for(_expand_idx_mapping_kernel="72eebc8ca45e")
+@_stands_for("72eebc8ca45e")  # _expand_idx_mapping_kernel
 def _expand_rows(k: Launch) -> None:
     starts, lengths = _spans(k.cu_num_logits_ptr, k.grid[0])
     rows, within = _spread(np.minimum(lengths, k.BLOCK_SIZE))
@@ -158,9 +169,9 @@ def _expand_rows(k: Launch) -> None:
     k.expanded_local_pos_ptr[starts[rows] + within] = within
 
 
-@_stands_for(_gather_block_tables_kernel="65709e80fd75")
+@_stands_for("4485c9502fac", "7cb67b70ab45", "ef2af4422129", "65709e80fd75")  # _gather_block_tables_kernel
 def _gather_block_tables(k: Launch) -> None:
-    states = k.batch_idx_to_req_idx[: min(k.num_reqs, k.grid[1])]
+    states = k.batch_idx_to_req_idx[: min(k.get("num_reqs", k.grid[1]), k.grid[1])]
     for group in range(k.grid[0]):
         stride = int(k.block_table_strides[group])
         source, target = (
@@ -169,30 +180,33 @@ def _gather_block_tables(k: Launch) -> None:
         counts = k.num_blocks_ptr[group * k.num_blocks_stride + states]
         columns = np.arange(counts.max(initial=0))
         blocks = source[states, : len(columns)]
-        if k.MASK_SLIDING_WINDOW and (reach := k.sliding_window_reach_ptr[group]) > 0:
+        if k.get("MASK_SLIDING_WINDOW") and (reach := k.sliding_window_reach_ptr[group]) > 0:
             behind = np.maximum(k.num_computed_tokens_ptr[states] - reach, 0) // k.block_sizes_ptr[group]
             blocks[columns < behind[:, None]] = 0
         np.copyto(target[: len(states), : len(columns)], blocks, where=columns < counts[:, None])
         target[len(states) : k.grid[1]] = 0
 
 
-@_stands_for(_compute_slot_mappings_kernel="4164e3914758")
+@_stands_for(
+    "47c90e014bf3", "a4b6fa58c1ab", "44f8d082fb28", "a06248b14fcd", "4164e3914758"
+)  # _compute_slot_mappings_kernel
 def _slot_mappings(k: Launch) -> None:
     assert k.CP_SIZE == 1
     count = k.grid[1] - 1
     starts, lengths = _spans(k.query_start_loc, count)
     rows, within = _spread(lengths)
     places, states = starts[rows] + within, k.idx_mapping[rows]
+    sizes, enabled = k.get("kernel_block_sizes", k.block_sizes), k.get("slot_mapping_enabled", [True] * k.grid[0])
     for group in range(k.grid[0]):
-        slots, size = k.slot_mappings_ptr[group * k.slot_mappings_stride :], int(k.block_sizes[group])
-        slots[k.query_start_loc[count] : k.max_num_tokens] = slots[places] = k.PAD_ID
-        real = (states >= 0) & k.slot_mapping_enabled[group]
+        slots, size = k.slot_mappings_ptr[group * k.slot_mappings_stride :], int(sizes[group])
+        slots[k.get("num_tokens", k.query_start_loc[count]) : k.max_num_tokens] = slots[places] = k.PAD_ID
+        real = (states >= 0) & enabled[group]
         index, offset = np.divmod(k.pos[places[real]], size)
         blocks = k.at(k.block_table_ptrs[group])[states[real] * k.block_table_strides[group] + index]
         slots[places[real]] = blocks * size + offset
 
 
-@_stands_for(_get_num_sampled_and_rejected_kernel="7705ef4522bf")
+@_stands_for("7705ef4522bf")  # _get_num_sampled_and_rejected_kernel
 def _sampled_and_rejected(k: Launch) -> None:
     count = k.grid[0]
     past_prefill = k.seq_lens_ptr[:count] >= k.prefill_len_ptr[k.idx_mapping_ptr[:count]]
@@ -200,21 +214,21 @@ def _sampled_and_rejected(k: Launch) -> None:
     k.num_rejected_ptr[:count] = (_spans(k.cu_num_logits_ptr, count)[1] - k.num_sampled_ptr[:count]) * past_prefill
 
 
-@_stands_for(_post_update_kernel="20c033236810")
+@_stands_for("765df4d6d117", "1b057160b651", "39d5f0f51be4", "20c033236810")  # _post_update_kernel
 def _post_update(k: Launch) -> None:
-    # The first is for pipeline stages before the last, the second for the sampler's penalties.
-    assert k.draft_tokens_ptr is None and k.output_bin_counts_ptr is None
+    assert k.get("draft_tokens_ptr") is None  # it is for pipeline stages before the last
     live = np.flatnonzero(k.idx_mapping_ptr[: k.grid[0]] >= 0)
     states, counts = k.idx_mapping_ptr[live], k.num_sampled_ptr[live]
     rows, within = _spread(counts)
     tokens = k.sampled_tokens_ptr[live[rows] * k.sampled_tokens_stride + within]
     k.all_token_ids_ptr[(states * k.all_token_ids_stride + k.total_len_ptr[states])[rows] + within] = tokens
+    np.add.at(k.output_bin_counts_ptr, states[rows] * k.output_bin_counts_stride + tokens, 1)
     k.last_sampled_tokens_ptr[states[counts > 0]] = tokens[within == counts[rows] - 1]
     k.total_len_ptr[states] += np.maximum(counts, 0)
     lengths = 0 if k.query_start_loc_ptr is None else _spans(k.query_start_loc_ptr, k.grid[0])[1][live]
     k.num_computed_tokens_ptr[states] += lengths - k.num_rejected_ptr[live]
 
 
-@_stands_for(_post_update_num_computed_tokens_kernel="b42560701a0d")
+@_stands_for("e61e2b7364d9", "b42560701a0d")  # _post_update_num_computed_tokens_kernel
 def _count_computed(k: Launch) -> None:
     k.num_computed_tokens_ptr[k.idx_mapping_ptr[: k.grid[0]]] += _spans(k.query_start_loc_ptr, k.grid[0])[1]

@@ -4,20 +4,22 @@ import importlib
 import inspect
 import os
 import sys
+import textwrap
 from typing import Any
 
 
 def interpreted(kernel: Any) -> Any:
+    os.environ["TRITON_INTERPRET"] = "1"  # each job ends with the environment as it found it
     if "triton" not in sys.modules:
         # Only for this import: vLLM and torch have decided that there is no Triton, and must go on thinking so.
         sys.path.append(kernel.triton)
-        os.environ["TRITON_INTERPRET"] = "1"
         importlib.import_module("triton.runtime.interpreter")
         sys.path.remove(kernel.triton)
     triton = sys.modules["triton"]
     helpers = {name: interpreted(helper) for name, helper in kernel.helpers.items()}
     names = {**kernel.fn.__globals__, **helpers, "triton": triton, "tl": triton.language}
     # The interpreter reads the source again, so the function keeps its file and its lines.
-    source = "\n" * (kernel.fn.__code__.co_firstlineno - 1) + inspect.getsource(kernel.fn)
+    source = "\n" * (kernel.fn.__code__.co_firstlineno - 1) + textwrap.dedent(inspect.getsource(kernel.fn))
     exec(compile(source, kernel.fn.__code__.co_filename, "exec"), names)
-    return names[kernel.__name__]
+    defined = names[kernel.__name__]
+    return defined.__func__ if isinstance(defined, staticmethod) else defined

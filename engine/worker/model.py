@@ -45,7 +45,7 @@ class _Layer(AttentionLayerBase):
 
 class _Pooler:
     def get_supported_tasks(self) -> set[str]:
-        return set(POOLING_TASKS)
+        return {task for task in POOLING_TASKS if "&" not in task}
 
     def get_pooling_updates(self, task: str) -> Any:
         return PoolingParamsUpdate()

@@ -26,6 +26,7 @@ class Worker(ABC):
         self.model = Model(self.config, core.scheduler.kv_cache_config, groups, facts)
         self.on_input: Callable[[int, ModelInput], None] = lambda batch, given: None
         self.failure: Exception | None = None
+        self.has_finished_a_batch = False
         self._batch = 0
         self._allowed: Allowed = anything
         self._input: ModelInput | None = None
@@ -73,9 +74,10 @@ class Worker(ABC):
         self._allowed = allowed or anything
         return self._resolved(self.runner.sample_tokens(grammar_output))
 
-    @staticmethod
-    def _resolved(output: Any) -> Any:
-        return output.get_output() if isinstance(output, AsyncModelRunnerOutput) else output
+    def _resolved(self, output: Any) -> Any:
+        output = output.get_output() if isinstance(output, AsyncModelRunnerOutput) else output
+        self.has_finished_a_batch |= output is not None and self._input is not None
+        return output
 
     @ours
     def choose(self, logits: Any, counts: list[int], width: int, dtype: Any) -> tuple[Any, list[int]]:

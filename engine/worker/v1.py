@@ -21,7 +21,7 @@ class V1Worker(Worker):
             runner = GPUModelRunner(self.config, DEVICE)
         runner.model, self.model.has_aux_hidden_states = self.model, runner.use_aux_hidden_state_outputs
         runner.sampler, runner.rejection_sampler = self._sample, self._verify
-        runner.initialize_kv_cache_tensors = runner._get_prompt_logprobs_dict = lambda *args: {}
+        runner.initialize_kv_cache_tensors = runner._get_prompt_logprobs_dict = lambda *args, **kwargs: {}
         runner._zero_block_ids = nothing
         grammar_utils.xgr = SimpleNamespace(
             apply_token_bitmask_inplace=nothing, apply_token_bitmask_inplace_cpu=nothing

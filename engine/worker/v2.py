@@ -1,6 +1,7 @@
 """vllm.v1.worker.gpu.model_runner.GPUModelRunner, which keeps its state on the device."""
 
 import contextlib
+import dataclasses
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,20 +9,26 @@ import torch
 from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
-from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
+from vllm_trace.engine.cpu import streams
 from vllm_trace.engine.records import Sampling
 from vllm_trace.engine.standins.link import nothing, replaced
 from vllm_trace.engine.worker.device import DEVICE
 from vllm_trace.engine.worker.kernels import Kernel
 from vllm_trace.engine.worker.runner import Worker
 
+_SAMPLER_FIELDS = [field.name for field in dataclasses.fields(SamplerOutput)]
 
-class _Speculator(BaseSpeculator):
-    init_cudagraph_manager = capture = nothing
+
+class _Speculator:
+    """What the runner asks of a drafter besides its choice."""
+
+    load_model = set_attn = init_cudagraph_manager = capture = update_max_model_len = nothing
+    add_request = on_requests_finished = observe_verification = prepare_propose = prepare_watermarking = nothing
+    supports_mm_inputs, draft_logits, num_query_per_req, num_extra_query_per_req = False, None, 1, 0
 
     def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+        self._worker, self.model = worker, torch.nn.Module()
 
     def propose(self, *args: Any, **kwargs: Any) -> Any:
         return torch.tensor(self._worker.propose(self._worker.runner.num_speculative_steps), dtype=torch.int64)
@@ -31,7 +38,6 @@ class _Sampler:
     """What the runner asks of its samplers besides their choice."""
 
     __init__ = add_request = remove_request = apply_staged_writes = nothing
-    penalties_state = SimpleNamespace(output_bin_counts=None)
     sampling_states = SimpleNamespace(temperature=SimpleNamespace(gpu=None), seeds=SimpleNamespace(gpu=None))
 
     def compute_prompt_logprobs(self, *args: Any) -> dict[str, Any]:
@@ -51,11 +57,13 @@ class V2Worker(Worker):
                 ["Sampler", "RejectionSampler", "PromptLogprobsWorker", "StructuredOutputsWorker"], _Sampler
             ),
             **dict.fromkeys(["log_layer_backends", "initialize_mamba_ssu_backend"], nothing),
+            "prepare_communication_buffer_for_model": nothing,
             "init_speculator": lambda *args: _Speculator(self),
             "get_model_loader": lambda config: SimpleNamespace(load_model=lambda **options: self.model),
             "init_kv_cache": lambda *args, **kwargs: {},
             "DeviceMemoryProfiler": lambda: contextlib.nullcontext(SimpleNamespace(consumed_memory=0)),
         }
+        streams.share_buffers_with_the_host()
         with contextlib.ExitStack() as stack:
             for name, stand_in in stand_ins.items():
                 stack.enter_context(replaced(model_runner, name, stand_in))
@@ -63,6 +71,10 @@ class V2Worker(Worker):
             runner.use_aux_hidden_state_outputs = False
             runner.load_model()
             runner.initialize_kv_cache(kv_cache_config)
+        if runner.sampler is not None:
+            # Nothing reads these counts, so all requests share one row.
+            counts = torch.zeros(runner.vocab_size, dtype=torch.int32).expand(runner.max_num_reqs, -1)
+            runner.sampler.penalties_state = SimpleNamespace(output_bin_counts=counts)
         runner.sample, runner.kv_block_zeroer = self._sample, SimpleNamespace(zero_block_ids=nothing)
         model_runner.copy_kv_cache_blocks_inplace = nothing
         Kernel.tables = [*(it.gpu for it in runner.block_tables.block_tables), *runner.block_tables.input_block_tables]
@@ -74,7 +86,8 @@ class V2Worker(Worker):
         return self.runner.pool() if self.runner.is_pooling_model and output is None else output
 
     def _rows(self) -> list[str]:
-        rows = list(self.runner.execute_model_state.input_batch.req_ids)
+        state = self.runner.execute_model_state
+        rows = list((state.input_batch if hasattr(state, "input_batch") else state[0]).req_ids)
         self._previous_rows, self._latest_rows = self._latest_rows, rows
         return rows
 
@@ -93,13 +106,14 @@ class V2Worker(Worker):
             batch.idx_mapping,
             self.runner.req_states.prefill_len.gpu,
         )
-        return SamplerOutput(tokens, None, None, num_sampled=sampled, num_rejected=rejected), sampled, rejected
+        known = {"sampled_token_ids": tokens, "num_sampled": sampled, "num_rejected": rejected}
+        return SamplerOutput(**{name: known.get(name) for name in _SAMPLER_FIELDS}), sampled, rejected
 
     def _verifiable(self, rows: list[Sampling]) -> list[Sampling]:
         """Drafts that pad the end of a prefill are always rejected."""
         if not self._sampled.num_draft_tokens:
             return rows
-        pairs = zip(rows, self._sampled.prefill_len_np.tolist(), strict=True)
+        pairs = zip(rows, self.runner.req_states.prefill_len.np[self._sampled.idx_mapping_np].tolist(), strict=True)
         return [row._replace(drafts=[-1] * len(row.drafts)) if row.position <= end else row for row, end in pairs]
 
     def details(self, request_id: str) -> dict[str, Any]:
