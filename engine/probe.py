@@ -35,6 +35,7 @@ class Probe:
             vocab_size=config.model_config.get_vocab_size(),
             num_blocks=len(self._pool.blocks),
             num_speculative_tokens=core.scheduler.num_spec_tokens,
+            most_in_flight=core.batch_queue_size,
             groups=tuple(map(self._group, self._managers)),
             pooling=config.model_config.runner_type == "pooling",
             autoregressive=not getattr(config.model_config, "is_diffusion", False),

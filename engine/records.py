@@ -66,6 +66,8 @@ class Limits:
     vocab_size: int
     num_blocks: int
     num_speculative_tokens: int
+    most_in_flight: int
+    """Batches."""
     groups: tuple[KvGroup, ...]
     pooling: bool
     autoregressive: bool

@@ -100,6 +100,10 @@ class RunningEngine:
         if missing := lacking_in(submit, meaningful):
             raise CannotJudge(f"vLLM {vllm.__version__} has no {missing}, which request {submit.request_id!r} uses.")
 
+    def can_do_without(self, call: ev.Call) -> bool:
+        """A release that lacks one of the loop's chores has no need of it. With no shutdown, its process just ends."""
+        return call.name in calls.CHORES and not hasattr(self._core, call.name)
+
     def perform(self, entry: ev.Action | ev.Turn) -> None:
         """Enter the engine as the recording did."""
         with self._entering():

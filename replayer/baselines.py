@@ -18,13 +18,29 @@ import msgpack
 from vllm_trace.engine import records
 from vllm_trace.engine.kit import source_files
 from vllm_trace.engine.provision import cache
-from vllm_trace.replayer import books, guided, jobs, model, parting, plan, race, results, states
+from vllm_trace.replayer import books, grammars, guided, jobs, model, parting, plan, race, results, states
 from vllm_trace.replayer.jobs import Job, Recording, Run
 from vllm_trace.replayer.watchdog import LIMIT
 from vllm_trace.traces import events, raised, scenario, workload
 
 _MOST_BYTES = 200 * 2**20
-_HOMES = (books, events, guided, jobs, model, parting, plan, race, raised, records, results, scenario, states, workload)
+_HOMES = (
+    books,
+    events,
+    grammars,
+    guided,
+    jobs,
+    model,
+    parting,
+    plan,
+    race,
+    raised,
+    records,
+    results,
+    scenario,
+    states,
+    workload,
+)
 _RECORDS = {
     f"{cls.__module__}.{cls.__name__}": cls
     for module in _HOMES

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_trace.engine.records import Moment, Setup
 from vllm_trace.replayer.books import Books
 from vllm_trace.replayer.compare import OUTPUTS, difference, in_common, without
+from vllm_trace.replayer.grammars import Grammar
 from vllm_trace.replayer.guided import Completion, Guided
 from vllm_trace.replayer.lanes import Lanes
 from vllm_trace.replayer.model import StandInModel
@@ -19,6 +20,7 @@ from vllm_trace.traces import events as ev
 if TYPE_CHECKING:
     from vllm_trace.engine.running import RunningEngine
 
+_ACTED_ALONE = "the connector acted on blocks or reports of its own, which can't be carried over"
 _COUNTED = (ev.LOOKUP, ev.REQUEST_FINISHED, ev.GRAMMAR_READY, ev.GRAMMAR_ACCEPT)
 
 
@@ -28,7 +30,8 @@ class Cues(Guided):
     ) -> None:
         super().__init__(engine, books, StandInModel(books, plan.speeches, recorded=True), plan.turn_via)
         self._plan = plan
-        self._lanes = Lanes(books, plan.cues)
+        needed = (it for it in plan.cues if not (isinstance(it.input, ev.Call) and engine.can_do_without(it.input)))
+        self._lanes = Lanes(books, needed)
         self._outputs = (it for it in recording if isinstance(it.event, OUTPUTS))
         self._asked: Counter[Question] = Counter()
         self._turn = 0
@@ -108,22 +111,24 @@ class Cues(Guided):
         return self._take(True, lambda cue: not isinstance(cue.input, Completion) and cue.input.via in ways)
 
     def completions(self, batch: int) -> tuple[list[Completion], ev.Fields]:
-        pending, diverged = self.books.transfers.pending, self._lanes.diverged
+        pending = self.books.transfers.pending
 
         def fits(cue: Cue) -> bool:
             if not isinstance(cue.input, Completion):
                 return False
             transfer = pending.get((cue.input.direction, cue.input.request_id))
-            return not diverged or transfer is None or transfer.step <= batch
+            return not self._lanes.diverged or transfer is None or transfer.step <= batch
 
         cues: list[Cue] = []
         while taken := self._lanes.take(self._turn, True, fits):
             cues += taken
-        due = []
+        due, diverged = [], self._lanes.diverged
         for cue in sorted(cues, key=lambda cue: cue.order):
             assert isinstance(cue.input, Completion)
             if not diverged:
                 due.append(replace(cue.input, failed=False))  # the recorded report names the very blocks
+            elif cue.withheld:
+                self.books.caveat(_ACTED_ALONE)
             elif not cue.started or (cue.input.direction, cue.input.request_id) in pending:
                 due.append(cue.input)  # a transfer that this code never started is not owed
         failed = self._plan.failed_blocks.get(batch)
@@ -143,6 +148,8 @@ class Cues(Guided):
             )
         if number >= len(recorded) and not self._still_holds(key, recorded):
             self._invented_answers += name in _COUNTED
+            if track := self.books.batches.tracks.get(request_id or ""):
+                return self._plan.grammars.get(track.life.key, Grammar()).answer(name, args, track.in_grammar)
             return {}
         fields = recorded[min(number, len(recorded) - 1)]
         return (
@@ -160,7 +167,7 @@ class Cues(Guided):
 
     def _adapted(self, name: str, fields: ev.Fields, args: list[Any], repeated: bool) -> ev.Fields:
         if fields.get("effects") or (name == ev.CONNECTOR_OUTPUT and fields.get("edits")):
-            self.books.caveat("the connector acted on blocks or reports of its own, which can't be carried over")
+            self.books.caveat(_ACTED_ALONE)
         if name == ev.CONNECTOR_OUTPUT:
             return {}
         adapted = {key: value for key, value in fields.items() if key != "effects" and (key != "edits" or not repeated)}

@@ -76,7 +76,10 @@ class Lanes:
 
     def _is_due(self, lane: _Lane, cue: Cue, turn: int, in_step: bool) -> bool:
         if not self.diverged:
-            return (cue.turn, cue.in_step) <= (turn, in_step) and (cue.in_step == in_step or cue.turn < turn)
+            is_time = (cue.turn, cue.in_step) <= (turn, in_step) and (cue.in_step == in_step or cue.turn < turn)
+            if not (is_time and self._completes_nothing(cue)):
+                return is_time
+            self.diverged = True  # though no output shows it
         previous = lane.previous
         on_time = turn >= cue.turn + (lane.fired_at - previous.turn if previous else 0)
         if on_time and self._at_rest and (isinstance(cue.input, Completion) or not in_step):
@@ -91,7 +94,14 @@ class Lanes:
         overtaken = now.delivered > then.delivered or (
             now.status == FINISHED and (then.status != FINISHED or now.in_flight <= then.in_flight)
         )
-        return now == then or overtaken
+        # Between two steps, one batch has landed. An engine that overlaps none can never stand as the recorded did.
+        never = self._books.limits.most_in_flight == 1 and then.in_flight > in_step
+        return now == then or overtaken or (never and now[:2] == then[:2])
+
+    def _completes_nothing(self, cue: Cue) -> bool:
+        """It reports a transfer that the recorded engine had started by now, and this one hasn't."""
+        report, pending = cue.input, self._books.transfers.pending
+        return isinstance(report, Completion) and cue.started and (report.direction, report.request_id) not in pending
 
     def abandon(self) -> None:
         """Drop the completions that no model output will ever carry, because the engine is idle."""

@@ -1,11 +1,12 @@
 """A recording, rearranged by request and by cause, so that other code can be led through the same run."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_trace.replayer.batches import Batch
 from vllm_trace.replayer.books import Books, Observer, Situation
+from vllm_trace.replayer.grammars import Grammar, state_of
 from vllm_trace.replayer.guided import Completion
 from vllm_trace.replayer.model import Speech
 from vllm_trace.replayer.transfers import Direction, Transfer, failures
@@ -16,8 +17,7 @@ from vllm_trace.traces.lives import LifeKey
 Question = tuple[str, LifeKey | None, str]
 """An answer's name, the request that it is about, and what a grammar was asked in which state."""
 
-_DRAFTS_AT_MOST = 32
-"""Two states of one grammar differ only in the drafts that it is trying out."""
+_REPORTS = {"load": "finished_recving", "save": "finished_sending"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Cue:
     meets: Situation | None = None
     started: bool = False
     """For a completion: the engine had started the transfer. A connector may also report what it wasn't asked."""
+    withheld: bool = False
+    """For a completion: the connector took it out of the workers' report before the scheduler saw it."""
     progress: dict[LifeKey, int] = field(default_factory=dict)
     """For a utility call, which meets all requests: how many tokens each open one had got."""
 
@@ -46,6 +48,7 @@ class Plan:
     cues: list[Cue] = field(default_factory=list)
     speeches: dict[LifeKey, Speech] = field(default_factory=lambda: defaultdict(Speech))
     answers: dict[Question, list[ev.Fields]] = field(default_factory=lambda: defaultdict(list))
+    grammars: dict[LifeKey, Grammar] = field(default_factory=dict)
     failed_blocks: dict[int, ev.Fields] = field(default_factory=dict)
     """By batch, the workers' reports of failed loads. They name blocks, so they fit only the recorded run."""
 
@@ -55,8 +58,7 @@ def question(books: Books, name: str, request_id: str | None, args: list[Any]) -
     if track is None:
         return name, None, ""
     # A grammar's verdict depends on what it has accepted so far, and on nothing else.
-    about = (len(track.in_grammar), track.in_grammar[-_DRAFTS_AT_MOST:], args)
-    return name, track.life.key, repr(about) if name.startswith("grammar.") else ""
+    return name, track.life.key, repr((state_of(track.in_grammar), args)) if name.startswith("grammar.") else ""
 
 
 class Planner(Observer):
@@ -66,7 +68,7 @@ class Planner(Observer):
         super().__init__(books)
         self.plan = Plan()
         self._event: ev.Event = ev.End()
-        self._events = 0
+        self._events = self._first_reported = 0
         self._situation: Situation | None = None
 
     def seen(self, event: ev.Event) -> None:
@@ -80,14 +82,23 @@ class Planner(Observer):
                 self._add(event, None, None)
                 plan.cues[-1].progress.update({life.key: life.delivered for life in self.books.lives.open.values()})
             case ev.Answer():
-                plan.answers[question(self.books, event.name, event.request_id, event.fields.get("args", []))].append(
-                    event.fields
-                )
+                self._answered(event)
             case ev.Drafts():
                 for request_id, drafts in zip(event.req_ids, event.draft_token_ids, strict=False):
                     track = self.books.batches.tracks.get(request_id)
                     if max(drafts, default=-1) >= 0 and track is not None and track.context is not None:
                         plan.speeches[track.life.key].drafts[track.context.place(len(track.context.tokens))] = drafts
+
+    def _answered(self, event: ev.Answer) -> None:
+        plan, edits = self.plan, event.fields.get("edits", {})
+        asked = question(self.books, event.name, event.request_id, event.fields.get("args", []))
+        plan.answers[asked].append(event.fields)
+        if event.name.startswith("grammar.") and (track := self.books.batches.tracks.get(event.request_id or "")):
+            plan.grammars.setdefault(track.life.key, Grammar()).learn(event, track.in_grammar)
+        for cue in plan.cues[self._first_reported :] if event.name == ev.CONNECTOR_OUTPUT else ():
+            if isinstance(report := cue.input, Completion):
+                kept = edits.get(_REPORTS[report.direction], [report.request_id])
+                plan.cues[cue.order] = replace(cue, withheld=report.request_id not in kept)
 
     def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
         self._situation = situation
@@ -102,6 +113,7 @@ class Planner(Observer):
             self._add(completion, request_id, self._situation, started=transfer is not None)
 
     def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
+        self._first_reported = len(self.plan.cues)
         if self.plan.waited:
             self.plan.waited[-1] = True
         if any(failures(event)):

@@ -66,6 +66,8 @@ def judge_against(run: Run, control: Run, exact: Run | None, unreplayed: Sequenc
     if unreplayed and (same or run.failure is None):
         parts = ", ".join(unreplayed[:4]) + " and more" * (len(unreplayed) > 4)
         return Judgement("unknown", doubt, f"There are changes to code that the replay doesn't run: {parts}.")
+    if run.failure is not None and not same and run.caveats:
+        return Judgement("unknown", doubt, f"Here {_failing(run)}, but that may be our doing: {run.caveats[0]}.")
     if control.failure is None:
         if run.failure is not None:
             return Judgement("failed", None, f"The baseline is clean, but here {_failing(run)}.")

@@ -65,6 +65,11 @@ def scenario(folder, release, script, rest=""):
     return path
 
 
+def with_runner(settings, runner):
+    before, _, model = settings.partition("[model]")
+    return f'{before}\n[model]\nrunner = "{runner}"\n{model}'
+
+
 def source_of(release):
     return provision(release, lambda doing: None).source
 

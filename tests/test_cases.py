@@ -1,51 +1,24 @@
-"""Real vLLM bugs and healthy runs, on each tested release. Every run is also saved and replayed exactly."""
-
-import re
+"""Real vLLM bugs and healthy runs, on the sample of releases. Every run is also saved and replayed exactly."""
 
 import pytest
+from known_cases import CANNOT_RUN, HISTORY, ending_of, expected, moved_to
+from other_releases import assert_a_recorded_case_ends_as_its_scenario
 from random_scenarios import comment_patch, problem_with, random_scenario
-from support import SAMPLE, case, every_release, record_and_replay
-
-CLEAN = None
-CRASH = "exception"
-# The first failure's kind on 0.17.1, 0.20.1 and 0.35.0. The numbers are those of vLLM's public bug reports.
-EXPECTED = {
-    "42492-reused-id-assert": (CRASH, CRASH, "lifetime"),
-    "42492-reused-id-silent": ("lifetime", "lifetime", "lifetime"),
-    "42490-placeholder-reaches-model": ("content", "content", CLEAN),
-    "42760-missing-previous-row": (CRASH, "lifetime", CLEAN),
-    "43226-late-kv-transfer": (CRASH, CRASH, CRASH),
-    "44560-async-loads-deadlock": ("stall", "stall", CLEAN),
-    "47312-grammar-compile-failure": (CRASH, CRASH, CLEAN),
-    "49377-stale-hash-after-update": ("content", "content", CLEAN),
-    "49674-preemption-cascade": (CLEAN, CLEAN, CLEAN),
-    "drafts-rejected-twice": ("content", CLEAN, CLEAN),
-    "placeholder-after-a-pause": ("content", "content", CLEAN),
-    "healthy-async-streaming": (CLEAN, CLEAN, CLEAN),
-    "healthy-preemption": (CLEAN, CLEAN, CLEAN),
-    "healthy-speculation": (CLEAN, CLEAN, CLEAN),
-}
+from support import SAMPLE, every_release, record_and_replay
 
 
-def moved_to(release, name, folder):
-    """With --vllm the case's own release would be fetched too, as the baseline."""
-    path = folder / f"{name}.toml"
-    path.write_text(re.sub(r'vllm = ".*"', f'vllm = "{release}"', case(name).read_text()))
-    return path
-
-
-@pytest.mark.parametrize("name", EXPECTED)
-@every_release
-def test_a_case_ends_as_its_release_makes_it(session, tmp_path, name, release):
-    result = record_and_replay(session, moved_to(release, name, tmp_path), tmp_path / "trace")
-    assert (result.failure and result.failure.kind) == EXPECTED[name][SAMPLE.index(release)], result.reason
-
-
-def test_a_release_that_lacks_a_feature_cannot_be_judged(session, tmp_path):
-    result = session.replay(moved_to("0.17.1", "53962", tmp_path))
-    assert (result.exit_code, result.outcome) == (125, "unknown")
-    assert "vLLM 0.17.1 can't run" in result.reason
-    assert record_and_replay(session, moved_to("0.35.0", "53962", tmp_path), tmp_path / "trace").outcome == "clean"
+@pytest.mark.parametrize("name", HISTORY)
+def test_a_case_ends_as_each_release_makes_it_also_from_its_recording_on_the_oldest(session, tmp_path, name):
+    recording = None
+    for release in SAMPLE:
+        source = moved_to(release, name, tmp_path)
+        if expected(name, release) == CANNOT_RUN:
+            assert f"vLLM {release} can't run" in session.replay(source).reason
+            continue
+        result = record_and_replay(session, source, tmp_path / release)
+        assert ending_of(result) == expected(name, release), (release, result.reason)
+        recording = recording or tmp_path / release
+        assert_a_recorded_case_ends_as_its_scenario(session, recording, name, release)
 
 
 @pytest.mark.parametrize("risky", [False, True])

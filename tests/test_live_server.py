@@ -4,12 +4,14 @@ import json
 import shutil
 
 import pytest
+from other_releases import assert_it_gives_the_recorded_tokens
 from serving import API_KEY, crowd, recorded_server
 from support import (
     SCHEDULER,
     altered,
     assert_the_replayed_model_gets_what_the_live_one_got,
     events_of,
+    every_release,
     make_patch,
     python,
     trace_json,
@@ -121,6 +123,11 @@ def test_an_altered_token_or_block_diverges_at_its_step(served, session, tmp_pat
     for name, step in (("token", token_step), ("block", block_step)):
         result = session.replay(tmp_path / name)
         assert (result.exit_code, result.exact, result.diverged_at) == (125, False, step), result.reason
+
+
+@every_release
+def test_on_any_release_each_request_gets_its_recorded_tokens(served, session, tmp_path, release):
+    assert_it_gives_the_recorded_tokens(session, served[0], release, tmp_path / "trace")
 
 
 def test_patched_code_that_schedules_otherwise_gives_each_request_its_recorded_tokens(served, session, tmp_path):

@@ -205,6 +205,8 @@ REQUEST_FINISHED = "connector.request_finished"
 CONNECTOR_OUTPUT = "connector.update_connector_output"
 GRAMMAR_READY = "grammar.ready"
 GRAMMAR_ACCEPT = "grammar.accept_tokens"
+GRAMMAR_VALIDATE = "grammar.validate_tokens"
+GRAMMAR_TERMINATED = "grammar.is_terminated"
 GRAMMAR_ROLLBACK = "grammar.rollback"
 
 UNCOMPARED = "uncompared"

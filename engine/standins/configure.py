@@ -51,8 +51,8 @@ def configure(setup: Setup, place: str) -> Blueprint:
                 kv_connector=StandInConnector.__name__, engine_id="scenario", **transfer
             )
             settings.setdefault("disable_hybrid_kv_cache_manager", False)
-        has_mamba = any(layer.kind == "mamba" for layer in setup.layers)
-        if has_mamba and settings["enable_prefix_caching"] and "mamba_cache_mode" in ARGUMENTS:
+        caches_mamba = settings["enable_prefix_caching"] and any(layer.kind == "mamba" for layer in setup.layers)
+        if caches_mamba and "mamba_cache_mode" in ARGUMENTS:
             settings.setdefault("mamba_cache_mode", "align")
         if "swap_space" in ARGUMENTS:
             settings.setdefault("swap_space", 0)  # older releases refuse a machine with less memory than this
@@ -60,6 +60,8 @@ def configure(setup: Setup, place: str) -> Blueprint:
         with replaced(vllm.config.vllm, "HAS_TRITON", setup.runner == "V2"):
             config = EngineArgs(model=folder, distributed_executor_backend="mp", **settings).create_engine_config()
         tokenizer = _tokenizer(config) if setup.tokenizer else None
+    if caches_mamba and getattr(config.cache_config, "mamba_cache_mode", None) == "none":
+        config.cache_config.mamba_cache_mode = "align"  # some releases leave this to the real model's class
     if any(setup.encoder_budget):
         sees = {"supports_multimodal_inputs": property(lambda self: True)}
         config.model_config.__class__ = subclass_with(type(config.model_config), sees)

@@ -1,5 +1,6 @@
 """vllm.v1.worker.gpu_model_runner.GPUModelRunner, which releases up to 0.33 have."""
 
+import inspect
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,8 @@ from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 from vllm_trace.engine.standins.link import nothing, replaced
 from vllm_trace.engine.worker.device import DEVICE
 from vllm_trace.engine.worker.runner import Worker
+
+_NGRAM_SIGNATURE = inspect.signature(NgramProposer.propose)
 
 
 class V1Worker(Worker):
@@ -52,8 +55,10 @@ class V1Worker(Worker):
         counts = [drafts + 1 for drafts in metadata.num_draft_tokens]
         return SamplerOutput(self.choose(logits, counts, max(counts), torch.int32)[0], None)
 
-    def _propose_lists(self, sampled_token_ids: list[list[int]], *args: Any, **kwargs: Any) -> list[list[int]]:
-        return [drafts * bool(sampled) for drafts, sampled in zip(self.propose(None), sampled_token_ids, strict=True)]
+    def _propose_lists(self, *args: Any, **kwargs: Any) -> list[list[int]]:
+        given = _NGRAM_SIGNATURE.bind(None, *args, **kwargs).arguments
+        rows = zip(self.propose(None), given["sampled_token_ids"], strict=True)
+        return [drafts[: given.get("num_speculative_tokens")] * bool(sampled) for drafts, sampled in rows]
 
     def _propose_tensor(self, **inputs: Any) -> Any:
         return torch.tensor(self.propose(self.runner.num_spec_tokens), dtype=torch.int64)

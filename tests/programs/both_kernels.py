@@ -1,6 +1,6 @@
 """For `--code`: run each kernel both as its array version and in Triton's interpreter, and compare all memory."""
 
-import os
+import functools
 
 import torch
 
@@ -10,7 +10,7 @@ from vllm_trace.engine.worker.kernels import Kernel
 as_arrays = Kernel.run
 
 
-def both(kernel, grid, named):
+def both(kernel, grid, named, triton, proven):
     assert kernel.digest in VERSIONS, f"{kernel.__name__} ({kernel.digest}) has no array version"
     tensors = [it for it in (*named.values(), *kernel.tables) if isinstance(it, torch.Tensor)]
     memory = [torch.empty(0, dtype=torch.uint8).set_(it.untyped_storage()) for it in tensors]
@@ -19,11 +19,13 @@ def both(kernel, grid, named):
     ours = [it.clone() for it in memory]
     for now, then in zip(memory, before, strict=True):
         now.copy_(then)
-    kernel.triton = os.environ["TRITON_FOLDER"]
+    kernel.triton = triton
     kernel.interpret(grid, named)
     assert all(map(torch.equal, memory, ours)), f"{kernel.__name__} differs from its array version"
-    with open(os.environ["PROVEN_KERNELS"], "a") as file:
+    with open(proven, "a") as file:
         print(kernel.digest, file=file)
 
 
-Kernel.run = both
+def compare(triton, proven):
+    """Takes Triton's folder, and the file in which to list the digests."""
+    Kernel.run = functools.partialmethod(both, triton=triton, proven=proven)

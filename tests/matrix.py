@@ -1,0 +1,164 @@
+"""Run every tested release, and write the support table in docs/releases.md. With releases named, only check those."""
+
+import argparse
+import contextlib
+import re
+import tempfile
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from features import FEATURES
+from kernel_proofs import digests_with_an_array_version, prove_kernels
+from known_cases import CANNOT_RUN, HISTORY, ending_of, expected, moved_to
+from other_releases import assert_a_recorded_case_ends_as_its_scenario, assert_it_gives_the_recorded_tokens
+from serving import crowd, recorded_server
+from support import (
+    HERE,
+    V1_RUNNER,
+    assert_the_replayed_model_gets_what_the_live_one_got,
+    case,
+    record_and_replay,
+    record_script,
+    scenario,
+    source_of,
+    watching,
+    with_runner,
+)
+
+import vllm_trace
+from vllm_trace.engine.provision.releases import TESTED
+
+PAGE = HERE.parent / "docs/releases.md"
+TABLE = re.compile(r"(?m)^\| Release .*\n(\|.*\n)+")
+SERVERS = (TESTED[0], TESTED[-1])
+
+
+class Release:
+    """Each method is a column. It returns the cell, or raises."""
+
+    def __init__(self, release, session, folder, recordings):
+        self.release, self.session, self.recordings = release, session, recordings
+        self._folder, self.proven = folder, set()
+        self.runners = ["V1", "V2"] if (source_of(release) / V1_RUNNER).exists() else ["V2"]
+
+    def folder(self):
+        return Path(tempfile.mkdtemp(dir=self._folder))
+
+    def records(self):
+        for runner in self.runners:
+            target = self.folder() / "run"
+            switches = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_USE_V2_MODEL_RUNNER": str(int(runner == "V2"))}
+            done = record_script(self.release, target, "frontends.py", "LLM", "async", env=switches | watching(target))
+            assert done.returncode == 0, done.stderr[-2000:]
+            assert runner == ("V1" if "gpu_model" in vllm_trace.open_trace(target).header["worker"]["runner"] else "V2")
+            assert self.session.replay(target, worker=False).exact
+            assert_the_replayed_model_gets_what_the_live_one_got(target)
+        return ", ".join(self.runners)
+
+    def cases(self):
+        names = [name for name in HISTORY if expected(name, self.release) != CANNOT_RUN]
+        for name in names:
+            source = moved_to(self.release, name, self.folder())
+            result = record_and_replay(self.session, source, source.with_name("trace"))
+            assert ending_of(result) == expected(name, self.release), (name, result.reason)
+        return str(len(names))
+
+    def _features(self, settings_for, *, worker):
+        """How many are clean. vLLM may refuse a feature, we may refuse it in the worker, or the release may fail."""
+        clean, failed = 0, []
+        for feature, (script, settings, _) in FEATURES.items():
+            source = scenario(self.folder(), self.release, script, settings_for(settings))
+            result = self.session.replay(source, worker=worker, output=source.with_name("trace"))
+            if result.outcome == "unknown":
+                assert re.search("can't run|can't be replayed with", result.reason), (feature, result.reason)
+                continue
+            assert self.session.replay(source.with_name("trace"), worker=worker).exact, feature
+            clean += result.outcome == "clean"
+            failed += [feature] * (result.outcome == "failed")
+        return f"{clean}" + f"; fails: {', '.join(failed)}" * bool(failed)
+
+    def core(self):
+        return self._features(str, worker=False)
+
+    def _worker(self, runner):
+        if runner not in self.runners:
+            return "none"
+        return self._features(lambda settings: with_runner(settings, runner), worker=True)
+
+    def kernels(self):
+        self.proven = prove_kernels(self.session, self.release, self.runners, self.folder())
+        return str(len(self.proven))
+
+    def v1(self):
+        return self._worker("V1")
+
+    def v2(self):
+        return self._worker("V2")
+
+    def others(self):
+        for name in HISTORY:
+            assert_a_recorded_case_ends_as_its_scenario(self.session, self.recordings / name, name, self.release)
+        for server in SERVERS:
+            assert_it_gives_the_recorded_tokens(
+                self.session, self.recordings / server, self.release, self.folder() / "trace"
+            )
+        return "yes"
+
+
+COLUMNS = {
+    "Records": Release.records,
+    "Cases": Release.cases,
+    "Core": Release.core,
+    "V1 runner": Release.v1,
+    "V2 runner": Release.v2,
+    "Kernels": Release.kernels,
+    "Others' traces": Release.others,
+}
+
+
+def record_for_the_others(folder):
+    def serve(release):
+        with recorded_server(folder / release, ["--vllm", release], []) as port:
+            crowd(port)
+
+    with ThreadPoolExecutor(1) as pool, vllm_trace.Session() as session:
+        served = pool.map(serve, SERVERS)
+        for name in HISTORY:
+            assert session.replay(case(name), output=folder / name).outcome != "unknown"
+        list(served)
+
+
+def row_of(release, recordings):
+    with vllm_trace.Session() as session, tempfile.TemporaryDirectory() as folder:
+        it, cells = Release(release, session, Path(folder), recordings), []
+        for title, column in COLUMNS.items():
+            try:
+                cells.append(column(it))
+            except Exception:
+                print(f"{release}, {title}: {traceback.format_exc()}", flush=True)
+                cells.append("**no**")
+    print(row := f"| {release} | {' | '.join(cells)} |", flush=True)
+    return row, it.proven
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("releases", nargs="*")
+    parser.add_argument("--jobs", type=int, default=2)
+    options = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        record_for_the_others(recordings := Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        pool = stack.enter_context(ThreadPoolExecutor(options.jobs))
+        rows, proven = zip(*pool.map(lambda it: row_of(it, recordings), options.releases or TESTED), strict=True)
+    if options.releases:
+        return any(row not in PAGE.read_text() for row in rows)
+    header = f"| Release | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 1)}|\n"
+    PAGE.write_text(TABLE.sub(header + "\n".join(rows) + "\n", PAGE.read_text()))
+    if unproven := digests_with_an_array_version() - set().union(*proven):
+        print(f"No release has proven the array versions of {sorted(unproven)}.")
+    return bool(unproven) or any("**no**" in row for row in rows)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
