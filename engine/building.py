@@ -1,6 +1,7 @@
 """Build the engine of a scenario, or of a recording: as it was recorded, or carried to other code."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -51,15 +52,11 @@ def restored_engine(header: Fields, code: Sequence[Any], *, verify: bool) -> Ite
 
 @contextlib.contextmanager
 def carried_engine(header: Fields, code: Sequence[Any], setup: Setup) -> Iterator[RunningEngine]:
-    link, notes = Link(), list[str]()
+    link = Link()
     with contextlib.ExitStack() as stack:
         with _explaining("can't run the recorded engine"):
             stack.enter_context(environment(restore.recorded_switches(header)))
-            try:
-                blueprint = carry.carried(setup, notes)
-            except CannotJudge as error:
-                raise CannotJudge(f"vLLM {vllm.__version__} can't run the recorded engine: {error}.") from error
-            core = restore.restore_core(header, link, code, blueprint)
+            core, notes = carry.carried(setup, functools.partial(restore.restore_core, header, link, code))
             kept = {key: it for key, it in header.items() if key in ("reasoner", "data_parallel", "connector", "title")}
             engine = RunningEngine(core, link, {**describe(core, _worker_facts(header, core)), **kept})
         engine.notes = notes

@@ -30,13 +30,15 @@ def random_scenario(seed, release, *, risky=False):
         "enable_prefix_caching": sometimes(0.8),
         "scheduling_policy": "priority" if risky and sometimes() else "fcfs",
     }
-    lines = [f"{key} = {json.dumps(value)}" for key, value in engine.items()]
-    drafts = sometimes()
-    if drafts:
-        method = 'method="draft_model"' if asynchronous else 'method="ngram", prompt_lookup_max=2'
-        lines.append(f"speculative_config = {{{method}, num_speculative_tokens={dice.randint(1, 3)}}}")
+    drafts = dice.randint(1, 3) if sometimes() else 0
     # The V1 runner loses track of async drafts: see drafts-rejected-twice and placeholder-after-a-pause in cases/.
     steady = asynchronous and drafts and not risky and Version(release) < Version("0.34")
+    if steady and connector:  # else a loaded request may sit out a step behind another's prefill
+        engine["max_num_batched_tokens"] = 96 * engine["max_num_seqs"]
+    lines = [f"{key} = {json.dumps(value)}" for key, value in engine.items()]
+    if drafts:
+        method = 'method="draft_model"' if asynchronous else 'method="ngram", prompt_lookup_max=2'
+        lines.append(f"speculative_config = {{{method}, num_speculative_tokens={drafts}}}")
     model = [f"wrong_draft_every = {dice.randint(2, 5)}"] + ["sliding_window = 24"] * (window and not connector)
     model += [f"reorder_batch_threshold = {dice.randint(1, 4)}"] * sometimes() + ["kernel_block_size = 8"] * sometimes()
     ids, sessions, script = [], [], []

@@ -5,7 +5,7 @@ import socket
 import subprocess
 
 import pytest
-from support import TRACE, assert_refused, source_of, trace, trace_json
+from support import TRACE, assert_refused, scenario, source_of, trace, trace_json
 
 from vllm_trace.engine.provision import cache
 
@@ -54,3 +54,12 @@ def test_an_engine_that_cannot_be_had_cannot_be_judged(offline, tmp_path):
     code, result = trace_json("replay", "example:42492", env={"VLLMTRACE_CACHE": str(tmp_path), **offline})
     assert (code, result["outcome"]) == (125, "unknown")
     assert "can't be had" in result["reason"]
+
+
+def test_a_release_that_we_have_not_tested_is_tried_with_a_notice(own_cache, tmp_path):
+    (tmp_path / "releases").mkdir()
+    (tmp_path / "releases/0.99.0").symlink_to(source_of(RELEASE))
+    source = scenario(tmp_path, "0.99.0", '{do="submit", id="a", prompt="100-107"}')
+    code, result = trace_json("replay", source, env=own_cache)
+    assert (code, result["vllm"]) == (0, "0.99.0")
+    assert "not among the releases that this vllm-trace was tested with" in result["warnings"][0]["message"]

@@ -5,9 +5,11 @@ on scheduling and differ from what that release would have chosen by itself. The
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
+
+import vllm
 
 from vllm_trace.engine.parts import RUNNERS
 from vllm_trace.engine.records import Layer, Setup
@@ -94,14 +96,14 @@ def _tuning(recorded: Any, plain: Any, read: frozenset[str]) -> Iterator[tuple[s
                     yield name, value
 
 
-def carried(setup: Setup, notes: list[str]) -> Blueprint:
-    """On the other release. What it can do only otherwise is added to `notes`; what it lacks raises."""
+def carried(setup: Setup, build: Callable[[Blueprint], Any]) -> tuple[Any, list[str]]:
+    """On the other release. Returns what `build` does, and how that differs from the recorded engine."""
     arguments, afterwards = dict(setup.settings), []
     for recorded, value in setup.tuning.items():
         names = next((it for it in _RENAMED if recorded in it), {recorded})
         places = [(section, name) for section in _SECTIONS for name in names if name in (keys_of(section) or ())]
         if not places:
-            raise CannotJudge(f"it has no setting {recorded}, which was {value!r} in the recording")
+            raise _refused(f"it has no setting {recorded}, which was {value!r} in the recording")
         if places[0][1] in ARGUMENTS:
             arguments[places[0][1]] = value
         else:
@@ -110,15 +112,16 @@ def carried(setup: Setup, notes: list[str]) -> Blueprint:
     for attempt, note in _alternatives(replace(setup, settings=arguments)):
         try:
             blueprint = configure(attempt, _PLACE)
+            for section, name, value in afterwards:
+                setattr(getattr(blueprint.config, section), name, value)
+            return build(blueprint), [note] * bool(note)
         except (InputError, ValueError, NotImplementedError, AssertionError) as error:
             refusal = refusal or error
-            continue
-        for section, name, value in afterwards:
-            setattr(getattr(blueprint.config, section), name, value)
-        notes += [note] * bool(note)
-        return blueprint
-    assert refusal is not None
-    raise CannotJudge(" ".join(str(refusal).split("[type=")[0].split())[:400])
+    raise _refused(" ".join(str(refusal).split("[type=")[0].split())[:400])
+
+
+def _refused(why: str) -> CannotJudge:
+    return CannotJudge(f"vLLM {vllm.__version__} can't run the recorded engine: {why.rstrip('.')}.")
 
 
 def _alternatives(setup: Setup) -> Iterator[tuple[Setup, str]]:

@@ -1,0 +1,79 @@
+"""What engines cost: a small replay against importing vLLM, a bisection over all releases, and the disk.
+
+It fetches every release into a cache of its own, which it removes. See docs/figures.md.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from vllm_trace.engine.kit import kit
+from vllm_trace.engine.process import replay_environment
+from vllm_trace.engine.provision.releases import TESTED, provision
+
+CASES = Path(__file__).parent.parent / "tests/cases"
+ALL = f"{TESTED[0]}..{TESTED[-1]}"
+SMALL = """vllm = "{}"
+script = [{{do="submit", id="a", prompt="100-107"}}, {{do="step"}}, {{do="abort", id="a"}}]
+"""
+
+
+def timed(command: list[object], env: dict[str, str] | None = None) -> tuple[float, str]:
+    began = time.monotonic()
+    done = subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(done.stdout + done.stderr[-2000:])
+    return time.monotonic() - began, done.stdout
+
+
+def trace(*arguments: object) -> tuple[float, str]:
+    return timed([Path(sys.executable).with_name("trace"), *arguments])
+
+
+def against_the_import(release: str, folder: Path, repeats: int) -> None:
+    """The two take turns. A first round, which compiles the bytecode, is left out."""
+    installed, source = provision(release, print), folder / "small.toml"
+    source.write_text(SMALL.format(release))
+    with kit() as own:
+        environment = replay_environment(own, installed.source, installed)
+        importing: list[object] = [installed.python, "-c", "import os, vllm.v1.engine.core; os._exit(0)"]
+        rounds = [
+            (timed(importing, environment)[0], *(trace("replay", source, it)[0] for it in ("--no-worker", "--worker")))
+            for _ in range(repeats + 1)
+        ][1:]
+    core, worker = (median(it[column] / it[0] for it in rounds) for column in (1, 2))
+    print(
+        f"{release}: import {median(it[0] for it in rounds):.1f} s; replay {core:.2f}x, with the worker {worker:.2f}x"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--replays-only", action="store_true", help="leave out the rest, and use the usual cache")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if not options.replays_only:
+            os.environ.update(VLLMTRACE_CACHE=str(folder / "cache"), UV_CACHE_DIR=str(folder / "downloads"))
+            for state in ("cold", "cached"):
+                seconds, report = trace("replay", *CASES.glob("49377-*"), "--vllm", ALL, "--bisect", "--json")
+                print(
+                    f"A {state} bisection over {len(TESTED)}: {len(json.loads(report)['runs'])} runs, {seconds:.0f} s"
+                )
+            trace("replay", *CASES.glob("healthy-preemption*"), "--vllm", ALL)
+            print(
+                f"All releases, each run once: {int(timed(['du', '-sk', folder / 'cache'])[1].split()[0]) / 1e6:.2f} GB"
+            )
+        for release in (TESTED[1], TESTED[-1]):
+            against_the_import(release, folder, options.repeats)
+
+
+if __name__ == "__main__":
+    main()
