@@ -6,6 +6,7 @@ import click
 
 from vllm_trace.cli import output
 from vllm_trace.traces.errors import InputError
+from vllm_trace.tui.text import count
 
 
 @click.group(invoke_without_command=True)
@@ -32,7 +33,7 @@ def list_engines(as_json: bool) -> None:
         }
         output.print_json({"cache": str(cache.root()), **listing})
         return
-    output.line(f"{output.count(len(cached), 'engine')} in {cache.root()}")
+    output.line(f"{count(len(cached), 'engine')} in {cache.root()}")
     output.table(("vLLM" if it in cached else "shared", it.name, f"{size / 1e6:,.0f} MB") for it, size in sizes.items())
     output.next_command(*(["examples"] if cached else ["engines", "fetch", releases.TESTED[-1]]))
 
@@ -71,5 +72,6 @@ def remove(names: tuple[str, ...], everything: bool) -> None:
     if not releases.cached():
         for entry in dependencies.cached():
             cache.remove(entry)
-        shutil.rmtree(cache.root() / cache.BASELINES, ignore_errors=True)
+        for derived in (cache.BASELINES, cache.JOURNALS):
+            shutil.rmtree(cache.root() / derived, ignore_errors=True)
     output.next_command("engines")

@@ -13,11 +13,12 @@ from vllm_trace.cli.examples import examples
 from vllm_trace.cli.record import record
 from vllm_trace.cli.replay import replay
 from vllm_trace.cli.show import show
+from vllm_trace.cli.view import view
 from vllm_trace.traces.errors import CannotJudge, TraceError
 
 
 @click.group(
-    commands=[record, replay, show, engines, examples],
+    commands=[record, replay, view, show, engines, examples],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="vllm-trace")

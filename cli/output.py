@@ -2,18 +2,15 @@
 
 import contextlib
 import json
-import re
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-_LONGEST_LIST = 10
+from vllm_trace.tui.text import Part, joined, text
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -22,13 +19,10 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, highlight=False, markup=False, emoji=False, width=None if stream.isatty() else 1000)
 
 
-def text(value: object, style: str = "") -> Text:
-    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(value)), style)
-
-
-def line(*parts: str | tuple[object, str], stderr: bool = False) -> None:
-    pieces = [text(part) if isinstance(part, str) else text(*part) for part in parts]
-    console(stderr=stderr).print(Text.assemble(*pieces), soft_wrap=True)
+def line(*parts: Part, stderr: bool = False) -> None:
+    whole = joined(*parts)
+    whole.rstrip()
+    console(stderr=stderr).print(whole, soft_wrap=True)
 
 
 def error(message: str) -> None:
@@ -46,25 +40,8 @@ def table(rows: Iterable[Iterable[object]], header: Iterable[str] = ()) -> None:
         grid.add_row("", *(cell if isinstance(cell, Text) else text(cell) for cell in cells))
     for column in grid.columns:
         column.overflow = "fold"
-    output = console()
-    for rendered in output.render_lines(grid, pad=False):
-        joined = Text.assemble(*((segment.text, segment.style or "") for segment in rendered))
-        joined.rstrip()
-        output.print(joined, soft_wrap=True)
-
-
-def brief(value: Any) -> str:
-    if value is None:
-        return "none"
-    if isinstance(value, list) and len(value) > _LONGEST_LIST:
-        return f"[{', '.join(map(brief, value[:3]))}, ... {', '.join(map(brief, value[-4:]))}] ({len(value)})"
-    if isinstance(value, list):
-        return f"[{', '.join(map(brief, value))}]"
-    return str(value)[:160]
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    for rendered in console().render_lines(grid, pad=False):
+        line(Text.assemble(*((segment.text, segment.style or "") for segment in rendered)))
 
 
 def print_json(value: object) -> None:

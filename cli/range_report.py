@@ -3,9 +3,9 @@
 import re
 
 from vllm_trace.cli.output import heading, line
-from vllm_trace.cli.report import COLOURS
 from vllm_trace.replayer.ranges import RangeResult
 from vllm_trace.replayer.results import Finding, Result
+from vllm_trace.tui.text import COLOURS
 
 _WORDS = {"fixed": "Fixed", "broken": "Broken", "changed": "Changed"}
 

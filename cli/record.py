@@ -10,6 +10,7 @@ import click
 
 from vllm_trace.cli import output
 from vllm_trace.traces.errors import InputError
+from vllm_trace.tui.text import count
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -71,6 +72,6 @@ def _report(target: Path, program: str) -> None:
     except InputError as error:
         output.line(f"vllm-trace: {error}", stderr=True)
         return
-    engines = output.count(len(trace.streams), "engine")
+    engines = count(len(trace.streams), "engine")
     output.line(f"vllm-trace: recorded {engines} of vLLM {trace.vllm} to {target}", stderr=True)
     output.next_command("replay", target, "--bisect", stderr=True)

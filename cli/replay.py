@@ -1,11 +1,16 @@
 """`trace replay`."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from vllm_trace.cli import output
+from vllm_trace.traces.errors import InputError
+
+if TYPE_CHECKING:
+    from vllm_trace.replayer.journal.subject import Subject
+    from vllm_trace.replayer.results import Result
 
 
 @click.command()
@@ -22,6 +27,8 @@ from vllm_trace.cli import output
 )
 @click.option("--worker/--no-worker", default=None, help="Replay the model runner too, or not. [default: if it can be]")
 @click.option("-o", "--output", "target", metavar="TRACE", help="Save this run as a new trace.")
+@click.option("--pdb", is_flag=True, help="Then run it again, and stop in Python's debugger inside vLLM.")
+@click.option("--step", type=click.IntRange(1), metavar="N", help="Where --pdb stops. [default: the first bad step]")
 @click.option("--stream", metavar="N", help="Which engine, if the trace holds several. [default: one that crashed]")
 @click.option("--code", multiple=True, metavar="FILE", help="Python that you trust, such as a custom scheduler.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
@@ -32,6 +39,8 @@ def replay(
     bisect: bool,
     worker: bool | None,
     target: str | None,
+    pdb: bool,
+    step: int | None,
     stream: str | None,
     code: tuple[str, ...],
     as_json: bool,
@@ -47,15 +56,19 @@ def replay(
     """
     from vllm_trace.cli.report import print_report
     from vllm_trace.engine.provision.names import is_range
+    from vllm_trace.replayer.journal.subject import Subject
     from vllm_trace.replayer.session import Session
 
     shared: dict[str, Any] = {"patches": patches, "bisect": bisect, "worker": worker, "stream": stream, "code": code}
     flags = [*(("--patch", it) for it in patches), ("--stream", stream), *(("--code", it) for it in code)]
     again = ["replay", source, *(word for flag in flags if flag[1] for word in flag)]
     again += [] if worker is None else ["--worker" if worker else "--no-worker"]
+    if (step and not pdb) or (pdb and as_json):
+        raise click.UsageError("--pdb doesn't go with --json." if pdb else "--step says where --pdb stops. Add --pdb.")
     if vllm is not None and is_range(vllm):
-        if target is not None:
-            raise click.UsageError("-o saves one run, so it doesn't go with a range.")
+        if target is not None or pdb:
+            what = "--pdb stops in one run" if pdb else "-o saves one run"
+            raise click.UsageError(f"{what}, so it doesn't go with a range.")
         return _on_a_range(source, vllm, shared, again, as_json=as_json)
     with output.progress() as progress, Session(progress) as session:
         result = session.replay(source, vllm=vllm, output=target, **shared)
@@ -64,15 +77,29 @@ def replay(
     else:
         print_report(result, source, patches)
         again += ["--vllm", vllm] if vllm else []
-        if result.failure is not None and not bisect:
+        if pdb:
+            _debug(result, Subject(source, stream, vllm, patches, code, worker), step)
+        elif result.failure is not None and not bisect:
             output.next_command(*again, "--bisect")
         elif result.failure is not None and not patches:
             output.next_command(*again, "--patch", "FIX.patch" if vllm else _fix_for(source))
         elif target is not None or result.exact is not None:
-            output.next_command("show", target or source)
+            output.next_command("view", target or source)
     if result.truncated is not None:
         output.error(result.truncated)
     return result.exit_code
+
+
+def _debug(result: "Result", subject: "Subject", step: int | None) -> None:
+    from vllm_trace.cli.debugger import debug
+
+    failures = [it.step for it in (*result.findings, result.failure) if it is not None]
+    last = max([result.steps, *failures])
+    if last and step is not None and step > last:
+        raise InputError(f"the run has steps 1 to {last}, and no step {step}.")
+    if last:
+        output.line()
+        debug(subject, step or min(failures, default=last))
 
 
 def _on_a_range(source: str, engines: str, shared: dict[str, Any], again: list[str | None], *, as_json: bool) -> int:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vllm_trace.cli.output import brief, count, heading, line, table, text
+from vllm_trace.cli.output import heading, line, table
 from vllm_trace.replayer.checks.content import VALID_IDS
 from vllm_trace.replayer.results import Bisection, Change, Finding, Result
 from vllm_trace.traces.raised import Raised
+from vllm_trace.tui.text import COLOURS, brief, count, text
 
-COLOURS = {"clean": "bold green", "failed": "bold red", "unknown": "bold yellow"}
 _MOST_FINDINGS, _MOST_CHANGES, _MOST_FRAMES = 4, 6, 4
 
 

@@ -1,5 +1,6 @@
 """`trace show`."""
 
+import contextlib
 from dataclasses import asdict
 
 import click
@@ -12,35 +13,57 @@ from vllm_trace.traces.errors import InputError
 @click.argument("source", metavar="TRACE")
 @click.option("--step", type=int, metavar="N", help="One step: its actions, its batch and its outputs.")
 @click.option("--request", metavar="ID", help="One request's tokens and history. The API client's id works too.")
-@click.option("--state", is_flag=True, help="With either, add the state in scheduler and worker. This replays.")
+@click.option(
+    "--state/--no-state",
+    default=None,
+    help="With either, add what changed in the scheduler and the worker. This replays. [default: if that is quick]",
+)
 @click.option("--stream", metavar="N", help="Which engine, if the trace holds several. [default: one that crashed]")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
-def show(source: str, step: int | None, request: str | None, state: bool, stream: str | None, as_json: bool) -> int:
-    """Print what a trace holds. Only --state needs an engine."""
+def show(
+    source: str, step: int | None, request: str | None, state: bool | None, stream: str | None, as_json: bool
+) -> int:
+    """Print what a trace holds. Only the state needs an engine."""
     from vllm_trace.cli import views
+    from vllm_trace.replayer.journal.filling import filled, is_quick, states_in
+    from vllm_trace.replayer.journal.subject import Subject
     from vllm_trace.replayer.session import Session
     from vllm_trace.traces.inputs import open_trace
-    from vllm_trace.traces.summary import find_request, find_step, summarize
+    from vllm_trace.traces.summary import RequestHistory, StepEvents, Summary, find_request, find_step, summarize
 
     if step is not None and request is not None:
         raise click.UsageError("--step and --request don't go together.")
     if state and step is None and request is None:
         raise click.UsageError("--state goes with --step or --request.")
-    trace = open_trace(source, stream)
-    found: views.View
+    trace, subject = open_trace(source, stream), Subject(source, stream)
+    found: Summary | StepEvents | RequestHistory
     if request is not None:
         found = find_request(trace, request)
     else:
         found = summarize(trace) if step is None else find_step(trace, step)
-    states = None
-    if state:
-        with output.progress() as progress, Session(progress) as session:
-            states = session.states(trace, step=step, request=getattr(found, "id", None))
-    if as_json:
-        output.print_json(asdict(found) | ({} if states is None else {"states": list(map(asdict, states))}))
-    else:
-        views.print_view(found, source, states)
+    with contextlib.ExitStack() as stack:
+        journal, states = None, {}
+        if state or (state is None and not as_json and not isinstance(found, Summary) and is_quick(subject)):
+            with output.progress() as progress, Session(progress) as session:
+                journal = stack.enter_context(filled(subject, session.fill))
+        if state and journal is not None:
+            states["states"] = list(map(asdict, states_in(journal, step, getattr(found, "id", None))))
+        if as_json:
+            output.print_json(asdict(found) | states)
+        elif isinstance(found, Summary):
+            views.print_summary(found, source)
+        elif isinstance(found, StepEvents):
+            views.print_step(found, journal)
+            output.next_command(*_further(source, stream, found.step, has_state=journal is not None))
+        else:
+            views.print_request(found, journal)
+            output.next_command(*_further(source, stream, found.history[-1]["step"], has_state=journal is not None))
     if trace.damage is None:
         return 0
     output.error(str(summarize(trace).truncated))
     return InputError.exit_code
+
+
+def _further(source: str, stream: str | None, step: int, *, has_state: bool) -> list[object]:
+    place = [source, *(["--stream", stream] if stream else []), "--step", step]
+    return ["view", *place] if has_state else ["show", *place, "--state"]

@@ -3,65 +3,48 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vllm_trace.cli.output import brief, count, heading, line, next_command, table
-from vllm_trace.cli.report import print_traceback, worker_view
-from vllm_trace.replayer.states import States
+from vllm_trace.cli.output import console, heading, line, next_command, table
+from vllm_trace.cli.report import print_traceback
+from vllm_trace.replayer.journal.reading import Journal
+from vllm_trace.traces import events as ev
 from vllm_trace.traces.summary import RequestHistory, StepEvents, Summary
+from vllm_trace.tui.finding_text import headline, why_no_state
+from vllm_trace.tui.state_text import Column, change_lines, changes_in_words, changes_of_a_step
+from vllm_trace.tui.step_text import StepText
+from vllm_trace.tui.text import brief, count, name_of
 
-View = Summary | StepEvents | RequestHistory
-
-_MOST_IDS, _HISTORY_ENDS = 6, 20
-_ROUTINE_ANSWERS = ("connector.build_connector_meta", "connector.update_connector_output")
-_STATE_FIELDS = ("status", "num_computed_tokens", "num_output_placeholders")
-_ROW_FIELDS = {
-    "schedule": ("num_computed_tokens", "num_scheduled_tokens", "block_ids", "draft_token_ids"),
-    "model_output": ("token_ids",),
-    "output": ("token_ids", "finish_reasons"),
-    "drafts": ("draft_token_ids",),
-    "rewrite": ("draft_token_ids",),
-}
-_TITLES = {
-    "schedule": "SchedulerOutput",
-    "model_output": "ModelRunnerOutput of step {batch}",
-    "output": "To the frontend",
-    "drafts": "Draft tokens",
-    "rewrite": "Drafts filled into step {batch}",
-}
+_MOST_IDS, _HISTORY_ENDS, _WIDEST = 6, 20, 120
 
 
-def print_view(view: View, source: str, states: list[States] | None) -> None:
-    if isinstance(view, Summary):
-        _print_summary(view, source)
+def print_step(view: StepEvents, journal: Journal | None) -> None:
+    line((f"Step {view.step}", "bold"))
+    events = [ev.KINDS[it["kind"]](*list(it.values())[1:]) for it in view.events]
+    for it in (StepText(view.step, reused_ids=journal.reused_ids) if journal else StepText(view.step)).lines(events):
+        line(it)
+    if journal is None:
         return
-    if isinstance(view, StepEvents):
-        _print_step(view)
-        following = view.step + (states is not None)
-    else:
-        for request in (*view.earlier, view):
-            _print_request(request)
-        following = view.history[-1]["step"]
-    if states is not None:
-        _print_states(states)
-    next_command("show", source, "--step", following, "--state")
+    heading("What changed")
+    if not journal.has_state(view.step):
+        line(f"  {why_no_state(journal)}")
+    for it in change_lines(changes_of_a_step(journal, view.step, None, None), min(console().width, _WIDEST), None):
+        line(it)
+    for failure in journal.failures:
+        if failure.step == view.step:
+            line(headline(failure))
 
 
-def _print_states(states: list[States]) -> None:
-    heading("State after the step")
-    rows = [
-        (
-            f"step {state.step}",
-            request_id,
-            *(brief(fields.get(name, "")) for name in _STATE_FIELDS),
-            worker_view(view) if (view := _in_worker(fields)) else "",
-        )
-        for state in states
-        for request_id, fields in state.requests.items()
-    ]
-    table(_ends_of(rows), header=("", "request", "status", "computed", "placeholders", "in the worker"))
-
-
-def _in_worker(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name.removeprefix("worker."): it for name, it in fields.items() if name.startswith("worker.")}
+def print_request(view: RequestHistory, journal: Journal | None) -> None:
+    for n, request in enumerate((*view.earlier, view)):
+        _print_request(request)
+        if journal is None:
+            continue
+        line((f"What changed in {name_of((view.id, n))}", "bold"))
+        changes = [(step, Column("", *states)) for step, *states in journal.changes((view.id, n))]
+        rows = [
+            (f"step {step}", "", "; ".join(it.plain for it in changes_in_words(change))) for step, change in changes
+        ]
+        table([(it[0], it[2]) for it in _ends_of(rows)] or [(why_no_state(journal),)])
+        line()
 
 
 def _ends_of(rows: Sequence[tuple[str, ...]]) -> Sequence[tuple[str, ...]]:
@@ -71,7 +54,7 @@ def _ends_of(rows: Sequence[tuple[str, ...]]) -> Sequence[tuple[str, ...]]:
     return [*rows[:_HISTORY_ENDS], gap, *rows[-_HISTORY_ENDS:]]
 
 
-def _print_summary(summary: Summary, source: str) -> None:
+def print_summary(summary: Summary, source: str) -> None:
     ids = ", ".join(summary.requests[:_MOST_IDS]) + ", ..." * (len(summary.requests) > _MOST_IDS)
     line((source, "bold"), f"  vLLM {summary.vllm}, {summary.model}, format {summary.format}")
     rows = [
@@ -89,28 +72,6 @@ def _print_summary(summary: Summary, source: str) -> None:
     if summary.failure is not None:
         print_traceback(summary.failure)
     next_command("replay", source, "--bisect")
-
-
-def _print_step(view: StepEvents) -> None:
-    line((f"Step {view.step}", "bold"))
-    for event in view.events:
-        kind = event["kind"]
-        if event.get("name") in _ROUTINE_ANSWERS and not event["fields"].keys() - {"value"}:
-            continue
-        if kind not in _TITLES:
-            details = {
-                **event,
-                **{name: it for name, it in event.get("fields", {}).items() if name in ("args", "value")},
-            }
-            line(f"  {kind}  {_pairs(details, skip=('kind', 'fields', 'via'))}")
-            continue
-        heading(_TITLES[kind].format(**event))
-        columns = [name for name in _ROW_FIELDS[kind] if event[name]]
-        rows = zip(event["req_ids"], *(map(_cell, event[name]) for name in columns), strict=False)
-        if event["req_ids"]:
-            table(rows, header=("request", *columns))
-        if rest := _pairs(event, skip=("kind", "fields", "req_ids", "batch", "num_output_tokens", *columns)):
-            line(f"  {rest}")
 
 
 def _cell(value: Any) -> str:

@@ -18,6 +18,10 @@ class Printed:
     text: str
 
 
+class Asks:
+    """It reads a line of standard input, as a debugger does. The tool sends the line."""
+
+
 class Channel(io.TextIOBase):
     """Takes over the standard streams, so create it before vLLM is imported."""
 
@@ -30,7 +34,7 @@ class Channel(io.TextIOBase):
         threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
 
     def jobs(self) -> Iterator[Any]:
-        sys.stdout = self
+        sys.stdout = sys.stdin = self
         while self._from_tool.peek(1):
             yield pickle.load(self._from_tool)
 
@@ -42,6 +46,10 @@ class Channel(io.TextIOBase):
     def write(self, text: str) -> int:
         self.send(Printed(text))
         return len(text)
+
+    def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
+        self.send(Asks())
+        return str(pickle.load(self._from_tool))
 
 
 def _end_with_parent(parent: int) -> None:

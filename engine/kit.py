@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = "vllm_trace"
-_ROOMS = ("cli", "engine", "recorder", "replayer", "traces")
+_ROOMS = ("cli", "engine", "recorder", "replayer", "traces", "tui")
 
 
 @contextlib.contextmanager

@@ -105,24 +105,48 @@ class Probe:
         request = self._scheduler.requests.get(request_id)
         if request is None:
             return {}
+        queues = [name for name, ids in self.queues().items() if request_id in ids]
+        place = {"queue": "+".join(queues) or None}
+        return self._in_the_scheduler(request, place, slice(None)) | self._in_the_worker(request_id, slice(None))
+
+    def every_state(self, most_tokens: int) -> dict[str, dict[str, Any]]:
+        """The details of each request that the scheduler or the worker holds, with only its last output tokens."""
+        places: dict[str, dict[str, Any]] = {}
+        for name, ids in self.queues().items():
+            for position, request_id in enumerate(ids):
+                also = f"{places[request_id]['queue']}+" if request_id in places else ""
+                places[request_id] = {"queue": also + name, "queue_position": position}
+        nowhere, tail = {"queue": None, "queue_position": None}, slice(-most_tokens, None)
+        states = {
+            request_id: self._in_the_scheduler(request, places.get(request_id, nowhere), tail)
+            | {"num_tokens": request.num_tokens, "num_output_tokens": request.num_output_tokens}
+            for request_id, request in self._scheduler.requests.items()
+        }
+        for request_id in self.worker.held if self.worker else ():
+            states.setdefault(request_id, {}).update(self._in_the_worker(request_id, tail))
+        return states
+
+    def _in_the_scheduler(self, request: Any, place: dict[str, Any], tokens: slice) -> dict[str, Any]:
         fields = {
             name: value.name if isinstance(value, enum.Enum) else value
             for name, value in vars(request).items()
-            if isinstance(value, int | str) and name not in _UNCHANGING and not name.startswith("_")
+            if isinstance(value, (int, str)) and name[0] != "_" and name not in _UNCHANGING
         }
-        queues = [name for name, ids in self.queues().items() if request_id in ids]
         return {
             "status": fields.pop("status"),
-            "queue": "+".join(queues) or None,
-            "output_token_ids": list(request.output_token_ids),
+            **place,
+            "output_token_ids": list(request.output_token_ids[tokens]),
             "spec_token_ids": list(request.spec_token_ids),
-            "block_ids": self.blocks_of(request_id),
+            "block_ids": self.blocks_of(request.request_id),
             **fields,
-            **{f"worker.{name}": value for name, value in self.worker_view(request_id).items()},
         }
 
+    def _in_the_worker(self, request_id: str, tokens: slice) -> dict[str, Any]:
+        view = {} if self.worker is None else self.worker.details(request_id, tokens)
+        return {f"worker.{name}": value for name, value in view.items()}
+
     def worker_view(self, request_id: str) -> dict[str, Any]:
-        return {} if self.worker is None else self.worker.details(request_id)
+        return {} if self.worker is None else self.worker.details(request_id, slice(None))
 
     @property
     def worker_lives(self) -> bool:

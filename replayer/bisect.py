@@ -16,7 +16,7 @@ class Ran:
     run: Run
 
     def again(self, job: Job, doing: str) -> "Ran":
-        job = replace(job, output=None, make_plan=False)
+        job = replace(job.with_no_other_effects(), make_plan=False)
         return Ran(self.engine, job, self.engine.run(job, doing, quiet=True))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from vllm_trace.engine import parts
-from vllm_trace.engine.channel import Printed
+from vllm_trace.engine.channel import Asks, Printed
 from vllm_trace.engine.process import EngineProcess
 from vllm_trace.engine.provision import checkouts
 from vllm_trace.engine.provision.cache import Progress
@@ -16,6 +16,7 @@ from vllm_trace.engine.provision.patch import Patch, Patched, apply_patches, tex
 from vllm_trace.engine.provision.patch_scope import Changed, changes_outside_the_core
 from vllm_trace.engine.provision.releases import Installed
 from vllm_trace.replayer import baselines
+from vllm_trace.replayer.console import Console
 from vllm_trace.replayer.jobs import Job, Run, Steps
 from vllm_trace.traces.errors import TraceError
 
@@ -31,6 +32,7 @@ class Engine:
     patched: Patched | None
     outside_the_core: Sequence[Changed]
     progress: Progress
+    console: Console
     is_baseline: bool = False
     """Its runs may come from an earlier call, and then its process never starts."""
 
@@ -62,19 +64,22 @@ class Engine:
         """`quiet` drops what the engine prints, for a pass that repeats an earlier one."""
         run = functools.partial(self._run, job, f"{doing} on {self.process.label}", quiet)
         is_fixed = isinstance(self.name, str) or self.name.commit is not None
-        if self.is_baseline and is_fixed and self.patched is None and job.output is None and not job.code:
+        if self.is_baseline and is_fixed and self.patched is None and job.leaves_only_its_run and not job.code:
             return baselines.remembered(self.version, job, run)
         return run()
 
     def _run(self, job: Job, doing: str, quiet: bool) -> Run:
         self.progress(doing)
         self.process.send(job)
+        console = self.console if job.debug_at else None
         try:
             while not isinstance(message := self.process.receive(), Run | TraceError):
                 if isinstance(message, Steps):
                     self.progress(f"{doing}, step {message.done:,}")
+                elif isinstance(message, Asks):
+                    self.process.send(console.ask() if console else "")
                 elif isinstance(message, Printed) and not quiet:
-                    sys.stderr.write(message.text)
+                    (console or sys.stderr).write(message.text)
         except BaseException:
             self.process.close()  # its next message would answer the wrong job
             raise
@@ -85,7 +90,7 @@ class Engine:
 
 class Engines:
     def __init__(self, progress: Progress) -> None:
-        self._progress = progress
+        self._progress, self.console = progress, Console()
         self._open: dict[Hashable, tuple[Engine, contextlib.ExitStack]] = {}
 
     def get(self, name: EngineName, patches: Sequence[Patch] = (), code: tuple[str, ...] = ()) -> Engine:
@@ -104,7 +109,7 @@ class Engines:
             if patched is not None:
                 outside += changes_outside_the_core(patched, functools.partial(text_in, installed.source))
             process = stack.enter_context(contextlib.closing(EngineProcess(installed, patched, _ENTRY_POINT)))
-            return Engine(name, process, installed, patched, outside, self._progress), stack.pop_all()
+            return Engine(name, process, installed, patched, outside, self._progress, self.console), stack.pop_all()
 
     def close(self) -> None:
         while self._open:

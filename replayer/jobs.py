@@ -1,6 +1,6 @@
 """What the tool asks of an engine's process, and what it gets back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_trace.engine.records import NoWorker, Setup
@@ -8,7 +8,6 @@ from vllm_trace.replayer.parting import Snapshot
 from vllm_trace.replayer.plan import Plan
 from vllm_trace.replayer.race import Meeting, Occasion
 from vllm_trace.replayer.results import Change, Divergence, Failure, Finding, Happening, Signature
-from vllm_trace.replayer.states import States, Watch
 from vllm_trace.traces.lives import LifeKey
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.scenario import Scenario
@@ -41,7 +40,19 @@ class Job:
     audit_steps: range = range(0)
     story_of: tuple[str, ...] = ()
     story_until: Failure | None = None
-    watch: Watch | None = None
+    journal: str | None = None
+    """The file in which to write down every state."""
+    follows: bool = False
+    """With a journal: a recording that still goes on is waited for."""
+    debug_at: int | None = None
+    """The step at which to stop in the debugger."""
+
+    @property
+    def leaves_only_its_run(self) -> bool:
+        return self.output is None and self.journal is None and self.debug_at is None
+
+    def with_no_other_effects(self) -> "Job":
+        return replace(self, output=None, journal=None, debug_at=None)
 
 
 @dataclass(frozen=True)
@@ -86,7 +97,6 @@ class Run:
     history: tuple[Happening, ...] = ()
     changes: tuple[Change, ...] = ()
     worker_view: dict[str, dict[str, Any]] = field(default_factory=dict)
-    states: list[States] = field(default_factory=list)
 
     @property
     def failure(self) -> Failure | None:

@@ -11,27 +11,30 @@ from vllm_trace.engine.building import carried_engine, restored_engine, scenario
 from vllm_trace.engine.records import Halt, Lacking, NoWorker, StandInFailed
 from vllm_trace.engine.running import Crashed, RunningEngine
 from vllm_trace.engine.seams.crash import place_of
+from vllm_trace.engine.seams.source import source_around
 from vllm_trace.replayer.books import Books, Observer, Rule
 from vllm_trace.replayer.checks import all_checks
 from vllm_trace.replayer.checks.content import VALID_IDS
 from vllm_trace.replayer.checks.ledger import Ledger
 from vllm_trace.replayer.checks.stall import RETURNS
 from vllm_trace.replayer.cues import Cues
+from vllm_trace.replayer.debugging import Debugger
 from vllm_trace.replayer.endings import Endings
 from vllm_trace.replayer.exact import Exact
 from vllm_trace.replayer.jobs import Job, Run
+from vllm_trace.replayer.journal.states import StateWriter
 from vllm_trace.replayer.monitor import Monitor
 from vllm_trace.replayer.parting import Fingerprints
 from vllm_trace.replayer.plan import Planner
 from vllm_trace.replayer.race import Meetings
 from vllm_trace.replayer.script import Script
-from vllm_trace.replayer.states import Watcher
 from vllm_trace.replayer.story import Story
 from vllm_trace.replayer.watchdog import LIMIT, Hung, watchdog
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.reader import Trace
 from vllm_trace.traces.scenario import Scenario
+from vllm_trace.traces.seek import following
 from vllm_trace.traces.writer import StreamWriter
 
 _AS_RECORDED = Rule("warning", "The engine is set up as it was recorded")
@@ -44,18 +47,18 @@ def run_job(job: Job, code: Sequence[Any], progress: Callable[[int], None]) -> R
     if isinstance(job.input, Scenario):
         with scenario_engine(job.input) as engine:
             books = Books(engine.probe, job.baseline_fields)
-            return _Runner(job, engine, books, Script(engine, books, job.input, job.started), progress).run()
+            return _Runner(job, engine, books, progress).run(Script(engine, books, job.input, job.started))
     trace, plan, setup = Trace(job.input.path, job.input.stream), job.input.plan, job.input.setup
     header, had_worker = trace.header, bool(trace.header.get("worker"))
     with carried_engine(header, code, setup) if setup else restored_engine(header, code, verify=not plan) as engine:
         books = Books(engine.probe, job.baseline_fields)
-        driver = (
-            Cues(engine, books, plan, trace.events(), setup) if plan else Exact(trace.events(), had_worker=had_worker)
-        )
+        runner = _Runner(job, engine, books, progress)
+        events = following(trace, runner.journal.write) if runner.journal and job.follows else trace.events()
+        driver = Cues(engine, books, plan, events, setup) if plan else Exact(events, had_worker=had_worker)
         for note in engine.notes:
             books.report(_AS_RECORDED, None, note)
             books.caveat(note)
-        run = _Runner(job, engine, books, driver, progress).run()
+        run = runner.run(driver)
         if job.make_plan:
             try:
                 run.setup = engine.setup()
@@ -69,23 +72,18 @@ def run_job(job: Job, code: Sequence[Any], progress: Callable[[int], None]) -> R
 
 
 class _Runner:
-    def __init__(
-        self,
-        job: Job,
-        engine: RunningEngine,
-        books: Books,
-        driver: Exact | Cues | Script,
-        progress: Callable[[int], None],
-    ) -> None:
-        self._job = job
-        self._engine, self._books, self._driver, self._progress = engine, books, driver, progress
+    _driver: Exact | Cues | Script
+
+    def __init__(self, job: Job, engine: RunningEngine, books: Books, progress: Callable[[int], None]) -> None:
+        self._job, self._engine, self._books, self._progress = job, engine, books, progress
         self._ledger = Ledger(books, job.audit_steps)
         self._meetings, self._endings = Meetings(books), Endings(books)
         self._planner = Planner(books) if job.make_plan else None
         self._fingerprints = Fingerprints(books, job.focus) if job.checksums else None
         self._story = Story(books, job.story_of, job.story_until) if job.story_until else None
-        self._watcher = Watcher(books, job.watch) if job.watch else None
-        optional: list[Observer | None] = [self._planner, self._fingerprints, self._story, self._watcher]
+        self.journal = StateWriter(books, job.journal, source_around) if job.journal else None
+        self._debugger = Debugger(books, job.debug_at) if job.debug_at else None
+        optional: list[Observer | None] = [self._planner, self._fingerprints, self._story, self.journal, self._debugger]
         self._monitor = Monitor(
             books, [*all_checks(books, self._ledger), self._meetings, self._endings, *filter(None, optional)]
         )
@@ -113,11 +111,12 @@ class _Runner:
         if self._writer is not None:
             self._writer.add(ev.Stamped(self._books.step, (time.monotonic_ns() - self._began) // 1000, event))
 
-    def run(self) -> Run:
-        run, driver = Run(), self._driver
+    def run(self, driver: Exact | Cues | Script) -> Run:
+        run, self._driver = Run(), driver
         with contextlib.ExitStack() as stack:
-            if self._writer is not None:
-                stack.callback(self._writer.close)
+            for part in (self._writer, self.journal, self._debugger):
+                if part is not None:
+                    stack.callback(part.close)
             run.obstacle = self._drive(run)
             if run.obstacle is None:
                 self._monitor.end()
@@ -145,13 +144,16 @@ class _Runner:
                 self._engine.add_worker(self._monitor.on_model_input, self._job.triton)
                 run.runner = self._engine.runner
             self._engine.start(self._driver, self._on_event)
-            with watchdog(lambda: self._monitor.rests, place_of):
+            with contextlib.nullcontext() if self._debugger else watchdog(lambda: self._monitor.rests, place_of):
                 self._driver.run(self._engine, self._monitor.settle)
         except Hung as error:
             if isinstance(self._driver, Exact) and not self._driver.exhausted:
                 return f"The recorded step ended, but in the replay, {error}. {LIMIT} raises the limit."
             self._books.report(RETURNS, None, str(error), step=self._monitor.step_in_hand)
         except Crashed as error:
+            if self._debugger is not None:
+                with contextlib.suppress(Halt):
+                    self._debugger.post_mortem(error.__cause__)
             raised = self._monitor.raised
             as_recorded = isinstance(self._driver, Exact) and self._driver.recorded is not None
             if raised is None or raised.file is None or (error.ours and not as_recorded):
@@ -194,5 +196,3 @@ class _Runner:
         if self._story is not None:
             run.history, run.changes = self._story.history(), self._story.changes()
             run.worker_view = self._story.worker_view
-        if self._watcher is not None:
-            run.states = self._watcher.states

@@ -10,15 +10,13 @@ from typing import Any, Self
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.names import parse_engine, parse_range
 from vllm_trace.engine.provision.patch import read_patch
-from vllm_trace.replayer.attempts import attempt
 from vllm_trace.replayer.engines import Engines
-from vllm_trace.replayer.jobs import Job, Recording
+from vllm_trace.replayer.journal.filling import States, filled, states_in
+from vllm_trace.replayer.journal.subject import Subject
 from vllm_trace.replayer.outcomes import unknown
 from vllm_trace.replayer.ranges import Range, RangeResult
 from vllm_trace.replayer.results import Result
-from vllm_trace.replayer.states import States, Watch
 from vllm_trace.replayer.trials import Options, RecordingTrial, ScenarioTrial, Trial
-from vllm_trace.replayer.verdict import judge_alone
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.inputs import locate, open_input
 from vllm_trace.traces.reader import Trace
@@ -57,14 +55,19 @@ class Session:
     ) -> Result:
         """As `trace replay`. Bad input raises `InputError`; whatever can't be judged has the outcome `unknown`."""
         source = input if isinstance(input, Trace) else open_input(input, stream)
-        options, name = replace(_options(patches, code, worker), bisect=bisect), None
+        return self._replay(source, vllm, replace(_options(patches, code, worker), bisect=bisect), output)
+
+    def _replay(
+        self, source: Trace | Scenario, vllm: PathLike | None, options: Options, output: PathLike | None
+    ) -> Result:
+        name = None
         with new_trace(Path(output)) if output is not None else contextlib.nullcontext() as folder:
             trial = self._trial(source, replace(options, output=str(folder.absolute()) if folder else None))
             try:
                 name = parse_engine(os.fspath(vllm)) if vllm else trial.own_engine()
                 return trial.on(name)
             except CannotJudge as error:
-                return unknown(str(name) if name else None, error, bisect=bisect)
+                return unknown(str(name) if name else None, error, bisect=options.bisect)
 
     def replay_range(
         self,
@@ -85,13 +88,20 @@ class Session:
 
     def states(self, trace: Trace, *, step: int | None = None, request: str | None = None) -> list[States]:
         """As `trace show --state`. Raises `TraceError` if the trace can't be replayed that far."""
-        engine = self._engines.get(self._trial(trace, Options()).own_engine())
-        recording = Recording(str(trace.path.absolute()), trace.stream)
-        job = Job(recording, worker=bool(trace.header.get("worker")), watch=Watch(step, request))
-        run = attempt(engine, job, "Replaying", worker_is_optional=True).run
-        if run.divergence is not None or (run.obstacle is not None and not run.states):
-            raise CannotJudge(judge_alone(run, recording=True).reason)
-        return run.states
+        with filled(Subject(str(trace.path), trace.stream), self.fill) as journal:
+            return states_in(journal, step, request)
+
+    def fill(self, subject: Subject, journal: Path, output: Path | None) -> Result:
+        """Replay and bisect, and write down every state on the way."""
+        options = replace(_options(subject.patches, subject.code, subject.worker), bisect=True, journal=str(journal))
+        options = replace(options, follows=subject.follows and output is None)
+        return self._replay(open_input(subject.source, subject.stream), subject.vllm, options, output)
+
+    def debug(self, subject: Subject, step: int, on_stop: Callable[[], None]) -> Result:
+        """Replay, and stop in Python's debugger. The user may have changed the state or left, so it proves nothing."""
+        options = replace(_options(subject.patches, subject.code, subject.worker), debug_at=step)
+        self._engines.console.on_stop = on_stop
+        return self._replay(open_input(subject.source, subject.stream), subject.vllm, options, None)
 
     def _trial(self, source: Trace | Scenario, options: Options) -> Trial:
         if isinstance(source, Scenario):

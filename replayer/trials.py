@@ -25,6 +25,12 @@ class Options:
     output: str | None = None
     bisect: bool = False
     worker: bool | None = None
+    journal: str | None = None
+    follows: bool = False
+    debug_at: int | None = None
+
+    def for_the_judged_run(self, job: Job) -> Job:
+        return replace(job, output=self.output, journal=self.journal, follows=self.follows, debug_at=self.debug_at)
 
 
 class Trial(ABC):
@@ -65,14 +71,14 @@ class Trial(ABC):
             started=started if isinstance(job.input, Scenario) else frozenset(),
             baseline_fields=control.run.output_fields,
             checksums=control.job.checksums,
-            output=self._options.output if saved else None,
         )
+        job = self._options.for_the_judged_run(job) if saved else job
         optional = self._may_drop_the_worker(engine) and engine.name != control.engine.name
         ran = attempt(engine, job, "Replaying", worker_is_optional=optional)
         if ran.job.worker == job.worker or control.run.failure is None:
             return ran, baseline
         without = attempt(
-            self._engine_of(control), replace(control.job, worker=False, output=None), "Running the control"
+            self._engine_of(control), replace(control.job.with_no_other_effects(), worker=False), "Running the control"
         )
         if without.run.signature == control.run.signature:
             return ran, replace(baseline, control=without)
@@ -125,7 +131,7 @@ class ScenarioTrial(Trial):
             raise CannotJudge(f"vLLM {name} lacks a setting. {error}") from error
 
     def _run(self, engine: Engine) -> Ran:
-        job = replace(self._job, output=self._options.output)
+        job = self._options.for_the_judged_run(self._job)
         return attempt(engine, job, "Running the scenario", worker_is_optional=self._may_drop_the_worker(engine))
 
 
@@ -153,7 +159,7 @@ class RecordingTrial(Trial):
         options, engine = self._options, self.started(name)
         home = self._release or recorded_commit(self._trace.vllm, name) or name
         if (home == name and not options.patches) or self._is_the_recorded_code(engine, home):
-            job, optional = replace(self._job, output=options.output), self._may_drop_the_worker(engine)
+            job, optional = options.for_the_judged_run(self._job), self._may_drop_the_worker(engine)
             ran = attempt(engine, job, "Replaying", worker_is_optional=optional)
             return self._noting(alone(ran, bisect=options.bisect))
         baseline, job = self._control_for(engine, home)

@@ -70,6 +70,16 @@ class Trace:
         if last is not None and (self._root / self.stream / layout.INCOMPLETE).exists():
             yield last._replace(event=Gap("the recorder could not write to the disk"))
 
+    def segment_numbers(self) -> list[int]:
+        return self._numbers(self.stream)
+
+    def segment(self, number: int) -> tuple[str, bytes]:
+        """Its file's name and contents. Raises `Damaged`."""
+        try:
+            return _read_segment(self._root / self.stream, number)
+        except _READ_ERRORS as error:
+            raise Damaged(f"can't be read ({error})") from error
+
     def truncation(self, steps: int) -> str | None:
         """One line for the user, if a pass over `events` met damage after so many steps."""
         if self.damage is None:

@@ -3,6 +3,9 @@
 The writer and the readers sit together so that they change together. docs/format.md describes the result.
 """
 
+import contextlib
+import functools
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -53,6 +56,7 @@ _OPTIONAL = {
     for kind, cls in KINDS.items()
 }
 _FILE_MAGIC = b"ARROW1\0\0"
+_ARROW_ERRORS = (pa.ArrowException, OSError, KeyError, ValueError, RecursionError)
 _SMALLEST_BATCH, _LARGEST_BATCH = 8, 2048
 
 
@@ -121,15 +125,17 @@ def read_packed(data: bytes) -> Iterator[Stamped]:
     whole = len(data) > len(_FILE_MAGIC) and data.endswith(_FILE_MAGIC[:6])
     try:
         for batch in pa.ipc.open_stream(pa.py_buffer(data).slice(len(_FILE_MAGIC))):
-            batch.validate(full=True)
-            yield from _from_batch(batch.select(SCHEMA.names).cast(SCHEMA))
-    except (pa.ArrowException, OSError, KeyError, ValueError, RecursionError) as error:
+            yield from _from_batch(batch)
+    except _ARROW_ERRORS as error:
         raise Damaged(f"is damaged ({error})" if whole else "is cut short") from error
     if not whole:
         raise Damaged("is cut short")
 
 
 def _from_batch(batch: Any) -> Iterator[Stamped]:
+    batch.validate(full=True)
+    if not batch.schema.equals(SCHEMA):
+        batch = batch.select(SCHEMA.names).cast(SCHEMA)
     columns = {name: batch.column(name).to_pylist() for name in SCHEMA.names}
     columns["fields"] = [json.loads(text) if text else {} for text in columns["fields"]]
     for row, kind in enumerate(columns["kind"]):
@@ -143,18 +149,81 @@ def _from_batch(batch: Any) -> Iterator[Stamped]:
 
 def read_spool(data: bytes, *, last: bool) -> Iterator[Stamped]:
     """A torn frame is normal at the end of a stream's last file: the engine was killed, or still writes."""
-    offset = 0
-    while offset + FRAME_HEADER.size <= len(data):
-        (size,) = FRAME_HEADER.unpack_from(data, offset)
-        end = offset + FRAME_HEADER.size + size
-        if end > len(data):
-            break
-        try:
-            kind, step, time_us, values = msgpack.unpackb(data[end - size : end])
-            stamped = Stamped(step, time_us, KINDS[kind](*values))
-        except (ValueError, TypeError, KeyError) as error:
-            raise Damaged(f"is damaged at byte {offset}") from error
-        yield stamped
-        offset = end
-    if offset < len(data) and not last:
+    start = 0
+    for end in _frame_ends(data, 0):
+        yield _from_frame(data, start, end)
+        start = end
+    if start < len(data) and not last:
         raise Damaged("is cut short")
+
+
+def _frame_ends(data: bytes, offset: int) -> Iterator[int]:
+    while offset + FRAME_HEADER.size <= len(data):
+        offset += FRAME_HEADER.size + FRAME_HEADER.unpack_from(data, offset)[0]
+        if offset <= len(data):
+            yield offset
+
+
+def _from_frame(data: bytes, start: int, end: int) -> Stamped:
+    try:
+        kind, step, time_us, values = msgpack.unpackb(data[start + FRAME_HEADER.size : end])
+        return Stamped(int(step), time_us, KINDS[kind](*values))
+    except (ValueError, TypeError, KeyError) as error:
+        raise Damaged(f"is damaged at byte {start}") from error
+
+
+class PackedRows:
+    """A packed segment's events by their number. Only the record batches that are asked for are unpacked."""
+
+    def __init__(self, data: bytes) -> None:
+        self._salvaged: list[Stamped] = []
+        self._steps: Any = None
+        try:
+            only_steps = pa.ipc.IpcReadOptions(included_fields=[0], use_threads=False)
+            steps = pa.ipc.open_file(data, options=only_steps).read_all().column("step")
+            steps.validate(full=True)
+            self._starts = list(itertools.accumulate(map(len, steps.chunks), initial=0))
+            whole = pa.ipc.open_file(data, options=pa.ipc.IpcReadOptions(use_threads=False))
+            self._steps, self._batch = steps, functools.lru_cache(2)(whole.get_batch)
+        except _ARROW_ERRORS:
+            with contextlib.suppress(Damaged):
+                self._salvaged.extend(read_packed(data))
+
+    def __len__(self) -> int:
+        return len(self._salvaged if self._steps is None else self._steps)
+
+    def step_at(self, row: int) -> int:
+        return self._salvaged[row].step if self._steps is None else int(self._steps[row].as_py() or 0)
+
+    def between(self, first: int, stop: int) -> Iterator[Stamped]:
+        """Up to any damage."""
+        if self._steps is None:
+            yield from self._salvaged[first:stop]
+            return
+        with contextlib.suppress(*_ARROW_ERRORS):
+            for number, (start, end) in enumerate(itertools.pairwise(self._starts)):
+                if max(first, start) < min(stop, end):
+                    yield from _from_batch(self._batch(number)[max(first - start, 0) : stop - start])
+
+
+class SpooledRows:
+    """The same for a spool file. `earlier` is that file when it was shorter."""
+
+    def __init__(self, data: bytes, earlier: "SpooledRows | None") -> None:
+        self._data = data
+        self._starts: list[int] = earlier._starts if earlier and earlier._starts[-1] <= len(data) else [0]
+        self._starts = [*self._starts, *_frame_ends(data, self._starts[-1])]
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def step_at(self, row: int) -> int:
+        return next((it.step for it in self.between(row, row + 1)), 0)
+
+    def between(self, first: int, stop: int) -> Iterator[Stamped]:
+        with contextlib.suppress(Damaged):
+            for start, end in itertools.pairwise(self._starts[first : stop + 1]):
+                yield _from_frame(self._data, start, end)
+
+
+Rows = PackedRows | SpooledRows

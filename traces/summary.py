@@ -11,6 +11,7 @@ from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.lives import Life, Lives, max_tokens_of
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.reader import Trace
+from vllm_trace.traces.seek import by_step
 
 Ending = Literal["clean", "crashed", "killed", "recording"]
 
@@ -92,19 +93,11 @@ def _dig(data: Any, *keys: str) -> Any:
     return data
 
 
-def _by_step(trace: Trace) -> Iterator[tuple[int, int, ev.Event]]:
-    """Each event with the steps made so far, and the step that it is shown with: what leads to a step is its own."""
-    leading = True
-    for made, _, event in trace.events():
-        leading = ev.is_entry(event) or (leading and not isinstance(event, ev.Schedule | ev.ModelOutput))
-        yield made, event.fields.get("step", made) if isinstance(event, ev.Crash) else made + leading, event
-
-
 def find_step(trace: Trace, step: int) -> StepEvents:
     """A step's SchedulerOutput, the actions and answers that led to it, and all up to the next action or turn."""
     found: list[dict[str, Any]] = []
     last = 0
-    for last, belongs, event in _by_step(trace):
+    for last, belongs, event in by_step(trace.events()):
         if last > step:
             break
         chore = isinstance(event, ev.Call) and event.name == calls.POST_STEP
@@ -119,7 +112,7 @@ def find_request(trace: Trace, request_id: str) -> RequestHistory:
     """The last request with this id: the engine's own, or the one that the API client saw."""
     own = _engine_id(trace, request_id)
     lives, found = Lives(), dict[Life, RequestHistory]()
-    for _, step, event in _by_step(trace):
+    for _, step, event in by_step(trace.events()):
         life = None
         for entry in _entries(event, own, lives):
             life = lives.latest[own]

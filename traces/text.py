@@ -1,10 +1,17 @@
-"""Read the files that people type, however their editor saved them."""
+"""Text from outside: the files that people type, however their editor saved them, and strings from traces."""
 
 import codecs
 import re
 from pathlib import Path
 
 from vllm_trace.traces.errors import InputError
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With nothing in it that a terminal would obey."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def read_text(path: Path, what: str) -> str:

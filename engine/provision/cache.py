@@ -15,7 +15,7 @@ from vllm_trace.traces.errors import CannotJudge
 Progress = Callable[[str], None]
 """Told in a few words what is being done now."""
 
-BASELINES = "baselines"
+BASELINES, JOURNALS = "baselines", "journals"
 _WHOLE = ".whole"
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import linecache
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -26,6 +28,18 @@ _DECORATOR_LIBRARIES = ("typing_extensions", "pydantic", "opentelemetry", "torch
 
 def relative_to_vllm(path: str) -> str | None:
     return path.removeprefix(_SITE) if path.startswith(f"{_SITE}vllm{os.sep}") else None
+
+
+def is_scheduling(code: CodeType) -> bool:
+    return code.co_name == "schedule" and not code.co_filename.startswith(OUR_FOLDERS)
+
+
+def source_around(file: str, line: int) -> dict[int, str]:
+    """A few lines of one of vLLM's own files, by their numbers. `file` may come from a trace."""
+    if not re.fullmatch(r"vllm(/\w+)+\.py", file):
+        return {}
+    lines = linecache.getlines(_SITE + file)
+    return {number: lines[number - 1].rstrip() for number in range(max(line - 3, 1), min(line + 2, len(lines)) + 1)}
 
 
 @cache

@@ -44,8 +44,8 @@ class Worker(ABC):
         """The ids of the batch that the model has just run on, in the order of its rows."""
 
     @abstractmethod
-    def details(self, request_id: str) -> dict[str, Any]:
-        """The worker's view of a request. Empty if it has none."""
+    def details(self, request_id: str, tokens: slice) -> dict[str, Any]:
+        """The worker's view of a request, with those of its output tokens. Empty if it has none."""
 
     @property
     @abstractmethod

@@ -63,7 +63,7 @@ class V1Worker(Worker):
     def _propose_tensor(self, **inputs: Any) -> Any:
         return torch.tensor(self.propose(self.runner.num_spec_tokens), dtype=torch.int64)
 
-    def details(self, request_id: str) -> dict[str, Any]:
+    def details(self, request_id: str, tokens: slice) -> dict[str, Any]:
         state, batch = self.runner.requests.get(request_id), self.runner.input_batch
         if state is None:
             return {}
@@ -73,9 +73,9 @@ class V1Worker(Worker):
             "previous_row": (batch.prev_req_id_to_index or {}).get(request_id),
             "num_computed_tokens": int(state.num_computed_tokens),
             "num_tokens": state.num_tokens,
-            "output_token_ids": list(state.output_token_ids),
+            "output_token_ids": state.output_token_ids[tokens],
             "prev_num_draft_len": state.prev_num_draft_len,
-            "draft_token_ids": self._proposed.get(request_id, []),
+            "draft_token_ids": list(self._proposed.get(request_id, ())),
         }
 
 

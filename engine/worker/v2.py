@@ -116,7 +116,7 @@ class V2Worker(Worker):
         pairs = zip(rows, self.runner.req_states.prefill_len.np[self._sampled.idx_mapping_np].tolist(), strict=True)
         return [row._replace(drafts=[-1] * len(row.drafts)) if row.position <= end else row for row, end in pairs]
 
-    def details(self, request_id: str) -> dict[str, Any]:
+    def details(self, request_id: str, tokens: slice) -> dict[str, Any]:
         states = self.runner.req_states
         index = states.req_id_to_index.get(request_id)
         if index is None:
@@ -130,6 +130,8 @@ class V2Worker(Worker):
             "previous_row": previous,
             "num_computed_tokens": int(states.num_computed_tokens.gpu[index]),
             "num_tokens": total,
-            "output_token_ids": states.all_token_ids.gpu[index, int(states.prompt_len.np[index]) : total].tolist(),
+            "output_token_ids": states.all_token_ids.gpu[index, int(states.prompt_len.np[index]) : total][
+                tokens
+            ].tolist(),
             "draft_token_ids": states.draft_tokens[index].tolist(),
         }

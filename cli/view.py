@@ -1,0 +1,70 @@
+"""`trace view`."""
+
+import contextlib
+import functools
+import sys
+from dataclasses import replace
+
+import click
+
+from vllm_trace.traces.errors import InputError
+
+
+@click.command()
+@click.argument("source", metavar="TRACE")
+@click.argument("other", required=False)
+@click.option("--vllm", metavar="ENGINE", help="Compare with a run on this release, checkout or revision.")
+@click.option("--patch", "patches", multiple=True, metavar="FILE", help="Compare with a run under this diff.")
+@click.option("--step", type=click.IntRange(1), metavar="N", help="Open here. [default: the first bad step]")
+@click.option("--worker/--no-worker", default=None, help="Replay the model runner too, or not. [default: if it can be]")
+@click.option("--no-replay", is_flag=True, help="Show what was recorded or is cached, and fetch no engine.")
+@click.option("--stream", metavar="N", help="Which engine, if the trace holds several. [default: one that crashed]")
+@click.option("--code", multiple=True, metavar="FILE", help="Python that you trust, such as a custom scheduler.")
+def view(
+    source: str,
+    other: str | None,
+    vllm: str | None,
+    patches: tuple[str, ...],
+    step: int | None,
+    worker: bool | None,
+    no_replay: bool,
+    stream: str | None,
+    code: tuple[str, ...],
+) -> int:
+    """Step through a trace or a scenario, and see what changed in each request. Two runs stand side by side.
+
+    \b
+      trace view example:42492
+      trace view example:42492 --patch example:42492-fix
+    """
+    from vllm_trace.cli.debugger import debug
+    from vllm_trace.replayer.journal.reading import Journal
+    from vllm_trace.replayer.journal.subject import Subject
+    from vllm_trace.tui.app import TraceApp
+    from vllm_trace.tui.position import Position
+
+    subjects = [Subject(source, stream, code=code, worker=worker, follows=True)]
+    if other or vllm or patches:
+        subjects.append(replace(subjects[0], source=other or source, vllm=vllm, patches=patches))
+    with contextlib.ExitStack() as stack:
+        journals = [stack.enter_context(contextlib.closing(Journal(it, replays=not no_replay))) for it in subjects]
+        if no_replay and any(journal.trace is None for journal in journals):
+            raise click.UsageError("--no-replay doesn't go with a scenario, --patch or --vllm, which have to be run.")
+        if not (sys.stdin.isatty() and sys.stdout.isatty()):
+            raise InputError(f"`trace view` needs a terminal. `trace show {source} --step N` prints a step as text.")
+        position = Position(journals)
+        if step is not None:
+            position.life = None
+            position.go(step)
+            position.update()
+
+        @functools.cache
+        def fill() -> None:
+            for journal in journals:
+                journal.fill_in_the_background()
+
+        while (side := TraceApp(position, fill).show()) is not None:
+            journal, at = position.sides()[side]
+            if not debug(journal.subject, at):
+                click.pause("Press a key to go back to the viewer.")
+    return 0

@@ -1,0 +1,245 @@
+"""Questions to a run: its trace and its journal, which may both still be growing. Each is answered from an index."""
+
+import bisect
+import contextlib
+import functools
+import pickle
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from vllm_trace.replayer.journal.changes import Chunk, State
+from vllm_trace.replayer.journal.store import BUCKET, LANES, OPEN, STATES, Store
+from vllm_trace.replayer.journal.subject import SAVED_RUN, Subject, journal_folder
+from vllm_trace.replayer.results import Failure, Finding, Result
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.inputs import open_input
+from vllm_trace.traces.lives import LifeKey
+from vllm_trace.traces.raised import Raised
+from vllm_trace.traces.reader import Trace
+from vllm_trace.traces.seek import Steps
+
+
+class Lane(NamedTuple):
+    serial: int
+    """Lives are numbered in the order of their submits."""
+    id: str
+    n: int
+    client_id: str | None
+    first: int
+    last: int
+
+    @property
+    def life(self) -> LifeKey:
+        return self.id, self.n
+
+
+class Holding(NamedTuple):
+    life: LifeKey
+    first: int
+    freed: int | None
+
+
+class Journal:
+    def __init__(self, subject: Subject, *, replays: bool = True) -> None:
+        """Without `replays`, only the recording is read in the background."""
+        self.subject, self.replays, self._stack = subject, replays, contextlib.ExitStack()
+        opened = open_input(subject.source, subject.stream)
+        subject.check()
+        self.folder = self._stack.enter_context(journal_folder(subject, opened))
+        self._lanes, self._states = (
+            self._stack.enter_context(contextlib.closing(Store(self.folder / name))) for name in (LANES, STATES)
+        )
+        self.trace = opened if isinstance(opened, Trace) and not subject.makes_a_new_run(opened) else None
+        self._steps: Steps | None = None
+        self._chunk = functools.lru_cache(256)(Chunk.unpack)
+        self.is_recording = False
+        self.recorded: dict[str, Any] = {}
+        self.replayed: dict[str, Any] = {}
+        """The facts of the two files, as of `refresh`."""
+        self._last_crash: Raised | None = None
+        self.refresh()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def fill_in_the_background(self) -> None:
+        if self.is_whole:
+            return
+        command = [sys.executable, "-P", "-m", "vllm_trace.replayer.journal.background"]
+        quiet = subprocess.DEVNULL
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
+        assert process.stdin is not None
+        pickle.dump((self.subject, self.folder, self.replays), process.stdin)
+        process.stdin.flush()
+        self._stack.callback(_stop, process)
+
+    def refresh(self) -> bool:
+        """Whether anything is new."""
+        before = self.recorded, self.replayed, self.last_step, self.is_recording
+        self.recorded, self.replayed = self._lanes.facts(), self._states.facts()
+        if self.trace is None and self.replayed.get("done") and (self.folder / SAVED_RUN).exists():
+            self.trace = Trace(self.folder / SAVED_RUN)
+        if self.trace is not None and (self._steps is None or self.is_recording):
+            self.is_recording = self.trace.is_recording
+            if self._steps is None:
+                self._steps = Steps(self.trace)
+            else:
+                self._steps.refresh()
+            self._last_crash = next((Raised.of(it) for it in self.events(self.last_step) if type(it) is ev.Crash), None)
+        return before != (self.recorded, self.replayed, self.last_step, self.is_recording)
+
+    # The run as a whole.
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.recorded.get("done") and self.replayed.get("done"))
+
+    @property
+    def last_step(self) -> int:
+        return self._steps.last if self._steps else 0
+
+    @property
+    def result(self) -> Result | None:
+        """Set once the replay is over."""
+        result: Result | None = self.replayed.get("result")
+        return result
+
+    @property
+    def crash(self) -> Raised | None:
+        crash: Raised | None = self.recorded.get("crash") or self._last_crash
+        return self.result.failure if self.result and isinstance(self.result.failure, Raised) else crash
+
+    @property
+    def failures(self) -> list[Failure]:
+        """In step order."""
+        findings: Iterable[Finding] = self.result.findings if self.result else self.replayed.get("findings", ())
+        return [*sorted(findings, key=lambda it: it.step), *filter(None, [self.crash])]
+
+    @property
+    def num_blocks(self) -> int:
+        config = self.trace.header.get("kv_cache_config", {}) if self.trace else {}
+        return int(config.get("fields", {}).get("num_blocks", 1)) - 1
+
+    def has_state(self, step: int) -> bool:
+        return 0 < step <= int(self.replayed.get("through", 0))
+
+    def events(self, step: int) -> list[ev.Event]:
+        return self._steps.at(step) if self._steps and step <= self.last_step else []
+
+    def loads(self, steps: Iterable[int]) -> dict[int, tuple[int, int]]:
+        """After each of these steps, the KV blocks in use and the batches in flight."""
+        query = f"step, used_blocks, in_flight FROM steps WHERE step IN ({', '.join(str(int(it)) for it in steps)})"
+        return {it[0]: it[1:] for store in (self._lanes, self._states) for it in store.select(query)}
+
+    def first_difference(self, other: "Journal") -> int | None:
+        """As far as both are known: in what the engines put out, or in the state of a request."""
+        found: list[int] = []
+        for mine, theirs in ((self._lanes, other._lanes), (self._states, other._states)):
+            steps = range(1, min(it.facts().get("through", 0) for it in (mine, theirs)) + 1)
+            differs = functools.partial(_differs, mine, theirs)
+            found += steps[bisect.bisect_left(steps, True, key=differs) :][:1]
+        if self.is_whole and other.is_whole and self.last_step != other.last_step:
+            found.append(min(self.last_step, other.last_step) + 1)
+        return min(found, default=None)
+
+    # Lives.
+
+    def _select_lanes(self, condition: str, *values: Any) -> list[Lane]:
+        return [Lane(*row) for row in self._lanes.select(f"* FROM lives WHERE {condition}", *values)]
+
+    def lane(self, life: LifeKey) -> Lane | None:
+        return next(iter(self._select_lanes("id = ? AND n = ?", *life)), None)
+
+    def life_of(self, request_id: str, step: int) -> LifeKey:
+        """The last to bear this id by that step."""
+        (n,) = self._lanes.select("max(n) FROM lives WHERE id = ? AND +first <= ?", request_id, step).fetchone()
+        return request_id, n or 0
+
+    def reused_ids(self, since: int, step: int) -> set[str]:
+        return {it.id for it in self._select_lanes("first > ? AND first <= ? AND n > 0", since, step)}
+
+    def search(self, text: str, most: int) -> list[Lane]:
+        """Whole ids, the engine's or the client's, else parts of them."""
+        whole = self._select_lanes("id = ?1 OR client_id = ?1 LIMIT ?2", text, most)
+        return whole or self._select_lanes("instr(id, ?1) OR instr(client_id, ?1) LIMIT ?2", text, most)
+
+    def lanes_in(self, steps: range, near: int = 0, most: int = OPEN) -> list[Lane]:
+        """Those that live within these steps: at most so many before the serial number `near`, and after it."""
+        bucket = steps.start // BUCKET
+        listed = "serial IN (SELECT serial FROM alive WHERE bucket = ?) AND last >= ?"
+        lanes = self._select_lanes(listed, bucket, steps.start)
+        low, high = (self._first_born_from(step) for step in (bucket * BUCKET, steps.stop))
+        born = "serial >= ? AND serial < ? AND last >= ? ORDER BY serial {} LIMIT ?"
+        lanes += self._select_lanes(born.format("DESC"), low, min(near, high), steps.start, most)
+        lanes += self._select_lanes(born.format("ASC"), max(near, low), high, steps.start, min(most + 1, OPEN))
+        lanes.sort()
+        middle = bisect.bisect_left(lanes, near, key=lambda lane: lane.serial)
+        return lanes[max(middle - most, 0) : middle + most + 1]
+
+    def _first_born_from(self, step: int) -> int:
+        found = self._lanes.select("serial FROM lives WHERE first >= ? ORDER BY first, serial LIMIT 1", step).fetchone()
+        return int(found[0]) if found else OPEN
+
+    def phases(self, serial: int, steps: range) -> list[tuple[int, int, bool]]:
+        """The step at which each begins, the phase, and whether a batch is in flight for the request."""
+        start = "coalesce((SELECT max(step) FROM phases WHERE serial = ?1 AND step <= ?2), 0)"
+        query = f"step, phase, in_flight FROM phases WHERE serial = ?1 AND step >= {start} AND step < ?3 ORDER BY step"
+        return self._lanes.select(query, serial, steps.start, steps.stop).fetchall()
+
+    def marks(self, serial: int, steps: range) -> list[tuple[int, str]]:
+        query = "step, mark FROM marks WHERE serial = ? AND step >= ? AND step < ?"
+        return self._lanes.select(query, serial, steps.start, steps.stop).fetchall()
+
+    def holdings(self, block: int, step: int, most: int) -> list[Holding]:
+        """So many before the step, and after it."""
+        store = self._states if self.has_state(step) else self._lanes
+        query = "id, n, first, nullif(last, ?) FROM holdings WHERE block = ? AND first {} ? ORDER BY first {} LIMIT ?"
+        before, after = (store.select(query.format(*it), OPEN, block, step, most).fetchall() for it in _BOTH_WAYS)
+        return [Holding((request_id, n), *steps) for request_id, n, *steps in (*reversed(before), *after)]
+
+    # States.
+
+    def state(self, life: LifeKey, step: int) -> State:
+        """After that step."""
+        query = "changes FROM states WHERE id = ? AND n = ? AND first <= ? ORDER BY first DESC LIMIT 1"
+        found = self._states.select(query, *life, step).fetchone()
+        return self._chunk(found[0]).after(step) if found else {}
+
+    def held_after(self, step: int) -> dict[LifeKey, State]:
+        """Of all requests. It reads the whole index."""
+        query = "id, n, changes, max(first) FROM states WHERE first <= ? GROUP BY id, n"
+        states = (((it, n), Chunk.unpack(data).after(step)) for it, n, data, _ in self._states.select(query, step))
+        return {life: state for life, state in states if state}
+
+    def changes(self, life: LifeKey, step: int = 0, way: int = 1) -> Iterator[tuple[int, State, State]]:
+        """The steps that changed it after this one, or with `way` -1 before, each with both states. Nearest first."""
+        start = "coalesce((SELECT max(first) FROM states WHERE id = ?1 AND n = ?2 AND first <= ?3), 0)"
+        which = f"first >= {start} ORDER BY first" if way > 0 else "first < ?3 ORDER BY first DESC"
+        for (data,) in self._states.select(f"changes FROM states WHERE id = ?1 AND n = ?2 AND {which}", *life, step):
+            yield from (it for it in list(self._chunk(data).states())[::way] if (it[0] - step) * way > 0)
+
+    def every_chunk(self) -> Iterator[tuple[LifeKey, Chunk]]:
+        """A life's come together and in order. This may be called on another thread."""
+        with contextlib.closing(Store(self.folder / STATES)) as store:
+            for request_id, n, data in store.select("id, n, changes FROM states ORDER BY id, n, first"):
+                yield (request_id, n), Chunk.unpack(data)
+
+
+_BOTH_WAYS = (("<=", "DESC"), (">", "ASC"))
+
+
+def _differs(one: Store, other: Store, step: int) -> bool:
+    query = "checksum FROM steps WHERE step <= ? ORDER BY step DESC LIMIT 1"
+    return bool(one.select(query, step).fetchone() != other.select(query, step).fetchone())
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    assert process.stdin is not None
+    with contextlib.suppress(BrokenPipeError):
+        process.stdin.close()
+    try:
+        process.wait(5)
+    except subprocess.TimeoutExpired:
+        process.kill()

@@ -1,0 +1,101 @@
+"""Read one step of a trace without reading those before it, and follow a trace that is still being recorded."""
+
+import bisect
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+from vllm_trace.traces import events as ev
+from vllm_trace.traces import layout
+from vllm_trace.traces.reader import Trace
+from vllm_trace.traces.segments import Damaged, PackedRows, Rows, SpooledRows
+
+_MOST_OPEN = 3
+_POLL_SECONDS = 0.2
+
+
+def by_step(events: Iterable[ev.Stamped]) -> Iterator[tuple[int, int, ev.Event]]:
+    """Each event with the steps made so far, and the step that it is shown with: what leads to a step is its own."""
+    leading = True
+    for made, _, event in events:
+        leading = ev.is_entry(event) or (leading and not isinstance(event, ev.Schedule | ev.ModelOutput))
+        yield made, event.fields.get("step", made) if isinstance(event, ev.Crash) else made + leading, event
+
+
+class Steps:
+    """A segment that is missing or damaged counts as far as it can be read."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._open: dict[int, Rows] = {}
+        self._first_steps: dict[int, int] = {}
+        self._numbers: list[int] = []
+        self.last = 0
+        """The last step, as of `refresh`."""
+        self.refresh()
+
+    def refresh(self) -> None:
+        for number in self._numbers[-1:]:
+            self._open[number] = _rows(self._trace, number, self._open.get(number))
+        self._numbers = self._trace.segment_numbers()
+        while len(self._numbers) > 1 and not self._segment(self._numbers[-1]):
+            del self._open[self._numbers.pop()]  # it has only just been created
+        rows = self._segment(self._numbers[-1])
+        made = rows.step_at(len(rows) - 1) if rows else 0
+        self.last = made + any(isinstance(event, ev.Crash) for event in self.at(made + 1))
+
+    def at(self, step: int) -> list[ev.Event]:
+        return [event for _, belongs, event in by_step(self._stamped(step - 1, step)) if belongs == step]
+
+    def _stamped(self, low: int, high: int) -> Iterator[ev.Stamped]:
+        numbers = self._numbers
+        is_late = len(numbers) == 1 or self._first_step(numbers[-1]) < low
+        start = len(numbers) - 1 if is_late else max(bisect.bisect_left(numbers, low, key=self._first_step) - 1, 0)
+        for number in numbers[start:]:
+            if self._first_step(number) > high:
+                return
+            rows = self._segment(number)
+            ends = (bisect.bisect_left(range(len(rows)), step, key=rows.step_at) for step in (low, high + 1))
+            yield from rows.between(*ends)
+
+    def _first_step(self, number: int) -> int:
+        if number not in self._first_steps:
+            if not (rows := self._segment(number)):
+                return self._first_step(number - 1) if number - 1 in self._numbers else 0
+            self._first_steps[number] = rows.step_at(0)
+        return self._first_steps[number]
+
+    def _segment(self, number: int) -> Rows:
+        self._open[number] = self._open.pop(number) if number in self._open else _rows(self._trace, number, None)
+        if len(self._open) > _MOST_OPEN:
+            del self._open[next(iter(self._open))]
+        return self._open[number]
+
+
+def following(trace: Trace, before_waiting: Callable[[], None]) -> Iterator[ev.Stamped]:
+    """Every event in order, until the recording has ended."""
+    if not trace.is_recording:
+        yield from trace.events()
+        return
+    number, done, rows = 1, 0, None
+    while True:
+        goes_on, has_next = trace.is_recording, number + 1 in trace.segment_numbers()
+        rows = _rows(trace, number, rows)
+        yield from rows.between(done, len(rows))
+        done = max(done, len(rows))
+        if has_next:
+            number, done, rows = number + 1, 0, None
+        elif goes_on:
+            before_waiting()
+            time.sleep(_POLL_SECONDS)
+        else:
+            return
+
+
+def _rows(trace: Trace, number: int, earlier: Rows | None) -> Rows:
+    if isinstance(earlier, PackedRows):
+        return earlier
+    try:
+        name, data = trace.segment(number)
+    except Damaged:
+        return SpooledRows(b"", None)
+    return PackedRows(data) if name.endswith(layout.PACKED) else SpooledRows(data, earlier)

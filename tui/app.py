@@ -1,0 +1,46 @@
+"""The application behind `trace view`."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from textual.app import App, SystemCommand
+from textual.screen import Screen
+
+from vllm_trace.tui.keys import KEYS
+from vllm_trace.tui.position import Position
+from vllm_trace.tui.screen import Viewer
+
+
+class TraceApp(App[int]):
+    """It ends with the number of a run if the user wants the debugger there. The position outlives it."""
+
+    TITLE = "vllm-trace"
+
+    def __init__(self, position: Position, once_shown: Callable[[], None] = lambda: None) -> None:
+        super().__init__()
+        self.viewer, self._once_shown = Viewer(position), once_shown
+        if "TEXTUAL_THEME" not in os.environ and os.environ.get("COLORFGBG", "").endswith((";7", ";15")):
+            self.theme = "textual-light"
+
+    def get_default_screen(self) -> Viewer:
+        return self.viewer
+
+    def show(self) -> int | None:
+        """Run it. A fault of ours is raised, to be told in one line like any other."""
+        side = self.run()
+        if self._exception is not None:
+            raise self._exception
+        return side
+
+    def _fatal_error(self) -> None:
+        self.exit()
+
+    def on_ready(self) -> None:
+        self._once_shown()
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        for key in KEYS if screen is self.viewer else ():
+            yield SystemCommand(key.words, f"Key: {key.shown}", functools.partial(self.viewer.run_action, key.action))
+        yield SystemCommand("Theme", "Choose the colours", self.action_change_theme)

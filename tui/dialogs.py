@@ -1,0 +1,101 @@
+"""A question, a list to choose from, and the help."""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical, VerticalScroll
+from textual.screen import ModalScreen
+from textual.widgets import Input, OptionList, Static
+
+from vllm_trace.traces.errors import InputError
+from vllm_trace.tui.keys import GROUPS
+from vllm_trace.tui.lane_text import legend
+from vllm_trace.tui.lookups import Choice
+from vllm_trace.tui.position import Place
+from vllm_trace.tui.text import joined, text
+
+
+class Dialog(ModalScreen[None]):
+    DEFAULT_CSS = """
+    Dialog { align: center middle; background: $background 50%; }
+    Dialog > * { width: 96%; max-width: 120; height: auto; max-height: 92%; border: round $accent; padding: 0 1; }
+    Dialog > *, Dialog OptionList { background: $surface; }
+    Dialog OptionList, Dialog OptionList:focus { border: none; padding: 0; text-wrap: nowrap; text-overflow: ellipsis; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "dismiss", "Close")]
+
+
+class Question(Dialog):
+    """`answered` raises `InputError` to ask again. What it returns is done once the question has gone."""
+
+    def __init__(self, question: str, answered: Callable[[str], Callable[[], object]], suggestion: str = "") -> None:
+        super().__init__()
+        self._question, self._answered, self._suggestion = question, answered, suggestion
+
+    def compose(self) -> ComposeResult:
+        with Vertical():
+            yield Static(text(self._question, "bold"))
+            yield Input(self._suggestion)
+            yield Static(text("Enter goes on, Esc goes back.", "dim"), id="advice")
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        try:
+            afterwards = self._answered(event.value.strip()) if event.value.strip() else lambda: None
+        except InputError as error:
+            self.query_one("#advice", Static).update(text(error, "bold red"))
+        else:
+            self.dismiss()
+            afterwards()
+
+
+class Choices(Dialog):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("j", "move('down')", "Down"), Binding("k", "move('up')", "Up")]
+
+    def __init__(self, title: str, choices: Sequence[Choice], step: int, chosen: Callable[[Place], None]) -> None:
+        """It opens on the last choice that lies at or before `step`."""
+        super().__init__()
+        self._title, self._choices, self._chosen = title, choices, chosen
+        self._first = max(sum(place[0] <= step for _, place in choices) - 1, 0)
+
+    def compose(self) -> ComposeResult:
+        with Vertical():
+            yield Static(joined((self._title, "bold"), ("  Enter goes there, Esc goes back.", "dim")))
+            yield OptionList(*(line for line, _ in self._choices))
+
+    def on_mount(self) -> None:
+        options = self.query_one(OptionList)
+        options.styles.max_height = max(self.app.size.height * 9 // 10 - 4, 1)
+        options.highlighted = self._first
+
+    async def action_move(self, way: str) -> None:
+        await self.query_one(OptionList).run_action(f"cursor_{way}")
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.dismiss()
+        self._chosen(self._choices[event.option_index][1])
+
+
+class Help(Dialog):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("question_mark", "dismiss", "Close"),
+        Binding("j", "move(1)", "Down"),
+        Binding("k", "move(-1)", "Up"),
+    ]
+
+    def compose(self) -> ComposeResult:
+        lines = [text("The timeline", "bold"), legend()]
+        lines += [text("The second sign of a phase says that a batch with the request is in flight.", "dim")]
+        lines += [
+            text("In a request, * marks a field that this step changed, and ≠ one in which two runs differ.", "dim")
+        ]
+        for title, keys in GROUPS.items():
+            lines += [Text(), text(title, "bold"), *(joined((f"  {it.shown:<9}", "cyan"), it.words) for it in keys)]
+        lines.append(joined((f"  {'^p':<9}", "cyan"), "The command palette"))
+        with VerticalScroll():
+            yield Static(Text("\n").join(lines))
+
+    def action_move(self, by: int) -> None:
+        self.query_one(VerticalScroll).scroll_relative(y=by, animate=False)

@@ -1,0 +1,79 @@
+"""What went wrong in a run, as lines: the findings, what led to the first, and the traceback with vLLM's source."""
+
+from collections.abc import Iterator, Mapping
+
+from rich.text import Text
+
+from vllm_trace.replayer.journal.reading import Journal
+from vllm_trace.replayer.results import Failure, Finding
+from vllm_trace.traces.raised import Raised
+from vllm_trace.tui.text import COLOURS, joined, text
+
+_MOST_FRAMES = 5
+
+
+def headline(failure: Failure) -> Text:
+    what = failure.kind if isinstance(failure, Finding) else failure.summary
+    whose = f", request {failure.request!r}" * bool(failure.request)
+    return joined((f"! {what}", "bold red"), f"{whose}: {failure.message}")
+
+
+def status_of(journal: Journal) -> Text:
+    """In a few words."""
+    result, through = journal.result, journal.replayed.get("through", 0)
+    if result is not None:
+        word = (result.verdict or result.outcome).upper() if result.steps or result.failure else "NO STATE"
+        return text(word, COLOURS[result.outcome])
+    if through and journal.last_step and not (journal.is_recording and journal.last_step - through < 100):
+        return text(f"replaying {min(through / journal.last_step, 1):.0%}", "yellow")
+    if journal.is_recording and through:
+        return text("following", "yellow")
+    return text(_doing(journal).split(" on ")[0].split(" (")[0] if journal.replays else "not replayed", "yellow")
+
+
+def _doing(journal: Journal) -> str:
+    return str(journal.replayed.get("doing", "Starting"))
+
+
+def why_no_state(journal: Journal) -> str:
+    if journal.result is not None:
+        return f"The replay did not get here. {journal.result.reason}"
+    return "The state comes from a replay" + (f". {_doing(journal)}…" if journal.replays else ", and none was asked for.")
+
+
+def finding_lines(journal: Journal) -> Iterator[Text]:
+    """They are meant to be wrapped."""
+    result, findings = journal.result, [it for it in journal.failures if isinstance(it, Finding)]
+    if result is not None and result.bisect is not None and result.bisect.history:
+        yield text(
+            f"What led to step {result.bisect.first_bad_step}" + " of the baseline" * (not result.failure), "bold"
+        )
+        for it in result.bisect.history:
+            line = f"{it.step:>3} {it.source.upper() if it.bad else it.source:<9} {it.text}"
+            yield text(line, "bold red" * it.bad)
+    for number, finding in enumerate(findings):
+        if not number:
+            yield text("Broken rules", "bold")
+        whose = f", request {finding.request!r}" * bool(finding.request)
+        yield joined(f"{finding.step:>3} ", (f"{finding.kind:<9}", "red"), f" {finding.rule}.")
+        yield text(f"{'':14}Step {finding.step}{whose}: {finding.message}", "dim")
+    if journal.crash is not None:
+        yield from _traceback(journal.crash, journal.replayed.get("sources", {}))
+    yield joined(status_of(journal), "  ", result.reason if result else why_no_state(journal))
+    for warning in result.warnings if result else ():
+        yield joined(("warning", "yellow"), f", step {warning.step}" * bool(warning.step), f": {warning.message}")
+    if truncated := journal.recorded.get("truncated"):
+        yield text(truncated, "yellow")
+
+
+def _traceback(raised: Raised, sources: Mapping[tuple[str, int], Mapping[int, str]]) -> Iterator[Text]:
+    yield text(f"vLLM's traceback, step {raised.step}", "bold")
+    for frame in raised.traceback[-_MOST_FRAMES:]:
+        yield text(f"  {frame.file}:{frame.line} in {frame.function}")
+        around = sources.get((frame.file, frame.line)) if frame is raised.traceback[-1] else None
+        lines = around or {frame.line: frame.source}
+        indent = min(len(it) - len(it.lstrip()) for it in [*filter(None, lines.values()), " " * 80])
+        for number, source in lines.items():
+            is_here = bool(around) and number == frame.line
+            yield text(f"  {'▸' if is_here else ' '}{number:>5}  {source[indent:]}", "bold" if is_here else "dim")
+    yield joined("  ", (raised.type, "bold red"), f": {raised.message[:600]}")

@@ -1,0 +1,166 @@
+"""Where the viewer stands, and every way to move. Nothing here knows of the screen."""
+
+import bisect
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+from vllm_trace.replayer.journal.changes import WORKER
+from vllm_trace.replayer.journal.reading import Journal, Lane
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.lives import LifeKey
+from vllm_trace.tui.state_text import Column, change_of, fields_of, scheduler_and_worker
+
+Place = tuple[int, LifeKey | None]
+"""A step, and a request if there is one to select."""
+
+
+class Filter(NamedTuple):
+    text: str
+    matches: list[tuple[int, LifeKey]]
+    """In step order."""
+    lives: list[LifeKey]
+
+
+class Position:
+    def __init__(self, journals: list[Journal]) -> None:
+        self.journals, self.main = journals, journals[0]
+        self.step = 1
+        self.life: LifeKey | None = None
+        self.field = "status"
+        self.shift = 0
+        """How many steps the second run is ahead."""
+        self.filter: Filter | None = None
+        self.anchor: Literal["home", "end"] | None = "home"
+        """Until the user moves, the place follows what the journals learn."""
+        self.difference: int | None = None
+        self.update()
+
+    @property
+    def compares(self) -> bool:
+        return len(self.journals) > 1
+
+    @property
+    def last_step(self) -> int:
+        return max(journal.last_step - shift for journal, shift in self._shifted())
+
+    def sides(self) -> list[tuple[Journal, int]]:
+        """Each run, with the step that it shows."""
+        return [(journal, self.step + shift) for journal, shift in self._shifted()]
+
+    def _shifted(self) -> list[tuple[Journal, int]]:
+        return list(zip(self.journals, (0, self.shift), strict=False))
+
+    def update(self) -> None:
+        """After the journals were refreshed."""
+        self.difference = self.main.first_difference(self.journals[1]) if self.compares else None
+        if anchor := self.anchor:
+            failures = self.failures()
+            if anchor == "home" and self.difference is not None:
+                self.go(*self.first_difference())
+            elif anchor == "home" and failures:
+                self.go(*failures[0])
+            else:
+                self.go(self.last_step, self._busiest(self.last_step) if anchor == "home" else None)
+            self.anchor = anchor
+        if self.life is None:
+            self.life = self._busiest(self.step)
+
+    def go(self, step: int, life: LifeKey | None = None) -> None:
+        self.step, self.life, self.anchor = max(min(step, self.last_step), 1), life or self.life, None
+
+    def _busiest(self, step: int) -> LifeKey | None:
+        for at in range(step, max(step - 3, 0), -1):
+            for event in reversed(self.main.events(at)):
+                if isinstance(event, ev.Schedule | ev.Output) and event.req_ids:
+                    return self.main.life_of(event.req_ids[0], at)
+        return None
+
+    # The selected request.
+
+    def lane(self, life: LifeKey | None) -> Lane | None:
+        return next(filter(None, (it.lane(life) for it in self.journals)), None) if life else None
+
+    def lanes(self, steps: range, most: int) -> list[Lane]:
+        """The selected one, and at most so many on each side of it that live within these steps or pass the filter."""
+        own = self.lane(self.life)
+        if self.filter is not None:
+            lives = self.filter.lives
+            middle = lives.index(self.life) if self.life in lives else 0
+            return list(filter(None, map(self.lane, lives[max(middle - most, 0) : middle + most + 1])))
+        lanes = {own.life: own} if own else {}
+        for journal, shift in self._shifted():
+            near = journal.lane(own.life) if own else None
+            for lane in journal.lanes_in(
+                range(steps.start + shift, steps.stop + shift), near.serial if near else 0, most
+            ):
+                lanes.setdefault(lane.life, lane)
+        return sorted(lanes.values(), key=lambda lane: (lane.serial, lane.first))
+
+    def columns(self) -> list[Column]:
+        if self.life is None:
+            return []
+        changes = [
+            change_of(journal, self.life, step, name) for (journal, step), name in zip(self.sides(), "AB", strict=False)
+        ]
+        return changes if self.compares else scheduler_and_worker(changes[0])
+
+    def move_field(self, by: int) -> None:
+        if fields := fields_of(self.columns()):
+            here = fields.index(self.field) if self.field in fields else 0
+            self.field = fields[max(min(here + by, len(fields) - 1), 0)]
+
+    def views_of_the_field(self) -> list[str]:
+        return [self.field] if self.compares else [self.field, WORKER + self.field]
+
+    # Places to go to. `way` is 1 or -1.
+
+    def failures(self) -> list[Place]:
+        places = [
+            (it.step - shift, journal.life_of(it.request, it.step) if it.request else None)
+            for journal, shift in self._shifted()
+            for it in journal.failures
+        ]
+        return sorted(dict.fromkeys(places), key=lambda place: place[0])
+
+    def first_difference(self) -> Place:
+        assert self.difference is not None
+        step, other = self.difference, self.journals[1]
+        guilty = [life for at, life in self.failures() if life and at >= step][:1]
+        lives = [*guilty, *(lane.life for lane in self.main.lanes_in(range(step - 1, step + 1)))]
+        differing = (it for it in lives if self.main.state(it, step) != other.state(it, step))
+        return step, next(differing, None) or next(iter(lives), None)
+
+    def next_failure(self, way: int) -> Place | None:
+        places = self.failures()[::way]
+        if (self.step, self.life) in places:
+            return next(iter(places[places.index((self.step, self.life)) + 1 :]), None)
+        return next((it for it in places if (it[0] - self.step) * way >= (it[1] is None)), None)
+
+    def next_match(self, way: int) -> Place | None:
+        matches, here = self.filter.matches if self.filter else [], (self.step, self.life or ("", 0))
+        index = bisect.bisect_right(matches, here) if way > 0 else bisect.bisect_left(matches, here) - 1
+        return matches[index] if 0 <= index < len(matches) else None
+
+    def next_change(self, way: int, fields: Iterable[str] | None) -> Place | None:
+        """Of the selected request, in these fields or in any."""
+        names, steps = None if fields is None else list(fields), []
+        for journal, shift in self._shifted() if self.life else ():
+            assert self.life is not None
+            changes = journal.changes(self.life, self.step + shift, way)
+            fitting = (at for at, *both in changes if names is None or any(map(Column("", *both).changed, names)))
+            steps += [at - shift for at in [next(fitting, None)] if at is not None]
+        nearest: Callable[[list[int]], int] = min if way > 0 else max
+        return (nearest(steps), None) if steps else None
+
+    def align(self) -> bool:
+        """Shift the second run to where the selected request first has as many tokens as it has in the first."""
+        if self.life is None:
+            return False
+        wanted = self.main.state(self.life, self.step).get("num_tokens")
+        reached = [
+            next((at for at, _, state in it.changes(self.life) if wanted and state.get("num_tokens", 0) >= wanted), 0)
+            for it in self.journals
+        ]
+        if all(reached):
+            self.shift, self.anchor = reached[1] - reached[0], None
+        return all(reached)

@@ -1,0 +1,281 @@
+"""The viewer's one screen: its layout, and what each key does."""
+
+import functools
+from collections.abc import Callable
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import Horizontal, Vertical
+from textual.screen import Screen
+from textual.widgets import Footer, Static
+from textual.worker import get_current_worker
+
+from vllm_trace.replayer.journal.conditions import Condition
+from vllm_trace.traces.errors import InputError
+from vllm_trace.tui import heading, keys, lookups
+from vllm_trace.tui.details import FindingsPane, RequestPane, StepPane
+from vllm_trace.tui.pane import Moved, Pane
+from vllm_trace.tui.position import Filter, Place, Position
+from vllm_trace.tui.text import name_of, text
+from vllm_trace.tui.timeline import Timeline
+
+_WIDE, _TALL = 130, 32
+_SECONDS_A_LOOK = 0.25
+_NEEDS_TWO_RUNS = "This needs two runs: trace view A B, or --patch, or --vllm."
+
+
+class Viewer(Screen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = list(keys.bindings())
+    AUTO_FOCUS = "RequestPane"
+    DEFAULT_CSS = """
+    #top { height: 1; padding: 0 1; background: $panel; }
+    #banner { height: 2; padding: 0 1; }
+    Timeline { height: 30%; min-height: 7; }
+    #details, #left, StepPane, RequestPane, FindingsPane, Timeline.alone { width: 1fr; height: 1fr; }
+    """
+
+    def __init__(self, position: Position) -> None:
+        super().__init__()
+        self.position = position
+        self.timeline, self.step_pane = Timeline(position), StepPane(position)
+        self.panes: list[Pane] = [self.timeline, self.step_pane, RequestPane(position), FindingsPane(position)]
+        self._top, self._banner = Static(id="top"), Static(id="banner")
+        self._current = self._detail = self.panes[2]
+        self._alone = False
+        self._condition: Condition | None = None
+
+    def compose(self) -> ComposeResult:
+        yield from (self._top, self.timeline, self._banner)
+        yield Horizontal(Vertical(self.panes[1], self.panes[3], id="left"), self.panes[2], id="details")
+        yield Footer(compact=True)
+
+    def on_mount(self) -> None:
+        self._arrange()
+        self.set_interval(_SECONDS_A_LOOK, self._look_for_news)
+
+    def on_resize(self) -> None:
+        self._arrange()
+
+    def _arrange(self) -> None:
+        """A small terminal has room for one pane under the timeline."""
+        is_roomy = self.app.size.width >= _WIDE and self.app.size.height >= _TALL
+        shown = [self._current] if self._alone else self.panes if is_roomy else [self.timeline, self._detail]
+        for pane in self.panes:
+            pane.display = pane in shown
+        self.timeline.set_class(self._alone, "alone")
+        self.query_one("#left").display = self.panes[1].display or self.panes[3].display
+        self.query_one("#details").display = shown != [self.timeline]
+        self.redraw()
+
+    def redraw(self, said: str = "") -> None:
+        self._top.update(heading.top_line(self.position, self.app.size.width - 2), layout=False)
+        self._banner.update(text(said, "bold yellow") if said else heading.banner(self.position), layout=False)
+        for pane in self.panes:
+            pane.redraw()
+
+    def _look_for_news(self) -> None:
+        journals = [it for it in self.position.journals if not it.is_whole]
+        if sum(journal.refresh() for journal in journals):
+            self.position.update()
+            self.redraw()
+            if self._condition is not None and all(it.is_whole for it in journals):
+                self._filter(self._condition)
+
+    def on_moved(self, event: Moved) -> None:
+        self.redraw()
+        if event.opens_history:
+            self.action_history()
+
+    def on_descendant_focus(self) -> None:
+        if isinstance(self.focused, Pane):
+            self._current = self.focused
+
+    def _go(self, place: Place | None, otherwise: str = "") -> None:
+        if place is not None:
+            self.position.go(*place)
+        self.redraw("" if place else otherwise)
+
+    def _ask(self, question: str, answered: Callable[[str], Callable[[], object]], suggestion: str = "") -> None:
+        from vllm_trace.tui.dialogs import Question  # its widgets would delay the first screen
+
+        self.app.push_screen(Question(question, answered, suggestion))
+
+    def _offer(self, title: str, choices: list[lookups.Choice]) -> None:
+        from vllm_trace.tui.dialogs import Choices
+
+        self.app.push_screen(Choices(title, choices, self.position.step, self._go))
+
+    # Move.
+
+    def action_step(self, by: int) -> None:
+        self._go((self.position.step + by, None))
+
+    def action_leap(self, way: int) -> None:
+        self.action_step(way * max(len(self.timeline.scale.steps) // 4, 1))
+
+    def action_first(self) -> None:
+        self._go((1, None))
+
+    def action_last(self) -> None:
+        self.position.anchor = "end"
+        self.position.update()
+        self.redraw()
+
+    def action_go_to(self) -> None:
+        def answered(words: str) -> Callable[[], None]:
+            step, last = _number(words, "step"), self.position.last_step
+            if not 0 < step <= last:
+                raise InputError(f"The steps go from 1 to {last:,}.")
+            return functools.partial(self._go, (step, None))
+
+        self._ask("Go to which step?", answered)
+
+    def action_move(self, by: int) -> None:
+        self._current.move(by)
+
+    def action_page(self, way: int) -> None:
+        self._current.move(way * max(self._current.size.height - 2, 1))
+
+    def action_request(self, by: int) -> None:
+        self.timeline.move(by)
+
+    # Find.
+
+    def action_finding(self, way: int) -> None:
+        self._go(self.position.next_failure(way), f"No {_later(way)} finding.")
+
+    def action_change(self, way: int) -> None:
+        self._go(self.position.next_change(way, None), f"No {_later(way)} change of this request.")
+
+    def action_field_change(self, way: int) -> None:
+        place = self.position.next_change(way, self.position.views_of_the_field())
+        self._go(place, f"No {_later(way)} change of {self.position.field}.")
+
+    def action_history(self) -> None:
+        position = self.position
+        if position.life and (choices := lookups.history(position)):
+            self._offer(f"{position.field} of {name_of(position.life)}", choices)
+        else:
+            self.redraw("The replay has no state of this request.")
+
+    def action_block(self) -> None:
+        def answered(words: str) -> Callable[[], None]:
+            block = _number(words, "block")
+            return functools.partial(self._offer, f"Block {block}", lookups.holders(self.position, block))
+
+        states = [state for column in self.position.columns() for state in (column.after, column.before)]
+        last = next((str(it["block_ids"][-1]) for it in states if it.get("block_ids")), "")
+        self._ask("Who held which KV block?", answered, last)
+
+    def action_search(self) -> None:
+        def answered(words: str) -> Callable[[], None]:
+            found = lookups.requests(self.position, words)
+            return (lambda: self._go(found[0][1])) if len(found) == 1 else lambda: self._offer("Requests", found)
+
+        self._ask("Which id, or part of one? The client's works too.", answered)
+
+    def action_filter(self) -> None:
+        def answered(words: str) -> Callable[[], None]:
+            return functools.partial(self._filter, lookups.condition_for(self.position, words))
+
+        question = "Which condition? As in num_output_placeholders < 0, or status == PREEMPTED"
+        self._ask(question, answered, self._condition.text if self._condition else "")
+
+    def _filter(self, condition: Condition) -> None:
+        def search() -> None:
+            worker = get_current_worker()
+            found = lookups.filtered(self.position, condition, lambda: not worker.is_cancelled)
+            if not worker.is_cancelled:
+                self.app.call_from_thread(self._filtered, condition, found)
+
+        self._condition = condition
+        self.redraw(f"Looking for {condition.text}… Esc stops.")
+        self.run_worker(search, thread=True, exclusive=True)
+
+    def _filtered(self, condition: Condition, found: Filter) -> None:
+        position = self.position
+        position.filter = found if found.matches else None
+        if found.matches and condition.fields:
+            position.field = condition.fields[0] if position.compares else condition.fields[0].rpartition(".")[2]
+        place = next((it for it in found.matches if it[0] >= position.step), None) or position.next_match(-1)
+        self._go(place, f"No request has {found.text}" + " so far" * (not position.main.is_whole) + ".")
+
+    def action_match(self, way: int) -> None:
+        self._go(
+            self.position.next_match(way), f"No {_later(way)} match." if self.position.filter else "& sets a filter."
+        )
+
+    def action_clear(self) -> None:
+        self.workers.cancel_all()
+        self.position.filter = self._condition = None
+        self.redraw()
+
+    # Look.
+
+    def action_pane(self, number: int) -> None:
+        self._current = self.panes[number]
+        self._detail = self._current if number else self._detail
+        self._arrange()
+        self._current.focus()
+
+    def action_next_pane(self, by: int) -> None:
+        self.action_pane((self.panes.index(self._current) + by) % len(self.panes))
+
+    def action_enlarge(self) -> None:
+        self._alone = not self._alone
+        self._arrange()
+
+    def action_zoom(self, by: int | None) -> None:
+        self.timeline.zoom(by)
+        self.redraw()
+
+    def action_all_rows(self) -> None:
+        self.step_pane.shows_all = not self.step_pane.shows_all
+        self.action_pane(1)
+
+    def action_toggle_dark(self) -> None:
+        self.app.action_toggle_dark()
+
+    # Two runs.
+
+    def action_difference(self) -> None:
+        position = self.position
+        position.shift = 0
+        place = position.first_difference() if position.difference else None
+        self._go(place, "The runs have not parted." if position.compares else _NEEDS_TWO_RUNS)
+
+    def action_shift(self, by: int) -> None:
+        self.position.shift += by * self.position.compares
+        self._go((self.position.step, None) if self.position.compares else None, _NEEDS_TWO_RUNS)
+
+    def action_align(self) -> None:
+        lacking = "The request never has so many tokens in both runs."
+        self.redraw(_NEEDS_TWO_RUNS if not self.position.compares else "" if self.position.align() else lacking)
+
+    # More.
+
+    def action_debug(self, side: int) -> None:
+        if side < len(self.position.journals):
+            self.app.exit(side)
+        else:
+            self.redraw(_NEEDS_TWO_RUNS)
+
+    def action_help(self) -> None:
+        from vllm_trace.tui.dialogs import Help
+
+        self.app.push_screen(Help())
+
+    def action_quit(self) -> None:
+        self.app.exit()
+
+
+def _later(way: int) -> str:
+    return "later" if way > 0 else "earlier"
+
+
+def _number(words: str, what: str) -> int:
+    digits = words.replace(",", "").replace("_", "")
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 18):
+        raise InputError(f"{words!r} is no {what}. Give its number.")
+    return int(digits)
