@@ -1,4 +1,4 @@
-"""The half of costs.py that runs inside an engine. All times are CPU seconds."""
+"""The half of the benchmarks that runs inside an engine. All times are CPU seconds."""
 
 import cProfile
 import gc
@@ -37,6 +37,16 @@ def record(trace: Path, running: int, steps: int, workload: str) -> dict[str, fl
     Packer().pack_trace(trace, final=True)
     size = sum(path.stat().st_size for path in trace.rglob("*.arrow"))
     return {"record": tapped.seconds - untapped.seconds, "bytes": size / tapped.tokens}
+
+
+def long_trace(trace: Path, steps: str) -> int:
+    """For viewer.py: eight requests at a time, and a new one every ten steps."""
+    server = Server(8, "", range(39, 120))
+    tap = Tap(server.core, Spool(trace), lambda core: {**server.header, "worker": None})
+    server.serve(int(steps))
+    tap.log.end()
+    Packer().pack_trace(trace, final=True)
+    return server.steps
 
 
 def bare_scheduler(running: int, steps: int, workload: str) -> float:

@@ -20,16 +20,14 @@ from vllm_trace.traces.workload import read_workload
 TOKENS = range(3, 128_000)
 
 
-def requests(workload: str) -> Iterator[Send]:
-    """Without a workload: a shared system prompt, 50 to 250 tokens of their own, and answers of 100 to 500."""
+def requests(workload: str, answers: range) -> Iterator[Send]:
+    """Without a workload: a shared system prompt, 50 to 250 tokens of their own, and answers of these lengths."""
     dice = random.Random(0)
     system = dice.choices(TOKENS, k=64)
     shapes = (
         ((it.prompt(TOKENS, it.input_length), it.output_length) for it in read_workload(Path(workload), None))
         if workload
-        else (
-            (system + dice.choices(TOKENS, k=dice.randint(50, 250)), dice.randint(100, 500)) for _ in itertools.count()
-        )
+        else ((system + dice.choices(TOKENS, k=dice.randint(50, 250)), dice.choice(answers)) for _ in itertools.count())
     )
     for prompt, length in shapes:
         yield Send("", "submit", f"chatcmpl-{dice.getrandbits(96):024x}", tuple(prompt), max(length, 1))
@@ -54,7 +52,7 @@ class Ready(Future[Any]):
 class Server:
     """A real EngineCoreProc whose model costs nothing, and whose clients keep `running` requests open."""
 
-    def __init__(self, running: int, workload: str) -> None:
+    def __init__(self, running: int, workload: str, answers: range = range(100, 501)) -> None:
         engine = {"async_scheduling": True, "max_num_seqs": running, "max_num_batched_tokens": 8192}
         engine |= {
             "max_model_len": 131072 if workload else 1024,
@@ -63,7 +61,7 @@ class Server:
         self.core, self.header = invent_core(Scenario("", (), engine=engine, model=Model(TOKENS.stop)), Link())
         self.core.model_executor.execute_model = self._execute
         self.core.model_executor.sample_tokens = lambda *args, **kwargs: self._batch
-        self._running, self._requests, self._dice = running, requests(workload), random.Random(1)
+        self._running, self._requests, self._dice = running, requests(workload, answers), random.Random(1)
         self.tokens = self.steps = 0
         self.seconds = self.scheduler_seconds = 0.0
         """CPU time inside the engine, and inside its scheduler once `time_the_scheduler` was called."""

@@ -2,13 +2,15 @@
 
 import pdb
 import sys
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 from vllm_trace.engine.records import Halt
-from vllm_trace.engine.seams.source import is_scheduling
+from vllm_trace.engine.seams.source import OUR_FOLDERS, is_scheduling
 from vllm_trace.replayer.books import Books, Observer
 from vllm_trace.traces import events as ev
+
+_HIDDEN = (*OUR_FOLDERS, "<frozen")
 
 
 class _Pdb(pdb.Pdb):
@@ -19,6 +21,12 @@ class _Pdb(pdb.Pdb):
         raise Halt
 
     do_q = do_exit = do_EOF = do_quit
+
+    def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[tuple[FrameType, int]], int]:
+        """Without the frames of the tap and the driver, so that `where` and `up` show vLLM's."""
+        stack, current = super().get_stack(f, t)
+        kept = [it for it in stack if it is stack[current] or not it[0].f_code.co_filename.startswith(_HIDDEN)]
+        return kept, kept.index(stack[current])
 
 
 class Debugger(Observer):
@@ -42,7 +50,7 @@ class Debugger(Observer):
     def post_mortem(self, error: BaseException | None) -> None:
         if error is not None:
             self.close()
-            print(f"vLLM has raised {type(error).__name__}: {error}")
+            print(f"vLLM has raised {error!r}.")
             self._pdb.reset()
             self._pdb.interaction(None, error.__traceback__)
 

@@ -100,7 +100,8 @@ class Story(Observer):
         text = f"{what} {request_id!r}"
         if isinstance(event, ev.Submit) and what != "close":
             text += " again" * (what == "submit" and situation is not None)
-            text += f": {len(event.prompt_token_ids or ())} prompt tokens, max_tokens {max_tokens_of(event)}"
+            length = len(event.prompt_token_ids or ())
+            text += f": {length} prompt token{'s' * (length != 1)}, max_tokens {max_tokens_of(event)}"
         if situation is not None and what != "submit":
             text += f" ({situation})"
         self._tell("frontend", text + ", while the model runs" * event.in_step, step)

@@ -18,7 +18,8 @@ def by_step(events: Iterable[ev.Stamped]) -> Iterator[tuple[int, int, ev.Event]]
     leading = True
     for made, _, event in events:
         leading = ev.is_entry(event) or (leading and not isinstance(event, ev.Schedule | ev.ModelOutput))
-        yield made, event.fields.get("step", made) if isinstance(event, ev.Crash) else made + leading, event
+        # A worker's exception has the number of its batch, and may reach the engine only after the next.
+        yield made, max(event.fields.get("step", 0), made) if isinstance(event, ev.Crash) else made + leading, event
 
 
 class Steps:

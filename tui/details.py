@@ -29,7 +29,7 @@ class StepPane(Pane):
 
     def _lines(self, journal: Journal, step: int, width: int) -> Iterator[Text]:
         life, id_width = self.position.life, 12 if width < 60 else 22
-        most = None if self.shows_all else max(self.size.height // 7, 1)
+        most = None if self.shows_all else max(self.size.height // 6, 1)
         if not 0 < step <= journal.last_step:
             yield text("This run has no such step." if journal.trace else why_no_state(journal), "dim")
             return

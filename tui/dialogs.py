@@ -21,8 +21,10 @@ from vllm_trace.tui.text import joined, text
 class Dialog(ModalScreen[None]):
     DEFAULT_CSS = """
     Dialog { align: center middle; background: $background 50%; }
-    Dialog > * { width: 96%; max-width: 120; height: auto; max-height: 92%; border: round $accent; padding: 0 1; }
-    Dialog > *, Dialog OptionList { background: $surface; }
+    Dialog > Vertical, Dialog > VerticalScroll {
+        width: 96%; max-width: 110; height: auto; max-height: 92%; padding: 0 1;
+        border: round $accent; background: $surface;
+    }
     Dialog OptionList, Dialog OptionList:focus { border: none; padding: 0; text-wrap: nowrap; text-overflow: ellipsis; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "dismiss", "Close")]

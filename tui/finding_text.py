@@ -38,7 +38,9 @@ def _doing(journal: Journal) -> str:
 def why_no_state(journal: Journal) -> str:
     if journal.result is not None:
         return f"The replay did not get here. {journal.result.reason}"
-    return "The state comes from a replay" + (f". {_doing(journal)}…" if journal.replays else ", and none was asked for.")
+    return "The state comes from a replay" + (
+        f". {_doing(journal)}…" if journal.replays else ", and none was asked for."
+    )
 
 
 def finding_lines(journal: Journal) -> Iterator[Text]:

@@ -24,7 +24,7 @@ PHASES = {
     Phase.WAITING_FOR_INPUT: ("i", "I", "dim", "waiting for input"),
     Phase.ENDED: (" ", "≈", "yellow", "ended"),
 }
-# Where a cell has room for one only, the later wins.
+# Marks come in the order of their events. Where there is no room for all, the later in this table win.
 MARKS = {
     "finish": ("|", "bold"),
     "submit": ("+", "bold"),
@@ -146,13 +146,14 @@ def _mark_of(failure: Failure) -> tuple[int, str]:
 
 def _mark(cells: list[Cell], scale: Scale, marks: Iterable[tuple[int, str]], keep: int) -> None:
     """`keep` cells of a step stay as they are, if it has more."""
-    by_place: dict[range, set[str]] = {}
+    by_place: dict[range, dict[str, None]] = {}
     for step, mark in marks:
         if step in scale.steps:
-            by_place.setdefault(scale.cells_of(step), set()).add(mark)
+            by_place.setdefault(scale.cells_of(step), {})[mark] = None
     for place, names in by_place.items():
         place = place[keep:] or place
-        for cell, name in zip(place, sorted(names, key=_RANK.__getitem__)[-len(place) :], strict=False):
+        weightiest = sorted(names, key=_RANK.__getitem__)[-len(place) :]
+        for cell, name in zip(place, (it for it in names if it in weightiest), strict=False):
             cells[cell : cell + 1] = [MARKS[name]] * (cell < len(cells))
 
 

@@ -31,7 +31,7 @@ class Viewer(Screen[None]):
     DEFAULT_CSS = """
     #top { height: 1; padding: 0 1; background: $panel; }
     #banner { height: 2; padding: 0 1; }
-    Timeline { height: 30%; min-height: 7; }
+    Timeline { height: 30%; min-height: 5; }
     #details, #left, StepPane, RequestPane, FindingsPane, Timeline.alone { width: 1fr; height: 1fr; }
     """
 
@@ -64,6 +64,10 @@ class Viewer(Screen[None]):
         for pane in self.panes:
             pane.display = pane in shown
         self.timeline.set_class(self._alone, "alone")
+        self.timeline.has_legend = is_roomy
+        self.timeline.styles.max_height = None if self._alone else self.timeline.most_height
+        has_little = is_roomy and not self._alone and not any(it.failures for it in self.position.journals)
+        self.panes[3].styles.max_height = 4 if has_little else None
         self.query_one("#left").display = self.panes[1].display or self.panes[3].display
         self.query_one("#details").display = shown != [self.timeline]
         self.redraw()
@@ -78,7 +82,7 @@ class Viewer(Screen[None]):
         journals = [it for it in self.position.journals if not it.is_whole]
         if sum(journal.refresh() for journal in journals):
             self.position.update()
-            self.redraw()
+            self._arrange()
             if self._condition is not None and all(it.is_whole for it in journals):
                 self._filter(self._condition)
 

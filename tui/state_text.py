@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from rich.text import Text
 
-from vllm_trace.replayer.journal.changes import MOST_TOKENS, WORKER, State
+from vllm_trace.replayer.journal.changes import WORKER, State
 from vllm_trace.replayer.journal.reading import Journal
 from vllm_trace.traces.lives import LifeKey
-from vllm_trace.tui.text import brief, fitted, joined, name_of, text
+from vllm_trace.tui.text import brief, fitted, joined, name_of, shortened, text
 
 CHANGED = "bold yellow"
 ABSENT = "-"
@@ -32,16 +32,22 @@ class Column(NamedTuple):
             return Text()
         values = [it.get(field, ABSENT) for it in ((self.before, self.after) if self.changed(field) else [self.after])]
         forms = ([_value(field, it, items) for it in values] for items in (8, 5, 3, 2, 1))
-        fitting = next((it for it in forms if len(" → ".join(it)) <= width), [_value(field, it, 1) for it in values])
+        fitting = next((it for it in forms if len(" → ".join(it)) <= width), None) or _squeezed(field, values, width)
         return joined((f"{fitting[0]} → ", "dim"), (fitting[1], CHANGED)) if self.changed(field) else text(fitting[0])
+
+
+def _squeezed(field: str, values: list[Any], width: int) -> list[str]:
+    """The later value has the first claim to the room."""
+    *earlier, latest = (_value(field, it, 1) for it in values)
+    latest = shortened(latest, max(width - 3 - min(len(earlier[0]), 4), 3) if earlier else width)
+    return [*(shortened(it, max(width - 3 - len(latest), 2)) for it in earlier), latest]
 
 
 def _value(field: str, value: Any, items: int) -> str:
     """Lists change at their end."""
     if not isinstance(value, list) or len(value) <= items:
         return brief(value)
-    is_whole = not field.endswith("output_token_ids") or len(value) < MOST_TOKENS
-    return f"[… {brief(value[-items:])[1:]}" + f" ({len(value)})" * (is_whole and field == "block_ids")
+    return f"[… {brief(value[-items:])[1:]}" + f" ({len(value)})" * (field == "block_ids")
 
 
 def change_of(journal: Journal, life: LifeKey, step: int, title: str = "") -> Column:

@@ -61,7 +61,9 @@ class StepText:
             case ev.Note():
                 yield joined(("note      ", "yellow"), f"{event.name} {self._id(event.request_id or '')}")
             case ev.Crash():
-                yield text(f"vLLM raises {Raised.of(event).summary}", "bold red")
+                raised = Raised.of(event)
+                earlier = f", which the worker met in batch {raised.step}" * (0 < raised.step < self.step)
+                yield text(f"vLLM raises {raised.summary}{earlier}", "bold red")
             case ev.Gap():
                 yield text(f"The recording has a gap from here: {event.message}", "bold yellow")
 

@@ -14,11 +14,11 @@ from vllm_trace.tui.position import Position
 from vllm_trace.tui.text import count, fitted, joined, name_of, side_by_side, text
 
 _ENGINE_ROWS = 3
-_ROOM_FOR_THE_LEGEND = 10
 
 
 class Timeline(Pane):
     title = "1 Timeline"
+    has_legend = False
 
     def __init__(self, position: Position) -> None:
         super().__init__(position)
@@ -26,6 +26,13 @@ class Timeline(Pane):
         self.shown: list[Lane] = []
         self._has_zoomed = False
         self._label_width = 0
+
+    @property
+    def most_height(self) -> int | None:
+        """With its title, once it is known how many lanes there are."""
+        facts = [journal.recorded for journal in self.position.journals]
+        is_known = all(it.get("done") for it in facts)
+        return 1 + _ENGINE_ROWS + self.has_legend + max(it.get("lives", 1) for it in facts) if is_known else None
 
     def subject(self) -> str:
         position, zoom = self.position, self.scale.zoom
@@ -38,7 +45,7 @@ class Timeline(Pane):
         return "".join(f" · {it}" for it in words)
 
     def make_lines(self, width: int) -> Sequence[Text]:
-        position, has_legend = self.position, self.size.height >= _ROOM_FOR_THE_LEGEND
+        position, has_legend = self.position, self.has_legend
         self._label_width = 12 if width < 118 else 24
         cells = max(self.column_width(width - self._label_width), 4)
         zoom = self.scale.zoom if self._has_zoomed else min(zoom_to_fit(position.last_step, cells), 0)

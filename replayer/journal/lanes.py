@@ -1,5 +1,6 @@
 """Work out from a recording alone what each request was doing at each step. This needs no engine."""
 
+import itertools
 import zlib
 from dataclasses import dataclass
 
@@ -36,6 +37,7 @@ class Indexer:
         self._touched: set[_Lane] = set()
         self._batches: dict[int, list[_Lane]] = {}
         self._step = self._made = self._serial = self._checksum = 0
+        self._marks = itertools.count()
         self._crash: Raised | None = None
 
     def run(self, trace: Trace, *, follows: bool) -> None:
@@ -54,7 +56,7 @@ class Indexer:
 
     def _write(self) -> None:
         self._end_step()
-        self._store.write(through=self._step, crash=self._crash)
+        self._store.write(through=self._step, lives=self._serial, crash=self._crash)
 
     def _take(self, event: ev.Event) -> None:
         if isinstance(event, ev.Schedule | ev.Output | ev.Crash):
@@ -73,10 +75,10 @@ class Indexer:
                 self._submit(event)
             case ev.Abort():
                 for request_id in event.req_ids:
-                    self._lives.end(request_id, "abort")
-                    self._mark(request_id, "abort")
+                    if self._lives.end(request_id, "abort"):  # a server sends each through two queues
+                        self._mark(request_id, "abort")
             case ev.Call() if event.name not in calls.CHORES:
-                self._store.rows["marks"].append((ENGINE, self._step, "call"))
+                self._store.rows["marks"].append((ENGINE, self._step, next(self._marks), "call"))
             case ev.Answer() if lane := self._latest.get(event.request_id or ""):
                 self._answer(event, lane)
             case ev.Crash():
@@ -84,7 +86,7 @@ class Indexer:
 
     def _mark(self, request_id: str, mark: str) -> _Lane | None:
         if lane := self._latest.get(request_id):
-            self._store.rows["marks"].append((lane.serial, self._step, mark))
+            self._store.rows["marks"].append((lane.serial, self._step, next(self._marks), mark))
             self._touched.add(lane)
             if mark in ("finish", "update") and lane.phase != Phase.ENDED and lane.life.resumable:
                 idle = lane.life.idle

@@ -189,7 +189,7 @@ class Journal:
         return self._lanes.select(query, serial, steps.start, steps.stop).fetchall()
 
     def marks(self, serial: int, steps: range) -> list[tuple[int, str]]:
-        query = "step, mark FROM marks WHERE serial = ? AND step >= ? AND step < ?"
+        query = "step, mark FROM marks WHERE serial = ? AND step >= ? AND step < ? ORDER BY step, number"
         return self._lanes.select(query, serial, steps.start, steps.stop).fetchall()
 
     def holdings(self, block: int, step: int, most: int) -> list[Holding]:

@@ -38,7 +38,7 @@ class StateWriter(Observer):
         turned, self._turned = self._turned, False
         if not (turned or crashed):
             return
-        books, step = self.books, max(self._raised.step if self._raised else self.books.step, 1)
+        books, step = self.books, max(self._raised.step if self._raised else 0, self.books.step, 1)
         lives, found = books.lives.latest, books.probe.every_state(MOST_TOKENS)
         states = {lives[it].key if it in lives else (it, 0): state for it, state in found.items()}
         for life, state in (*((it, {}) for it in self._states.keys() - states.keys()), *states.items()):

@@ -28,7 +28,7 @@ _TABLES = {
     "lives": "serial, id, n, client_id, first, last, PRIMARY KEY (serial)",
     "alive": "bucket, serial, PRIMARY KEY (bucket, serial)",
     "phases": "serial, step, phase, in_flight, PRIMARY KEY (serial, step)",
-    "marks": "serial, step, mark, PRIMARY KEY (serial, step, mark)",
+    "marks": "serial, step, number, mark, PRIMARY KEY (serial, step, number)",
     "states": "id, n, first, changes, PRIMARY KEY (id, n, first)",
 }
 _INDEXES = {"lives_by_id": "lives (id, n)", "lives_by_first": "lives (first)"}
