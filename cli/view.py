@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from dataclasses import replace
 
@@ -37,6 +38,7 @@ def view(
       trace view example:42492
       trace view example:42492 --patch example:42492-fix
     """
+    os.environ.setdefault("TEXTUAL_FPS", "240")  # read on import; a move waits for the next frame
     from vllm_trace.cli.debugger import debug
     from vllm_trace.replayer.journal.reading import Journal
     from vllm_trace.replayer.journal.subject import Subject

@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 import vllm_trace
@@ -5,6 +7,7 @@ import vllm_trace
 
 def pytest_addoption(parser):
     parser.addoption("--matrix", action="store_true", help="also run the tests marked `matrix`")
+    parser.addoption("--update-screens", action="store_true", help="write the viewer's snapshots anew")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -19,3 +22,11 @@ def session():
     """Real engines, each imported once for the whole run."""
     with vllm_trace.Session() as session:
         yield session
+
+
+@pytest.fixture
+def offline():
+    """An index on a port of our own, where nothing listens."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield {"UV_DEFAULT_INDEX": f"http://127.0.0.1:{closed.getsockname()[1]}/simple", "UV_HTTP_RETRIES": "0"}

@@ -1,7 +1,6 @@
 """`trace engines`, and provisioning that is run twice at once, interrupted or offline."""
 
 import os
-import socket
 import subprocess
 
 import pytest
@@ -23,14 +22,6 @@ def own_cache(tmp_path):
             for part in entry.iterdir():
                 (tmp_path / kind / entry.name / part.name).symlink_to(part)
     return {"VLLMTRACE_CACHE": str(tmp_path)}
-
-
-@pytest.fixture
-def offline():
-    """An index on a port of our own, where nothing listens."""
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        yield {"UV_DEFAULT_INDEX": f"http://127.0.0.1:{closed.getsockname()[1]}/simple", "UV_HTTP_RETRIES": "0"}
 
 
 def test_two_fetches_at_once_after_an_interrupted_one_then_offline_then_removed(own_cache, offline, tmp_path):

@@ -100,7 +100,7 @@ def test_the_report_and_show_give_the_workers_view():
     expected = {"status": "RUNNING", "worker.row": 0, "worker.previous_row": 0}
     assert after["requests"]["a"].items() >= expected.items()
     assert len(after["requests"]["a"]["worker.draft_token_ids"]) == 4
-    assert "row 0, previous row none" in trace("show", "example:42760", "--request", "a", "--state").stdout
+    assert "worker.previous_row 0 → none" in trace("show", "example:42760", "--request", "a", "--state").stdout
 
 
 def test_a_worker_that_cannot_be_replayed_is_left_out_with_a_warning_unless_it_was_asked_for(session, tmp_path):

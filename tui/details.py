@@ -11,7 +11,7 @@ from vllm_trace.tui.lane_text import doing
 from vllm_trace.tui.pane import Moved, Pane
 from vllm_trace.tui.state_text import change_lines, changes_of_a_step, fields_of, state_table
 from vllm_trace.tui.step_text import StepText
-from vllm_trace.tui.text import name_of, side_by_side, text
+from vllm_trace.tui.text import name_of, side_by_side, text, wrapped
 
 
 class StepPane(Pane):
@@ -23,9 +23,7 @@ class StepPane(Pane):
 
     def make_lines(self, width: int) -> Sequence[Text]:
         width = self.column_width(width)
-        return side_by_side(
-            [self.wrapped(self._lines(*side, width), width, 6) for side in self.position.sides()], width
-        )
+        return side_by_side([wrapped(self._lines(*side, width), width, 6) for side in self.position.sides()], width)
 
     def _lines(self, journal: Journal, step: int, width: int) -> Iterator[Text]:
         life, id_width = self.position.life, 12 if width < 60 else 22
@@ -59,7 +57,7 @@ class RequestPane(Pane):
         if not fields:
             has_state = position.main.has_state(position.step)
             nothing = "Neither the scheduler nor the worker holds it in this step. [ and ] go to its changes."
-            return self.wrapped([text(nothing if has_state else why_no_state(position.main), "dim")], width, 0)
+            return wrapped([text(nothing if has_state else why_no_state(position.main), "dim")], width, 0)
         lines = state_table(columns, width, compares=position.compares)
         if position.field in fields:
             self.cursor = fields.index(position.field) + 1
@@ -91,4 +89,4 @@ class FindingsPane(Pane):
         if self._made_from == (made_from := (width, [(it.recorded, it.replayed) for it in journals])):
             return self.lines
         self._made_from = made_from
-        return side_by_side([self.wrapped(finding_lines(it), width, 14 if width > 60 else 4) for it in journals], width)
+        return side_by_side([wrapped(finding_lines(it), width, 14 if width > 60 else 4) for it in journals], width)

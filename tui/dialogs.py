@@ -1,4 +1,4 @@
-"""A question, a list to choose from, and the help."""
+"""A list to choose from, and the help."""
 
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -8,9 +8,8 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
-from textual.widgets import Input, OptionList, Static
+from textual.widgets import OptionList, Static
 
-from vllm_trace.traces.errors import InputError
 from vllm_trace.tui.keys import GROUPS
 from vllm_trace.tui.lane_text import legend
 from vllm_trace.tui.lookups import Choice
@@ -20,7 +19,7 @@ from vllm_trace.tui.text import joined, text
 
 class Dialog(ModalScreen[None]):
     DEFAULT_CSS = """
-    Dialog { align: center middle; background: $background 50%; }
+    Dialog { align: center middle; background: transparent; }
     Dialog > Vertical, Dialog > VerticalScroll {
         width: 96%; max-width: 110; height: auto; max-height: 92%; padding: 0 1;
         border: round $accent; background: $surface;
@@ -28,29 +27,6 @@ class Dialog(ModalScreen[None]):
     Dialog OptionList, Dialog OptionList:focus { border: none; padding: 0; text-wrap: nowrap; text-overflow: ellipsis; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "dismiss", "Close")]
-
-
-class Question(Dialog):
-    """`answered` raises `InputError` to ask again. What it returns is done once the question has gone."""
-
-    def __init__(self, question: str, answered: Callable[[str], Callable[[], object]], suggestion: str = "") -> None:
-        super().__init__()
-        self._question, self._answered, self._suggestion = question, answered, suggestion
-
-    def compose(self) -> ComposeResult:
-        with Vertical():
-            yield Static(text(self._question, "bold"))
-            yield Input(self._suggestion)
-            yield Static(text("Enter goes on, Esc goes back.", "dim"), id="advice")
-
-    def on_input_submitted(self, event: Input.Submitted) -> None:
-        try:
-            afterwards = self._answered(event.value.strip()) if event.value.strip() else lambda: None
-        except InputError as error:
-            self.query_one("#advice", Static).update(text(error, "bold red"))
-        else:
-            self.dismiss()
-            afterwards()
 
 
 class Choices(Dialog):

@@ -46,10 +46,8 @@ def why_no_state(journal: Journal) -> str:
 def finding_lines(journal: Journal) -> Iterator[Text]:
     """They are meant to be wrapped."""
     result, findings = journal.result, [it for it in journal.failures if isinstance(it, Finding)]
-    if result is not None and result.bisect is not None and result.bisect.history:
-        yield text(
-            f"What led to step {result.bisect.first_bad_step}" + " of the baseline" * (not result.failure), "bold"
-        )
+    if result is not None and result.failure and result.bisect is not None and result.bisect.history:
+        yield text(f"What led to step {result.bisect.first_bad_step}", "bold")
         for it in result.bisect.history:
             line = f"{it.step:>3} {it.source.upper() if it.bad else it.source:<9} {it.text}"
             yield text(line, "bold red" * it.bad)

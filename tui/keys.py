@@ -76,8 +76,9 @@ KEYS = [key for group in GROUPS.values() for key in group]
 
 
 def bindings() -> list[Binding]:
+    """With priority a key's action is over before the next key is read, so what follows `:` goes to its question."""
     return [
-        Binding(it.keys, it.action, it.in_footer or it.words, bool(it.in_footer), _in_the_footer(it), tooltip=it.words)
+        Binding(it.keys, it.action, it.in_footer or it.words, bool(it.in_footer), _in_the_footer(it), True, it.words)
         for it in KEYS
     ]
 

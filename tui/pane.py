@@ -1,16 +1,22 @@
 """A titled area of lines that scrolls. The panes make their lines anew at each move; only those in sight are drawn."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Sequence
 
-from rich.text import Text
+from rich.console import Console
+from rich.style import Style, StyleType
+from rich.text import Span, Text
 from textual import events
 from textual.content import Content
+from textual.geometry import Region
 from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
 from vllm_trace.tui.position import Position
-from vllm_trace.tui.text import fitted, joined, text
+from vllm_trace.tui.text import fitted, text
+
+_EMPTY = Text()
 
 
 class Moved(Message):
@@ -35,6 +41,8 @@ class Pane(Widget, can_focus=True):
         super().__init__()
         self.position = position
         self.lines: Sequence[Text] = ()
+        self._rows: list[tuple[int, str, StyleType, tuple[Span, ...]]] = []
+        self._base_style = Style()
         self.top = 0
         self.cursor: int | None = None
         """The line that is kept in sight."""
@@ -68,30 +76,31 @@ class Pane(Widget, can_focus=True):
         title = Content(text(f"{self.title}{self.subject()}{more}").plain)
         if self.border_title != title.markup:
             self.border_title = title
-        self.refresh()
+        self._draw()
 
     def line_at(self, y: int) -> int:
         return y if y < self.fixed else y + self.top
 
+    def _draw(self) -> None:
+        """Only the rows that have changed are painted again."""
+        width, before = self.size.width, self._rows
+        in_sight = (
+            self.lines[it] if it < len(self.lines) else _EMPTY for it in map(self.line_at, range(self.size.height))
+        )
+        self._rows = [(width, line.plain, line.style, tuple(line.spans)) for line in in_sight]
+        if changed := [Region(0, y, width, 1) for y, row in enumerate(self._rows) if before[y : y + 1] != [row]]:
+            self.refresh(*changed)
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self._base_style = self.rich_style  # it is slow to look up
+        return super().render_lines(crop)
+
     def render_line(self, y: int) -> Strip:
-        number, width = self.line_at(y), self.size.width
-        line = fitted(self.lines[number] if number < len(self.lines) else Text(), width)
-        line.stylize_before(line.style)
-        return Strip(line.render(self.app.console), width).apply_style(self.rich_style)
+        row = self._rows[y] if y < len(self._rows) else (0, "", "", ())
+        return _strip(self.app.console, self._base_style, self.size.width, *row[1:])
 
     def column_width(self, width: int) -> int:
         return (width - 3) // 2 if self.position.compares else width
-
-    def wrapped(self, lines: Iterable[Text], width: int, indent: int) -> list[Text]:
-        """What doesn't fit goes on below, indented."""
-        rows = []
-        for line in lines:
-            first = line if line.cell_len <= width else line.wrap(self.app.console, width)[0]
-            rest = line[len(first) :]
-            rest = rest[len(rest) - len(rest.plain.lstrip()) :]
-            more = rest.wrap(self.app.console, max(width - indent, 8)) if rest else ()
-            rows += [first, *(joined(" " * indent, it) for it in more)]
-        return rows
 
     def on_resize(self) -> None:
         self.redraw()
@@ -101,3 +110,9 @@ class Pane(Widget, can_focus=True):
 
     def on_mouse_scroll_up(self, event: events.MouseScrollUp) -> None:
         self.move(-1)
+
+
+@functools.lru_cache(1024)
+def _strip(console: Console, base: Style, width: int, plain: str, style: StyleType, spans: tuple[Span, ...]) -> Strip:
+    line = fitted(Text(plain, spans=[Span(0, len(plain), style), *spans]), width)
+    return Strip(line.render(console), width).apply_style(base)

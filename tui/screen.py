@@ -1,9 +1,9 @@
 """The viewer's one screen: its layout, and what each key does."""
 
-import functools
 from collections.abc import Callable
 from typing import ClassVar
 
+from textual import events
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Horizontal, Vertical
@@ -17,6 +17,7 @@ from vllm_trace.tui import heading, keys, lookups
 from vllm_trace.tui.details import FindingsPane, RequestPane, StepPane
 from vllm_trace.tui.pane import Moved, Pane
 from vllm_trace.tui.position import Filter, Place, Position
+from vllm_trace.tui.prompt import Prompt
 from vllm_trace.tui.text import name_of, text
 from vllm_trace.tui.timeline import Timeline
 
@@ -32,7 +33,7 @@ class Viewer(Screen[None]):
     #top { height: 1; padding: 0 1; background: $panel; }
     #banner { height: 2; padding: 0 1; }
     Timeline { height: 30%; min-height: 5; }
-    #details, #left, StepPane, RequestPane, FindingsPane, Timeline.alone { width: 1fr; height: 1fr; }
+    #details, #left, StepPane, RequestPane, FindingsPane, Timeline.alone { width: 2fr; height: 1fr; }
     """
 
     def __init__(self, position: Position) -> None:
@@ -42,7 +43,8 @@ class Viewer(Screen[None]):
         self.panes: list[Pane] = [self.timeline, self.step_pane, RequestPane(position), FindingsPane(position)]
         self._top, self._banner = Static(id="top"), Static(id="banner")
         self._current = self._detail = self.panes[2]
-        self._alone = False
+        self._alone, self._said = False, ""
+        self.prompt: Prompt | None = None
         self._condition: Condition | None = None
 
     def compose(self) -> ComposeResult:
@@ -68,15 +70,21 @@ class Viewer(Screen[None]):
         self.timeline.styles.max_height = None if self._alone else self.timeline.most_height
         has_little = is_roomy and not self._alone and not any(it.failures for it in self.position.journals)
         self.panes[3].styles.max_height = 4 if has_little else None
+        self.query_one("#left").styles.width = "3fr" if self.position.compares else "2fr"
         self.query_one("#left").display = self.panes[1].display or self.panes[3].display
         self.query_one("#details").display = shown != [self.timeline]
         self.redraw()
 
     def redraw(self, said: str = "") -> None:
         self._top.update(heading.top_line(self.position, self.app.size.width - 2), layout=False)
-        self._banner.update(text(said, "bold yellow") if said else heading.banner(self.position), layout=False)
+        self._said = said
+        self._draw_the_banner()
         for pane in self.panes:
             pane.redraw()
+
+    def _draw_the_banner(self) -> None:
+        banner = text(self._said, "bold yellow") if self._said else heading.banner(self.position)
+        self._banner.update(self.prompt.lines(self.app.size.width - 2) if self.prompt else banner, layout=False)
 
     def _look_for_news(self) -> None:
         journals = [it for it in self.position.journals if not it.is_whole]
@@ -100,13 +108,20 @@ class Viewer(Screen[None]):
             self.position.go(*place)
         self.redraw("" if place else otherwise)
 
-    def _ask(self, question: str, answered: Callable[[str], Callable[[], object]], suggestion: str = "") -> None:
-        from vllm_trace.tui.dialogs import Question  # its widgets would delay the first screen
+    def _ask(self, question: str, advice: str, answered: Callable[[str], None], suggestion: str = "") -> None:
+        self.prompt = Prompt(question, f"{advice} Esc goes back.", answered, suggestion)
+        self._draw_the_banner()
 
-        self.app.push_screen(Question(question, answered, suggestion))
+    def answer(self, event: events.Key | events.Paste) -> None:
+        assert self.prompt is not None
+        if isinstance(event, events.Paste):
+            self.prompt.insert(event.text)
+        elif self.prompt.take(event.key, event.character):
+            self.prompt = None
+        self._draw_the_banner()
 
     def _offer(self, title: str, choices: list[lookups.Choice]) -> None:
-        from vllm_trace.tui.dialogs import Choices
+        from vllm_trace.tui.dialogs import Choices  # its widgets would delay the first screen
 
         self.app.push_screen(Choices(title, choices, self.position.step, self._go))
 
@@ -127,13 +142,12 @@ class Viewer(Screen[None]):
         self.redraw()
 
     def action_go_to(self) -> None:
-        def answered(words: str) -> Callable[[], None]:
-            step, last = _number(words, "step"), self.position.last_step
-            if not 0 < step <= last:
-                raise InputError(f"The steps go from 1 to {last:,}.")
-            return functools.partial(self._go, (step, None))
+        def answered(words: str) -> None:
+            if not 0 < (step := _number(words, "step")) <= self.position.last_step:
+                raise InputError(f"The steps go from 1 to {self.position.last_step:,}.")
+            self._go((step, None))
 
-        self._ask("Go to which step?", answered)
+        self._ask("Go to step:", f"From 1 to {self.position.last_step:,}.", answered)
 
     def action_move(self, by: int) -> None:
         self._current.move(by)
@@ -164,27 +178,30 @@ class Viewer(Screen[None]):
             self.redraw("The replay has no state of this request.")
 
     def action_block(self) -> None:
-        def answered(words: str) -> Callable[[], None]:
+        def answered(words: str) -> None:
             block = _number(words, "block")
-            return functools.partial(self._offer, f"Block {block}", lookups.holders(self.position, block))
+            self._offer(f"Block {block}", lookups.holders(self.position, block))
 
         states = [state for column in self.position.columns() for state in (column.after, column.before)]
         last = next((str(it["block_ids"][-1]) for it in states if it.get("block_ids")), "")
-        self._ask("Who held which KV block?", answered, last)
+        self._ask("Who held KV block:", "Enter lists them.", answered, last)
 
     def action_search(self) -> None:
-        def answered(words: str) -> Callable[[], None]:
+        def answered(words: str) -> None:
             found = lookups.requests(self.position, words)
-            return (lambda: self._go(found[0][1])) if len(found) == 1 else lambda: self._offer("Requests", found)
+            if len(found) == 1:
+                self._go(found[0][1])
+            else:
+                self._offer("Requests", found)
 
-        self._ask("Which id, or part of one? The client's works too.", answered)
+        self._ask("Request:", "The engine's id or the client's, or a part of one.", answered)
 
     def action_filter(self) -> None:
-        def answered(words: str) -> Callable[[], None]:
-            return functools.partial(self._filter, lookups.condition_for(self.position, words))
+        def answered(words: str) -> None:
+            self._filter(lookups.condition_for(self.position, words))
 
-        question = "Which condition? As in num_output_placeholders < 0, or status == PREEMPTED"
-        self._ask(question, answered, self._condition.text if self._condition else "")
+        advice = "As in num_output_placeholders < 0, or status == PREEMPTED."
+        self._ask("Condition:", advice, answered, self._condition.text if self._condition else "")
 
     def _filter(self, condition: Condition) -> None:
         def search() -> None:

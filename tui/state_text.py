@@ -92,13 +92,13 @@ def state_table(columns: Sequence[Column], width: int, *, compares: bool = False
 
 def changes_in_words(change: Column) -> Iterator[Text]:
     """One for each field that changed. A request that comes or goes would change in all, so only a few are told."""
-    for field in fields_of([change]):
+    for field in filter(change.changed, fields_of([change])):
         in_both = field in change.before and field in change.after
         value = change.after.get(field)
         is_telling = field in ("status", "block_ids", f"{WORKER}row") or (
             field.removeprefix(WORKER) in _FIRST[:5] and value
         )
-        if change.changed(field) and (in_both or is_telling):
+        if in_both or is_telling:
             yield joined(f"{field} ", change.cell(field, 40))
 
 

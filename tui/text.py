@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rich.cells import chop_cells
 from rich.text import Text
 
 from vllm_trace.traces.lives import LifeKey
@@ -55,6 +56,19 @@ def fitted(line: Text, width: int) -> Text:
     line = line.copy()
     line.truncate(width, overflow="ellipsis", pad=True)
     return line
+
+
+def wrapped(lines: Iterable[Text], width: int, indent: int) -> list[Text]:
+    """What doesn't fit goes on below, indented."""
+    rows = []
+    for line in lines:
+        while line.cell_len > width > indent + 4:
+            fitting = len(chop_cells(line.plain[: width + 1], width)[0])
+            space = line.plain.rfind(" ", indent + 1, fitting + 1)
+            rows.append(line[: fitting if space < 0 else space])
+            line = joined(" " * indent, line[fitting if space < 0 else space + 1 :])
+        rows.append(line)
+    return rows
 
 
 def side_by_side(columns: Sequence[Sequence[Text]], width: int) -> list[Text]:

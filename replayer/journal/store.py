@@ -43,7 +43,8 @@ class Store:
         self._written = time.monotonic()
 
     def create(self) -> None:
-        tables = [f"CREATE TABLE {name} ({columns}) WITHOUT ROWID" for name, columns in _TABLES.items()]
+        # Large rows would waste most of a page each in a table that is its own index.
+        tables = [f"CREATE TABLE {name} ({it}){' WITHOUT ROWID' * (name != 'states')}" for name, it in _TABLES.items()]
         indexes = [f"CREATE INDEX {name} ON {columns}" for name, columns in _INDEXES.items()]
         script = ["PRAGMA synchronous = OFF", "BEGIN", *tables, *indexes, "COMMIT", "PRAGMA journal_mode = WAL"]
         self._connection.executescript(";".join(script))
