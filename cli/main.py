@@ -27,6 +27,7 @@ def trace() -> None:
 
     \b
     Try it:  trace replay example:42492 --bisect
+             trace view example:42492
     """
 
 

@@ -33,7 +33,7 @@ class Viewer(Screen[None]):
     #top { height: 1; padding: 0 1; background: $panel; }
     #banner { height: 2; padding: 0 1; }
     Timeline { height: 30%; min-height: 5; }
-    #details, #left, StepPane, RequestPane, FindingsPane, Timeline.alone { width: 2fr; height: 1fr; }
+    #details, #left, StepPane, RequestPane, FindingsPane, Timeline.alone { width: 1fr; height: 1fr; }
     """
 
     def __init__(self, position: Position) -> None:
@@ -70,7 +70,7 @@ class Viewer(Screen[None]):
         self.timeline.styles.max_height = None if self._alone else self.timeline.most_height
         has_little = is_roomy and not self._alone and not any(it.failures for it in self.position.journals)
         self.panes[3].styles.max_height = 4 if has_little else None
-        self.query_one("#left").styles.width = "3fr" if self.position.compares else "2fr"
+        self.query_one("#left").styles.width = "1.4fr" if self.position.compares else "1fr"
         self.query_one("#left").display = self.panes[1].display or self.panes[3].display
         self.query_one("#details").display = shown != [self.timeline]
         self.redraw()
