@@ -54,11 +54,7 @@ def view(
             raise click.UsageError("--no-replay doesn't go with a scenario, --patch or --vllm, which have to be run.")
         if not (sys.stdin.isatty() and sys.stdout.isatty()):
             raise InputError(f"`trace view` needs a terminal. `trace show {source} --step N` prints a step as text.")
-        position = Position(journals)
-        if step is not None:
-            position.life = None
-            position.go(step)
-            position.update()
+        position = Position(journals, step)
 
         @functools.cache
         def fill() -> None:

@@ -17,6 +17,8 @@ from support import (
     trace_json,
 )
 
+from vllm_trace.replayer.journal.filling import filled
+from vllm_trace.replayer.journal.subject import Subject
 from vllm_trace.traces import events as ev
 
 pytestmark = pytest.mark.live
@@ -99,6 +101,15 @@ def test_show_gives_the_tokens_that_the_clients_received(served):
             assert shown["finish_reason"] == "abort"
         else:
             assert (shown["output_token_ids"], shown["finish_reason"]) == (answer.tokens, answer.finish_reason)
+
+
+def test_the_viewer_finds_each_request_by_the_id_that_its_client_saw(served, session):
+    target, answers, _ = served
+    with filled(Subject(str(target)), session.fill) as journal:
+        for answer in answers.values():
+            (lane,) = journal.search(answer.id, 9)
+            held = [state for _, _, state in journal.changes(lane.life) if "status" in state]
+            assert held[0]["num_prompt_tokens"] == len(answer.prompt)
 
 
 def test_an_altered_token_or_block_diverges_at_its_step(served, session, tmp_path):

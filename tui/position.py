@@ -22,7 +22,7 @@ class Filter(NamedTuple):
 
 
 class Position:
-    def __init__(self, journals: list[Journal]) -> None:
+    def __init__(self, journals: list[Journal], step: int | None = None) -> None:
         self.journals, self.main = journals, journals[0]
         self.step = 1
         self.life: LifeKey | None = None
@@ -30,7 +30,7 @@ class Position:
         self.shift = 0
         """How many steps the second run is ahead."""
         self.filter: Filter | None = None
-        self.anchor: Literal["home", "end"] | None = "home"
+        self.anchor: Literal["home", "end"] | int | None = step or "home"
         """Until the user moves, the place follows what the journals learn."""
         self.difference: int | None = None
         self.update()
@@ -55,7 +55,10 @@ class Position:
         self.difference = self.main.first_difference(self.journals[1]) if self.compares else None
         if anchor := self.anchor:
             failures = self.failures()
-            if anchor == "home" and self.difference is not None:
+            if isinstance(anchor, int):
+                guilty = next((life for step, life in failures if step == anchor), None)
+                self.go(anchor, guilty or self._busiest(min(anchor, self.last_step)))
+            elif anchor == "home" and self.difference is not None:
                 self.go(*self.first_difference())
             elif anchor == "home" and failures:
                 self.go(*failures[0])
