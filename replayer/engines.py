@@ -78,7 +78,7 @@ class Engine:
                     self.progress(f"{doing}, step {message.done:,}")
                 elif isinstance(message, Asks):
                     self.process.send(console.ask() if console else "")
-                elif isinstance(message, Printed) and not quiet:
+                elif isinstance(message, Printed) and (console or not quiet):
                     (console or sys.stderr).write(message.text)
         except BaseException:
             self.process.close()  # its next message would answer the wrong job

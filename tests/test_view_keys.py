@@ -1,8 +1,10 @@
 """Every key of the viewer, and the mouse."""
 
+import random
+
 import pytest
 from support import scenario
-from viewing import LARGE, press, screen_of, viewing, with_its_fix, words_on
+from viewing import LARGE, SMALL, press, screen_of, viewing, with_its_fix, words_on
 
 from vllm_trace.tui.keys import KEYS
 
@@ -175,3 +177,18 @@ async def test_the_mouse_selects_a_step_a_request_and_a_field(session, long):
         await pilot.double_click("RequestPane", offset=(8, 3))
         await pilot.pause()
         assert facts(pilot.app).items() >= {"field": "num_computed_tokens", "screen": "Choices"}.items()
+
+
+@pytest.mark.parametrize("size", [(24, 8), SMALL, LARGE])
+async def test_random_keys_break_nothing(session, long, size):
+    dice = random.Random(size[0])
+    keys = [it.keys.split(",")[0] for it in KEYS if not it.action.startswith(("quit", "debug"))]
+    async with viewing(session, long, "example:42760", size=size) as pilot:
+        for key in dice.choices(keys, k=40):
+            await press(pilot, key)
+            if pilot.app.viewer.prompt:
+                await press(pilot, [dice.choice(["1", "a", "num_tokens>9"])], "enter")
+            if pilot.app.viewer.prompt or pilot.app.screen is not pilot.app.viewer:
+                await press(pilot, "escape")
+            assert "can't be shown" not in words_on(pilot)
+            assert 1 <= pilot.app.viewer.position.step <= pilot.app.viewer.position.last_step

@@ -35,9 +35,10 @@ class Steps:
         self.refresh()
 
     def refresh(self) -> None:
-        for number in self._numbers[-1:]:
+        # In this order: a segment is whole once there is a later one.
+        was_last, self._numbers = self._numbers[-1:], self._trace.segment_numbers() or self._numbers
+        for number in was_last:
             self._open[number] = _rows(self._trace, number, self._open.get(number))
-        self._numbers = self._trace.segment_numbers()
         while len(self._numbers) > 1 and not self._segment(self._numbers[-1]):
             del self._open[self._numbers.pop()]  # it has only just been created
         rows = self._segment(self._numbers[-1])

@@ -9,10 +9,12 @@ from vllm_trace.tui.text import fitted, joined, shortened, text
 
 
 def top_line(position: Position, width: int) -> Text:
-    where = text(f"  step {position.step:,} of {position.last_step:,}", "bold")
+    where = text(
+        f"  step {position.step:,} of {position.last_step:,}" if position.last_step else "  no step yet", "bold"
+    )
     if position.anchor and position.main.is_recording and position.step == position.last_step:
         where.append(" ● live", "bold red")
-    room = (width - where.cell_len) // len(position.journals)
+    room = max((width - where.cell_len) // len(position.journals), 1)
     runs = zip(position.journals, ("A ", "B ") if position.compares else [""], strict=True)
     return joined(*(fitted(_run(journal, letter, room, position.main), room) for journal, letter in runs), where)
 
