@@ -1,6 +1,6 @@
 """What engines cost: a small replay against importing vLLM, a bisection over all releases, and the disk.
 
-It fetches every release into a cache of its own, which it removes. See docs/figures.md.
+It fetches every release. See docs/figures.md.
 """
 
 import argparse
@@ -32,8 +32,8 @@ def timed(command: list[object], env: dict[str, str] | None = None) -> tuple[flo
     return time.monotonic() - began, done.stdout
 
 
-def trace(*arguments: object) -> tuple[float, str]:
-    return timed([Path(sys.executable).with_name("trace"), *arguments])
+def trace(*arguments: object, env: dict[str, str] | None = None) -> tuple[float, str]:
+    return timed([Path(sys.executable).with_name("trace"), *arguments], env)
 
 
 def against_the_import(release: str, folder: Path, repeats: int) -> None:
@@ -53,26 +53,32 @@ def against_the_import(release: str, folder: Path, repeats: int) -> None:
     )
 
 
+def bisections(folder: Path) -> None:
+    """The first starts with an empty cache, and so fetches all that it needs."""
+    environment = {**os.environ, "VLLMTRACE_CACHE": str(folder / "cache"), "UV_CACHE_DIR": str(folder / "downloads")}
+    for state in ("cold", "cached"):
+        seconds, report = trace("replay", *CASES.glob("49377-*"), "--vllm", ALL, "--bisect", "--json", env=environment)
+        print(f"A {state} bisection over {len(TESTED)}: {len(json.loads(report)['runs'])} runs, {seconds:.0f} s")
+
+
+def disk() -> None:
+    trace("engines", "fetch", ALL)
+    listed = json.loads(trace("engines", "--json")[1])
+    print(f"All releases: {sum(it['bytes'] for it in listed['engines']) / 1e9:.2f} GB")
+    for part in listed["shared"]:
+        print(f"{part['name']}: {part['bytes'] / 1e9:.2f} GB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--replays-only", action="store_true", help="leave out the rest, and use the usual cache")
     options = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        if not options.replays_only:
-            os.environ.update(VLLMTRACE_CACHE=str(folder / "cache"), UV_CACHE_DIR=str(folder / "downloads"))
-            for state in ("cold", "cached"):
-                seconds, report = trace("replay", *CASES.glob("49377-*"), "--vllm", ALL, "--bisect", "--json")
-                print(
-                    f"A {state} bisection over {len(TESTED)}: {len(json.loads(report)['runs'])} runs, {seconds:.0f} s"
-                )
-            trace("replay", *CASES.glob("healthy-preemption*"), "--vllm", ALL)
-            print(
-                f"All releases, each run once: {int(timed(['du', '-sk', folder / 'cache'])[1].split()[0]) / 1e6:.2f} GB"
-            )
         for release in (TESTED[1], TESTED[-1]):
-            against_the_import(release, folder, options.repeats)
+            against_the_import(release, Path(name), options.repeats)
+        bisections(Path(name))
+    disk()
 
 
 if __name__ == "__main__":
