@@ -1,6 +1,7 @@
 """Read one step of a trace without reading those before it, and follow a trace that is still being recorded."""
 
 import bisect
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 
@@ -9,7 +10,7 @@ from vllm_trace.traces import layout
 from vllm_trace.traces.reader import Trace
 from vllm_trace.traces.segments import Damaged, PackedRows, Rows, SpooledRows
 
-_MOST_OPEN = 3
+_MOST_OPEN, _MOST_GUESSES = 4, 3
 _POLL_SECONDS = 0.2
 
 
@@ -49,15 +50,26 @@ class Steps:
         return [event for _, belongs, event in by_step(self._stamped(step - 1, step)) if belongs == step]
 
     def _stamped(self, low: int, high: int) -> Iterator[ev.Stamped]:
-        numbers = self._numbers
-        is_late = len(numbers) == 1 or self._first_step(numbers[-1]) < low
-        start = len(numbers) - 1 if is_late else max(bisect.bisect_left(numbers, low, key=self._first_step) - 1, 0)
-        for number in numbers[start:]:
+        for number in self._numbers[self._last_to_begin_before(low) :]:
             if self._first_step(number) > high:
                 return
             rows = self._segment(number)
             ends = (bisect.bisect_left(range(len(rows)), step, key=rows.step_at) for step in (low, high + 1))
             yield from rows.between(*ends)
+
+    def _last_to_begin_before(self, step: int) -> int:
+        """A segment's index. Each look opens one, and they hold about as many steps, so guess before halving."""
+        low, high, first_step, stop_step = 0, len(self._numbers), 0, self.last + 1
+        for looks in itertools.count():
+            if high - low <= 1:
+                break
+            share = (step - first_step) / max(stop_step - first_step, 1) if looks < _MOST_GUESSES else 0.5
+            guess = min(max(low + int(share * (high - low)), low + 1), high - 1)
+            if (begins := self._first_step(self._numbers[guess])) < step:
+                low, first_step = guess, begins
+            else:
+                high, stop_step = guess, begins
+        return low
 
     def _first_step(self, number: int) -> int:
         if number not in self._first_steps:

@@ -62,7 +62,8 @@ class TraceApp(App[int]):
             await super().on_event(event)
 
     def on_ready(self) -> None:
-        gc.freeze()  # else a full collection stalls one move in twenty
+        gc.freeze()  # else a collection stalls one move in twenty
+        gc.set_threshold(50_000, 20, 20)
         self._once_shown()
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:

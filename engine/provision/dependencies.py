@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import platform
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -90,8 +91,10 @@ def triton_layer(python: Path, progress: Progress) -> Path:
         raise CannotJudge("serving on the CPU and replaying a patched kernel need Triton, which is only for Linux.")
 
     def build(entry: Path) -> None:
-        progress(f"Installing Triton {TRITON} (about 900 MB, once)")
+        progress(f"Installing Triton {TRITON} (about 550 MB, once)")
         run_uv("pip", "install", "--python", python, "--target", entry, "--no-deps", f"triton=={TRITON}")
+        for for_gpus in [*entry.glob("triton/backends/*/bin"), *entry.glob("triton/backends/*/lib")]:
+            shutil.rmtree(for_gpus)
 
     try:
         return cache.ensure(LAYERS, f"triton-{TRITON}-{_TAG}", build, progress)

@@ -53,7 +53,7 @@ class Journal:
         )
         self.trace = opened if isinstance(opened, Trace) and not subject.makes_a_new_run(opened) else None
         self._steps: Steps | None = None
-        self._chunk = functools.lru_cache(256)(Chunk.unpack)
+        self._chunk = functools.lru_cache(64)(Chunk.unpack)
         self.is_recording = False
         self.recorded: dict[str, Any] = {}
         self.replayed: dict[str, Any] = {}
