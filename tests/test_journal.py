@@ -4,7 +4,7 @@ import random
 
 import pytest
 from random_scenarios import random_scenario
-from support import events_of, scenario
+from support import events_of, scenario, source_of
 
 import vllm_trace
 from vllm_trace.replayer.journal.conditions import Condition
@@ -75,6 +75,14 @@ def test_a_second_look_needs_no_replay(session, long):
     again = Journal(Subject(str(long)))
     assert (again.is_whole, again.state(("r5", 0), 200)) == (True, state)
     again.close()
+
+
+@pytest.mark.parametrize(("engine", "is_kept"), [(None, True), ("0.35.0", True), (".", False), ("latest", False)])
+def test_no_verdict_is_kept_for_code_that_may_change(monkeypatch, engine, is_kept):
+    monkeypatch.chdir(source_of("0.17.1"))
+    journal = Journal(Subject("example:42492", vllm=engine))
+    journal.close()
+    assert journal.folder.exists() == is_kept
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -62,7 +62,8 @@ class Subject:
 @contextlib.contextmanager
 def journal_folder(subject: Subject, opened: Trace | Scenario) -> Iterator[Path]:
     """It is kept for next time, unless the input or the engine may be another by then."""
-    is_fixed = re.fullmatch(r"[\d.]*", subject.vllm or "") and not (isinstance(opened, Trace) and opened.is_recording)
+    is_release = not subject.vllm or re.fullmatch(r"\d[\d.]*", subject.vllm)
+    is_fixed = is_release and not (isinstance(opened, Trace) and opened.is_recording)
     kept = None
     with contextlib.suppress(OSError, sqlite3.Error):  # a cache that is only read works too
         kept = _kept(cache.root() / cache.JOURNALS / _key(subject, opened)) if is_fixed else None
