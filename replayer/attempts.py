@@ -8,7 +8,7 @@ from vllm_trace.engine.provision.dependencies import triton_layer
 from vllm_trace.engine.records import NeedsTriton
 from vllm_trace.replayer.bisect import Ran, sharpened
 from vllm_trace.replayer.engines import Engine
-from vllm_trace.replayer.jobs import Job, Recording
+from vllm_trace.replayer.jobs import Job
 from vllm_trace.replayer.results import Finding
 from vllm_trace.replayer.verdict import describe_divergence
 from vllm_trace.traces.errors import CannotJudge
@@ -21,7 +21,7 @@ def attempt(engine: Engine, job: Job, doing: str, *, worker_is_optional: bool = 
         ran = _run(engine, replace(job, triton=str(triton)), doing, quiet=True)
     if worker_is_optional and (problem := _trouble_with_the_worker(ran)):
         ran = _run(engine, replace(job, worker=False), doing, quiet=True)
-        if ran.run.divergence is None or not _is_exact(job):
+        if ran.run.divergence is None or not job.is_exact:
             note = Finding("warning", "The worker is replayed", 0, None, f"only the core was replayed: {problem}")
             ran.run.warnings = (note, *ran.run.warnings)
     if ran.run.no_worker is not None:
@@ -29,14 +29,10 @@ def attempt(engine: Engine, job: Job, doing: str, *, worker_is_optional: bool = 
     return sharpened(ran)
 
 
-def _is_exact(job: Job) -> bool:
-    return isinstance(job.input, Recording) and job.input.plan is None
-
-
 def _trouble_with_the_worker(ran: Ran) -> str | None:
     if ran.run.no_worker is not None:
         return str(ran.run.no_worker)
-    if _is_exact(ran.job) and ran.job.worker and ran.run.divergence is not None:
+    if ran.job.is_exact and ran.job.worker and ran.run.divergence is not None:
         return f"with the worker it {describe_divergence(ran.run.divergence)}"
     return None
 

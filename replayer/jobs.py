@@ -48,6 +48,10 @@ class Job:
     """The step at which to stop in the debugger."""
 
     @property
+    def is_exact(self) -> bool:
+        return isinstance(self.input, Recording) and self.input.plan is None
+
+    @property
     def leaves_only_its_run(self) -> bool:
         return self.output is None and self.journal is None and self.debug_at is None
 

@@ -25,7 +25,7 @@ def unknown(version: str | None, error: Exception, *, bisect: bool = False) -> R
 
 
 def alone(ran: Ran, *, bisect: bool) -> Result:
-    judgement = judge_alone(ran.run, recording=isinstance(ran.job.input, Recording) and ran.job.input.plan is None)
+    judgement = judge_alone(ran.run, recording=ran.job.is_exact)
     return _result(ran, judgement, bisecting.explain(ran) if bisect else None)
 
 

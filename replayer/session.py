@@ -17,8 +17,8 @@ from vllm_trace.replayer.outcomes import unknown
 from vllm_trace.replayer.ranges import Range, RangeResult
 from vllm_trace.replayer.results import Result
 from vllm_trace.replayer.trials import Options, RecordingTrial, ScenarioTrial, Trial
-from vllm_trace.traces.errors import CannotJudge, InputError
-from vllm_trace.traces.inputs import locate, open_input
+from vllm_trace.traces.errors import CannotJudge
+from vllm_trace.traces.inputs import locate, locate_code, open_input
 from vllm_trace.traces.reader import Trace
 from vllm_trace.traces.scenario import Scenario
 from vllm_trace.traces.writer import new_trace
@@ -111,10 +111,7 @@ class Session:
 
 def _options(patches: Sequence[PathLike], code: Sequence[PathLike], worker: bool | None) -> Options:
     diffs = tuple(read_patch(locate(name, ".patch")) for name in patches)
-    for path in code:
-        if not Path(path).is_file():
-            raise InputError(f"--code {path} does not exist. Give a Python file.")
-    return Options(diffs, tuple(str(Path(path).absolute()) for path in code), worker=worker)
+    return Options(diffs, tuple(str(locate_code(name)) for name in code), worker=worker)
 
 
 def replay(input: PathLike | Trace, **options: Any) -> Result:

@@ -28,6 +28,12 @@ def locate(name: str | os.PathLike[str], *suffixes: str) -> Path:
     return examples[text]
 
 
+def locate_code(name: str | os.PathLike[str]) -> Path:
+    if not Path(name).is_file():
+        raise InputError(f"--code {name} does not exist. Give a Python file.")
+    return Path(name).absolute()
+
+
 def _is_scenario(path: Path) -> bool:
     if not path.is_file() or path.suffix in (".zip", ".arrow", ".spool", ".json"):
         return path.suffix == ".toml" and not path.is_dir()

@@ -14,8 +14,7 @@ from pathlib import Path
 from vllm_trace.engine.kit import source_files
 from vllm_trace.engine.provision import cache
 from vllm_trace.replayer.journal.store import LANES, STATES, Store
-from vllm_trace.traces.errors import InputError
-from vllm_trace.traces.inputs import locate
+from vllm_trace.traces.inputs import locate, locate_code
 from vllm_trace.traces.reader import Trace
 from vllm_trace.traces.scenario import Scenario
 
@@ -42,9 +41,8 @@ class Subject:
 
     def check(self) -> None:
         """Raises for bad input now, which the replay would meet only later and in the background."""
-        for path in self.code:
-            if not Path(path).is_file():
-                raise InputError(f"--code {path} does not exist. Give a Python file.")
+        for name in self.code:
+            locate_code(name)
         if self.patches or self.vllm not in (None, "latest"):
             from vllm_trace.engine.provision.names import parse_engine  # these would delay every first screen
             from vllm_trace.engine.provision.patch import read_patch
