@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vllm_trace.replayer.ranges import RangeResult
+    from vllm_trace.replayer.redacting import Redacted
     from vllm_trace.replayer.results import Result
     from vllm_trace.replayer.session import Session, replay
     from vllm_trace.traces.errors import InputError, TraceError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "InputError",
     "RangeResult",
+    "Redacted",
     "Result",
     "Session",
     "Trace",
@@ -33,6 +35,7 @@ __all__ = [
 _HOMES = {
     "InputError": "traces.errors",
     "RangeResult": "replayer.ranges",
+    "Redacted": "replayer.redacting",
     "Result": "replayer.results",
     "Session": "replayer.session",
     "Trace": "traces.reader",

@@ -1,21 +1,13 @@
-"""What recording and replaying cost, as ratios to vLLM's bare scheduler on the same steps. See docs/figures.md."""
+"""What replaying costs, as ratios to vLLM's bare scheduler on the same steps. See docs/figures.md."""
 
 import argparse
-import json
-import subprocess
 import tempfile
 from pathlib import Path
 from statistics import median
-from typing import Any
 
-from vllm_trace.engine.kit import kit
-from vllm_trace.engine.process import replay_environment
-from vllm_trace.engine.provision.releases import parse_release, provision
+from inside import inside, print_row
 
-COLUMNS = (
-    *("vLLM", "Running requests", "Steps", "Bare scheduler, µs a step", "Recording adds"),
-    *("Replay", "With the worker", "Its peak memory", "Bytes a generated token"),
-)
+COLUMNS = ("vLLM", "Running requests", "Steps", "Bare scheduler, µs a step", "Replay", "With the worker", "Peak memory")
 
 
 def main() -> None:
@@ -27,32 +19,19 @@ def main() -> None:
     parser.add_argument("--workload", type=Path, help="take the requests from a workload file")
     parser.add_argument("--profile", metavar="PREFIX", help="save cProfiles of the replays")
     options = parser.parse_args()
-    installed = provision(parse_release(options.release), print)
-    print("| " + " | ".join(COLUMNS) + " |\n" + "|---" * len(COLUMNS) + "|")
-    with kit() as folder, tempfile.TemporaryDirectory() as trace:
-        environment = replay_environment(folder, installed.source, installed)
-
-        def measure(what: str, *arguments: object) -> Any:
-            command = [installed.python, Path(__file__).with_name("measure.py"), what, trace, *arguments]
-            done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
-            if done.returncode:
-                raise SystemExit(done.stderr[-2000:])
-            return json.loads(done.stdout.splitlines()[-1])
-
+    print_row(*COLUMNS, is_header=True)
+    with inside(options.release, "measure.py") as measure, tempfile.TemporaryDirectory() as trace:
         for running in options.running:
             for steps in options.steps:
                 load = (running, steps, options.workload or "")
-                rounds = measure("times", options.repeats, *load)
-                record, core, worker = (
-                    median(it[name] / it["scheduler"] for it in rounds) for name in ("record", "core", "worker")
-                )
-                memory = measure("memory", "replay", *load) / measure("memory", "scheduler", *load)
+                rounds = measure("times", trace, options.repeats, *load)
+                core, worker = (median(it[name] / it["scheduler"] for it in rounds) for name in ("core", "worker"))
+                memory = measure("memory", trace, "replay", *load) / measure("memory", trace, "scheduler", *load)
                 if options.profile:
-                    measure("profile", options.profile)
+                    measure("profile", trace, options.profile)
                 bare = median(it["scheduler"] for it in rounds) / steps * 1e6
-                row = [installed.version, running, f"{steps:,}", f"{bare:,.0f}", f"{record:.0%}", f"{core:.1f}x"]
-                row += [f"{worker:.1f}x", f"{memory:.2f}x", f"{rounds[0]['bytes']:.1f}"]
-                print("| " + " | ".join(map(str, row)) + " |", flush=True)
+                ratios = (f"{core:.1f}x", f"{worker:.1f}x", f"{memory:.2f}x")
+                print_row(options.release, running, f"{steps:,}", f"{bare:,.0f}", *ratios)
 
 
 if __name__ == "__main__":

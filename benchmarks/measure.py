@@ -1,4 +1,4 @@
-"""The half of the benchmarks that runs inside an engine. All times are CPU seconds."""
+"""The half of costs.py that runs inside an engine. All times are CPU seconds."""
 
 import cProfile
 import gc
@@ -13,40 +13,12 @@ from vllm_trace.engine.worker import kernels
 
 kernels.install()
 
+from recorded import sizes  # noqa: E402
 from server import Server  # noqa: E402
 
-from vllm_trace.engine.seams.tap import Tap  # noqa: E402
-from vllm_trace.recorder.packer import Packer  # noqa: E402
-from vllm_trace.recorder.spool import Spool  # noqa: E402
 from vllm_trace.replayer.child import GC_THRESHOLDS  # noqa: E402
 from vllm_trace.replayer.jobs import Job, Recording  # noqa: E402
 from vllm_trace.replayer.runner import run_job  # noqa: E402
-
-_STEPS_A_TURN = 25
-
-
-def record(trace: Path, running: int, steps: int, workload: str) -> dict[str, float]:
-    """The two servers take turns, so that a slow spell of the machine falls on both alike."""
-    untapped, tapped = servers = [Server(running, workload) for _ in range(2)]
-    shutil.rmtree(trace)
-    tap = Tap(tapped.core, Spool(trace), lambda core: {**tapped.header, "worker": None})
-    for until in range(_STEPS_A_TURN, steps + _STEPS_A_TURN, _STEPS_A_TURN):
-        for server in servers:
-            server.serve(min(until, steps))
-    tap.log.end()
-    Packer().pack_trace(trace, final=True)
-    size = sum(path.stat().st_size for path in trace.rglob("*.arrow"))
-    return {"record": tapped.seconds - untapped.seconds, "bytes": size / tapped.tokens}
-
-
-def long_trace(trace: Path, steps: str) -> int:
-    """For viewer.py: eight requests at a time, and a new one every ten steps."""
-    server = Server(8, "", range(39, 120))
-    tap = Tap(server.core, Spool(trace), lambda core: {**server.header, "worker": None})
-    server.serve(int(steps))
-    tap.log.end()
-    Packer().pack_trace(trace, final=True)
-    return server.steps
 
 
 def bare_scheduler(running: int, steps: int, workload: str) -> float:
@@ -73,10 +45,12 @@ def replay(trace: Path, *, worker: bool) -> float:
 
 def times(trace: Path, repeats: str, running: str, steps: str, workload: str) -> list[dict[str, float]]:
     load = int(running), int(steps), workload
-    recorded, rounds = record(trace, *load), []
+    shutil.rmtree(trace)
+    sizes(trace, running, steps, workload, "all")
+    rounds = []
     for _ in range(int(repeats)):
         core, scheduler, worker = replay(trace, worker=False), bare_scheduler(*load), replay(trace, worker=True)
-        rounds.append({**recorded, "core": core, "scheduler": scheduler, "worker": worker})
+        rounds.append({"core": core, "scheduler": scheduler, "worker": worker})
     return rounds
 
 

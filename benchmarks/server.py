@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from vllm_trace.engine.standins.invent import invent_core, submit_for
 from vllm_trace.engine.standins.link import Link
 from vllm_trace.engine.standins.thaw import engine_core_request
 from vllm_trace.traces.scenario import Model, Scenario, Send
-from vllm_trace.traces.workload import read_workload
+from vllm_trace.traces.workload import TOKENS_A_HASH, read_workload
 
 TOKENS = range(3, 128_000)
 
@@ -52,26 +53,33 @@ class Ready(Future[Any]):
 class Server:
     """A real EngineCoreProc whose model costs nothing, and whose clients keep `running` requests open."""
 
-    def __init__(self, running: int, workload: str, answers: range = range(100, 501)) -> None:
+    def __init__(self, running: int, workload: str, answers: range = range(100, 501), *, connector: bool = False) -> None:
         engine = {"async_scheduling": True, "max_num_seqs": running, "max_num_batched_tokens": 8192}
         engine |= {
             "max_model_len": 131072 if workload else 1024,
             "num_gpu_blocks_override": 60000 if workload else 16000,
         }
+        engine |= {"kv_transfer_config": {}, "max_num_seqs": running + 1} if connector else {}
         self.core, self.header = invent_core(Scenario("", (), engine=engine, model=Model(TOKENS.stop)), Link())
         self.core.model_executor.execute_model = self._execute
         self.core.model_executor.sample_tokens = lambda *args, **kwargs: self._batch
         self._running, self._requests, self._dice = running, requests(workload, answers), random.Random(1)
-        self.tokens = self.steps = 0
+        self.tokens = self.steps = self.distinct_prompt_tokens = 0
+        self.has_answers, self.is_done = True, False
+        self.reports: list[Any] = []
+        """For the connector to make."""
+        self.step_seconds: list[float] = []
+        self._prefixes: set[int] = set()
+        self._chunk = TOKENS_A_HASH if workload else 64
         self.seconds = self.scheduler_seconds = 0.0
         """CPU time inside the engine, and inside its scheduler once `time_the_scheduler` was called."""
 
     def time_the_scheduler(self) -> None:
         def timed(method: Callable[..., Any]) -> Callable[..., Any]:
             def call(*args: Any, **kwargs: Any) -> Any:
-                began = time.thread_time()
+                began = time.process_time()
                 result = method(*args, **kwargs)
-                self.scheduler_seconds += time.thread_time() - began
+                self.scheduler_seconds += time.process_time() - began
                 return result
 
             return call
@@ -80,25 +88,42 @@ class Server:
             setattr(self.core.scheduler, name, timed(getattr(self.core.scheduler, name)))
 
     def _execute(self, batch: Any, non_block: bool) -> Ready:
-        began, held, ids = time.thread_time(), self.core.scheduler.requests, list(batch.num_scheduled_tokens)
+        began, held, ids = time.process_time(), self.core.scheduler.requests, list(batch.num_scheduled_tokens)
         drawn = zip(ids, self._dice.choices(TOKENS, k=len(ids)), strict=True)
         fields: dict[str, Any] = {"sampled_token_ids": [[] if held[it].is_prefill_chunk else [n] for it, n in drawn]}
         if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:
             fields["req_id_to_index"] = {it: row for row, it in enumerate(ids)}
+        fields["kv_connector_output"] = self.reports.pop() if self.reports else None
         self._batch = Ready(ModelRunnerOutput(req_ids=ids, **fields))
         self.steps += 1
         self.tokens += sum(map(len, fields["sampled_token_ids"]))
-        self.seconds -= time.thread_time() - began
+        self.seconds -= time.process_time() - began
         return Ready(None) if ids else self._batch
 
-    def serve(self, steps: int) -> None:
+    def add(self, send: Send) -> None:
+        """Only a first chunk, or a workload's chunks, can repeat an earlier prompt's."""
+        prefix, chunk = 0, self._chunk
+        self.distinct_prompt_tokens += len(send.prompt)
+        for start in range(0, len(send.prompt) if chunk == TOKENS_A_HASH else 1, chunk):
+            prefix = hash((prefix, own := send.prompt[start : start + chunk]))
+            self.distinct_prompt_tokens -= len(own) * (prefix in self._prefixes)
+            self._prefixes.add(prefix)
+        send = send if self.has_answers else replace(send, max_tokens=1)
+        request = self.core.preprocess_add_request(engine_core_request(submit_for(send, self.steps)))
+        self._timed(self.core._handle_client_request, EngineCoreRequestType.ADD, request)
+
+    def _timed(self, method: Callable[..., Any], *args: Any) -> None:
+        began = time.process_time()
+        method(*args)
+        self.seconds += time.process_time() - began
+
+    def serve(self, steps: int, *, admits: bool = True) -> None:
         core = self.core
-        while self.steps < steps:
-            sends = itertools.islice(self._requests, self._running - len(core.scheduler.requests))
-            new = [core.preprocess_add_request(engine_core_request(submit_for(it, self.steps))) for it in sends]
-            began = time.thread_time()
-            for request in new:
-                core._handle_client_request(EngineCoreRequestType.ADD, request)
-            core._process_engine_step()
-            self.seconds += time.thread_time() - began
+        while self.steps < steps and not self.is_done:
+            before = self.seconds
+            for send in itertools.islice(self._requests, max(self._running - len(core.scheduler.requests), 0) * admits):
+                self.add(send)
+            self.is_done = not core.scheduler.requests
+            self._timed(core._process_engine_step)
+            self.step_seconds.append(self.seconds - before)
             core.output_queue.queue.clear()

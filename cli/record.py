@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from vllm_trace.cli import output
+from vllm_trace.recorder import settings
 from vllm_trace.traces.errors import InputError
 from vllm_trace.tui.text import count
 
@@ -22,9 +23,18 @@ from vllm_trace.tui.text import count
     metavar="TRACE",
     help="A new folder or .zip. [default: trace-DATE-TIME]",
 )
+@click.option(
+    "--keep",
+    metavar="SIZE",
+    help="The trace never outgrows this, and drops its oldest part. Like 500MB, or `all`. [default: 2GB]",
+)
+@click.option("--redact", is_flag=True, help="Let no text reach the disk.")
+@click.option("--no-follow", is_flag=True, help="Run no follower. It checks each step, but needs a spare core.")
 @click.option("--vllm", metavar="ENGINE", help="Run COMMAND on this release, checkout or commit, on the CPU.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def record(target: Path | None, vllm: str | None, command: tuple[str, ...]) -> int:
+def record(
+    target: Path | None, keep: str | None, redact: bool, no_follow: bool, vllm: str | None, command: tuple[str, ...]
+) -> int:
     """Run COMMAND, and record every vLLM engine that it starts.
 
     \b
@@ -39,6 +49,7 @@ def record(target: Path | None, vllm: str | None, command: tuple[str, ...]) -> i
     from vllm_trace.recorder import command as recording
     from vllm_trace.traces.writer import new_trace
 
+    own = _settings(keep, redact=redact, follow=not no_follow)
     target = target or Path(time.strftime("trace-%Y%m%d-%H%M%S"))
     with new_trace(target) as folder, contextlib.ExitStack() as stack:
         environment = dict(os.environ)
@@ -46,7 +57,7 @@ def record(target: Path | None, vllm: str | None, command: tuple[str, ...]) -> i
             with output.progress() as progress:
                 installed = stack.enter_context(provided(parse_engine(vllm), progress))
                 environment = stack.enter_context(serving_environment(installed, progress))
-        status = recording.record(command, folder, environment)
+        status = recording.record(command, folder, environment | own)
     _report(target, command[0])
     if status < 0:
         # End by the same signal, so that a shell or a supervisor sees what it would have seen.
@@ -54,6 +65,20 @@ def record(target: Path | None, vllm: str | None, command: tuple[str, ...]) -> i
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     return status if status >= 0 else 128 - status
+
+
+def _settings(keep: str | None, *, redact: bool, follow: bool) -> dict[str, str]:
+    """As environment variables. Here a typo in those can still be refused."""
+
+    def refuse(complaint: str) -> None:
+        raise InputError(complaint)
+
+    settings.read_settings(refuse)
+    try:
+        given = {} if keep is None else {settings.KEEP: str(settings.parse_size(keep))}
+    except ValueError as error:
+        raise InputError(f"--keep: {error}.") from error
+    return given | ({settings.REDACT: "1"} if redact else {}) | ({} if follow else {settings.FOLLOW: "0"})
 
 
 def _report(target: Path, program: str) -> None:

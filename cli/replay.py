@@ -27,6 +27,13 @@ if TYPE_CHECKING:
 )
 @click.option("--worker/--no-worker", default=None, help="Replay the model runner too, or not. [default: if it can be]")
 @click.option("-o", "--output", "target", metavar="TRACE", help="Save this run as a new trace.")
+@click.option(
+    "--from",
+    "from_step",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Begin at the checkpoint before this step. [default: the one before a known failure, else the first]",
+)
 @click.option("--pdb", is_flag=True, help="Then run it again, and stop in Python's debugger inside vLLM.")
 @click.option("--step", type=click.IntRange(1), metavar="N", help="Where --pdb stops. [default: the first bad step]")
 @click.option("--stream", metavar="N", help="Which engine, if the trace holds several. [default: one that crashed]")
@@ -39,6 +46,7 @@ def replay(
     bisect: bool,
     worker: bool | None,
     target: str | None,
+    from_step: int | None,
     pdb: bool,
     step: int | None,
     stream: str | None,
@@ -60,7 +68,9 @@ def replay(
     from vllm_trace.replayer.session import Session
 
     shared: dict[str, Any] = {"patches": patches, "bisect": bisect, "worker": worker, "stream": stream, "code": code}
+    shared["from_step"] = from_step
     flags = [*(("--patch", it) for it in patches), ("--stream", stream), *(("--code", it) for it in code)]
+    flags.append(("--from", str(from_step or "")))
     again = ["replay", source, *(word for flag in flags if flag[1] for word in flag)]
     again += [] if worker is None else ["--worker" if worker else "--no-worker"]
     if (step and not pdb) or (pdb and as_json):
@@ -94,7 +104,7 @@ def _debug(result: "Result", subject: "Subject", step: int | None) -> None:
     from vllm_trace.cli.debugger import debug
 
     failures = [it.step for it in (*result.findings, result.failure) if it is not None]
-    last = max([result.steps, *failures])
+    last = max([result.first_step + result.steps - 1, *failures])
     if last and step is not None and step > last:
         raise InputError(f"the run has steps 1 to {last}, and no step {step}.")
     if last:

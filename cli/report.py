@@ -35,7 +35,8 @@ def print_report(result: Result, source: str, patches: Sequence[str]) -> None:
         print_traceback(failing.failure, short=failing is not result)
     if result.bisect is not None and patches and result.baseline is not None:
         _print_parting(result.bisect)
-    for warning in result.warnings[:_MOST_FINDINGS]:
+    about_steps = [it for it in result.warnings if it.step]
+    for warning in (it for it in result.warnings if it not in about_steps[_MOST_FINDINGS:]):
         line(("warning", "yellow"), f"{_place(warning)}: {warning.message}")
 
 

@@ -56,9 +56,14 @@ def _ends_of(rows: Sequence[tuple[str, ...]]) -> Sequence[tuple[str, ...]]:
 
 def print_summary(summary: Summary, source: str) -> None:
     ids = ", ".join(summary.requests[:_MOST_IDS]) + ", ..." * (len(summary.requests) > _MOST_IDS)
-    line((source, "bold"), f"  vLLM {summary.vllm}, {summary.model}, format {summary.format}")
+    line(
+        (source, "bold"),
+        f"  vLLM {summary.vllm}, {summary.model}, format {summary.format}",
+        ", redacted" * summary.redacted,
+    )
+    span = f", from {summary.first_step:,} to {summary.last_step:,}"
     rows = [
-        ("steps", f"{summary.steps:,} in {summary.seconds:,.1f} s"),
+        ("steps", f"{summary.steps:,} in {summary.seconds:,.1f} s" + span * (summary.steps != summary.last_step)),
         ("requests", f"{len(summary.requests):,}" + f" ({ids})" * bool(ids)),
         ("generated", count(summary.generated_tokens, "token")),
         ("disruptions", f"{count(summary.aborts, 'abort')}, {count(summary.preemptions, 'preemption')}"),
@@ -66,8 +71,14 @@ def print_summary(summary: Summary, source: str) -> None:
     ]
     if summary.gap is not None:
         rows.append(("gap", summary.gap))
+    if summary.checkpoints:
+        rows.append(("checkpoints", f"{len(summary.checkpoints)}, the last before step {summary.checkpoints[-1]:,}"))
+    for it in summary.findings[:_MOST_IDS]:
+        whose = f", request {it['request']!r}" * bool(it["request"])
+        rows.append(("finding", f"step {it['step']:,}{whose}: {it['rule']}"))
     if len(summary.streams) > 1:
-        rows.append(("stream", f"{summary.stream} of {', '.join(summary.streams)}; choose with --stream"))
+        rank = f" (data-parallel rank {summary.data_parallel_rank})" * (summary.data_parallel_rank is not None)
+        rows.append(("stream", f"{summary.stream}{rank} of {', '.join(summary.streams)}; choose with --stream"))
     table(rows)
     if summary.failure is not None:
         print_traceback(summary.failure)

@@ -18,6 +18,8 @@ from vllm_trace.traces.errors import CannotJudge, TraceError
 from vllm_trace.traces.events import Fields
 from vllm_trace.traces.scenario import Scenario
 
+_KEPT_WHEN_CARRIED = ("reasoner", "data_parallel", "connector", "title", "steps_before", "redacted")
+
 
 @contextlib.contextmanager
 def scenario_engine(scenario: Scenario) -> Iterator[RunningEngine]:
@@ -57,7 +59,7 @@ def carried_engine(header: Fields, code: Sequence[Any], setup: Setup) -> Iterato
         with _explaining("can't run the recorded engine"):
             stack.enter_context(environment(restore.recorded_switches(header)))
             core, notes = carry.carried(setup, functools.partial(restore.restore_core, header, link, code))
-            kept = {key: it for key, it in header.items() if key in ("reasoner", "data_parallel", "connector", "title")}
+            kept = {key: it for key, it in header.items() if key in _KEPT_WHEN_CARRIED}
             engine = RunningEngine(core, link, {**describe(core, _worker_facts(header, core)), **kept})
         engine.notes = notes
         wanted = (

@@ -7,6 +7,19 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+NO_DEVICE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "CRITICAL",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    "CUDA_VISIBLE_DEVICES": "",
+    "HF_HUB_OFFLINE": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+}
+"""For a process that replays."""
 _ROOT = "vllm_trace"
 _ROOMS = ("cli", "engine", "recorder", "replayer", "traces", "tui")
 

@@ -27,6 +27,12 @@ class Probe:
         records = (SchedulerOutput, NewRequestData, CachedRequestData)
         names = [name for record in records for name in record.__dataclass_fields__]
         self.output_fields = frozenset([*names, *EngineCoreOutput.__struct_fields__])
+        self.is_restored = False
+        self.pins: Mapping[int, int] = {}
+        """The references that the KV connector holds, by block id."""
+        self.free_at_start = self.num_free_blocks
+        self.reserved = self.ref_counts().count(0) - self.free_at_start
+        """Some models take blocks off the free list at start-up and never count them."""
         config = core.vllm_config
         self.limits = Limits(
             max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
@@ -164,6 +170,9 @@ class Probe:
         blocks = [block for manager in managers for block in manager.req_to_blocks.get(request_id, ())]
         return [block.block_id for block in blocks if not block.is_null]
 
+    def tables(self, request_id: str) -> list[list[int]]:
+        return [[block.block_id for block in it.req_to_blocks.get(request_id, ())] for it in self._managers]
+
     def block_holders(self) -> set[str]:
         return {request_id for manager in self._managers for request_id, it in manager.req_to_blocks.items() if it}
 
@@ -174,11 +183,6 @@ class Probe:
     @property
     def num_free_blocks(self) -> int:
         return int(self._pool.get_num_free_blocks())
-
-    @property
-    def pins(self) -> Mapping[int, int]:
-        """The references that the KV connector holds, by block id."""
-        return getattr(self._scheduler.connector, "pins", {})
 
     def on_blocks_freed(self, callback: Callable[[list[int]], None]) -> None:
         """Be told of blocks whose last reference goes, before anyone can take them again."""

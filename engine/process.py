@@ -12,25 +12,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from vllm_trace.engine.kit import declare_platform, kit
+from vllm_trace.engine.kit import NO_DEVICE, declare_platform, kit
 from vllm_trace.engine.provision import cache
 from vllm_trace.engine.provision.dependencies import bytecode_store
 from vllm_trace.engine.provision.patch import Patched
 from vllm_trace.engine.provision.releases import Installed
 from vllm_trace.traces.errors import CannotJudge
 
-_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOGGING_LEVEL": "CRITICAL",
-    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
-    "CUDA_VISIBLE_DEVICES": "",
-    "HF_HUB_OFFLINE": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    "OMP_NUM_THREADS": "1",
-    "TORCH_COMPILE_DISABLE": "1",
-}
 # The user's own vLLM switches, and Python's (one of them removes assertions), must not change a verdict.
 _DROPPED = ("VLLM", "PYTHON")
 _KEPT = ("PYTHONHASHSEED", "PYTHONUNBUFFERED", "VLLMTRACE_STEP_SECONDS")
@@ -41,7 +29,7 @@ def replay_environment(folder: Path, source: Path, installed: Installed) -> dict
     declare_platform(folder, "vllm_trace.engine.standins:platform_plugin")
     inherited = {it: os.environ[it] for it in os.environ if it in _KEPT or not it.startswith(_DROPPED)}
     path = os.pathsep.join(map(str, (folder, source, installed.torch)))
-    return {**inherited, **_ENVIRONMENT, "PYTHONPATH": path, "VLLM_CACHE_ROOT": str(folder)}
+    return {**inherited, **NO_DEVICE, "PYTHONPATH": path, "VLLM_CACHE_ROOT": str(folder)}
 
 
 class EngineProcess:

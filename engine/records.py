@@ -117,6 +117,15 @@ class ModelInput:
     """The tokens whose logits the sampler got, by their place in the batch."""
 
 
+class Inherited(NamedTuple):
+    """A request at a checkpoint, once the batches in flight have landed."""
+
+    request: Any
+    num_prompt_tokens: int
+    tokens: list[int]
+    tables: tuple[list[int], ...]
+
+
 class Sampling(NamedTuple):
     """One row, as the sampler meets it."""
 
@@ -158,6 +167,9 @@ class World(Protocol):
 
     def propose(self, batch: int, positions: dict[str, int]) -> list[list[int]]:
         """The worker's drafter chooses, for each request from that position on."""
+
+    def inherited_tokens(self, batch: int) -> dict[str, list[int]]:
+        """What a batch brings that was in flight at the checkpoint, and that the rebuilt worker never ran."""
 
     def worker_fails_now(self) -> bool:
         """Whether the exception that the worker has raised reaches the engine before it waits for that batch."""

@@ -12,12 +12,14 @@ from vllm.v1.engine import core as vllm_core
 
 from vllm_trace.engine.probe import Probe
 from vllm_trace.engine.records import Lacking, ModelInput, Setup, StandInFailed, World
-from vllm_trace.engine.seams import capture
+from vllm_trace.engine.seams import checkpoint
 from vllm_trace.engine.seams.tap import Tap
+from vllm_trace.engine.seams.unpack import unpack
 from vllm_trace.engine.standins import carry, invent
 from vllm_trace.engine.standins.blame import is_ours
 from vllm_trace.engine.standins.core import force_walk_order
 from vllm_trace.engine.standins.link import Link, environment, ours
+from vllm_trace.engine.standins.resume import Restored
 from vllm_trace.engine.standins.thaw import engine_core_request, lacking_in, thaw
 from vllm_trace.engine.worker.build import build_worker, default_facts
 from vllm_trace.engine.worker.kernels import Kernel
@@ -37,23 +39,27 @@ class Crashed(Exception):
         """A stand-in's shortcoming may have caused it."""
 
 
-class _Copying:
-    """A sink that passes on a copy of each event, just as it would come back from a file."""
+class _Listening:
+    """A sink that passes on each event at once, just as the packer would make it."""
 
     def __init__(self, listener: Callable[[int, ev.Event], None]) -> None:
-        self._listener = listener
-        self._encoder = msgspec.msgpack.Encoder(enc_hook=capture.plain)
+        self._listener, self.flags = listener, [0, 0]
 
     @ours
-    def emit(self, step: int, event: ev.Event) -> None:
-        self._listener(step, type(event)(*msgspec.msgpack.decode(self._encoder.encode(event))))
+    def write(self, frame: bytes) -> None:
+        kind, step, _, values = msgspec.msgpack.decode(frame)
+        self._listener(step, unpack(kind, values))
 
-    def flush(self) -> None:
+    write_last = write
+
+    def report(self, problem: str) -> None:
+        raise StandInFailed(problem)
+
+    def took_checkpoint(self, step: int, seconds: float) -> None:
+        """None is ever asked for."""
+
+    def close(self) -> None:
         """Each event was passed on as it came."""
-
-    def close(self, problem: str | None) -> None:
-        if problem is not None:
-            raise StandInFailed(problem)
 
 
 class RunningEngine:
@@ -63,6 +69,8 @@ class RunningEngine:
         self.header = header
         self.probe = Probe(core)
         self.has_loop = hasattr(core, "input_queue")
+        self._restored: Restored | None = None
+        self.inherited: list[ev.Stamped] | None = None
         self.notes: list[str] = []
         """How it differs from the recorded engine, because its release can't do otherwise."""
 
@@ -70,6 +78,25 @@ class RunningEngine:
         """For other releases. Raises `CannotJudge` if it can't be put in their terms."""
         with environment():
             return carry.setup_of(self._core, self.header, self.probe.layers)
+
+    def restore(self, saved: ev.Checkpoint) -> None:
+        """Before `start`."""
+        try:
+            self._restored = Restored(self._core, self._link, saved)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise CannotJudge(f"the checkpoint after step {saved.step} can't be restored ({cause}).") from error
+        self.inherited, self.probe.is_restored = saved.inherited, True
+
+    def checkpoint(self) -> list[Any] | None:
+        """At rest. The values for `unpack_checkpoint`, or None during a pause. Raises `CannotJudge`."""
+        assert self._link.tap is not None
+        if not checkpoint.can_take(self._core):
+            return None
+        try:
+            return list(msgspec.msgpack.decode(self._link.tap.log.encode(checkpoint.take(self._core, self._link.tap))))
+        except (TypeError, AttributeError, ValueError, OverflowError) as error:
+            raise CannotJudge(f"no checkpoint can be taken: {error}.") from error
 
     def add_worker(self, on_input: Callable[[int, ModelInput], None], triton: str | None) -> None:
         """Raises `NoWorker` if the model runner can't be replayed."""
@@ -87,8 +114,11 @@ class RunningEngine:
     def start(self, world: World, listener: Callable[[int, ev.Event], None]) -> None:
         self._link.world, self._link.core, self._link.deliver = world, self._core, self.deliver
         header = {**self.header, "worker": self._link.worker.facts if self._link.worker else None}
-        self._link.tap = Tap(self._core, _Copying(listener), lambda core: header)
+        self._link.tap = Tap(self._core, _Listening(listener), lambda core: header)
         force_walk_order(self._core.scheduler, self._link)
+        self.probe.pins = self._link.tap.outside.pins
+        if self._restored is not None:
+            ours(self._restored.resume)()
 
     def submit_for(self, send: Send, arrival_time: float) -> ev.Submit:
         submit = invent.submit_for(send, arrival_time)

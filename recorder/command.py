@@ -1,23 +1,24 @@
-"""Run a command with the tap in every Python process that it starts, and pack what they record."""
+"""Run a command with the tap in every Python process that it starts."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 
 from vllm_trace.engine.kit import kit
-from vllm_trace.recorder import plugin
-from vllm_trace.recorder.packer import POLL_SECONDS, Packer
+from vllm_trace.recorder import settings
 from vllm_trace.traces import layout
 from vllm_trace.traces.errors import InputError
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
-_GRACE_SECONDS = 5
+_GRACE_SECONDS = 20
 
 _SITECUSTOMIZE = '''\
 """Written by `trace record`: starts the tap, then runs the sitecustomize that this file hides."""
@@ -44,27 +45,21 @@ def record(command: Sequence[str], trace: Path, environment: Mapping[str, str]) 
     with kit() as folder:
         (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
         path = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
-        ours = {"PYTHONPATH": path, plugin.DIRECTORY: str(trace.absolute()), plugin.PACKED_BY_PARENT: "1"}
+        ours = {"PYTHONPATH": path, settings.DIRECTORY: str(trace.absolute())}
+        ours[settings.PACKER] = json.dumps([sys.executable, [it for it in sys.path if os.path.isabs(it)]])
         try:
             process = subprocess.Popen(command, env={**environment, **ours}, close_fds=False)
         except OSError as error:
             advice = " To serve with a managed CPU engine, add --vllm RELEASE." * (command[0] == "vllm")
             raise InputError(f"{command[0]} can't be started: {error.strerror}.{advice}") from error
-        packer = Packer()
         with _passing_signals_to(process):
-            while process.returncode is None:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(POLL_SECONDS)
-                packer.pack_trace(trace, final=False)
+            process.wait()
             _wait_for_engines(trace)
-            packer.pack_trace(trace, final=True)
-        for unread in trace.glob(layout.WORKER_NOTES.format("*")):
-            unread.unlink(missing_ok=True)
         return process.returncode
 
 
 def _wait_for_engines(trace: Path) -> None:
-    """An engine's process can outlive the command by a moment."""
+    """An engine's process can outlive the command by a moment, and its packer does."""
     deadline = time.monotonic() + _GRACE_SECONDS
     while any(map(layout.is_recording, trace.glob("engine-*"))) and time.monotonic() < deadline:
         time.sleep(0.05)

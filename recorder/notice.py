@@ -1,9 +1,25 @@
 """Speak to the operator from inside a server, whatever state its standard error is in."""
 
+from __future__ import annotations
+
 import contextlib
 import sys
+
+from vllm_trace.traces.text import printable
 
 
 def say(message: str) -> None:
     with contextlib.suppress(OSError, ValueError):
-        print(f"vllm-trace: {message}", file=sys.stderr, flush=True)
+        print(f"vllm-trace: {printable(message)}\n", end="", file=sys.stderr, flush=True)
+
+
+class Notices:
+    """Each kind of trouble is told once."""
+
+    def __init__(self, subject: object) -> None:
+        self.subject, self._told = subject, set[object]()
+
+    def once(self, kind: object, message: str) -> None:
+        if kind not in self._told:
+            self._told.add(kind)
+            say(f"{self.subject}: {message}")

@@ -1,67 +1,177 @@
-"""Pack spool files into Arrow segments, outside the server's process."""
+"""The packer: a process that takes one engine's frames out of shared memory and keeps its stream on the disk.
 
-import os
+Frames leave the ring only once they are stored. So while the disk fails, or the packer is being replaced, nothing
+is lost until the ring is full, and then the tap marks the gap.
+"""
+
+import contextlib
+import json
+import select
+import signal
+import socket
 import sys
 import time
+from collections import deque
 from pathlib import Path
+from typing import Any
 
-from vllm_trace.recorder.notice import say
-from vllm_trace.traces import layout
-from vllm_trace.traces.segments import read_spool, write_segment
+import msgpack
 
-POLL_SECONDS = 0.5
+from vllm_trace.engine.seams import unpack
+from vllm_trace.recorder.budget import Budget, NoRoom
+from vllm_trace.recorder.notice import Notices
+from vllm_trace.recorder.ring import Ring
+from vllm_trace.recorder.settings import read_settings
+from vllm_trace.recorder.store import Store
+from vllm_trace.recorder.watch import Watch
+from vllm_trace.traces import events as ev
+from vllm_trace.traces import layout, spools
+from vllm_trace.traces.checkpoints import pack_checkpoint
+from vllm_trace.traces.redaction import Redactor
+
+_POLL_SECONDS, _RETRY_SECONDS, _LAST_TRIES = 0.02, 0.25, 4
+_BYTES_A_ROUND = 2**20
 
 
 class Packer:
-    """A spool file that can't be packed is left as it is: readers take both forms."""
+    def __init__(self, stream: Path, ring: Ring, server: list[Any], *, is_first: bool) -> None:
+        self._ring, self._notices, settings = ring, Notices(stream), read_settings(lambda complaint: None)
+        self._store = Store(stream, Budget(stream, settings.keep))
+        self._watch = Watch(self._store, ring, settings, server, self._notices)
+        self._redactor = Redactor() if settings.redact else None
+        self._read = max(ring.tail, self._store.position)
+        self._unpacker = msgpack.Unpacker(max_buffer_size=ring.size, strict_map_key=False)
+        self._fed = self._began = self._read
+        self._pending: deque[tuple[int, ev.Stamped | None, bytes]] = deque()
+        """The position after each frame, its event and what is to be stored. No event stands for a checkpoint."""
+        self._last = ev.Stamped(0, 0, ev.End())
+        self._in_a_gap = self._has_crashed = False
+        if self._redactor is not None and not is_first and self._read:
+            self._break_off("the packer died, and with it the key that the tokens were redacted with")
 
-    def __init__(self) -> None:
-        self._given_up: set[Path] = set()
+    @property
+    def is_done(self) -> bool:
+        return self._read == self._ring.head and not self._pending
 
-    def pack_trace(self, trace: Path, *, final: bool) -> None:
-        names = os.listdir(trace) if trace.is_dir() else []
-        for name in layout.stream_names(names):
-            self.pack_stream(trace / name, final=final)
-
-    def pack_stream(self, stream: Path, *, final: bool) -> None:
-        """The newest file is packed only when `final`, and the engine has let go of its lock."""
-        if stream in self._given_up or (stream / layout.SEALED).exists():
-            return
+    def work(self) -> bool:
+        """Returns whether the disk took all."""
         try:
-            over = final and not layout.is_recording(stream)
-            numbers = layout.segment_numbers(os.listdir(stream))
-            for number in numbers if over else numbers[:-1]:
-                _pack(stream, number, last=number == numbers[-1])
-            if over and numbers:
-                layout.write_atomically(stream / layout.SEALED, f"{numbers[-1]}\n")
-        except Exception as error:
-            self._given_up.add(stream)
-            say(f"{stream} stays unpacked: {error}. It can be read as it is.")
+            if not self._pending:
+                self._take_frames()
+            while self._pending:
+                self._store_some()
+            self._ring.release(self._read)
+            with contextlib.suppress(NoRoom):
+                self._watch.look(self._last.step)
+        except OSError as error:
+            self._notices.once("disk", f"the trace can't be written: {error}. vLLM carries on, and we keep trying.")
+            return False
+        return True
 
+    def _take_frames(self) -> None:
+        stop = min(self._ring.head, self._fed + _BYTES_A_ROUND)
+        self._unpacker.feed(self._ring.read(self._fed, stop))
+        self._fed = stop
+        for kind, step, nanoseconds, values in self._unpacker:
+            self._read, time_us = self._began + self._unpacker.tell(), (nanoseconds - self._ring.started_ns) // 1000
+            try:
+                self._take(kind, step, time_us, values)
+            except Exception as error:
+                self._break_off(f"the packer failed with {type(error).__name__} on a frame of step {step}")
 
-def _pack(stream: Path, number: int, *, last: bool) -> None:
-    spool = stream / layout.segment_name(number, layout.SPOOL)
-    if spool.exists():
-        temporary = spool.with_suffix(".tmp")
+    def _take(self, kind: str, step: int, time_us: int, values: list[Any]) -> None:
+        if kind == unpack.CHECKPOINT:
+            self._in_a_gap = False
+            self._pending.append((self._read, None, pack_checkpoint(unpack.unpack_checkpoint(step, time_us, values))))
+        elif not self._in_a_gap or kind in ("crash", "end"):
+            event = unpack.unpack(kind, values)
+            if self._redactor is not None:
+                event = self._redactor.redact(event)
+            # Nobody needs the time of an answer, and a spinning engine asks a thousand a second.
+            stamped = ev.Stamped(step, self._last.time_us if kind == "answer" else time_us, event)
+            self._pending.append((self._read, stamped, spools.frame(stamped)))
+            self._last = stamped
+
+    def _break_off(self, why: str) -> None:
+        if not self._in_a_gap:
+            self._in_a_gap, gap = True, self._last._replace(event=ev.Gap(why))
+            self._pending.append((self._read, gap, spools.frame(gap)))
+            self._notices.once(why[:24], f"{why}. The trace has a gap, and vLLM carries on.")
+
+    def _store_some(self) -> None:
+        store, (position, first, data) = self._store, self._pending[0]
         try:
-            write_segment(temporary, read_spool(spool.read_bytes(), last=last))
-            with temporary.open("rb") as file:
-                os.fsync(file.fileno())
-            temporary.replace(spool.with_suffix(layout.PACKED))
-        finally:
-            temporary.unlink(missing_ok=True)
-        spool.unlink()
+            if first is None:
+                store.next_segment(data)
+                store.append([], position)
+                self._watch.took_checkpoint(len(data))
+                self._pending.popleft()
+            elif self._ends_the_segment(store.size, first.event):
+                store.next_segment()
+            else:
+                self._append()
+        except NoRoom:
+            self._watch.check_size(len(data))
+            latest = first or self._last
+            gap = latest._replace(step=latest.step - isinstance(latest.event, ev.Schedule), event=ev.Gap(_NO_ROOM))
+            if not store.is_broken_off:
+                store.append([spools.frame(gap)], self._read, is_last=True)
+            self._pending.clear()
+            self._in_a_gap = store.is_broken_off = True
+            self._watch.ask_for_a_checkpoint()
+
+    def _ends_the_segment(self, size: int, event: ev.Event) -> bool:
+        return size >= self._store.segment_bytes and ev.is_entry(event)
+
+    def _append(self) -> None:
+        taken, size, room = list[tuple[int, ev.Event, bytes]](), self._store.size, self._store.segment_bytes
+        for position, stamped, data in self._pending:
+            if stamped is None or (size >= room and taken and self._ends_the_segment(size, stamped.event)):
+                break
+            taken.append((position, stamped.event, data))
+            size += len(data)
+        self._store.append([data for _, _, data in taken], taken[-1][0])
+        self._ring.release(taken[-1][0])
+        for _, event, _ in taken:
+            self._pending.popleft()
+            if isinstance(event, ev.Gap):
+                self._store.is_broken_off = True
+                self._watch.ask_for_a_checkpoint()
+            self._has_crashed |= isinstance(event, ev.Crash)
+            if isinstance(event, ev.End) and not self._has_crashed:
+                layout.mark(self._store.folder / layout.CLEAN)
+
+    def finish(self) -> None:
+        """The engine is gone."""
+        self._watch.stop()
+        failures = 0
+        while not self.is_done and failures < _LAST_TRIES:
+            if not self.work():
+                failures += 1
+                time.sleep(_RETRY_SECONDS)
+        with contextlib.suppress(OSError):
+            if not self.is_done:
+                layout.mark(self._store.folder / layout.INCOMPLETE)
+            self._store.seal()
 
 
-def follow(stream: Path) -> None:
-    """Pack one stream for as long as its engine lives."""
-    packer = Packer()
-    while layout.is_recording(stream):
-        packer.pack_stream(stream, final=False)
-        time.sleep(POLL_SECONDS)
-    # Without a lock there is no telling whether the engine still writes.
-    packer.pack_stream(stream, final=(stream / layout.LOCK).exists())
+_NO_ROOM = "--keep left no room, since there was no later checkpoint to start from"
+
+
+def main() -> None:
+    # A supervisor signals the whole service. We end with the engine, once its last words are stored.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_IGN)
+    stream, (ring, descriptor, is_first, *server) = Path(sys.argv[1]), json.loads(sys.argv[2])
+    lifeline = socket.socket(fileno=descriptor)
+    try:
+        packer, pause = Packer(stream, Ring(ring), server, is_first=is_first), 0.0
+        while not select.select([lifeline], [], [], pause)[0]:
+            pause = _RETRY_SECONDS if not packer.work() else _POLL_SECONDS * packer.is_done
+        packer.finish()
+    except Exception as error:
+        Notices(stream).once("", f"the packer failed with {type(error).__name__}: {error}.")
 
 
 if __name__ == "__main__":
-    follow(Path(sys.argv[1]))
+    main()

@@ -16,12 +16,26 @@ from vllm_trace.engine.provision import cache
 from vllm_trace.replayer import books, grammars, guided, jobs, model, parting, plan, race, results
 from vllm_trace.replayer.codec import Codec
 from vllm_trace.replayer.jobs import Job, Recording, Run
-from vllm_trace.replayer.watchdog import LIMIT
-from vllm_trace.traces import events, raised, scenario, workload
+from vllm_trace.traces import events, layout, raised, scenario, workload
+from vllm_trace.traces.limits import STEP_SECONDS
 
 _MOST_BYTES = 200 * 2**20
 _CODEC = Codec(
-    books, events, grammars, guided, jobs, model, parting, plan, race, raised, records, results, scenario, workload
+    books,
+    events,
+    grammars,
+    guided,
+    jobs,
+    layout,
+    model,
+    parting,
+    plan,
+    race,
+    raised,
+    records,
+    results,
+    scenario,
+    workload,
 )
 
 
@@ -41,7 +55,7 @@ def remembered(engine: str, job: Job, compute: Callable[[], Run]) -> Run:
 
 
 def _key(engine: str, job: Job) -> str:
-    digest = hashlib.sha256(_CODEC.pack([_own_code(), engine, os.environ.get(LIMIT), job]))
+    digest = hashlib.sha256(_CODEC.pack([_own_code(), engine, os.environ.get(STEP_SECONDS), job]))
     if isinstance(job.input, Recording):
         trace = Path(job.input.path)
         for file in [trace] if trace.is_file() else sorted(trace.rglob("*")):

@@ -7,7 +7,7 @@ that all drafts in flight will be accepted. Both are settled when the batch land
 from array import array
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm_trace.engine.records import ModelInput
 from vllm_trace.traces.events import ModelOutput, Rewrite, Schedule
@@ -39,6 +39,8 @@ class Context:
     limit: int
     """The length at which this turn meets max_tokens or max_model_len."""
     rejected: int = 0
+    inherited_tables: list[list[int]] | None = None
+    """The blocks that it had at the checkpoint. Empty if it had lost them, with a batch still in flight."""
 
     def place(self, position: int) -> Place:
         return self.turn, position - self.turn_start
@@ -94,6 +96,7 @@ class Batch:
     """What the replayed worker made of it."""
 
 
+_NOTHING_NEW: Any = {"new_req_ids": [], "resumed_req_ids": [], "finished_req_ids": []}
 _NONE: list[int] = []
 """Shared by all rows without drafts or tokens. The loops below run for each token, and set a replay's pace."""
 
@@ -136,6 +139,23 @@ class Batches:
         for request_id in rows.keys() & fresh:
             rows[request_id].fresh = True
         return batch
+
+    def inherit(self, step: int, in_flight: list[tuple[int, Schedule]]) -> None:
+        for request_id, track in self.tracks.items():
+            context = track.context = self._context(step, track.life)
+            state = self._probe.state(request_id)
+            context.inherited_tables = self._probe.tables(request_id) if state and state.status == "RUNNING" else []
+            for table, blocks in zip(context.tables, context.inherited_tables, strict=False):
+                table.extend(blocks)
+        seen: set[Context] = set()
+        for number, event in in_flight:
+            for row in self.schedule(
+                number, event._replace(**_NOTHING_NEW, block_ids=[None] * len(event.req_ids))
+            ).rows.values():
+                if row.context not in seen:  # its oldest row counted on drafts that have since been rejected
+                    seen.add(row.context)
+                    row.context.rejected = max(row.position - len(row.context.tokens), 0)
+                row.rejected_before = 0
 
     def _context(self, step: int, life: Life) -> Context:
         tokens, inputs = self._probe.tokens(life.request_id), self._probe.inputs_besides_tokens(life.request_id)

@@ -40,7 +40,7 @@ def explain(ran: Ran) -> Bisection:
 
 
 def compare(bisection: Bisection, baseline: Ran, other: Ran) -> Bisection:
-    step = parting.first_difference(baseline.run.checksums, other.run.checksums)
+    step = parting.first_difference(baseline.run.checksums, other.run.checksums, other.run.first_step)
     if step is None:
         return bisection
     one, two = (it.again(replace(it.job, focus=step), f"Looking at step {step}").run for it in (baseline, other))

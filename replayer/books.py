@@ -37,14 +37,16 @@ class Situation(NamedTuple):
 
 
 class Books:
-    def __init__(self, probe: "Probe", baseline_fields: frozenset[str] | None) -> None:
+    def __init__(self, probe: "Probe", baseline_fields: frozenset[str] | None, steps_before: int) -> None:
         self.probe = probe
         self.added_fields = frozenset() if baseline_fields is None else probe.output_fields - baseline_fields
         self.limits = probe.limits
         self.lives = Lives()
         self.batches = Batches(probe)
         self.transfers = Transfers([group.block_size for group in probe.limits.groups])
-        self.step = 0
+        self.step = steps_before
+        self.inherited: set[str] = set()
+        """The ids that a checkpoint brought."""
         self.tokens_scheduled = 0
         self.turns = 0
         self.quiet_turns = 0

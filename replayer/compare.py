@@ -55,6 +55,11 @@ def without(event: ev.Event, names: frozenset[str]) -> ev.Event:
     return event._replace(fields=strip(event.fields))
 
 
+def with_fields_of(recorded: ev.Event, event: ev.Schedule | ev.Output) -> ev.Event:
+    """Redaction drops an output's `fields`, so those can't be compared."""
+    return event._replace(fields=getattr(recorded, "fields", {}))
+
+
 def in_common(event: ev.Event) -> ev.Event:
     """What means the same in all releases. Some send a resumed request as a new one."""
     if isinstance(event, ev.Schedule):

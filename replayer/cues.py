@@ -13,7 +13,7 @@ from vllm_trace.replayer.guided import Completion, Guided
 from vllm_trace.replayer.lanes import Lanes
 from vllm_trace.replayer.model import StandInModel
 from vllm_trace.replayer.plan import Cue, Plan, Question, question
-from vllm_trace.replayer.results import Divergence
+from vllm_trace.replayer.results import Change, Divergence
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 
@@ -26,8 +26,16 @@ _COUNTED = (ev.LOOKUP, ev.REQUEST_FINISHED, ev.GRAMMAR_READY, ev.GRAMMAR_ACCEPT)
 
 class Cues(Guided):
     def __init__(
-        self, engine: "RunningEngine", books: Books, plan: Plan, recording: Iterable[ev.Stamped], carried: Setup | None
+        self,
+        engine: "RunningEngine",
+        books: Books,
+        plan: Plan,
+        recording: Iterable[ev.Stamped],
+        carried: Setup | None,
+        *,
+        rebuilt: bool,
     ) -> None:
+        """`rebuilt` if the plan begins at a checkpoint, whose requests this engine has to compute anew."""
         super().__init__(engine, books, StandInModel(books, plan.speeches, recorded=True), plan.turn_via)
         self._plan = plan
         needed = (it for it in plan.cues if not (isinstance(it.input, ev.Call) and engine.can_do_without(it.input)))
@@ -37,7 +45,9 @@ class Cues(Guided):
         self._turn = 0
         self._invented_answers = 0
         self.divergence: Divergence | None = None
-        self._carried = carried is not None
+        self._in_common = carried is not None or bool(engine.header.get("redacted"))
+        if rebuilt:
+            self._diverge(Divergence(books.step + 1, Change(None, "the engine", "restored", "rebuilt")))
         for cue in plan.cues:
             if carried and isinstance(cue.input, ev.Submit):
                 engine.require_fields_of(cue.input, carried.names_read)
@@ -52,7 +62,7 @@ class Cues(Guided):
             if recorded is None:
                 return
             pair = (recorded.event, without(event, self.books.added_fields))
-            if change := difference(*(map(in_common, pair) if self._carried else pair)):
+            if change := difference(*(map(in_common, pair) if self._in_common else pair)):
                 self._diverge(Divergence(max(min(step, recorded.step), 1), change))
 
     def _diverge(self, divergence: Divergence) -> None:

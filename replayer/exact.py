@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from vllm_trace.engine.parts import is_worker
 from vllm_trace.engine.records import Allowed, Halt, Moment, Sampling
 from vllm_trace.replayer.ahead import Ahead
-from vllm_trace.replayer.compare import difference, worker_difference
+from vllm_trace.replayer.compare import difference, with_fields_of, worker_difference
 from vllm_trace.replayer.results import Change, Divergence
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.raised import Raised
@@ -21,8 +21,11 @@ if TYPE_CHECKING:
 
 
 class Exact:
-    def __init__(self, events: Iterable[ev.Stamped], *, had_worker: bool) -> None:
-        self._events, self._had_worker = Ahead(events), had_worker
+    def __init__(self, events: Iterable[ev.Stamped], header: ev.Fields, *, knows_rows: bool) -> None:
+        """`knows_rows` unless the worker is rebuilt, which loses the order of its rows."""
+        self._events, self._had_worker = Ahead(events), knows_rows and bool(header.get("worker"))
+        self._is_redacted = bool(header.get("redacted"))
+        self.gap: str | None = None
         self._expected: deque[ev.Stamped] = deque()
         self._handed_over: set[int] = set()
         self._is_last = self._ended = self._executor_failed = False
@@ -56,8 +59,11 @@ class Exact:
             if isinstance(event, ev.Note):
                 self._executor_failed |= event.name == "executor_failed"
             elif isinstance(event, ev.Gap):
-                self.obstacle = f"The recording has a gap after step {stamped.step}: {event.message}."
+                self.gap = f"The recording has a gap after step {stamped.step}: {event.message}."
                 break
+            elif isinstance(event, ev.Resume):  # the follower says that the engine is at rest
+                yield from [episode] * bool(episode)
+                episode = []
             elif isinstance(event, ev.End):
                 self._ended = True
                 break
@@ -76,6 +82,8 @@ class Exact:
     def expect(self, step: int, event: ev.Event) -> None:
         """Raises `Halt` unless the event is the next one in the recording."""
         self._step = step
+        if self._is_redacted and self._expected and isinstance(event, ev.Schedule | ev.Output):
+            event = with_fields_of(self._expected[0].event, event)
         if not self._expected:
             if not (self._is_last and isinstance(event, ev.Crash) and not self._ended):
                 self._lacks(event)
@@ -127,6 +135,9 @@ class Exact:
         """What was thrown away, or never came back, was not recorded."""
         sampled = self._events.sampled(batch)
         return [sampled.get(request_id, [])[: len(drafts) + 1] or [0] for request_id, _, drafts in rows]
+
+    def inherited_tokens(self, batch: int) -> dict[str, list[int]]:
+        return self._events.sampled(batch)
 
     def propose(self, batch: int, positions: dict[str, int]) -> list[list[int]]:
         drafts = self._events.drafts(batch)

@@ -103,6 +103,9 @@ class Guided(ABC):
     def sample(self, batch: int, rows: list[Sampling], allowed: Allowed) -> list[list[int]]:
         return self.model.sample(self.books.batches.in_flight[batch], rows, allowed)
 
+    def inherited_tokens(self, batch: int) -> dict[str, list[int]]:
+        return {}
+
     def propose(self, batch: int, positions: dict[str, int]) -> list[list[int]]:
         return self.model.propose(self.books.batches.in_flight[batch], positions)
 

@@ -8,15 +8,22 @@ from vllm_trace.replayer.parting import Snapshot
 from vllm_trace.replayer.plan import Plan
 from vllm_trace.replayer.race import Meeting, Occasion
 from vllm_trace.replayer.results import Change, Divergence, Failure, Finding, Happening, Signature
+from vllm_trace.traces.layout import Origin
 from vllm_trace.traces.lives import LifeKey
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.scenario import Scenario
+
+CHECKPOINT_EVERY = 2000
+"""Steps, in a run that is saved."""
 
 
 @dataclass(frozen=True)
 class Recording:
     path: str
     stream: str
+    origin: Origin = Origin(1, 0, False)  # noqa: RUF009
+    until: int | None = None
+    """The last segment, if not the recording's."""
     plan: Plan | None = None
     """With a plan the replay is guided, without one exact."""
     setup: Setup | None = None
@@ -31,6 +38,7 @@ class Job:
     triton: str | None = None
     """Where Triton lies, if a kernel has to be interpreted."""
     output: str | None = None
+    checkpoint_every: int = CHECKPOINT_EVERY
     make_plan: bool = False
     started: frozenset[Occasion] = frozenset()
     baseline_fields: frozenset[str] | None = None
@@ -68,7 +76,8 @@ class Steps:
 
 @dataclass
 class Run:
-    steps: int = 0
+    first_step: int = 1
+    last_step: int = 0
     runner: str | None = None
     """The model runner that was replayed."""
     no_worker: NoWorker | None = None
@@ -83,6 +92,10 @@ class Run:
     divergence: Divergence | None = None
     obstacle: str | None = None
     """Why the run could not go on. Nothing can be concluded from it."""
+    gap: str | None = None
+    """Says so if it ended at one. What failed before that has failed all the same."""
+    inherited: frozenset[str] = frozenset()
+    """Of the requests that the failure names, those that are older than the checkpoint."""
     truncated: str | None = None
     modified_files: tuple[str, ...] = ()
     """Where the recorded vLLM's source differs from this engine's."""
@@ -101,6 +114,10 @@ class Run:
     history: tuple[Happening, ...] = ()
     changes: tuple[Change, ...] = ()
     worker_view: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        return self.last_step + 1 - self.first_step
 
     @property
     def failure(self) -> Failure | None:

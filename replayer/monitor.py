@@ -54,6 +54,14 @@ class Monitor:
             case ev.Crash():
                 self.raised = Raised.of(event)
 
+    def inherit(self, events: Sequence[ev.Stamped]) -> None:
+        """Open the books of an engine that was restored from a checkpoint. What came before is not judged."""
+        books, told = self._books, [it.event for it in events if not isinstance(it.event, ev.Schedule)]
+        for event in told:
+            self.on_event(books.step, event)
+        books.inherited = set(books.batches.tracks)
+        books.batches.inherit(books.step, [(it.step, it.event) for it in events if isinstance(it.event, ev.Schedule)])
+
     @property
     def step_in_hand(self) -> int:
         """Until a turn has made its SchedulerOutput, it works on the next step."""

@@ -67,4 +67,5 @@ def _result(ran: Ran, judgement: Judgement, bisection: Bisection | None) -> Resu
         divergence=run.divergence,
         invented_answers=run.invented,
         truncated=run.truncated,
+        first_step=run.first_step,
     )

@@ -28,14 +28,15 @@ class Fingerprints(Observer):
 
     def __init__(self, books: Books, focus: int | None) -> None:
         super().__init__(books)
-        self._focus = focus
+        self._focus, self._steps_before = focus, books.step
         self._turned = False
         self.checksums: list[int] = []
         self.snapshot = Snapshot()
 
     def _add(self, step: int, content: object) -> None:
-        self.checksums += [0] * (step - len(self.checksums))
-        self.checksums[step - 1] = zlib.crc32(repr(content).encode(), self.checksums[step - 1])
+        index = max(step - 1 - self._steps_before, 0)
+        self.checksums += [0] * (index + 1 - len(self.checksums))
+        self.checksums[index] = zlib.crc32(repr(content).encode(), self.checksums[index])
 
     def seen(self, event: ev.Event) -> None:
         self._turned |= isinstance(event, ev.Turn)
@@ -72,8 +73,8 @@ class Fingerprints(Observer):
         self._turned = False
 
 
-def first_difference(one: list[int], other: list[int]) -> int | None:
-    return next((step for step, (a, b) in enumerate(zip_longest(one, other), 1) if a != b), None)
+def first_difference(one: list[int], other: list[int], first_step: int) -> int | None:
+    return next((step for step, (a, b) in enumerate(zip_longest(one, other), first_step) if a != b), None)
 
 
 def differences(one: Snapshot, other: Snapshot) -> tuple[Change, ...]:

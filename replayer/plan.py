@@ -103,7 +103,8 @@ class Planner(Observer):
     def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
         self._situation = situation
         if isinstance(self._event, ev.Submit):
-            self._add(self._event, request_id, situation)
+            if not self._event.fields.get(ev.INHERITED_IDLE):  # its next update will start it over
+                self._add(self._event, request_id, situation)
         elif isinstance(self._event, ev.Abort):
             self._add(self._event._replace(req_ids=[request_id]), request_id, situation)
 

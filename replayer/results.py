@@ -1,5 +1,6 @@
 """What a replay found. `Result.to_json` is the object that `trace replay --json` prints."""
 
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -8,6 +9,8 @@ from vllm_trace.traces.raised import Raised
 Outcome = Literal["clean", "failed", "unknown"]
 Verdict = Literal["reproduced", "different-failure", "fixed", "inconclusive"]
 
+INVALID_ID = re.compile("device-side assert|index out of range in self")
+"""What torch says of an id that the embedding lacks, on a GPU and on a CPU."""
 EXIT_CODES: dict[Outcome, int] = {"clean": 0, "failed": 1, "unknown": 125}
 
 
@@ -103,6 +106,8 @@ class Result:
     """The run that the verdict compares this one with, if that is another run."""
     truncated: str | None = None
     """Says so if the trace is cut short."""
+    first_step: int = 1
+    """Later than 1 if the run began at a checkpoint."""
 
     @property
     def exit_code(self) -> int:

@@ -1,194 +1,120 @@
 """Run one job on one engine. This runs in the engine's process."""
 
 import contextlib
-import re
-import time
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from vllm_trace.engine.building import carried_engine, restored_engine, scenario_engine
-from vllm_trace.engine.records import Halt, Lacking, NoWorker, StandInFailed
-from vllm_trace.engine.running import Crashed, RunningEngine
-from vllm_trace.engine.seams.crash import place_of
+from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.seams.source import source_around
 from vllm_trace.replayer.books import Books, Observer, Rule
-from vllm_trace.replayer.checks import all_checks
-from vllm_trace.replayer.checks.content import VALID_IDS
-from vllm_trace.replayer.checks.ledger import Ledger
-from vllm_trace.replayer.checks.stall import RETURNS
 from vllm_trace.replayer.cues import Cues
 from vllm_trace.replayer.debugging import Debugger
-from vllm_trace.replayer.endings import Endings
+from vllm_trace.replayer.driving import Drive
 from vllm_trace.replayer.exact import Exact
-from vllm_trace.replayer.jobs import Job, Run
+from vllm_trace.replayer.jobs import Job, Recording, Run
 from vllm_trace.replayer.journal.states import StateWriter
-from vllm_trace.replayer.monitor import Monitor
 from vllm_trace.replayer.parting import Fingerprints
 from vllm_trace.replayer.plan import Planner
-from vllm_trace.replayer.race import Meetings
+from vllm_trace.replayer.saving import Saver
 from vllm_trace.replayer.script import Script
 from vllm_trace.replayer.story import Story
-from vllm_trace.replayer.watchdog import LIMIT, Hung, watchdog
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.raised import Raised
-from vllm_trace.traces.reader import Trace
+from vllm_trace.traces.errors import CannotJudge
+from vllm_trace.traces.limits import Damaged
+from vllm_trace.traces.reader import Trace, opening
 from vllm_trace.traces.scenario import Scenario
 from vllm_trace.traces.seek import following
-from vllm_trace.traces.writer import StreamWriter
 
 _AS_RECORDED = Rule("warning", "The engine is set up as it was recorded")
 _PROGRESS_EVERY = 200
-_INVALID_ID = re.compile("device-side assert|index out of range in self")
-"""What torch says of an id that the embedding lacks, on a GPU and on a CPU."""
 
 
 def run_job(job: Job, code: Sequence[Any], progress: Callable[[int], None]) -> Run:
     if isinstance(job.input, Scenario):
         with scenario_engine(job.input) as engine:
-            books = Books(engine.probe, job.baseline_fields)
-            return _Runner(job, engine, books, progress).run(Script(engine, books, job.input, job.started))
-    trace, plan, setup = Trace(job.input.path, job.input.stream), job.input.plan, job.input.setup
-    header, had_worker = trace.header, bool(trace.header.get("worker"))
+            runner = _Runner(job, engine, progress)
+            return runner.run(Script(engine, runner.books, job.input, job.started))
+    trace = Trace(job.input.path, job.input.stream)
+    run, own = _run_recording(job, job.input, trace, code, progress)
+    recorded = trace.header["fingerprint"]
+    run.modified_files = tuple(name for name in {**recorded, **own} if recorded.get(name) != own.get(name))
+    run.recorded_a_worker, run.truncated = bool(trace.header.get("worker")), trace.truncation
+    return run
+
+
+def _run_recording(
+    job: Job, recording: Recording, trace: Trace, code: Sequence[Any], progress: Callable[[int], None]
+) -> tuple[Run, dict[str, str]]:
+    """With the fingerprint of the code that ran."""
+    plan, setup, origin = recording.plan, recording.setup, recording.origin
+    try:
+        checkpoint = trace.checkpoint(origin.segment) if origin.is_checkpoint else None
+    except Damaged as error:
+        raise CannotJudge(f"{error}. Start elsewhere with --from.") from error
+    header = {**trace.header, "steps_before": origin.steps_before}
     with carried_engine(header, code, setup) if setup else restored_engine(header, code, verify=not plan) as engine:
-        books = Books(engine.probe, job.baseline_fields)
-        runner = _Runner(job, engine, books, progress)
-        events = following(trace, runner.journal.write) if runner.journal and job.follows else trace.events()
-        driver = Cues(engine, books, plan, events, setup) if plan else Exact(events, had_worker=had_worker)
+        if checkpoint is not None and plan is None:
+            engine.restore(checkpoint)
+        runner = _Runner(job, engine, progress)
+        events: Iterator[ev.Stamped] = trace.events(origin.segment, recording.until)
+        if runner.journal and job.follows and recording.until is None:
+            events = following(trace, runner.journal.write, origin.segment)
+        if checkpoint is not None:
+            events = itertools.islice(events, len(list(opening(checkpoint, with_header=True))), None)
         for note in engine.notes:
-            books.report(_AS_RECORDED, None, note)
-            books.caveat(note)
-        run = runner.run(driver)
+            runner.books.report(_AS_RECORDED, None, note)
+            runner.books.caveat(note)
+        if plan is not None:
+            run = runner.run(Cues(engine, runner.books, plan, events, setup, rebuilt=checkpoint is not None))
+        else:
+            run = runner.run(Exact(events, header, knows_rows=checkpoint is None), checkpoint)
         if job.make_plan:
             try:
                 run.setup = engine.setup()
             except Exception as error:  # it matters only if other code is to run this
                 run.setup = " ".join(str(error).split())[:300]
-    recorded, own = trace.header["fingerprint"], engine.header["fingerprint"]
-    run.modified_files = tuple(name for name in {**recorded, **own} if recorded.get(name) != own.get(name))
-    run.recorded_a_worker = had_worker
-    run.truncated = trace.truncation(run.steps)
-    return run
+    return run, engine.header["fingerprint"]
 
 
 class _Runner:
-    _driver: Exact | Cues | Script
+    """Adds the observers that the job asks for."""
 
-    def __init__(self, job: Job, engine: RunningEngine, books: Books, progress: Callable[[int], None]) -> None:
-        self._job, self._engine, self._books, self._progress = job, engine, books, progress
-        self._ledger = Ledger(books, job.audit_steps)
-        self._meetings, self._endings = Meetings(books), Endings(books)
+    def __init__(self, job: Job, engine: RunningEngine, progress: Callable[[int], None]) -> None:
+        self._job, self._engine, self._progress = job, engine, progress
+        books = self.books = Books(engine.probe, job.baseline_fields, engine.header.get("steps_before", 0))
         self._planner = Planner(books) if job.make_plan else None
         self._fingerprints = Fingerprints(books, job.focus) if job.checksums else None
         self._story = Story(books, job.story_of, job.story_until) if job.story_until else None
         self.journal = StateWriter(books, job.journal, source_around) if job.journal else None
         self._debugger = Debugger(books, job.debug_at) if job.debug_at else None
+        self._saver: Saver | None = None
+
+    def _on_event(self, event: ev.Event) -> None:
+        if self._saver is not None:
+            self._saver.add(event)
+        if isinstance(event, ev.Schedule) and self.books.step % _PROGRESS_EVERY == 0:
+            self._progress(self.books.step)
+
+    def run(self, driver: Exact | Cues | Script, checkpoint: ev.Checkpoint | None = None) -> Run:
+        job = self._job
         optional: list[Observer | None] = [self._planner, self._fingerprints, self._story, self.journal, self._debugger]
-        self._monitor = Monitor(
-            books, [*all_checks(books, self._ledger), self._meetings, self._endings, *filter(None, optional)]
-        )
-        self._writer = StreamWriter(Path(job.output)) if job.output else None
-        self._began = time.monotonic_ns()
-        self._halted = False
-
-    def _on_event(self, step: int, event: ev.Event) -> None:
-        if self._halted:
-            return
-        try:
-            if isinstance(self._driver, Exact) and not isinstance(event, ev.Start):
-                self._driver.expect(step, event)
-        except Halt:
-            self._halted = True
-            raise
-        self._monitor.on_event(step, event)
-        if not isinstance(self._driver, Exact):
-            self._driver.on_event(step, event)
-        self._write(event)
-        if isinstance(event, ev.Schedule) and step % _PROGRESS_EVERY == 0:
-            self._progress(step)
-
-    def _write(self, event: ev.Event) -> None:
-        if self._writer is not None:
-            self._writer.add(ev.Stamped(self._books.step, (time.monotonic_ns() - self._began) // 1000, event))
-
-    def run(self, driver: Exact | Cues | Script) -> Run:
-        run, self._driver = Run(), driver
+        drive = Drive(self._engine, self.books, list(filter(None, optional)), job.audit_steps)
+        drive.debugger, drive.on_event = self._debugger, self._on_event
+        if job.output:
+            self._saver = Saver(Path(job.output), self._engine, self.books, checkpoint, job.checkpoint_every)
+            drive.on_rest = self._saver.at_rest
         with contextlib.ExitStack() as stack:
-            for part in (self._writer, self.journal, self._debugger):
+            for part in (self._saver, self.journal, self._debugger):
                 if part is not None:
                     stack.callback(part.close)
-            run.obstacle = self._drive(run)
-            if run.obstacle is None:
-                self._monitor.end()
-            if isinstance(driver, Exact):
-                run.recorded, run.divergence = driver.recorded, driver.divergence
-                run.explains_recorded = driver.stopped_at_crash and self._found_the_invalid_id(driver.recorded)
-                run.obstacle = run.obstacle or (None if run.explains_recorded else driver.obstacle)
-            elif isinstance(driver, Cues):
-                run.divergence, run.invented = driver.divergence, driver.invented
-            cut_short = run.obstacle or (isinstance(driver, Exact) and driver.divergence)
-            self._write(ev.Gap("the replay that wrote this trace could not go on") if cut_short else ev.End())
-        self._collect(run)
-        return run
-
-    def _found_the_invalid_id(self, recorded: Raised | None) -> bool:
-        """The device reports its assert late, but before the batch with the id has landed."""
-        unlanded = self._books.batches.in_flight
-        found = any(it.rule == VALID_IDS.words and it.step in unlanded for it in self._books.findings)
-        return found and recorded is not None and bool(_INVALID_ID.search(recorded.message))
-
-    def _drive(self, run: Run) -> str | None:
-        """Returns the obstacle, if our own code was one."""
-        try:
-            if self._job.worker:
-                self._engine.add_worker(self._monitor.on_model_input, self._job.triton)
-                run.runner = self._engine.runner
-            self._engine.start(self._driver, self._on_event)
-            with contextlib.nullcontext() if self._debugger else watchdog(lambda: self._monitor.rests, place_of):
-                self._driver.run(self._engine, self._monitor.settle)
-        except Hung as error:
-            if isinstance(self._driver, Exact) and not self._driver.exhausted:
-                return f"The recorded step ended, but in the replay, {error}. {LIMIT} raises the limit."
-            self._books.report(RETURNS, None, str(error), step=self._monitor.step_in_hand)
-        except Crashed as error:
-            if self._debugger is not None:
-                with contextlib.suppress(Halt):
-                    self._debugger.post_mortem(error.__cause__)
-            raised = self._monitor.raised
-            as_recorded = isinstance(self._driver, Exact) and self._driver.recorded is not None
-            if raised is None or raised.file is None or (error.ours and not as_recorded):
-                return self._our_fault(f"{type(error.__cause__).__name__}: {error.__cause__}")
-            self._monitor.settle()
-        except NoWorker as error:
-            run.no_worker = error
-            return f"{error}."
-        except StandInFailed as error:
-            return self._our_fault(str(error))
-        except Lacking as error:
-            return f"This vLLM can't run the input: {error}."
-        except Halt:
-            pass
-        else:
-            self._ledger.audit()
-        return None
-
-    def _our_fault(self, cause: str) -> str:
-        """What the checks saw up to here may be our doing too."""
-        self._monitor.raised = None
-        self._books.findings.clear()
-        fault = f"vllm-trace's stand-ins failed on this code, which says nothing about vLLM: {cause}"
-        return f"{fault}. Please report it, with the input."
-
-    def _collect(self, run: Run) -> None:
-        books = self._books
-        run.steps, run.raised = books.step, self._monitor.raised
-        # A batch is judged only when it lands. Within its step it still comes before the count that it leaves behind.
-        run.findings = tuple(sorted(books.findings, key=lambda finding: (finding.step, finding.kind == "ledger")))
-        run.warnings, run.caveats = tuple(books.warnings), tuple(books.caveats)
-        run.meetings, run.unreported = self._meetings.met_as, frozenset(books.transfers.pending)
-        run.last_clean_audit = self._ledger.last_clean_audit
-        run.output_fields = books.probe.output_fields
-        run.improper_ends = self._endings.improper()
+            run = drive.run(driver, worker=job.worker, triton=job.triton)
+            cut_short = run.obstacle or run.gap or run.divergence
+            self._on_event(ev.Gap("the replay that wrote this trace could not go on") if cut_short else ev.End())
+        if isinstance(driver, Cues):
+            run.divergence, run.invented = driver.divergence, driver.invented
         if self._planner is not None:
             run.plan = self._planner.plan
         if self._fingerprints is not None:
@@ -196,3 +122,4 @@ class _Runner:
         if self._story is not None:
             run.history, run.changes = self._story.history(), self._story.changes()
             run.worker_view = self._story.worker_view
+        return run

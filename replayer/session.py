@@ -11,14 +11,16 @@ from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.names import parse_engine, parse_range
 from vllm_trace.engine.provision.patch import read_patch
 from vllm_trace.replayer.engines import Engines
+from vllm_trace.replayer.jobs import CHECKPOINT_EVERY
 from vllm_trace.replayer.journal.filling import States, filled, states_in
 from vllm_trace.replayer.journal.subject import Subject
 from vllm_trace.replayer.outcomes import unknown
 from vllm_trace.replayer.ranges import Range, RangeResult
+from vllm_trace.replayer.redacting import Redacted, redact
 from vllm_trace.replayer.results import Result
 from vllm_trace.replayer.trials import Options, RecordingTrial, ScenarioTrial, Trial
-from vllm_trace.traces.errors import CannotJudge
-from vllm_trace.traces.inputs import locate, locate_code, open_input
+from vllm_trace.traces.errors import CannotJudge, InputError
+from vllm_trace.traces.inputs import locate, locate_code, open_input, open_trace
 from vllm_trace.traces.reader import Trace
 from vllm_trace.traces.scenario import Scenario
 from vllm_trace.traces.writer import new_trace
@@ -52,10 +54,13 @@ class Session:
         output: PathLike | None = None,
         stream: str | None = None,
         code: Sequence[PathLike] = (),
+        from_step: int | None = None,
+        checkpoint_every: int = CHECKPOINT_EVERY,
     ) -> Result:
         """As `trace replay`. Bad input raises `InputError`; whatever can't be judged has the outcome `unknown`."""
         source = input if isinstance(input, Trace) else open_input(input, stream)
-        return self._replay(source, vllm, replace(_options(patches, code, worker), bisect=bisect), output)
+        options = replace(_options(patches, code, worker), bisect=bisect, from_step=from_step)
+        return self._replay(source, vllm, replace(options, checkpoint_every=max(checkpoint_every, 1)), output)
 
     def _replay(
         self, source: Trace | Scenario, vllm: PathLike | None, options: Options, output: PathLike | None
@@ -79,12 +84,33 @@ class Session:
         worker: bool | None = None,
         stream: str | None = None,
         code: Sequence[PathLike] = (),
+        from_step: int | None = None,
         on_run: Callable[[Result], None] = lambda result: None,
     ) -> RangeResult:
         """As `trace replay --vllm FIRST..LAST`. `on_run` gets each engine's result as it comes."""
         source = input if isinstance(input, Trace) else open_input(input, stream)
-        members = Range(self._trial(source, _options(patches, code, worker)), parse_range(vllm), on_run)
+        options = replace(_options(patches, code, worker), from_step=from_step)
+        members = Range(self._trial(source, options), parse_range(vllm), on_run)
         return members.bisect() if bisect else members.sweep()
+
+    def redact(
+        self,
+        input: PathLike | Trace,
+        output: PathLike,
+        *,
+        vllm: PathLike | None = None,
+        stream: str | None = None,
+        code: Sequence[PathLike] = (),
+    ) -> Redacted:
+        """As `trace redact`."""
+        options = _options((), code, None)
+
+        def start_over(trace: Trace, folder: Path) -> None:
+            trial = RecordingTrial(self._engines, options, trace)
+            trial.save_the_control(parse_engine(os.fspath(vllm)) if vllm else trial.own_engine(), folder)
+
+        trace = input if isinstance(input, Trace) else open_trace(input, stream)
+        return redact(trace, Path(output), lambda it: self._replay(it, vllm, options, None), start_over)
 
     def states(self, trace: Trace, *, step: int | None = None, request: str | None = None) -> list[States]:
         """As `trace show --state`. Raises `TraceError` if the trace can't be replayed that far."""
@@ -105,6 +131,8 @@ class Session:
 
     def _trial(self, source: Trace | Scenario, options: Options) -> Trial:
         if isinstance(source, Scenario):
+            if options.from_step is not None:
+                raise InputError(f"{source.name} is a scenario, which has no checkpoints to start from. Drop --from.")
             return ScenarioTrial(self._engines, options, source)
         return RecordingTrial(self._engines, options, source)
 

@@ -101,6 +101,7 @@ class Story(Observer):
         if isinstance(event, ev.Submit) and what != "close":
             text += " again" * (what == "submit" and situation is not None)
             length = len(event.prompt_token_ids or ())
+            text += " (from before the checkpoint)" * (ev.INHERITED in event.fields)
             text += f": {length} prompt token{'s' * (length != 1)}, max_tokens {max_tokens_of(event)}"
         if situation is not None and what != "submit":
             text += f" ({situation})"

@@ -1,7 +1,9 @@
 """One input with its options, on one engine: decide which runs that takes, and against which baseline it is judged."""
 
+import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from vllm_trace.engine.provision.checkouts import recorded_commit
 from vllm_trace.engine.provision.names import EngineName
@@ -10,9 +12,11 @@ from vllm_trace.engine.provision.releases import parse_release
 from vllm_trace.replayer.attempts import attempt
 from vllm_trace.replayer.bisect import Ran
 from vllm_trace.replayer.engines import Engine, Engines
-from vllm_trace.replayer.jobs import Job, Recording
+from vllm_trace.replayer.jobs import CHECKPOINT_EVERY, Job, Recording
+from vllm_trace.replayer.origins import Origins
 from vllm_trace.replayer.outcomes import Baseline, against, alone
 from vllm_trace.replayer.results import Finding, Result
+from vllm_trace.replayer.verdict import without_a_control
 from vllm_trace.traces.errors import CannotJudge, InputError, UnknownSetting
 from vllm_trace.traces.reader import Trace
 from vllm_trace.traces.scenario import Scenario
@@ -28,8 +32,11 @@ class Options:
     journal: str | None = None
     follows: bool = False
     debug_at: int | None = None
+    from_step: int | None = None
+    checkpoint_every: int = CHECKPOINT_EVERY
 
     def for_the_judged_run(self, job: Job) -> Job:
+        job = replace(job, checkpoint_every=self.checkpoint_every)
         return replace(job, output=self.output, journal=self.journal, follows=self.follows, debug_at=self.debug_at)
 
 
@@ -139,10 +146,10 @@ class RecordingTrial(Trial):
     def __init__(self, engines: Engines, options: Options, trace: Trace) -> None:
         super().__init__(engines, options)
         self._trace = trace
-        self._recording = Recording(str(trace.path.absolute()), trace.stream)
+        self._origins = Origins(trace, options.from_step or options.debug_at)
         # No failure can lie in a model runner that the recorded engine never had.
         worker = bool(trace.header.get("worker")) if options.worker is None else options.worker
-        self._job = Job(self._recording, options.code, worker)
+        self._job = Job(Recording("", ""), options.code, worker)
         public = trace.vllm.partition("+")[0]
         is_release = all(part.isdigit() or part.startswith("post") for part in public.split("."))
         self._release = parse_release(public) if is_release else None
@@ -160,18 +167,21 @@ class RecordingTrial(Trial):
         home = self._release or recorded_commit(self._trace.vllm, name) or name
         if (home == name and not options.patches) or self._is_the_recorded_code(engine, home):
             job, optional = options.for_the_judged_run(self._job), self._may_drop_the_worker(engine)
-            ran = attempt(engine, job, "Replaying", worker_is_optional=optional)
-            return self._noting(alone(ran, bisect=options.bisect))
+            ran = self._origins.replay(functools.partial(_exactly, engine, job, optional))
+            return self._noting(alone(ran, bisect=options.bisect), ran)
         baseline, job = self._control_for(engine, home)
         if baseline.control is baseline.exact:
             result = alone(baseline.control, bisect=options.bisect)
             reason = f"{'The patch' if options.patches else f'vLLM {name}'} can't be judged. {result.reason}"
-            return self._noting(replace(result, vllm=str(name), verdict="inconclusive", reason=reason))
+            return self._noting(
+                replace(result, vllm=str(name), verdict="inconclusive", reason=reason), baseline.control
+            )
         if options.patches and home != name:
             unpatched, baseline = self._beside(self._baseline_engine(name), job, baseline, saved=False)
             if unpatched.run.failure is not None or baseline.control.run.failure is None:
                 baseline = replace(baseline, control=unpatched, at_home=baseline.control)
-        return self._noting(against(*self._beside(engine, job, baseline), bisect=options.bisect))
+        ran, baseline = self._beside(engine, job, baseline)
+        return self._noting(against(ran, baseline, bisect=options.bisect), ran)
 
     def in_a_range(self, name: EngineName, failing: Baseline | None) -> tuple[Ran, Baseline | None]:
         engine = self.started(name)
@@ -183,6 +193,14 @@ class RecordingTrial(Trial):
         has_failed = baseline.exact.run.failure is not None or baseline.control.run.failure is not None
         return self._beside(engine, job, baseline if has_failed or failing is None else failing)
 
+    def save_the_control(self, name: EngineName, folder: Path) -> None:
+        """The guided run of the recorded code, which needs no checkpoint to be replayed."""
+        engine = self.started(name)
+        baseline, job = self._control_for(engine, name)
+        if baseline.control is baseline.exact:
+            raise CannotJudge(alone(baseline.control, bisect=False).reason)
+        attempt(engine, replace(job, output=str(folder), checkpoint_every=2**62), "Starting over")
+
     def _is_the_recorded_code(self, engine: Engine, home: EngineName) -> bool:
         """A build's own commit, or a release, may lack changes that the recorded vLLM had."""
         recorded = self._trace.header.get("fingerprint")
@@ -191,22 +209,38 @@ class RecordingTrial(Trial):
     def _control_for(self, engine: Engine, home: EngineName) -> tuple[Baseline, Job]:
         """The recorded code, led just as `engine` will be. If it doesn't replay exactly, that run is the control."""
         recorded, optional = self._baseline_engine(home), self._may_drop_the_worker(engine)
-        exact = attempt(recorded, replace(self._job, make_plan=True), "Replaying", worker_is_optional=optional)
+        exactly = functools.partial(_exactly, recorded, replace(self._job, make_plan=True), optional)
+        exact = self._origins.replay(exactly)
+        found = self._control_after(exact, engine, recorded)
+        # Requests that start over at a checkpoint may miss a race that was under way there.
+        assert isinstance(exact.job.input, Recording)
+        for earlier in self._origins.before(exact.job.input):
+            if found[0].control is exact or without_a_control(found[0].control.run, exact.run) is None:
+                break
+            if (longer := exactly(earlier)).run.last_step < exact.run.last_step:
+                break
+            exact, found = longer, self._control_after(longer, engine, recorded)
+        return found
+
+    def _control_after(self, exact: Ran, engine: Engine, recorded: Engine) -> tuple[Baseline, Job]:
+        assert isinstance(exact.job.input, Recording)
         if exact.run.divergence is not None or exact.run.obstacle is not None:
             return Baseline(exact, exact), exact.job
         setup = None if engine.takes_the_config_of(recorded) else exact.run.setup
         if isinstance(setup, str):
             raise CannotJudge(f"the recorded config can't be put in the terms of vLLM {engine.version}: {setup}.")
-        guided = replace(self._recording, plan=exact.run.plan, setup=setup)
+        guided = replace(exact.job.input, plan=exact.run.plan, setup=setup)
         checksums = self._options.bisect and bool(self._options.patches)
         job = replace(exact.job, input=guided, make_plan=False, checksums=checksums)
         return Baseline(attempt(recorded, job, "Running the control"), exact), job
 
-    def _noting(self, result: Result) -> Result:
-        trace = self._trace
-        if len(trace.streams) < 2:
-            return result
-        others = ", ".join(name for name in trace.streams if name != trace.stream)
-        message = f"only {trace.stream} was replayed; choose {others} with --stream"
-        note = Finding("warning", "A trace holds one engine", 0, None, message)
-        return replace(result, warnings=(*result.warnings, note))
+    def _noting(self, result: Result, ran: Ran) -> Result:
+        trace, notes = self._trace, list(self._origins.notes(ran))
+        if others := ", ".join(name for name in trace.streams if name != trace.stream):
+            message = f"only {trace.stream} was replayed; choose {others} with --stream"
+            notes.append(Finding("warning", "A trace holds one engine", 0, None, message))
+        return replace(result, warnings=(*result.warnings, *notes))
+
+
+def _exactly(engine: Engine, job: Job, worker_is_optional: bool, recording: Recording) -> Ran:
+    return attempt(engine, replace(job, input=recording), "Replaying", worker_is_optional=worker_is_optional)

@@ -34,15 +34,16 @@ def judge_alone(run: Run, *, recording: bool) -> Judgement:
     if run.failure is not None:
         return Judgement("failed", None, f"{capitalized(_failing(run))}.")
     exactly = " exactly" * recording
+    if run.gap is not None and run.truncated is None:
+        return Judgement("unknown", None, f"{run.gap} No check broke in the parts replayed.")
     if run.truncated is not None:
         return Judgement(
             "unknown",
             None,
             f"The {run.steps} whole steps replay{exactly} and break no check, but the rest is lost.",
         )
-    return Judgement(
-        "clean", None, f"All {run.steps} steps ran{exactly}{' as recorded' * recording}, and no check broke."
-    )
+    steps = f"All {run.steps} steps" + f" from step {run.first_step} on" * (run.first_step > 1)
+    return Judgement("clean", None, f"{steps} ran{exactly}{' as recorded' * recording}, and no check broke.")
 
 
 def without_a_control(control: Run, exact: Run) -> Judgement | None:
@@ -73,7 +74,7 @@ def judge_against(run: Run, control: Run, exact: Run | None, unreplayed: Sequenc
             return Judgement("failed", None, f"The baseline is clean, but here {_failing(run)}.")
         if problem := _improper_end(run, control):
             return Judgement("unknown", None, f"No check broke, but {problem}.")
-        if exact is not None and exact.truncated is not None:
+        if exact is not None and (exact.truncated or exact.gap):
             return Judgement("unknown", None, "No check broke in the whole steps, but the rest is lost.")
         return Judgement("clean", None, f"No check broke in {run.steps} steps, here or in the baseline.")
     if same:

@@ -1,24 +1,15 @@
 """Stop a step that never returns. It counts CPU time, so a busy or suspended machine raises no false alarm."""
 
 import contextlib
-import os
 import signal
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-LIMIT = "VLLMTRACE_STEP_SECONDS"
-_DEFAULT_SECONDS = 30.0
+from vllm_trace.traces.limits import step_seconds
 
 
 class Hung(BaseException):
     """Not an Exception, so that vLLM's handlers let it through."""
-
-
-def step_seconds() -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < (seconds := float(os.environ.get(LIMIT, ""))) < 1e6:
-            return seconds
-    return _DEFAULT_SECONDS
 
 
 @contextlib.contextmanager

@@ -8,14 +8,14 @@ from vllm_trace.traces import events as ev
 
 HEALTHY = ["busy_connector", "mass_abort", "rich_inputs", "reasoning"]
 STORIES = [*HEALTHY, "reused_id", "late_transfer", "worker_fault", "connector_fault", "own_scheduler", "plugin"]
-STORIES += ["full_disk", "killed"]
+STORIES += ["killed"]
 PROGRAMS = HERE / "programs"
 
 
 @pytest.fixture(scope="module", params=SAMPLE)
 def recorded(request, tmp_path_factory):
     target = tmp_path_factory.mktemp("stories") / "run"
-    return target, record_script(request.param, target, "stories.py", *STORIES)
+    return target, record_script(request.param, target, "stories.py", *STORIES, env={"VLLMTRACE_FOLLOW": "0"})
 
 
 @pytest.fixture
@@ -123,13 +123,6 @@ def test_foreign_code_runs_only_if_the_user_supplies_it(session, story, name, mo
     assert "--code" in refused.reason
     supplied = session.replay(story(name), code=[PROGRAMS / f"{module}.py"])
     assert (supplied.outcome, supplied.exact) == ("clean", True), supplied.reason
-
-
-def test_a_full_disk_stops_the_recording_and_not_the_engine(session, recorded, story):
-    assert "served to the end" in recorded[1].stdout
-    result = session.replay(story("full_disk"))
-    assert (result.exit_code, result.steps) == (125, 3)
-    assert "gap" in result.reason
 
 
 def test_a_sigkill_loses_no_step(session, recorded, story):

@@ -1,4 +1,4 @@
-"""Zip a trace, and get back what is left of a zip that was cut short."""
+"""Zip a trace, and open a zip, or what is left of one. Nothing is ever extracted, so no path in it leads anywhere."""
 
 import io
 import struct
@@ -7,7 +7,9 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from vllm_trace.traces import limits
 from vllm_trace.traces.layout import MANIFEST
+from vllm_trace.traces.limits import Damaged
 
 _SIGNATURE = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<8xH8xI4xHH")
@@ -22,7 +24,17 @@ def write_zip(folder: Path, target: Path) -> None:
             archive.write(path, path.relative_to(folder))
 
 
-def salvage(data: bytes) -> zipfile.ZipFile:
+def open_zip(path: Path, *, cut: bool) -> zipfile.ZipFile:
+    archive = _salvage(path.read_bytes()) if cut else zipfile.ZipFile(path)
+    members = archive.infolist()
+    if any(it.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for it in members):
+        raise Damaged("it is compressed by another method than deflate. Unzip it yourself")
+    if sum(it.file_size for it in members) > limits.FILE_BYTES + limits.ZIP_RATIO * path.stat().st_size:
+        raise Damaged("it unzips to more than the limit")
+    return archive
+
+
+def _salvage(data: bytes) -> zipfile.ZipFile:
     whole = io.BytesIO()
     with zipfile.ZipFile(whole, "w") as archive:
         for name, content in dict(_members(data)).items():
@@ -32,16 +44,19 @@ def salvage(data: bytes) -> zipfile.ZipFile:
 
 def _members(data: bytes) -> Iterator[tuple[str, bytes]]:
     """`zipfile` needs the directory at the end. Without it, each member still has a header of its own."""
-    offset = data.find(_SIGNATURE)
+    offset, room = data.find(_SIGNATURE), limits.FILE_BYTES + 8 * len(data)
     while 0 <= offset <= len(data) - _LOCAL_HEADER.size:
         method, size, name_length, extra_length = _LOCAL_HEADER.unpack_from(data, offset)
-        name = data[offset + _LOCAL_HEADER.size :][:name_length].decode(errors="replace")
+        name = data[offset + _LOCAL_HEADER.size : offset + _LOCAL_HEADER.size + name_length].decode(errors="replace")
         start = offset + _LOCAL_HEADER.size + name_length + extra_length
         if start > len(data) or not name:
             break
         if method == zipfile.ZIP_DEFLATED:
             inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-            yield name, inflater.decompress(data[start:])
+            content = inflater.decompress(memoryview(data)[start:], room + 1)
+            if (room := room - len(content)) < 0:
+                raise Damaged("it unzips to more than the limit")
+            yield name, content
             size = len(data) - start - len(inflater.unused_data)
         else:
             yield name, data[start : start + size]

@@ -1,7 +1,7 @@
 """Everything that crosses an EngineCore's boundary, as typed records in one total order.
 
 The tap imports this module inside a live server, so it needs only the standard library.
-A field's name is also its Arrow column (`segments.py`), and its position is its place in a spool frame.
+A field's name is also its Arrow column (`columns.py`), and its position is its place in a spool frame.
 Changing either one takes a new `FORMAT`.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-FORMAT = 1
+FORMAT = 2
 
 Fields = dict[str, Any]
 """What has no column of its own, as JSON data. docs/format.md describes the tagged values."""
@@ -148,9 +148,13 @@ class Crash(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """From here on the recording is incomplete."""
+    """The recording is incomplete from here to the next `Resume`."""
 
     message: str
+
+
+class Resume(NamedTuple):
+    """The events go on from a checkpoint. A reader makes this up, and follows it with what the checkpoint inherits."""
 
 
 class End(NamedTuple):
@@ -174,6 +178,7 @@ Event = (
     | Note
     | Crash
     | Gap
+    | Resume
     | End
 )
 
@@ -193,6 +198,7 @@ KINDS: dict[str, type[Event]] = {
     "note": Note,
     "crash": Crash,
     "gap": Gap,
+    "resume": Resume,
     "end": End,
 }
 KIND_OF = {cls: kind for kind, cls in KINDS.items()}
@@ -215,8 +221,17 @@ UNCOMPARED = "uncompared"
 REWRITTEN = "rewritten_batch"
 """In `fields`, holds a SchedulerOutput's counts if a worker that shares the object changed them."""
 
+RANK_REPORT = "rank_report"
+"""The note for what one rank's connector reported, before the ranks' reports were merged."""
+
 REJECTED = "rejected"
 """The note for a request that failed preprocessing, and so never reached the scheduler."""
+
+
+INHERITED = "inherited_tokens"
+"""In the `fields` of a submit that stands for a request at a checkpoint: so much of its prompt is its own output."""
+INHERITED_IDLE = "inherited_idle"
+"""Likewise, for a streaming session that waits for its next update."""
 
 
 class Stamped(NamedTuple):
@@ -227,6 +242,18 @@ class Stamped(NamedTuple):
     time_us: int
     """Microseconds since the engine started."""
     event: Event
+
+
+class Checkpoint(NamedTuple):
+    """An engine at rest, after so many steps."""
+
+    step: int
+    time_us: int
+    header: Fields
+    inherited: list[Stamped]
+    """Events that would lead to its requests, transfers and batches in flight. Any code can be given those."""
+    state: bytes
+    """The scheduler's objects, which only the recorded code can restore."""
 
 
 def is_entry(event: Event) -> bool:

@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vllm_trace.traces.events import Fields, Output, Submit
+from vllm_trace.traces.events import INHERITED_IDLE, Fields, Output, Submit
 
 LifeKey = tuple[str, int]
 
@@ -93,6 +93,11 @@ class Lives:
             self._next_turn(life)
         return ("update" if event.fields.get("resumable") else "close"), life
 
+    def resume(self) -> None:
+        """After a gap. The requests that are still open then are submitted anew."""
+        self.open.clear()
+        self.num_idle = 0
+
     def end(self, request_id: str, reason: str) -> Life | None:
         life = self.open.pop(request_id, None)
         if life is not None:
@@ -129,6 +134,7 @@ class Lives:
         key = (event.request_id, before.key[1] + 1 if before else 0)
         life = Life(key, event, list(event.prompt_token_ids or ()), bool(event.fields.get("resumable")))
         self.latest[event.request_id] = self.open[event.request_id] = life
+        self._set_idle(life, bool(event.fields.get(INHERITED_IDLE)))
         if event.fields.get("abort_immediately"):
             self.end(event.request_id, "abort")
         return life

@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from vllm_trace.traces import limits
 from vllm_trace.traces import scenario as s
 from vllm_trace.traces.calls import SCHEDULING_CALLS
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.text import read_text
 from vllm_trace.traces.workload import read_workload
 
-MAX_PROMPT = 10_000_000
 _Reader = Callable[[Any, str], Any]
 
 
@@ -59,7 +59,7 @@ def _tokens(value: Any, place: str) -> tuple[int, ...]:
     for word in words:
         match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", word)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not span or len(tokens) + len(span) > MAX_PROMPT:
+        if not span or len(tokens) + len(span) > limits.PROMPT_TOKENS:
             raise InputError(f'{place}: {word!r} is not a token id or a rising range, as in "100-107 7".')
         tokens += span
     if not tokens:
@@ -138,7 +138,7 @@ class _Script:
     def __init__(self, path: Path, text: str) -> None:
         self._path = path
         self._submitted: dict[str, bool] = {}
-        self._loads = 0
+        self._loads = self._tokens = 0
         # TOML parsers don't keep positions, so find each action by its `do` key.
         self._line_numbers = [
             number
@@ -165,6 +165,9 @@ class _Script:
     def _build(self, do: str, values: dict[str, Any], place: str, where: str) -> s.Line:
         if do == "submit":
             self._submitted[values["id"]] = values.get("resumable", False)
+        self._tokens += len(values.get("prompt", ())) + len(values.get("says", ()))
+        if self._tokens > limits.SCENARIO_TOKENS:
+            raise InputError(f"{place}: the script is past the limit of {limits.SCENARIO_TOKENS:,} tokens.")
         named = [values["id"]] if "id" in values else []
         for request_id in named + [it for key in ("finished", *_KEYS["kv_done"]) for it in values.get(key, ())]:
             if request_id not in self._submitted:
@@ -201,6 +204,10 @@ def read_scenario(path: Path) -> s.Scenario:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
+    if limits.is_too_deep(document):
+        raise InputError(f"{path} is nested more than {limits.NESTING} deep, which no scenario needs.")
+    if excess := limits.excessive_setting(document):
+        raise InputError(f"{path}: {excess}. Lower it.")
     for table in ("engine", "model"):
         if isinstance(document.get(table), dict) and "script" in document[table]:
             raise InputError(f"{path}: `script` stands inside [{table}]. Move it above the first [table].")

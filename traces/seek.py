@@ -6,9 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from vllm_trace.traces import events as ev
-from vllm_trace.traces import layout
-from vllm_trace.traces.reader import Trace
-from vllm_trace.traces.segments import Damaged, PackedRows, Rows, SpooledRows
+from vllm_trace.traces.reader import Rows, Trace, opening
 
 _MOST_OPEN, _MOST_GUESSES = 4, 3
 _POLL_SECONDS = 0.2
@@ -31,15 +29,16 @@ class Steps:
         self._open: dict[int, Rows] = {}
         self._first_steps: dict[int, int] = {}
         self._numbers: list[int] = []
-        self.last = 0
-        """The last step, as of `refresh`."""
+        self.first = self.last = 0
+        """As of `refresh`."""
         self.refresh()
 
     def refresh(self) -> None:
         # In this order: a segment is whole once there is a later one.
         was_last, self._numbers = self._numbers[-1:], self._trace.segment_numbers() or self._numbers
+        self.first = self._trace.origins()[0].steps_before + 1
         for number in was_last:
-            self._open[number] = _rows(self._trace, number, self._open.get(number))
+            self._open[number] = self._trace.rows(number, self._open.get(number))
         while len(self._numbers) > 1 and not self._segment(self._numbers[-1]):
             del self._open[self._numbers.pop()]  # it has only just been created
         rows = self._segment(self._numbers[-1])
@@ -59,7 +58,7 @@ class Steps:
 
     def _last_to_begin_before(self, step: int) -> int:
         """A segment's index. Each look opens one, and they hold about as many steps, so guess before halving."""
-        low, high, first_step, stop_step = 0, len(self._numbers), 0, self.last + 1
+        low, high, first_step, stop_step = 0, len(self._numbers), self.first, self.last + 1
         for looks in itertools.count():
             if high - low <= 1:
                 break
@@ -79,37 +78,33 @@ class Steps:
         return self._first_steps[number]
 
     def _segment(self, number: int) -> Rows:
-        self._open[number] = self._open.pop(number) if number in self._open else _rows(self._trace, number, None)
+        self._open[number] = self._open.pop(number) if number in self._open else self._trace.rows(number)
         if len(self._open) > _MOST_OPEN:
             del self._open[next(iter(self._open))]
         return self._open[number]
 
 
-def following(trace: Trace, before_waiting: Callable[[], None]) -> Iterator[ev.Stamped]:
-    """Every event in order, until the recording has ended."""
+def following(trace: Trace, before_waiting: Callable[[], None], first: int | None = None) -> Iterator[ev.Stamped]:
+    """Every event in order, or from the origin at this segment, until the recording has ended."""
     if not trace.is_recording:
-        yield from trace.events()
+        yield from trace.events(first or 1)
         return
-    number, done, rows = 1, 0, None
+    origin = next((it for it in trace.origins() if it.segment == first), trace.origins()[0])
+    number, done, rows, latest = origin.segment, 0, None, None
+    if origin.is_checkpoint:
+        yield from opening(trace.checkpoint(number), with_header=True)
     while True:
-        goes_on, has_next = trace.is_recording, number + 1 in trace.segment_numbers()
-        rows = _rows(trace, number, rows)
-        yield from rows.between(done, len(rows))
+        goes_on, later = trace.is_recording, [it for it in trace.segment_numbers() if it > number]
+        rows = trace.rows(number, rows)
+        for latest in rows.between(done, len(rows)):
+            yield latest
+        if later and latest and (later[0] > number + 1 or len(rows) < max(done, 1)):
+            yield latest._replace(event=ev.Gap("the next steps were dropped before they could be read"))
         done = max(done, len(rows))
-        if has_next:
-            number, done, rows = number + 1, 0, None
+        if later:
+            number, done, rows = later[0], 0, None
         elif goes_on:
             before_waiting()
             time.sleep(_POLL_SECONDS)
         else:
             return
-
-
-def _rows(trace: Trace, number: int, earlier: Rows | None) -> Rows:
-    if isinstance(earlier, PackedRows):
-        return earlier
-    try:
-        name, data = trace.segment(number)
-    except Damaged:
-        return SpooledRows(b"", None)
-    return PackedRows(data) if name.endswith(layout.PACKED) else SpooledRows(data, earlier)

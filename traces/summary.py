@@ -11,7 +11,7 @@ from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.lives import Life, Lives, max_tokens_of
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.reader import Trace
-from vllm_trace.traces.seek import by_step
+from vllm_trace.traces.seek import Steps, by_step
 
 Ending = Literal["clean", "crashed", "killed", "recording"]
 
@@ -34,6 +34,13 @@ class Summary:
     failure: Raised | None = None
     gap: str | None = None
     truncated: str | None = None
+    last_step: int = 0
+    checkpoints: list[int] = field(default_factory=list)
+    """The first step after each."""
+    findings: list[dict[str, Any]] = field(default_factory=list)
+    """Of the follower, while the server ran."""
+    data_parallel_rank: int | None = None
+    redacted: bool = False
 
 
 @dataclass
@@ -58,10 +65,18 @@ def summarize(trace: Trace) -> Summary:
     """Counts for the whole trace, and how it ended."""
     model = _dig(trace.header, "config", "fields", "model_config", "fields", "model")
     summary = Summary(trace.format, trace.vllm, model, trace.stream, trace.streams)
-    recording, lives, ids = trace.is_recording, Lives(), dict[str, None]()
+    summary.checkpoints = [it.steps_before + 1 for it in trace.origins() if it.is_checkpoint]
+    summary.findings = [{"step": it.step, "rule": it.rule, "request": it.request} for it in trace.noted()]
+    summary.redacted = bool(trace.header.get("redacted"))
+    summary.data_parallel_rank = trace.header.get("data_parallel_rank")
+    recording, lives, ids, began = trace.is_recording or trace.is_snapshot, Lives(), dict[str, None](), 0
     for step, time_us, event in trace.events():
-        summary.steps, summary.seconds = step, time_us / 1e6
+        if isinstance(event, ev.Start):
+            summary.first_step, began = step + 1, time_us
+        summary.last_step, summary.seconds = step, (time_us - began) / 1e6
         match event:
+            case ev.Resume():
+                lives.resume()
             case ev.Submit():
                 ids[event.request_id] = None
                 lives.submit(event)[1].forget_tokens()
@@ -70,6 +85,7 @@ def summarize(trace: Trace) -> Summary:
             case ev.Abort():
                 summary.aborts += sum(lives.end(request_id, "abort") is not None for request_id in event.req_ids)
             case ev.Schedule():
+                summary.steps += 1
                 summary.preemptions += len(event.preempted_req_ids)
             case ev.Output():
                 summary.generated_tokens += sum(map(len, event.token_ids))
@@ -80,10 +96,10 @@ def summarize(trace: Trace) -> Summary:
             case ev.End() if summary.failure is None:
                 summary.ended = "clean"
             case ev.Gap():
-                summary.gap = event.message
+                summary.gap = summary.gap or event.message
     if recording and summary.ended == "killed":
         summary.ended = "recording"
-    summary.requests, summary.truncated = list(ids), trace.truncation(summary.steps)
+    summary.requests, summary.truncated = list(ids), trace.truncation
     return summary
 
 
@@ -96,15 +112,15 @@ def _dig(data: Any, *keys: str) -> Any:
 def find_step(trace: Trace, step: int) -> StepEvents:
     """A step's SchedulerOutput, the actions and answers that led to it, and all up to the next action or turn."""
     found: list[dict[str, Any]] = []
-    last = 0
-    for last, belongs, event in by_step(trace.events()):
-        if last > step:
-            break
+    steps = Steps(trace)
+    for event in steps.at(step):
         chore = isinstance(event, ev.Call) and event.name == calls.POST_STEP
-        if belongs == step and not chore and not isinstance(event, ev.Start | ev.Turn | ev.End):
+        if not chore and not isinstance(event, ev.Start | ev.Turn | ev.End):
             found.append({"kind": ev.KIND_OF[type(event)], **event._asdict()})
-    if not found or step < 1:
-        raise InputError(trace.truncation(last) or f"{trace.path} has steps 1 to {last}, and no step {step}.")
+    if not found or step < steps.first:
+        summary = summarize(trace)
+        held = f"steps {summary.first_step} to {summary.last_step}" + " with a gap" * bool(summary.gap)
+        raise InputError(summary.truncated or f"{trace.path} has {held}, and no step {step}.")
     return StepEvents(step, found)
 
 
@@ -119,6 +135,9 @@ def find_request(trace: Trace, request_id: str) -> RequestHistory:
             if life not in found:
                 client_id = life.submit.fields.get("external_req_id")
                 found[life] = RequestHistory(own, client_id, life.prompt, life.output, None, [])
+                if earlier_output := life.submit.fields.get(ev.INHERITED):
+                    life.output += life.prompt[-earlier_output:]
+                    del life.prompt[-earlier_output:]
             found[life].history.append({"step": step, **entry})
         if life is not None:
             found[life].finish_reason = life.finish_reason
@@ -135,7 +154,13 @@ def _entries(event: ev.Event, own: str, lives: Lives) -> Iterator[dict[str, Any]
     elif isinstance(event, ev.Submit) and event.request_id == own:
         what = lives.submit(event)[0]
         sent = {"prompt_token_ids": event.prompt_token_ids, "max_tokens": max_tokens_of(event)}
-        yield {"event": what, **(sent if what != "close" else {})}
+        yield (
+            {"event": "inherited"}
+            if ev.INHERITED in event.fields
+            else {"event": what, **(sent if what != "close" else {})}
+        )
+    elif isinstance(event, ev.Resume):
+        lives.resume()
     elif own not in lives.latest:
         return
     elif isinstance(event, ev.Abort) and own in event.req_ids and lives.end(own, "abort"):

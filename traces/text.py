@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from vllm_trace.traces.errors import InputError
+from vllm_trace.traces.limits import TEXT_BYTES
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -17,11 +18,14 @@ def printable(text: str) -> str:
 def read_text(path: Path, what: str) -> str:
     """UTF-8, or UTF-16 with a byte-order mark as PowerShell's `>` writes it; any line ending."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(TEXT_BYTES + 1)
     except FileNotFoundError:
         raise InputError(f"the {what} {path} does not exist. Check the path.") from None
     except OSError as error:
         raise InputError(f"the {what} {path} can't be read: {error.strerror}.") from error
+    if len(data) > TEXT_BYTES:
+        raise InputError(f"the {what} {path} is larger than the limit of {TEXT_BYTES >> 20} MiB. Check the path.")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if wide else "utf-8-sig")

@@ -11,8 +11,9 @@ import dataclasses
 import enum
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
+from functools import cache, lru_cache
 from typing import Any
 
 import msgspec
@@ -53,12 +54,6 @@ def freeze_fields(fields: Mapping[str, Any], *, contents: bool = False) -> dict[
     return {name: _freeze(value, contents, is_secret(name), ()) for name, value in fields.items()}
 
 
-def digest_tokens(tokens: Any) -> dict[str, Any]:
-    """For a token list that repeats what the trace holds elsewhere."""
-    data = np.asarray(tokens, dtype="<i8")
-    return {TAG: "tokens", "length": len(data), "crc32": zlib.crc32(data.tobytes())}
-
-
 def digest_rows(tensor: Any) -> Any:
     """Prompt embeddings are hashed a block at a time, so a replay must know which rows were equal."""
     if tensor.device.type != "cpu":
@@ -66,27 +61,31 @@ def digest_rows(tensor: Any) -> Any:
     return {TAG: "rows", "crc32": [zlib.crc32(row) for row in _bytes_of(tensor).reshape(len(tensor), -1)]}
 
 
-def record_fields(value: Any) -> Iterator[tuple[str, Any]]:
+def record_fields(value: Any) -> list[tuple[str, Any]]:
     """The fields of a dataclass, named tuple or msgspec Struct. A Struct leaves out its defaults."""
     if isinstance(value, msgspec.Struct):
-        names, defaults = value.__struct_fields__, value.__struct_defaults__
-        padded = (msgspec.NODEFAULT,) * (len(names) - len(defaults)) + defaults
-        for name, default in zip(names, padded, strict=True):
-            field = getattr(value, name)
-            if type(field) is not type(default) or field != default:
-                yield name, field
-    elif isinstance(value, tuple):
-        yield from zip(value._fields, value, strict=True)  # type: ignore[attr-defined]
-    else:
-        attributes = getattr(value, "__dict__", {})
-        yield from attributes.items()
-        for name in getattr(value, "__dataclass_fields__", ()):
-            if name not in attributes and _is_slot(type(value), name) and hasattr(value, name):
-                yield name, getattr(value, name)
+        names, defaults = _struct_layout(value.__class__)
+        fields = zip(names, msgspec.structs.astuple(value), defaults, strict=True)
+        return [
+            (name, it) for name, it, usual in fields if it is not usual and (type(it) is not type(usual) or it != usual)
+        ]
+    if isinstance(value, tuple):
+        return list(zip(value._fields, value, strict=True))  # type: ignore[attr-defined]
+    attributes = getattr(value, "__dict__", {})
+    slots = [name for name in _slots(value.__class__) if name not in attributes and hasattr(value, name)]
+    return [*attributes.items(), *[(name, getattr(value, name)) for name in slots]]
 
 
-def _is_slot(cls: type, name: str) -> bool:
-    return type(getattr(cls, name, None)).__name__ == "member_descriptor"
+@cache
+def _struct_layout(cls: Any) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    names, defaults = cls.__struct_fields__, cls.__struct_defaults__
+    return names, (msgspec.NODEFAULT,) * (len(names) - len(defaults)) + defaults
+
+
+@lru_cache(maxsize=512)
+def _slots(cls: Any) -> list[str]:
+    names = getattr(cls, "__dataclass_fields__", ())
+    return [name for name in names if type(getattr(cls, name, None)).__name__ == "member_descriptor"]
 
 
 def is_record_class(cls: type) -> bool:
@@ -108,7 +107,13 @@ def _freeze(value: Any, contents: bool, secret: bool, parents: tuple[int, ...]) 
         return HIDDEN if secret else scrub(value)
     if kind is float:
         return value if math.isfinite(value) else {TAG: "float", "value": repr(value)}
-    leaf = _freeze_leaf(value, contents, secret)
+    if kind is list and not value:
+        return []
+    if isinstance(value, msgspec.Struct) and len(parents) < _MAX_DEPTH:  # every request has several
+        parents = (*parents, id(value))
+        fields = {name: _freeze(it, contents, secret or is_secret(name), parents) for name, it in record_fields(value)}
+        return {TAG: "object", "class": class_name(kind), "fields": fields}
+    leaf = NotImplemented if kind in (list, dict, set, tuple) else _freeze_leaf(value, contents, secret)
     if leaf is not NotImplemented:
         return leaf
     if len(parents) >= _MAX_DEPTH or id(value) in parents:
@@ -118,6 +123,10 @@ def _freeze(value: Any, contents: bool, secret: bool, parents: tuple[int, ...]) 
     def inner(item: Any, name: Any = None) -> Any:
         return _freeze(item, contents, secret or (isinstance(name, str) and is_secret(name)), parents)
 
+    if isinstance(value, (set, frozenset)):
+        return {TAG: "set", "items": sorted(map(inner, value), key=repr)}
+    if isinstance(value, (list, array.array)):
+        return list(map(inner, value))
     if any(base.__name__.lower() == "pretrainedconfig" for base in kind.__mro__):
         fields = {name: inner(item, name) for name, item in vars(value).items()}
         aliases = dict(getattr(value, "attribute_map", {}))
@@ -131,12 +140,8 @@ def _freeze(value: Any, contents: bool, secret: bool, parents: tuple[int, ...]) 
         if all(type(key) is str and key != TAG for key in value):
             return {scrub(key): inner(item, key) for key, item in value.items()}
         return {TAG: "dict", "items": [[inner(key), inner(item, key)] for key, item in value.items()]}
-    if isinstance(value, list | array.array):
-        return [inner(item) for item in value]
     if isinstance(value, tuple):
         return {TAG: "tuple", "items": [inner(item) for item in value]}
-    if isinstance(value, set | frozenset):
-        return {TAG: "set", "items": sorted((inner(item) for item in value), key=repr)}
     return opaque(value)
 
 

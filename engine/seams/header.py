@@ -33,6 +33,8 @@ def describe(core: Any, worker: Fields | None = None) -> Fields:
         "foreign_code": source.foreign_code(core),
         "has_loop": isinstance(core, EngineCoreProc),
         "data_parallel": isinstance(core, DPEngineCoreProc),
+        "data_parallel_rank": getattr(core, "engine_index", None),
+        "vocab_size": core.vllm_config.model_config.get_vocab_size(),
         "platform": class_name(type(current_platform)),
         "executor": class_name(type(core.model_executor)),
         "worker": worker,

@@ -3,29 +3,46 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import msgspec
+
+from vllm_trace.engine.seams.capture import plain
 from vllm_trace.engine.seams.crash import message_of
-from vllm_trace.traces.events import End, Event, Gap
+from vllm_trace.traces.events import KIND_OF, Crash, End, Event, Gap
 
 
 class Sink(Protocol):
-    def emit(self, step: int, event: Event) -> None:
-        """Encode the event before returning: vLLM goes on to change the lists in it."""
+    flags: Any
+    """Shared with the other side, by the indices in `unpack.py`."""
 
-    def flush(self) -> None:
-        """Hand over what was emitted, so that it survives the process."""
+    def write(self, frame: bytes) -> None:
+        """Takes msgpack: [kind, step, monotonic nanoseconds, values]. Raises `Full` if there is no room."""
 
-    def close(self, problem: str | None) -> None:
-        """Nothing more will come. `problem` says why, if the engine lives on."""
+    def write_last(self, frame: bytes) -> None:
+        """For what tells how a recording broke off or ended. Room is kept for that, and this never raises."""
+
+    def report(self, problem: str) -> None:
+        """The recording has a gap, and the engine lives on."""
+
+    def took_checkpoint(self, step: int, seconds: float) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Full(Exception):
+    """Its message is for the operator."""
 
 
 class Log:
-    """No fault of ours reaches vLLM: the first one marks a gap and ends the recording."""
+    """No fault of ours reaches vLLM. It marks a gap, and nothing more is recorded until a checkpoint."""
 
     def __init__(self, sink: Sink) -> None:
-        self._sink: Sink | None = sink
+        self.sink, self.encode = sink, msgspec.msgpack.Encoder(enc_hook=plain).encode
+        self.is_on = True
+        self.is_closed = False
         self.steps = 0
         self.stack: list[str] = []
         """The tapped calls that the engine's thread is inside."""
@@ -36,14 +53,26 @@ class Log:
         """Whether the caller is the engine at work, and not one of its helper threads or its owner."""
         return bool(self.stack) and self.thread == threading.get_ident()
 
-    def emit(self, build: Callable[..., Event | None], *args: Any) -> None:
-        if self._sink is not None:
+    def put(self, kind: str, build: Callable[..., Any], *args: Any) -> None:
+        if self.is_on:
             try:
-                event = build(*args)
-                if event is not None:
-                    self._sink.emit(self.steps, event)
+                if (values := build(*args)) is not None:
+                    self.sink.write(self.encode((kind, self.steps, time.monotonic_ns(), values)))
             except Exception as error:
                 self.fail(error)
+
+    def emit(self, build: Callable[..., Event | None], *args: Any) -> None:
+        if self.is_on and (event := self.attempt(build, *args)) is not None:
+            self.put(KIND_OF[type(event)], lambda: event)
+
+    def emit_last(self, build: Callable[[], Crash | Gap | End]) -> None:
+        """Also after a gap."""
+        event = None if self.is_closed else self.attempt(build)
+        if event is not None and (frame := self.attempt(self._frame, event)):
+            self.sink.write_last(frame)
+
+    def _frame(self, event: Event) -> bytes:
+        return bytes(self.encode((KIND_OF[type(event)], self.steps, time.monotonic_ns(), event)))
 
     def attempt(self, function: Callable[..., Any], *args: Any) -> Any:
         """Run bookkeeping of ours. Returns None if it fails."""
@@ -53,24 +82,22 @@ class Log:
             self.fail(error)
             return None
 
-    def flush(self) -> None:
-        if self._sink is not None:
-            self.attempt(self._sink.flush)
+    def fail(self, error: Exception) -> None:
+        self.break_off(describe_failure(error))
+
+    def break_off(self, problem: str) -> None:
+        if self.is_on:
+            self.is_on = False
+            self.sink.report(problem)
+            self.emit_last(lambda: Gap(problem))
 
     def end(self) -> None:
-        self.emit(End)
-        self.close()
+        self.emit_last(End)
+        self.is_on, self.is_closed = False, True
+        self.sink.close()
 
-    def fail(self, error: Exception) -> None:
-        self.close(f"the recorder failed with {type(error).__name__}: {message_of(error)}")
 
-    def close(self, problem: str | None = None) -> None:
-        sink, self._sink = self._sink, None
-        if sink is None:
-            return
-        try:
-            if problem is not None:
-                sink.emit(self.steps, Gap(problem))
-        except Exception:  # the sink itself may be what failed
-            pass
-        sink.close(problem)
+def describe_failure(error: Exception) -> str:
+    if isinstance(error, Full):
+        return str(error)
+    return f"the recorder failed with {type(error).__name__}: {message_of(error)}"

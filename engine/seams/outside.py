@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -37,6 +38,7 @@ POOL_EFFECTS = (
     "evict_blocks",
     "get_new_blocks",
 )
+_PINS = {"touch": 1, "get_new_blocks": 1, "free_blocks": -1, "unpin_blocks": -1}
 REPORTS = ("finished_recving", "finished_sending")
 
 
@@ -64,7 +66,7 @@ def raised(error: BaseException) -> Fields:
     return {"raised": {"type": type(error).__name__, "message": message_of(error)}}
 
 
-def _editable(subject: Any) -> Fields:
+def editable(subject: Any) -> Fields:
     """The parts of a request, or of the workers' report, that connectors are known to change."""
     if hasattr(subject, "finished_sending"):
         return {name: list(getattr(subject, name) or ()) for name in REPORTS}
@@ -78,6 +80,11 @@ class OutsideTap:
         self._log = log
         self._effects: list[Any] | None = None
         """Set while the outside world has the word; what it does to the block pool is collected here."""
+        self.pins: Counter[int] = Counter()
+        """The references that the connector holds on blocks."""
+        self.transfers: dict[tuple[str, str | None], list[Answer]] = {}
+        """By the report that will end each, the answers that began it. A checkpoint inherits them."""
+        self._lookup: Answer | None = None
 
     def _ask(self, method: Callable[..., Any], question: Callable[[tuple[Any, ...]], Any]) -> Any:
         log = self._log
@@ -87,7 +94,7 @@ class OutsideTap:
                 return method(*args, **kwargs)
             subject = args[0] if args else None
             about = log.attempt(question, (*args, *kwargs.values()))
-            before = log.attempt(_editable, subject)
+            before = log.attempt(editable, subject)
             effects: list[Any] = []
             self._effects = effects
             try:
@@ -97,10 +104,44 @@ class OutsideTap:
                 raise
             finally:
                 self._effects = None
-            log.emit(_answer, about, value, effects, before, subject)
+            if answer := log.attempt(_answer, about, value, effects, before, subject):
+                log.attempt(self.note, answer)
+                log.emit(lambda: answer)
             return value
 
         return asked
+
+    def note(self, answer: Answer) -> None:
+        value, request_id = answer.fields.get("value"), answer.request_id
+        if answer.name == events.LOOKUP:
+            self._lookup = answer if value and value[1] else None
+        elif answer.name == events.ALLOCATED and self._lookup and self._lookup.request_id == request_id:
+            self.transfers["finished_recving", request_id], self._lookup = [self._lookup, answer], None
+        elif answer.name == events.REQUEST_FINISHED and value and value[0]:
+            self.transfers["finished_sending", request_id] = [answer]
+        elif answer.name == events.CONNECTOR_OUTPUT:
+            self.note_reports(answer.fields.get("edits", {}))
+
+    def note_reports(self, reports: Fields) -> None:
+        for name in REPORTS:
+            for request_id in reports.get(name) or ():
+                self.transfers.pop((name, request_id), None)
+
+    def tap_ranks(self, aggregator: Any) -> None:
+        """The scheduler gets a report only once all ranks have made it. A hang may be the one that never did."""
+        merge = aggregator.aggregate
+
+        def note_ranks(outputs: Any) -> None:
+            for rank, output in enumerate(outputs):
+                report = getattr(output, "kv_connector_output", None)
+                if sets := {name: ids for name, ids in editable(report).items() if ids}:
+                    self._log.emit(events.Note, events.RANK_REPORT, None, {"rank": rank, **sets})
+
+        def aggregate(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            self._log.attempt(note_ranks, outputs)
+            return merge(outputs, *args, **kwargs)
+
+        aggregator.aggregate = aggregate
 
     def tap_connector(self, connector: Any, pool: Any) -> None:
         for name in CONNECTOR_QUESTIONS:
@@ -120,9 +161,18 @@ class OutsideTap:
             ids = blocks if isinstance(blocks, int) else [getattr(it, "block_id", it) for it in blocks]
             flags = [it for it in (*args[1:], *kwargs.values()) if isinstance(it, bool)]
             effects.append([name, ids, *flags])
-            return method(blocks, *args[1:], **kwargs)
+            result = method(blocks, *args[1:], **kwargs)
+            if name in _PINS:
+                self._log.attempt(self._count_pins, result if isinstance(blocks, int) else blocks, _PINS[name])
+            return result
 
         return effect
+
+    def _count_pins(self, blocks: Any, change: int) -> None:
+        for block in blocks:
+            self.pins[block.block_id] += change
+            if not self.pins[block.block_id] or block.is_null:
+                del self.pins[block.block_id]
 
     def tap_grammar(self, request_id: str, structured: Any) -> None:
         """Compilation runs on another thread, so the step at which a grammar is ready is an input."""
@@ -151,7 +201,7 @@ class OutsideTap:
 
         if isinstance(structured._grammar, Future):
             structured._check_grammar_completion = checked
-        elif structured._grammar is not None:
+        elif structured._grammar is not None and not isinstance(structured._grammar, Exception):
             ready(structured._grammar)
 
     def tap_reasoner(self, manager: Any) -> None:
@@ -197,7 +247,7 @@ def _answer(about: Any, value: Any, effects: list[Any], before: Fields, subject:
         fields["value"] = freeze(list(value))
     elif value is not None:
         fields["value"] = freeze(value)
-    if edits := {key: it for key, it in _editable(subject).items() if it != before[key]}:
+    if edits := {key: it for key, it in editable(subject).items() if it != before[key]}:
         fields["edits"] = edits
     if effects:
         fields["effects"] = effects

@@ -19,6 +19,7 @@ _SECRET_NAME = re.compile(
 )
 _URL_USER = re.compile(r"(?<=://)[^/\s@]+@")
 _URL_QUERY = re.compile(r"(://[^\s?]+\?)[^\s'\"]+")
+_DISGUISED = "vllm-trace-salt-"
 _SALT_KEY = os.urandom(16)
 
 
@@ -37,4 +38,6 @@ def scrub(text: str) -> str:
 
 def disguise(salt: str) -> str:
     """Only equality of cache salts matters to the engine. The key is never written."""
-    return hashlib.blake2s(salt.encode(errors="replace"), key=_SALT_KEY, digest_size=12).hexdigest()
+    if salt.startswith(_DISGUISED):
+        return salt
+    return _DISGUISED + hashlib.blake2s(salt.encode(errors="replace"), key=_SALT_KEY, digest_size=12).hexdigest()

@@ -9,17 +9,20 @@ other events, and a replay answers from that.
 
 from __future__ import annotations
 
+import functools
 import threading
+import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from vllm_trace.engine.parts import is_worker
-from vllm_trace.engine.seams import capture
+from vllm_trace.engine.seams import capture, checkpoint, unpack
 from vllm_trace.engine.seams.crash import crash, message_of
 from vllm_trace.engine.seams.freeze import freeze
-from vllm_trace.engine.seams.log import Log, Sink
-from vllm_trace.engine.seams.outside import OutsideTap
+from vllm_trace.engine.seams.log import Log, Sink, describe_failure
+from vllm_trace.engine.seams.outside import OutsideTap, editable
+from vllm_trace.engine.seams.unpack import IN_A_TURN, WANTS_CHECKPOINT
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 
@@ -32,6 +35,8 @@ _SCHEDULER_SEAMS = ("schedule", "update_from_output", "finish_requests")
 
 _ORIGINAL = "_vllm_trace_original"
 _TURN, _ACTION, _ABORTS = "turn", "action", "aborts"
+_FIRST_PAUSE, _LONGEST_PAUSE, _RATION = 0.5, 600.0, 50
+"""Seconds between two checkpoints in the server, doubled after each that fails; and at least so many times its cost."""
 _Method = Callable[..., Any]
 
 
@@ -66,21 +71,46 @@ class Tap:
         describe: Callable[[Any], ev.Fields],
         cause_of: Callable[[ev.Crash], ev.Crash] = lambda crash: crash,
     ) -> None:
-        self.log = Log(sink)
+        self.log, self._flags = Log(sink), sink.flags
+        self.outside, self._capture = OutsideTap(self.log), capture.Capture()
         self._cause_of = cause_of
         self._core = core
-        self._outside = OutsideTap(self.log)
         self._batches: dict[int, tuple[int, Any, tuple[int, int]]] = {}
         self._calls: dict[int, str] = {}
         self._scheduling = False
         self._crashed: int | None = None
         self._interrupted: str | None = None
-        self.log.emit(lambda: ev.Start(describe(core)))
+        self._next_checkpoint, self._checkpoint_pause = 0.0, _FIRST_PAUSE
+        self.header: ev.Fields = self.log.attempt(describe, core) or {}
+        self.log.steps = self.header.get("steps_before", 0)
+        self.log.emit(ev.Start, self.header)
         self.log.attempt(self._attach)
-        self.log.flush()
+        if not self.log.is_on:
+            self.log.end()
 
     def batch_of(self, scheduler_output: Any) -> int:
         return self._batches.get(id(scheduler_output), (0,))[0]
+
+    def note_batch(self, number: int, scheduler_output: Any) -> None:
+        self._batches[id(scheduler_output)] = (number, scheduler_output, capture.batch_shape(scheduler_output))
+
+    def _checkpoint(self) -> None:
+        """The packer asks for one after a gap, or if the follower makes none. They stop the engine, so are rare."""
+        log, began = self.log, time.monotonic()
+        if log.is_closed or began < self._next_checkpoint or not log.attempt(checkpoint.can_take, self._core):
+            return
+        self._flags[WANTS_CHECKPOINT] = 0
+        try:
+            values = checkpoint.take(self._core, self)
+            log.sink.write(log.encode((unpack.CHECKPOINT, log.steps, time.monotonic_ns(), values)))
+        except Exception as error:
+            log.sink.report(f"no checkpoint could be taken: {describe_failure(error)}")
+            self._flags[WANTS_CHECKPOINT] = 1
+            self._checkpoint_pause = min(2 * self._checkpoint_pause, _LONGEST_PAUSE)
+        else:
+            log.is_on, self._checkpoint_pause = True, _FIRST_PAUSE
+            log.sink.took_checkpoint(log.steps, time.monotonic() - began)
+        self._next_checkpoint = began + max(self._checkpoint_pause, _RATION * (time.monotonic() - began))
 
     def _attach(self) -> None:
         core, scheduler = self._core, self._core.scheduler
@@ -91,7 +121,7 @@ class Tap:
         for name in ("step", "step_with_batch_queue"):
             self._wrap(core, name, self._step, name)
         core.step_fn = getattr(core, core.step_fn.__name__)
-        self._wrap(core, "_process_engine_step", self._loop_turn)
+        self._wrap(core, "_process_engine_step", self._turn, (ev.LOOP,))
         self._wrap(core, "preprocess_add_request", self._preprocess)
         self._wrap(core, "_handle_client_request", self._client_request)
         self._wrap(core, "add_request", self._add_request)
@@ -106,25 +136,25 @@ class Tap:
         if hasattr(core, "dp_group"):
             self._wrap(core, "_has_global_unfinished_reqs", self._data_parallel_sync)
             for name in DATA_PARALLEL_QUESTIONS:
-                self._outside.tap_method(core, name, f"data_parallel.{name}")
+                self.outside.tap_method(core, name, f"data_parallel.{name}")
         self._wrap(scheduler, "schedule", self._schedule)
         self._wrap(scheduler, "update_from_output", self._update_from_output)
         self._wrap(scheduler, "update_draft_token_ids_in_output", self._rewrite)
         self._wrap(scheduler, "finish_requests", self._finish_requests)
         self._wrap(scheduler, "add_request", self._guarded, "add_request")
         self._wrap(core.model_executor, "take_draft_token_ids", self._take_drafts)
-        self._outside.tap_reasoner(core.structured_output_manager)
+        self.outside.tap_reasoner(core.structured_output_manager)
+        if (aggregator := getattr(core.model_executor, "kv_output_aggregator", None)) is not None:
+            self.outside.tap_ranks(aggregator)
         if scheduler.connector is not None:
-            self._outside.tap_connector(scheduler.connector, scheduler.kv_cache_manager.block_pool)
+            self.outside.tap_connector(scheduler.connector, scheduler.kv_cache_manager.block_pool)
 
     @staticmethod
     def _wrap(owner: Any, name: str, handler: _Method, *bound: Any) -> None:
         """Methods that this release lacks are passed over."""
         method = getattr(owner, name, None)
         if method is not None:
-
-            def tapped(*args: Any, **kwargs: Any) -> Any:
-                return handler(*bound, method, *args, **kwargs)
+            tapped = functools.partial(handler, *bound, method)
 
             # vLLM reads a utility method's signature to convert its arguments.
             tapped.__wrapped__, tapped.__name__ = method, name  # type: ignore[attr-defined]
@@ -136,7 +166,8 @@ class Tap:
         if outermost:
             log.thread = threading.get_ident()
             if self._interrupted:
-                log.close(f"{self._interrupted} interrupted a step, and the engine was used again")
+                log.break_off(f"{self._interrupted} interrupted a step, and the engine was used again")
+                log.end()
         log.stack.append(kind)
         try:
             return method(*args, **kwargs)
@@ -149,13 +180,11 @@ class Tap:
             raise
         finally:
             log.stack.pop()
-            if outermost:
-                log.flush()
 
     def report_crash(self, error: Exception) -> None:
         if id(error) != self._crashed:
             self._crashed = id(error)
-            self.log.emit(self._crash, error)
+            self.log.emit_last(lambda: self._crash(error))
 
     def _crash(self, error: Exception) -> ev.Crash:
         """A model runner's exception belongs to the step of its batch, whenever the engine hears of it."""
@@ -170,34 +199,33 @@ class Tap:
             return method()
         except Exception as error:
             self.report_crash(error)
-            self.log.flush()
             raise
 
     def _shutdown(self, method: _Method, *args: Any, **kwargs: Any) -> Any:
         self.log.end()
         return method(*args, **kwargs)
 
-    def _begin_turn(self, via: str) -> None:
-        self.log.emit(ev.Turn, via)
-        # If the scheduler never returns, a replay must know that it was entered.
-        self.log.flush()
-
-    def _loop_turn(self, method: _Method) -> Any:
-        self._begin_turn(ev.LOOP)
-        return self._enter(_TURN, method, (), {})
+    def _turn(self, via: tuple[str], method: _Method) -> Any:
+        flags = self._flags
+        if flags[WANTS_CHECKPOINT] and not self.log.stack:
+            self._checkpoint()
+        self.log.put("turn", tuple, via)
+        flags[IN_A_TURN] = 1
+        try:
+            return self._enter(_TURN, method, (), {})
+        finally:
+            flags[IN_A_TURN] = 0
 
     def _step(self, name: str, method: _Method, *args: Any, **kwargs: Any) -> Any:
         if self.log.stack:
             return method(*args, **kwargs)
-        self._begin_turn(name)
+        return self._turn((name,), functools.partial(self._step_and_emit, method, *args, **kwargs))
 
-        def step() -> Any:
-            result = method(*args, **kwargs)
-            for client, message in self.log.attempt(lambda: list((result[0] or {}).items())) or ():
-                self.log.emit(capture.output, client, message)
-            return result
-
-        return self._enter(_TURN, step, (), {})
+    def _step_and_emit(self, method: _Method, *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        for client, message in self.log.attempt(lambda: list((result[0] or {}).items())) or ():
+            self.log.put(unpack.OUTPUT, self._capture.output, client, message)
+        return result
 
     def _preprocess(self, method: _Method, request: Any) -> Any:
         """Runs on the input thread, so it only leaves the original where the engine's thread will find it."""
@@ -205,22 +233,26 @@ class Tap:
         self.log.attempt(lambda: setattr(result[0], _ORIGINAL, request))
         return result
 
-    def _submit(self, request: Any, via: str) -> ev.Submit:
+    def _submit(self, request: Any, via: str) -> None:
+        """Also during a gap, since the request may outlive it."""
         if request.structured_output_request is not None:
-            self._outside.tap_grammar(request.request_id, request.structured_output_request)
-        return capture.submit(request, vars(request).pop(_ORIGINAL, None), via, bool(self.log.stack))
+            self.outside.tap_grammar(request.request_id, request.structured_output_request)
+        original = vars(request).pop(_ORIGINAL, None)
+        vars(request)[checkpoint.CLIENT_ID] = getattr(original, "external_req_id", None)
+        self.log.put("submit", capture.submit, request, original, via, bool(self.log.stack))
 
     def _abort(self, ids: Any, via: str) -> ev.Abort:
         return ev.Abort([ids] if isinstance(ids, str) else list(ids), via, bool(self.log.stack))
 
     def _client_request(self, method: _Method, request_type: Any, request: Any) -> Any:
         if self.log.stack[-1:] != [_ACTION]:
-            self.log.emit(self._client_action, request_type.name, request)
+            if request_type.name == "ADD":
+                self.log.attempt(lambda: self._submit(request[0], ev.QUEUE))
+            else:
+                self.log.emit(self._client_action, request_type.name, request)
         return self._enter(_ACTION, method, (request_type, request), {})
 
     def _client_action(self, kind: str, request: Any) -> ev.Event:
-        if kind == "ADD":
-            return self._submit(request[0], ev.QUEUE)
         if kind == "ABORT":
             return self._abort(request, ev.QUEUE)
         if kind != "UTILITY":
@@ -238,7 +270,7 @@ class Tap:
 
     def _add_request(self, method: _Method, request: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_direct():
-            self.log.emit(self._submit, request, ev.DIRECT)
+            self.log.attempt(self._submit, request, ev.DIRECT)
         return self._enter(_ACTION, method, (request, *args), kwargs)
 
     def _abort_requests(self, method: _Method, request_ids: Any) -> Any:
@@ -251,7 +283,14 @@ class Tap:
         return self._enter(_ACTION, method, (request_ids,), {})
 
     def _aborts_queue(self, method: _Method) -> Any:
-        return self._enter(_ABORTS, method, (), {}) if self.log.stack else method()
+        stack = self.log.stack
+        if not stack:
+            return method()
+        stack.append(_ABORTS)
+        try:
+            return method()
+        finally:
+            stack.pop()
 
     def _call(self, name: str, method: _Method, *args: Any, **kwargs: Any) -> Any:
         if self.log.stack or not self.log.attempt(self._has_effect, name):
@@ -267,7 +306,6 @@ class Tap:
             raise
         finally:
             self.log.emit(ev.Reply, name, message)
-            self.log.flush()
 
     def _has_effect(self, name: str) -> bool:
         """The busy loop does its chores on every turn, and mostly finds nothing to do."""
@@ -278,16 +316,18 @@ class Tap:
         return True
 
     def _put_output(self, method: _Method, item: Any) -> Any:
-        if isinstance(item, tuple):
-            self.log.emit(self._output, *item)
+        log = self.log
+        if type(item) is tuple:
+            if log.stack and log.thread == threading.get_ident() and getattr(item[-1], "utility_output", 0) is None:
+                log.put(unpack.OUTPUT, self._capture.output, *item)
+            else:
+                log.emit(self._other_output, *item)
         return method(item)
 
-    def _output(self, client: int, message: Any) -> ev.Event | None:
+    def _other_output(self, client: int, message: Any) -> ev.Event | None:
         if (utility := message.utility_output) is not None:
             name = self._calls.pop(utility.call_id, None)
             return None if name is None else ev.Reply(name, freeze(utility.failure_message))
-        if self.log.inside:
-            return capture.output(client, message)
         return ev.Note(ev.REJECTED, message.outputs[0].request_id, {}) if message.outputs else None
 
     def _data_parallel_sync(self, method: _Method, *args: Any) -> Any:
@@ -298,30 +338,32 @@ class Tap:
 
     def _guarded(self, name: str, method: _Method, *args: Any, **kwargs: Any) -> Any:
         if not self.log.stack:
-            self.log.close(f"Scheduler.{name} was called from outside EngineCore, which can't be replayed")
+            self.log.break_off(f"Scheduler.{name} was called from outside EngineCore, which can't be replayed")
         return method(*args, **kwargs)
 
     def _schedule(self, method: _Method, *args: Any, **kwargs: Any) -> Any:
-        self._scheduling = True
-        output = self._guarded("schedule", method, *args, **kwargs)
+        log, self._scheduling = self.log, True
+        output = method(*args, **kwargs) if log.stack else self._guarded("schedule", method, *args, **kwargs)
         self._scheduling = False
-        self.log.steps += 1
-        self.log.emit(self._scheduled, output)
-        # If the model hangs or the process is killed in it, this batch is the evidence.
-        self.log.flush()
+        log.steps += 1
+        log.attempt(self.note_batch, log.steps, output)
+        log.put(unpack.SCHEDULE, self._capture.schedule, output)
         return output
 
-    def _scheduled(self, output: Any) -> ev.Schedule:
-        self._batches[id(output)] = (self.log.steps, output, capture.batch_shape(output))
-        return capture.schedule(output)
-
     def _update_from_output(self, method: _Method, scheduler_output: Any, model_runner_output: Any) -> Any:
-        self.log.emit(self._model_output, scheduler_output, model_runner_output)
+        log, batch = self.log, self._batches.pop(id(scheduler_output), None)
+        log.put("model_output", self._model_output, batch, model_runner_output)
+        if self.outside.transfers:
+            log.attempt(lambda: self.outside.note_reports(editable(model_runner_output.kv_connector_output)))
+        if log.stack:
+            return method(scheduler_output, model_runner_output)
         return self._guarded("update_from_output", method, scheduler_output, model_runner_output)
 
-    def _model_output(self, scheduled: Any, output: Any) -> ev.ModelOutput:
-        batch, _, shape = self._batches.pop(id(scheduled))
-        return capture.model_output(batch, output, scheduled if capture.batch_shape(scheduled) != shape else None)
+    def _model_output(self, batch: tuple[int, Any, tuple[int, int]], output: Any) -> tuple[Any, ...]:
+        number, scheduled, shape = batch
+        return self._capture.model_output(
+            number, output, scheduled if capture.batch_shape(scheduled) != shape else None
+        )
 
     def _rewrite(self, method: _Method, draft_token_ids: Any, scheduler_output: Any) -> Any:
         result = method(draft_token_ids, scheduler_output)

@@ -1,7 +1,8 @@
 """Learn from a live worker what the engine core never sees: how its runner was set up, and why it failed.
 
 Under the multiprocess executor a worker is a child of the engine, and its exception arrives as a string. So it
-leaves notes in a file of the trace's folder, named for its parent, which the engine reads and removes.
+leaves notes in shared memory, named for its parent, which the engine reads and removes. They may quote a user's
+text, and the trace's disk may hang, so they never go there.
 """
 
 from __future__ import annotations
@@ -10,6 +11,9 @@ import contextlib
 import functools
 import json
 import os
+import socket
+import tempfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +21,6 @@ from vllm_trace.engine.parts import is_worker
 from vllm_trace.engine.seams.crash import crash
 from vllm_trace.engine.seams.freeze import class_name
 from vllm_trace.traces.events import Crash, Fields
-from vllm_trace.traces.layout import WORKER_NOTES
 
 
 def _facts(worker: Any, shares_objects: bool) -> Fields | None:
@@ -55,12 +58,22 @@ def tap_worker_processes(process_class: Any, trace: Path) -> None:
 
 
 def _notes_file(trace: Path, engine_pid: int) -> Path:
-    return trace / WORKER_NOTES.format(engine_pid)
+    """Containers may share the folder, and have the same process ids."""
+    folder = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
+    return Path(folder, f"vllm-trace-{zlib.crc32(ascii((socket.gethostname(), trace)).encode()):08x}-{engine_pid}")
+
+
+def _open_own(path: str, flags: int) -> int:
+    """Anyone may write to the folder."""
+    descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    if os.fstat(descriptor).st_uid != os.geteuid():
+        os.close(descriptor)
+        raise PermissionError(path)
+    return descriptor
 
 
 def _leave(trace: Path, note: Fields) -> None:
-    trace.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(_notes_file(trace, os.getppid()), "a", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+    with open(_notes_file(trace, os.getppid()), "a", opener=_open_own) as file:
         file.write(json.dumps(note) + "\n")
 
 
@@ -72,7 +85,8 @@ class WorkerNotes:
 
     def _take(self, kind: str) -> list[Any]:
         try:
-            lines = self._path.read_text().splitlines()
+            with open(self._path, opener=_open_own) as file:
+                lines = file.readlines()
             self._path.unlink()
             return [note[kind] for note in map(json.loads, lines) if kind in note]
         except (OSError, ValueError):

@@ -1,6 +1,5 @@
 """The scheduler's side of a KV connector. It moves nothing, and says what the world tells it to."""
 
-from collections import Counter
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
@@ -18,14 +17,11 @@ _NEUTRAL: dict[str, Any] = {
     "request_finished_all_groups": (False, None),
     "build_connector_meta": Opaque({"$": "opaque", "class": "vllm_trace:NoMetadata"}),
 }
-_PINS = {"touch": 1, "get_new_blocks": 1, "free_blocks": -1, "unpin_blocks": -1}
 
 
 class StandInConnector(KVConnectorBase_V1, SupportsHMA):
     def connect(self, link: Link, traits: dict[str, bool]) -> None:
         self._link, self._traits = link, traits
-        self.pins: Counter[int] = Counter()
-        """The references that the connector holds on blocks."""
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -54,15 +50,11 @@ class StandInConnector(KVConnectorBase_V1, SupportsHMA):
             raise ValueError(f"{name!r} is nothing that a connector does to the block pool")
         pool = self._link.core.scheduler.kv_cache_manager.block_pool
         if name == "get_new_blocks":
-            blocks = pool.get_new_blocks(ids)
+            pool.get_new_blocks(ids)
         else:
             blocks = [pool.blocks[block_id] for block_id in ids]
             extra = [lambda block: None] if name == "unpin_blocks" else flags
             getattr(pool, name)(set(ids) if name == "evict_blocks" else blocks, *extra)
-        for block in blocks:
-            self.pins[block.block_id] += _PINS.get(name, 0)
-            if not self.pins[block.block_id] or block.is_null:
-                del self.pins[block.block_id]
 
     def _worker_side(self, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError("the scheduler has no business with the worker's side of a connector")

@@ -67,6 +67,18 @@ class StandInExecutor(Executor):
             raise StandInFailed("a batch was launched that did not come from Scheduler.schedule")
         if (worker := self.link.worker) is not None:
             self._run(worker, batch, lambda: worker.execute(batch.number, scheduler_output))
+        return self._launched(batch, non_block)
+
+    def relaunch(self, scheduler_output: Any, number: int, *, deferred: bool) -> tuple[Any, Any]:
+        """The two futures of a batch that was in flight at a checkpoint. The worker never sees it."""
+        batch = _Batch(self, scheduler_output, number)
+        batch.is_inherited, future = True, self._launched(batch, True)
+        if not deferred:
+            self._unsampled.clear()
+        return batch, future
+
+    def _launched(self, batch: "_Batch", non_block: bool) -> Any:
+        scheduler_output = batch.scheduler_output
         samples = scheduler_output.total_num_scheduled_tokens and self.model_config.runner_type != "pooling"
         future: Future[Any] = batch
         if samples and not getattr(self.link.core, "is_mm_encoder_only", False):
@@ -78,7 +90,7 @@ class StandInExecutor(Executor):
         self.let_in("launch")
         batch = self._unsampled.pop(0)
         batch.allowed = _allowed(grammar_output, batch.scheduler_output)
-        if (worker := self.link.worker) is not None:
+        if (worker := self.link.worker) is not None and not batch.is_inherited:
             self._run(worker, batch, lambda: worker.sample(grammar_output, batch.allowed))
         return batch if non_block else batch.result()
 
@@ -96,7 +108,7 @@ class StandInExecutor(Executor):
 
     def take_draft_token_ids(self) -> Any:
         worker = self.link.worker
-        return self._drafts(worker.runner.take_draft_token_ids() if worker and worker.failure is None else None)
+        return self._drafts(worker.runner.take_draft_token_ids() if worker and worker.has_drafts else None)
 
     @ours
     def _drafts(self, own: Any) -> Any:
@@ -145,6 +157,7 @@ class _Batch(Future[Any]):
         self._executor, self._link = executor, executor.link
         self.scheduler_output, self.number = scheduler_output, number
         self.allowed: Allowed | None = None
+        self.is_inherited = False
         self.produced: Any = None
         self.failure: Exception | None = None
 
@@ -170,7 +183,7 @@ class _Batch(Future[Any]):
 
     @ours
     def _output(self) -> Any:
-        produced = None if self.produced is None else capture.model_output(self.number, self.produced, None)
+        produced = self.produced and ModelOutput(*capture.Capture().model_output(self.number, self.produced, None))
         event = self._link.world.model_output(self.number, self.allowed or anything, produced)
         for name, value in event.fields.get(REWRITTEN, {}).items():
             if name in vars(self.scheduler_output):

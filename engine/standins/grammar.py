@@ -66,13 +66,13 @@ class RecordedBackend:
         if error := self._compiler.error:
             # Only the name and the message are the recorded exception's. Its class is never imported.
             raise type(str(error["type"]), (Replayed,), {})(error["message"])
-        return _RecordedGrammar(self._link, self._compiler.request_id)
+        return RecordedGrammar(self._link, self._compiler.request_id)
 
     def allocate_token_bitmask(self, rows: int) -> Any:
         return torch.full((rows, 1), -1, dtype=torch.int32)
 
 
-class _RecordedGrammar(StructuredOutputGrammar):
+class RecordedGrammar(StructuredOutputGrammar):
     def __init__(self, link: Link, request_id: str) -> None:
         self._link, self._request_id = link, request_id
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import vllm.platforms
 from vllm.platforms.interface import Platform, PlatformEnum
 
 
@@ -43,3 +44,8 @@ class NoDevice(Platform):
     @classmethod
     def inference_mode(cls) -> Any:
         return torch.no_grad()
+
+
+def install() -> None:
+    """For a Python that has a platform of its own, before anything else of vLLM is imported."""
+    vllm.platforms._current_platform = NoDevice()

@@ -1,5 +1,6 @@
 """What the V1 and the V2 runner have in common: they are fed batches, and ask the world for tokens and drafts."""
 
+import copy
 import itertools
 import pickle
 from abc import ABC, abstractmethod
@@ -10,7 +11,7 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
-from vllm_trace.engine.records import Allowed, KvGroup, ModelInput, Sampling, anything
+from vllm_trace.engine.records import Allowed, Inherited, KvGroup, ModelInput, Sampling, anything
 from vllm_trace.engine.standins.link import Link, ours
 from vllm_trace.engine.worker import device
 from vllm_trace.engine.worker.config import for_one_worker
@@ -28,6 +29,8 @@ class Worker(ABC):
         self.failure: Exception | None = None
         self.has_finished_a_batch = False
         self._batch = 0
+        self.inherited: dict[str, Inherited] = {}
+        """The requests of a checkpoint that the runner has not met yet."""
         self._allowed: Allowed = anything
         self._input: ModelInput | None = None
         self._next_positions: list[int] = []
@@ -56,7 +59,40 @@ class Worker(ABC):
         self._batch = batch
         if not self.facts["shares_objects"]:
             scheduler_output = pickle.loads(pickle.dumps(scheduler_output))
-        return self._resolved(self._execute(scheduler_output))
+        return self._resolved(
+            self._execute(self._introducing(scheduler_output) if self.inherited else scheduler_output)
+        )
+
+    @property
+    def has_drafts(self) -> bool:
+        return self.failure is None and (self._batch > 0 or not self.inherited)
+
+    @ours
+    def _introducing(self, scheduler_output: Any) -> Any:
+        """A copy of the batch, as it would be for a runner that has all that these requests had got by now."""
+        batch = copy.copy(scheduler_output)
+        cached = batch.scheduled_cached_reqs = copy.copy(batch.scheduled_cached_reqs)
+        cached.num_computed_tokens, cached.num_output_tokens = map(
+            list, (cached.num_computed_tokens, cached.num_output_tokens)
+        )
+        drafts = batch.scheduled_spec_decode_tokens = dict(batch.scheduled_spec_decode_tokens)
+        for request_id in (*batch.finished_req_ids, *(it.req_id for it in batch.scheduled_new_reqs)):
+            self.inherited.pop(request_id, None)
+        for row, request_id in enumerate(cached.req_ids):
+            if (request := self.inherited.pop(request_id, None)) is not None:
+                tokens = request.tokens
+                cached.num_computed_tokens[row] = min(cached.num_computed_tokens[row], len(tokens) - 1)
+                cached.num_output_tokens[row] = len(tokens) - request.num_prompt_tokens
+                if min(own := drafts.get(request_id, []), default=0) < 0:  # they were still on the device
+                    known = self._link.world.propose(self._batch - 1, {request_id: len(tokens)})[0]
+                    own = drafts[request_id] = (known + [0] * len(own))[: len(own)]
+                self._proposed = {**self._proposed, request_id: own}
+                self._introduce(request, cached, row, own)
+        return batch
+
+    @abstractmethod
+    def _introduce(self, request: Inherited, cached: Any, row: int, drafts: list[int]) -> None:
+        """Give the runner its state for this row of a batch's CachedRequestData."""
 
     def _execute(self, scheduler_output: Any) -> Any:
         output = self.runner.execute_model(scheduler_output)

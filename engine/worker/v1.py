@@ -8,8 +8,10 @@ import torch
 from vllm.v1.outputs import SamplerOutput
 from vllm.v1.spec_decode.ngram_proposer import NgramProposer
 from vllm.v1.structured_output import utils as grammar_utils
+from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
+from vllm_trace.engine.records import Inherited
 from vllm_trace.engine.standins.link import nothing, replaced
 from vllm_trace.engine.worker.device import DEVICE
 from vllm_trace.engine.worker.runner import Worker
@@ -47,6 +49,22 @@ class V1Worker(Worker):
         # The runner winds a seeded request's generator back after a prefill chunk, which only a GPU's can do.
         with replaced(torch, "Generator", _Generator):
             return super()._execute(scheduler_output)
+
+    def _introduce(self, request: Inherited, cached: Any, row: int, drafts: list[int]) -> None:
+        own, length = request.request, request.num_prompt_tokens
+        cached.all_token_ids = {**cached.all_token_ids, own.request_id: list(request.tokens)}
+        self.runner.requests[own.request_id] = CachedRequestState(
+            req_id=own.request_id,
+            prompt_token_ids=request.tokens[:length],
+            output_token_ids=request.tokens[length:],
+            block_ids=request.tables,
+            num_computed_tokens=cached.num_computed_tokens[row],
+            generator=None,
+            **{
+                name: getattr(own, name)
+                for name in ("mm_features", "sampling_params", "pooling_params", "lora_request")
+            },
+        )
 
     def _sample(self, logits: Any, sampling_metadata: Any) -> Any:
         return SamplerOutput(self.choose(logits, [1] * len(logits), 1, torch.int32)[0], None)

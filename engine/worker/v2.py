@@ -1,17 +1,20 @@
 """vllm.v1.worker.gpu.model_runner.GPUModelRunner, which keeps its state on the device."""
 
 import contextlib
+import copy
 import dataclasses
+import functools
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from vllm_trace.engine.cpu import streams
-from vllm_trace.engine.records import Sampling
+from vllm_trace.engine.records import Inherited, Sampling
 from vllm_trace.engine.standins.link import nothing, replaced
 from vllm_trace.engine.worker.device import DEVICE
 from vllm_trace.engine.worker.kernels import Kernel
@@ -50,6 +53,7 @@ class V2Worker(Worker):
     _sampled: Any = None
     _previous_rows: list[str]
     _latest_rows: list[str]
+    _introduced: list[tuple[Any, list[int]]]
 
     def _build(self, kv_cache_config: Any) -> Any:
         stand_ins = {
@@ -78,12 +82,35 @@ class V2Worker(Worker):
         runner.sample, runner.kv_block_zeroer = self._sample, SimpleNamespace(zero_block_ids=nothing)
         model_runner.copy_kv_cache_blocks_inplace = nothing
         Kernel.tables = [*(it.gpu for it in runner.block_tables.block_tables), *runner.block_tables.input_block_tables]
-        self._previous_rows, self._latest_rows = [], []
+        self._previous_rows, self._latest_rows, self._introduced = [], [], []
         return runner
 
     def _execute(self, scheduler_output: Any) -> Any:
-        output = super()._execute(scheduler_output)
+        if self._introduced:
+            with replaced(self.runner, "add_requests", functools.partial(self._add_requests, self.runner.add_requests)):
+                output = super()._execute(scheduler_output)
+        else:
+            output = super()._execute(scheduler_output)
         return self.runner.pool() if self.runner.is_pooling_model and output is None else output
+
+    def _introduce(self, request: Inherited, cached: Any, row: int, drafts: list[int]) -> None:
+        data = NewRequestData.from_request(request.request, request.tables, request.tokens)
+        data.num_computed_tokens = cached.num_computed_tokens[row]
+        self._introduced.append((data, drafts))
+
+    def _add_requests(self, add: Any, scheduler_output: Any) -> None:
+        """Only now have finished requests made room. One that decodes is made to look so, and not like a prefill."""
+        introduced, self._introduced, batch = self._introduced, [], copy.copy(scheduler_output)
+        batch.scheduled_new_reqs = [*batch.scheduled_new_reqs, *(data for data, _ in introduced)]
+        add(batch)
+        states = self.runner.req_states
+        for data, drafts in introduced:
+            index, tokens = states.req_id_to_index[data.req_id], data.prefill_token_ids
+            if len(data.prompt_token_ids) <= data.num_computed_tokens == len(tokens) - 1:
+                states.prefill_len.np[index] -= 1
+            states.last_sampled_tokens[index] = tokens[-1]
+            states.draft_tokens[index, : len(drafts)] = torch.tensor(drafts, dtype=torch.int64)
+        states.prefill_len.copy_to_uva()
 
     def _rows(self) -> list[str]:
         state = self.runner.execute_model_state

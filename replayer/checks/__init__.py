@@ -10,6 +10,6 @@ from vllm_trace.replayer.checks.model_input import ModelInputs
 from vllm_trace.replayer.checks.stall import Stall
 
 
-def all_checks(books: Books, ledger: Ledger) -> list[Observer]:
+def all_checks(books: Books, content: Content, ledger: Ledger) -> list[Observer]:
     """Causes come before their effects, since the first finding of a step names the failure."""
-    return [Lifetime(books), Bounds(books), ModelInputs(books), Content(books), ledger, Stall(books), Heuristics(books)]
+    return [Lifetime(books), Bounds(books), ModelInputs(books), content, ledger, Stall(books), Heuristics(books)]

@@ -21,13 +21,30 @@ _ABSENT = None, Reader("", {}, [])
 class Content(Observer):
     def __init__(self, books: Books) -> None:
         super().__init__(books)
-        self._shadow = ShadowCache(books.limits.groups)
+        self._shadow = ShadowCache(books.limits.groups, range(books.limits.num_blocks * books.probe.is_restored))
         self._resident: dict[str, tuple[Context, Reader]] = {}
         self._loading: dict[Transfer, Reader] = {}
         self._loads_by_step: defaultdict[int, list[Transfer]] = defaultdict(list)
         self._on = True
         if not books.limits.autoregressive:
             self._turn_off("the model is not autoregressive")
+
+    def take_over(self, earlier: "Content") -> None:
+        """From the run that led to our checkpoint, what the KV cache holds. Batches in flight may change that."""
+        for _, reader in earlier._resident.values():
+            earlier._shadow.catch_up(reader)
+        rows = [row for batch in earlier.books.batches.in_flight.values() for row in batch.rows.values()]
+        sizes = [group.block_size for group in self.books.limits.groups]
+        spans = ((row.start - row.context.rejected + row.rejected_before, row.context.tables) for row in rows)
+        unsure = {
+            it
+            for start, tables in spans
+            for table, size in zip(tables, sizes, strict=True)
+            for it in table[max(start, 0) // size :]
+        }
+        unsure.update(*(transfer.blocks for transfer in earlier._loading))
+        if earlier._on:
+            self._shadow.take_over(earlier._shadow, unsure)
 
     def _turn_off(self, why: str) -> None:
         self._on = False
@@ -88,6 +105,8 @@ class Content(Observer):
         for request_id, row in batch.rows.items():
             context, reader = resident.get(request_id, _ABSENT)
             if context is not row.context:
+                if row.context.inherited_tables == []:
+                    continue
                 reader = self._admit(request_id, row.context)
             if row.new_blocks:
                 self._shadow.extend_tables(reader, row.new_blocks)
@@ -110,6 +129,7 @@ class Content(Observer):
         self._evict(request_id)
         reader = Reader(request_id, _by_position(context.inputs), context.tokens)
         self._resident[request_id] = context, reader
+        self._shadow.extend_tables(reader, context.inherited_tables or [])
         return reader
 
     def _write(self, reader: Reader, row: Row) -> None:

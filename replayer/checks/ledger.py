@@ -24,10 +24,8 @@ class Ledger(Observer):
         super().__init__(books)
         self._audit_steps = audit_steps
         self._touched: dict[str, Row] = {}
-        self._credit = self.last_clean_audit = 0
-        self._free_at_rest = books.probe.num_free_blocks
-        self._reserved = books.probe.ref_counts().count(0) - self._free_at_rest
-        """Some models take blocks off the free list at start-up and never count them."""
+        self._credit, self.last_clean_audit = 0, books.step
+        self._free_at_rest, self._reserved = books.probe.free_at_start, books.probe.reserved
 
     def scheduled(self, batch: Batch) -> None:
         self._touched.update(batch.rows)

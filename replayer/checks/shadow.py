@@ -9,7 +9,7 @@ wrong there, and its writes are put off until it ends or someone else comes near
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -58,12 +58,25 @@ def _extend(prefix: int, token: object) -> int:
 
 
 class ShadowCache:
-    def __init__(self, groups: Sequence[KvGroup]) -> None:
+    def __init__(self, groups: Sequence[KvGroup], trusted: Iterable[int]) -> None:
+        self._trusted = set(trusted)
+        """Blocks from before a checkpoint. Their unknown slots hold whatever is first read from them."""
         self._groups = [(number, group) for number, group in enumerate(groups) if group.positional]
         self._slots: dict[int, array[int]] = {}
         self._writers: dict[int, str] = {}
         self._readers: defaultdict[int, dict[Reader, int]] = defaultdict(dict)
         """For each block, who has it in their table, and from which position."""
+
+    def take_over(self, earlier: "ShadowCache", unsure: set[int]) -> None:
+        self._slots = {block: slots for block, slots in earlier._slots.items() if block not in unsure}
+        self._writers, self._trusted = earlier._writers, earlier._trusted | unsure
+
+    def _trust(self, block: int, size: int, offset: int, content: "array[int]", reader: Reader) -> "array[int]":
+        slots = self._slots.setdefault(block, array("q", [_UNKNOWN]) * size)
+        self._writers.setdefault(block, reader.request_id)
+        for place, it in enumerate(content[: len(slots) - offset], offset):
+            slots[place] = slots[place] or it
+        return slots[offset : offset + len(content)]
 
     def extend_tables(self, reader: Reader, new_blocks: list[list[int]]) -> None:
         reader.tables += [[] for _ in new_blocks[len(reader.tables) :]]
@@ -111,6 +124,8 @@ class ShadowCache:
 
     def _store(self, block: int, size: int, offset: int, content: "array[int]", writer: Reader) -> None:
         self._disturb(block, size)
+        if not offset:
+            self._trusted.discard(block)
         slots = self._slots.get(block)
         if slots is None or len(slots) != size:
             slots = self._slots[block] = array("q", [_UNKNOWN]) * size
@@ -125,12 +140,15 @@ class ShadowCache:
     def copy(self, source: int, target: int) -> None:
         self._disturb(source)
         self.spoil(target)
+        if source in self._trusted:
+            self._trusted.add(target)
         if source in self._slots:
             self._slots[target], self._writers[target] = self._slots[source][:], self._writers.get(source, "")
 
     def spoil(self, block: int) -> None:
         self._disturb(block)
         self._slots.pop(block, None)
+        self._trusted.discard(block)
         for reader, position in self._readers[block].items():
             reader.verified = min(reader.verified, position)
 
@@ -147,6 +165,8 @@ class ShadowCache:
                     break
                 slots = self._slots.get(table[index]) or array("q")
                 held = slots[low - index * size : high - index * size]
+                if held != reader.hashes[low:high] and table[index] in self._trusted:
+                    held = self._trust(table[index], size, low - index * size, reader.hashes[low:high], reader)
                 if held != reader.hashes[low:high]:
                     right = next((n for n, it in enumerate(held) if it != reader.hashes[low + n]), len(held))
                     written = right < len(held) and held[right] != _UNKNOWN

@@ -52,7 +52,7 @@ class Indexer:
             self._made = made
             self._take(event)
         self._write()
-        self._store.write(done=True, truncated=trace.truncation(self._made))
+        self._store.write(done=True, truncated=trace.truncation)
 
     def _write(self) -> None:
         self._end_step()

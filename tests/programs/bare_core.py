@@ -144,7 +144,7 @@ class OwnExecutor(Executor):
 
 
 def token_for(request):
-    return 10 + zlib.crc32(f"{request.request_id} {request.num_computed_tokens}".encode()) % 900
+    return 10 + zlib.crc32(f"{request.request_id} {request.num_computed_tokens}".encode(errors="replace")) % 900
 
 
 def build(**settings):

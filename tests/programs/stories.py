@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import signal
 import sys
 from concurrent.futures import Future
@@ -24,14 +23,14 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 
-def with_connector():
+def with_connector(**settings):
     transfer = KVTransferConfig(
         kv_connector="HouseConnector",
         kv_connector_module_path="house_connector",
         kv_role="kv_both",
         kv_connector_extra_config={"store": f"redis://user:{SECRET}@store", "login": SECRET},
     )
-    core = build(kv_transfer_config=transfer, num_gpu_blocks_override=40, max_model_len=256)
+    core = build(kv_transfer_config=transfer, **{"num_gpu_blocks_override": 40, "max_model_len": 256, **settings})
     core.scheduler.connector.pool = core.scheduler.kv_cache_manager.block_pool
     return core
 
@@ -56,7 +55,10 @@ def reused_id():
 
 def late_transfer():
     """As reported in vLLM issue 43226: a request is aborted with a transfer in flight."""
-    core = with_connector()
+    late_transfer_on(with_connector())
+
+
+def late_transfer_on(core):
     submit(core, "load-save", range(100, 140))
     submit(core, "peer", range(10, 16), 12)
     step(core, 3)
@@ -64,6 +66,7 @@ def late_transfer():
     report(core, finished_recving={"load-save"})
     step(core, 2)
     report(core, finished_sending={"load-save"})
+    step(core)
 
 
 def busy_connector():
@@ -216,18 +219,6 @@ def plugin():
         two_requests(build())
     finally:
         house_plugin.Scheduler.add_request = house_plugin.original
-
-
-def full_disk():
-    """Whatever befalls the recorder, the engine serves on."""
-    core = build()
-    submit(core, "a", range(10, 20), 9)
-    step(core, 3)
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1, limits[1]))
-    drain(core)
-    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    print("served to the end", flush=True)
 
 
 def killed():

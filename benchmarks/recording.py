@@ -1,0 +1,68 @@
+"""What recording costs the server and the disk, against the same run unrecorded. See docs/figures.md."""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from inside import inside, print_row
+
+
+def costs(measure: Callable[..., Any], options: argparse.Namespace) -> None:
+    columns = ("Running requests", "Bare scheduler, µs a step", "Recording adds", "Pickle at every step adds")
+    print_row("vLLM", *columns, "Longest hold-up", "The packer", is_header=True)
+    for running, steps in ((1, 20_000), (32, 4000), (256, 1500)):
+        it = measure("costs", running, steps)
+        times = (f"{it['scheduler'] * 1e6:,.0f}", f"{it['recording']:.1%}", f"{it['pickle']:.1%}")
+        print_row(options.release, running, *times, f"{it['held_up'] * 1000:.1f} ms", f"{it['packer']:.0%}")
+
+
+def sizes(measure: Callable[..., Any], options: argparse.Namespace) -> None:
+    """Prompts are measured alone, with answers of one token, and then taken off."""
+    loads = {"256 running": (256, 3000, "")} | ({"workload": (64, 10**9, options.workload)} if options.workload else {})
+    print_row("vLLM", "Load", "A distinct prompt token", "A generated token", "In all", is_header=True)
+    for name, (running, steps, workload) in loads.items():
+        alone = measure("sizes", running, steps if workload else 100, workload, "none")
+        whole, rate = measure("sizes", running, steps, workload, "all"), alone["bytes"] / alone["prompts"]
+        generated = (whole["bytes"] - rate * whole["prompts"]) / whole["generated"]
+        print_row(options.release, name, f"{rate:.2f}", f"{generated:.2f}", whole)
+    print(f"A step that only waits for a lookup: {measure('spinning', 50_000):.1f} bytes")
+
+
+def late_crash(measure: Callable[..., Any], options: argparse.Namespace) -> None:
+    for steps in options.steps:
+        found, seconds = measure("late_crash", steps, options.keep, options.paced), []
+        for _ in range(3):
+            began = time.monotonic()
+            command = [Path(sys.executable).with_name("trace"), "replay", options.trace, "--bisect"]
+            done = subprocess.run(command, capture_output=True, text=True)
+            seconds.append(round(time.monotonic() - began, 1))
+        print(f"{steps:,} steps: {found}\nreplay --bisect took {seconds} s: {done.stdout.splitlines()[0]}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["costs", "sizes", "late-crash"])
+    parser.add_argument("release")
+    parser.add_argument("--workload", type=Path, help="for sizes")
+    parser.add_argument("--steps", type=int, nargs="+", default=[100_000, 1_000_000], help="for late-crash")
+    parser.add_argument("--keep", default="50MB", help="for late-crash")
+    parser.add_argument("--paced", type=int, default=15_000, help="for late-crash")
+    options = parser.parse_args()
+    with inside(options.release, "recorded.py") as call, tempfile.TemporaryDirectory() as folder:
+        options.trace = Path(folder, "run")
+
+        def measure(what: str, *arguments: object) -> Any:
+            shutil.rmtree(options.trace, ignore_errors=True)
+            return call(what, options.trace, *arguments)
+
+        globals()[options.what.replace("-", "_")](measure, options)
+
+
+if __name__ == "__main__":
+    main()

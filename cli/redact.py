@@ -1,0 +1,34 @@
+"""`trace redact`."""
+
+from dataclasses import asdict
+
+import click
+
+from vllm_trace.cli import output
+
+
+@click.command()
+@click.argument("source", metavar="TRACE")
+@click.option("-o", "--output", "target", required=True, metavar="TRACE", help="A new folder, or a .zip to attach.")
+@click.option("--vllm", metavar="ENGINE", help="The recorded code, if that was no release.")
+@click.option("--stream", metavar="N", help="Which engine, if the trace holds several. [default: one that crashed]")
+@click.option("--code", multiple=True, metavar="FILE", help="Python that you trust, such as a custom scheduler.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+def redact(source: str, target: str, vllm: str | None, stream: str | None, code: tuple[str, ...], as_json: bool) -> int:
+    """Write a copy that holds no text, ids or paths, and replay it to prove that it fails in the same way.
+
+    Exit codes: 0 proven, 2 bad input, 125 written but not proven.
+    """
+    from vllm_trace.replayer.session import Session
+
+    with output.progress() as progress, Session(progress) as session:
+        done = session.redact(source, target, vllm=vllm, stream=stream, code=code)
+    if as_json:
+        output.print_json(asdict(done))
+    else:
+        output.line(
+            ("PROVEN", "bold green") if done.proven else ("NOT PROVEN", "bold yellow"), f"  {target} is redacted"
+        )
+        output.line(done.reason)
+        output.next_command("replay", target, "--bisect")
+    return 0 if done.proven else 125

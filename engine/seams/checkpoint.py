@@ -1,0 +1,81 @@
+"""Take a checkpoint of an engine at rest: in a replay, or as a last resort in the server itself."""
+
+from __future__ import annotations
+
+import copy
+import gc
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from vllm_trace.engine.seams import capture, graph, unpack
+from vllm_trace.engine.seams.freeze import freeze
+from vllm_trace.traces import events as ev
+
+if TYPE_CHECKING:
+    from vllm_trace.engine.seams.tap import Tap
+
+CORE_STATE = ("num_executed_steps",)
+CLIENT_ID = "_vllm_trace_client_id"
+
+
+def can_take(core: Any) -> bool:
+    """A pause or a shutdown keeps callbacks, which are code."""
+    is_running = getattr(getattr(core, "shutdown_state", None), "name", "RUNNING") == "RUNNING"
+    return is_running and not core.is_scheduler_paused() and not getattr(core, "_idle_state_callbacks", None)
+
+
+def take(core: Any, tap: Tap) -> tuple[Any, ...]:
+    """The values of its frame."""
+    deferred = getattr(core, "deferred_step", None)
+    launched = [*(entry[1] for entry in reversed(core.batch_queue or ())), *(deferred or ())[:1]]
+    batches = [(tap.batch_of(it), it) for it in launched]
+    via = ev.QUEUE if hasattr(core, "input_queue") else ev.DIRECT
+    was_collecting = gc.isenabled()
+    gc.disable()  # the walk makes a great many lists and no garbage
+    try:
+        counters = {name: getattr(core, name) for name in CORE_STATE if hasattr(core, name)}
+        root = (core.scheduler, batches, deferred is not None, counters, dict(tap.outside.pins))
+        state = graph.write_down(root, core.scheduler, core.request_block_hasher)
+        frames = [(ev.KIND_OF[type(it)], tap.log.steps, it) for it in _inherited(core.scheduler, tap, via)]
+    finally:
+        if was_collecting:
+            gc.enable()
+    return tap.header, [*frames, *((unpack.SCHEDULE, n, capture.Capture().schedule(it)) for n, it in batches)], state
+
+
+def _inherited(scheduler: Any, tap: Tap, via: str) -> Iterator[ev.Event]:
+    """Each request as if it came now, with what it has generated as a part of its prompt."""
+    for request in scheduler.requests.values():
+        generated, request_id = request.num_output_tokens, request.request_id
+        left = max(request.max_tokens - generated, 1)
+        submit = _submit(request, via, request.sampling_params, left, list(request.all_token_ids), generated)
+        submit.fields[ev.INHERITED] = generated
+        if client_id := getattr(request, CLIENT_ID, None):
+            submit.fields["external_req_id"] = client_id
+        if request.status.name == "WAITING_FOR_STREAMING_REQ":
+            submit.fields[ev.INHERITED_IDLE] = True
+        yield submit
+        for update in () if request.is_finished() else request.streaming_queue or ():
+            turn = update or SimpleNamespace(
+                sampling_params=request.sampling_params, max_tokens=1, prompt_token_ids=[0]
+            )
+            queued = _submit(request, via, turn.sampling_params, turn.max_tokens, turn.prompt_token_ids, 0)
+            yield queued._replace(fields={**queued.fields, "resumable": update is not None})
+        for report in ("finished_recving", "finished_sending"):
+            for answer in tap.outside.transfers.get((report, request_id), ()):
+                yield answer._replace(
+                    fields={key: answer.fields[key] for key in answer.fields.keys() & ("args", "value")}
+                )
+        if request.is_finished():
+            yield ev.Abort([request_id], via, False)
+
+
+def _submit(request: Any, via: str, params: Any, max_tokens: int, prompt: Any, generated: int) -> ev.Submit:
+    submit = capture.submit(request, None, via, False)
+    if params is not None:
+        params = copy.copy(params)
+        params.max_tokens, params.min_tokens = max_tokens, max(params.min_tokens - generated, 0)
+        submit.fields["sampling_params"] = freeze(params)
+    submit.fields["max_tokens"] = max_tokens
+    return submit if request.prompt_token_ids is None else submit._replace(prompt_token_ids=prompt)

@@ -1,0 +1,107 @@
+"""Make events of the frames that the tap hands over. This is the work that `capture.py` spares the server.
+
+It runs in the packer, and in a replay, on decoded msgpack. It needs only the standard library.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import zlib
+from array import array
+from typing import Any
+
+from vllm_trace.traces.events import KINDS, Checkpoint, Event, Fields, Output, Schedule, Stamped
+
+SCHEDULE, OUTPUT, CHECKPOINT = "SchedulerOutput", "EngineCoreOutputs", "checkpoint"
+"""The kinds of frame that are not yet events."""
+WANTS_CHECKPOINT, IN_A_TURN = 0, 1
+"""The flags that the tap shares with the other side."""
+
+
+def unpack(kind: str, values: list[Any]) -> Event:
+    if kind == SCHEDULE:
+        return _schedule(*values)
+    return _output(*values) if kind == OUTPUT else KINDS[kind](*values)
+
+
+def unpack_checkpoint(step: int, time_us: int, values: list[Any]) -> Checkpoint:
+    header, frames, state = values
+    inherited = [Stamped(at, time_us, unpack(kind, own)) for kind, at, own in frames]
+    return Checkpoint(step, time_us, {**header, "steps_before": step}, inherited, state)
+
+
+def _digest(tokens: list[int]) -> Fields:
+    """For a token list that repeats what the trace holds elsewhere."""
+    data = array("q", tokens)
+    if sys.byteorder == "big":
+        data.byteswap()
+    return {"$": "tokens", "length": len(data), "crc32": zlib.crc32(data)}
+
+
+def _schedule(
+    counts: dict[str, int],
+    total: int,
+    cached: list[Any],
+    new: list[Any],
+    drafts: dict[str, list[int]],
+    finished: list[str],
+    preempted: list[str] | None,
+    fields: Fields,
+) -> Schedule:
+    req_ids, (cached_ids, computed, produced, blocks, resumed, histories, extras) = list(counts), cached
+    if total:
+        fields = {"total_num_scheduled_tokens": total, **fields}
+    if histories:
+        extras["all_token_ids"] = {key: _digest(tokens) for key, tokens in histories.items()}
+    if extras:
+        fields["cached"] = extras
+    if new:
+        fields["new"] = {req_id: _new_request(own) for req_id, _, _, own in new}
+    if new or cached_ids != req_ids:
+        rows = dict(zip(cached_ids, zip(computed, produced, blocks, strict=False), strict=False))
+        if [req_id for req_id in req_ids if req_id in rows] != cached_ids:
+            fields["cached_req_ids"] = cached_ids
+        rows.update({req_id: (start, 0, tables) for req_id, start, tables, _ in new})
+        ordered = [rows.get(req_id, (-1, -1, None)) for req_id in req_ids]
+        computed, produced, blocks = ([row[column] for row in ordered] for column in range(3))
+    return Schedule(
+        req_ids,
+        list(counts.values()),
+        computed,
+        produced,
+        blocks,
+        [drafts.get(req_id, []) for req_id in req_ids] if drafts else None,
+        [row[0] for row in new],
+        sorted(resumed),
+        sorted(finished),
+        sorted(preempted or ()),
+        fields,
+    )
+
+
+def _new_request(fields: Fields) -> Fields:
+    """Tokens and parameters repeat the submit, so a digest is enough to compare them."""
+    for name in fields.keys() & ("prompt_token_ids", "prefill_token_ids"):
+        fields[name] = _digest(fields[name])
+    if "sampling_params" in fields:
+        params = fields["sampling_params"].get("fields", {})
+        params.pop("extra_args", None)  # connectors keep their own notes in here
+        fields["sampling_params"] = {"$": "digest", "crc32": zlib.crc32(json.dumps(params, sort_keys=True).encode())}
+    return fields
+
+
+def _output(rows: list[list[Any]], names: list[str | None], special: list[Any], fields: Fields) -> Output:
+    """A row is an EngineCoreOutput as msgspec writes it: id, tokens, and the rest up to the last that is set."""
+    reasons: list[str | None] = [None] * len(rows)
+    extras: dict[int, Fields] = {}
+    if max(map(len, rows), default=0) > 2:
+        for place, name in enumerate(names):
+            for number, row in enumerate(rows) if name else ():
+                if len(row) > place and row[place]:
+                    extras.setdefault(number, {})[str(name)] = row[place]
+    for number, reason, own in special:
+        reasons[number], extras[number] = reason, own
+    if requests := {rows[number][0]: own for number, own in sorted(extras.items()) if own}:
+        fields["requests"] = requests
+    return Output([row[0] for row in rows], [row[1] for row in rows], reasons, fields)

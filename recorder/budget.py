@@ -1,0 +1,154 @@
+"""One disk budget for all the streams of a trace: those that are recorded side by side, and those of earlier runs.
+
+A packer writes only what it has claimed. To claim more it locks the trace, adds up all files and all other claims,
+and drops whole windows until the sum fits. Streams of format 1 are neither counted nor touched.
+"""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vllm_trace.recorder.settings import DEFAULT_KEEP
+from vllm_trace.traces import layout
+
+_PAGE = 4096
+_MARKS = 8 * _PAGE
+"""Held back for a stream's folder and its small files."""
+
+
+class NoRoom(Exception):
+    """Nothing more can be dropped."""
+
+
+@dataclass(eq=False)
+class _Window:
+    stream: "_Stream"
+    files: list[tuple[int, str]] = field(default_factory=list)
+    size: int = 0
+    is_saved: bool = False
+
+
+@dataclass(eq=False)
+class _Stream:
+    folder: Path
+    is_live: bool
+    is_clean: bool
+    claim: int
+    windows: list[_Window] = field(default_factory=list)
+
+
+def on_disk(size: int) -> int:
+    return -(-size // _PAGE) * _PAGE
+
+
+class Budget:
+    def __init__(self, stream: Path, keep: int | None) -> None:
+        self._stream, self._trace = stream, stream.parent
+        self.keep = keep or min(DEFAULT_KEEP, (shutil.disk_usage(stream).free + _size(self._scan(None))) // 2)
+        self.share = self.keep
+        """Of one live stream, as of the last claim."""
+        self._claimed = 0
+
+    def take(self, size: int, new_start: int | None = None) -> None:
+        """Before writing so many bytes. `new_start` is a segment whose checkpoint they are."""
+        if size > self._claimed:
+            with self._locked():
+                self._claim(size + _PAGE, new_start)
+        self._claimed -= size
+
+    def _claim(self, size: int, new_start: int | None) -> None:
+        streams = self._scan(new_start)
+        self.share = self.keep // max(sum(it.is_live for it in streams), 1)
+        wanted = size + min(self.share // 32, 2**23)
+        while _size(streams) + wanted > self.keep and (victim := self._victim(streams, _size(streams) + size)):
+            _drop(victim)
+            streams = [it for it in streams if it.windows or it.is_live]
+        if (room := self.keep - _size(streams)) < size:
+            raise NoRoom
+        layout.write_atomically(self._stream / layout.CLAIM, b"%d\n" % min(wanted, room))
+        self._claimed = min(wanted, room) - _PAGE
+
+    def _victim(self, streams: list[_Stream], needed: int) -> _Window | None:
+        """Runs that ended well go first. Runs that didn't and saved windows stay, while they take at most half."""
+        windows = [it for stream in streams for it in stream.windows[: -1 if stream.is_live else None]]
+        plain, saved = ([it for it in windows if it.is_saved == wanted] for wanted in (False, True))
+        crashed = [it for it in plain if not it.stream.is_live and not it.stream.is_clean]
+        live = sorted((it for it in plain if it.stream.is_live), key=lambda it: -_size([it.stream]))
+        endings = [it for it in crashed if it is it.stream.windows[-1]]
+        first_saved = {it for it in saved[:2] if it is saved[0] or _follows(it, saved[0])}
+        precious = [it for it in crashed if it not in endings] + [it for it in saved if it not in first_saved] + endings
+        is_too_much = sum(it.size for it in (*crashed, *saved)) > self.keep // 2
+        order = [it for it in plain if it.stream.is_clean] + precious * is_too_much + live
+        return next(iter(order + precious * (needed > self.keep)), None)
+
+    def _scan(self, new_start: int | None) -> list[_Stream]:
+        streams = []
+        for folder in (self._trace / name for name in layout.stream_names(os.listdir(self._trace))):
+            is_own = folder == self._stream
+            is_live, claim = is_own or _is_live(folder), 0
+            with contextlib.suppress(OSError, ValueError):
+                claim = int((folder / layout.CLAIM).read_bytes()) if is_live and not is_own else 0
+            with contextlib.suppress(FileNotFoundError):
+                stream = _Stream(folder, is_live, (folder / layout.CLEAN).exists(), claim)
+                if _find_windows(stream, new_start if is_own else None) or is_live:
+                    streams.append(stream)
+        return streams
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        descriptor = os.open(self._trace, os.O_RDONLY)
+        try:
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
+
+
+def _is_live(folder: Path) -> bool:
+    """Without a lock there is no telling, so it is left alone until it is sealed."""
+    return layout.is_recording(folder) or not any((folder / it).exists() for it in (layout.LOCK, layout.SEALED))
+
+
+def _size(streams: list[_Stream]) -> int:
+    return 2 * _PAGE + sum(_MARKS + it.claim + sum(window.size for window in it.windows) for it in streams)
+
+
+def _follows(window: _Window, earlier: _Window) -> bool:
+    return window.stream is earlier.stream and window.files[0][0] == earlier.files[-1][0] + 1
+
+
+def _find_windows(stream: _Stream, new_start: int | None) -> bool:
+    """A window without a checkpoint is a part of the one before. Returns whether the stream has any."""
+    sizes = {}
+    for entry in os.scandir(stream.folder):
+        with contextlib.suppress(FileNotFoundError):
+            sizes[entry.name] = on_disk(entry.stat().st_size)
+            if entry.name.endswith(".tmp") and not stream.is_live:
+                os.unlink(entry.path)  # what a kill left
+    marked, checkpoints, findings = (
+        set(layout.segment_numbers(sizes, it)) for it in (layout.WINDOW, layout.CHECKPOINT, layout.FINDINGS)
+    )
+    starts = marked & (checkpoints | {new_start})
+    for number, name in sorted((int(it[1]), it[0]) for it in map(layout.NUMBERED.fullmatch, sizes) if it and marked):
+        if not stream.windows or (number in starts and number != stream.windows[-1].files[-1][0]):
+            stream.windows.append(_Window(stream))
+        window = stream.windows[-1]
+        window.files.append((number, name))
+        window.size += sizes[name]
+        window.is_saved |= not findings.isdisjoint((number, number + 1))
+    return bool(marked)
+
+
+def _drop(window: _Window) -> None:
+    """Its marker goes last, so that what a kill leaves of it is still counted."""
+    stream, order = window.stream, {layout.CHECKPOINT: 0, layout.WINDOW: 2}
+    for _, name in sorted(window.files, key=lambda it: order.get(Path(it[1]).suffix, 1)):
+        (stream.folder / name).unlink(missing_ok=True)
+    stream.windows.remove(window)
+    if not stream.windows and not stream.is_live:
+        shutil.rmtree(stream.folder, ignore_errors=True)

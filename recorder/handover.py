@@ -1,0 +1,147 @@
+"""The tap's sink in a live server: frames go into shared memory, and a packer is kept alive to take them out.
+
+All that may block, from creating the stream's folder to starting a process, happens on a thread that sleeps for as
+long as the packer lives.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import vllm_trace
+from vllm_trace.engine.seams.log import Full
+from vllm_trace.recorder import settings
+from vllm_trace.recorder.notice import Notices, say
+from vllm_trace.recorder.ring import Ring
+from vllm_trace.traces import layout
+
+_START_SECONDS, _LAST_WORDS_SECONDS, _LONGEST_PAUSE = 5.0, 3.0, 60.0
+
+
+class Handover:
+    def __init__(self, trace: Path, buffer: int) -> None:
+        self._ring, self._notices = Ring.create(buffer), Notices(trace)
+        self.flags, self._write = self._ring.flags, self._ring.write
+        self._lifeline: socket.socket | None = None
+        self._lock: int | None = None
+        self._is_open = True
+        self._checkpoints = 0
+        os.register_at_fork(after_in_child=self._disown)
+        started = threading.Event()
+        threading.Thread(target=self._supervise, args=(trace, started), name="vllm-trace", daemon=True).start()
+        if not started.wait(_START_SECONDS):
+            self._notices.once("start", "the disk does not answer. vLLM carries on, and is recorded once it does.")
+
+    @property
+    def backlog(self) -> int:
+        """The bytes that are not yet stored."""
+        return self._ring.head - self._ring.tail
+
+    def write(self, frame: bytes) -> None:
+        try:
+            self._write(frame)
+        except BufferError:
+            raise Full(
+                f"the disk or the packer fell behind by more than {settings.BUFFER}, which is "
+                + settings.format_size(self._ring.size)
+            ) from None
+
+    def write_last(self, frame: bytes) -> None:
+        with contextlib.suppress(BufferError):
+            self._write(frame, 0)
+
+    def report(self, problem: str) -> None:
+        self._notices.once(problem[:40], f"{problem}. The trace has a gap, and vLLM carries on.")
+
+    def took_checkpoint(self, step: int, seconds: float) -> None:
+        self._checkpoints += 1
+        if self._checkpoints.bit_count() == 1 or self._checkpoints < 10:
+            how_often = f" That has happened {self._checkpoints} times." * (self._checkpoints > 1)
+            say(
+                f"{self._notices.subject}: the engine was stopped for {seconds * 1000:.0f} ms, to take a checkpoint "
+                f"after step {step} that the follower did not.{how_often}"
+            )
+
+    def close(self) -> None:
+        """In a container the packer dies with us, so it is given a moment."""
+        was_open, self._is_open, deadline = self._is_open, False, time.monotonic() + _LAST_WORDS_SECONDS
+        while was_open and self.backlog and time.monotonic() < deadline:
+            time.sleep(0.005)
+        if was_open and self._lifeline is not None:
+            with contextlib.suppress(OSError):
+                self._lifeline.shutdown(socket.SHUT_RDWR)
+        self._disown()
+
+    def _disown(self) -> None:
+        """Also runs in a forked child, which must neither write to this stream nor keep it looking alive."""
+        self._is_open, self._write = False, lambda *args: None
+        lifeline, lock, self._lifeline, self._lock = self._lifeline, self._lock, None, None
+        with contextlib.suppress(OSError):
+            if lifeline is not None:
+                lifeline.close()
+            if lock is not None:
+                os.close(lock)
+
+    def _supervise(self, trace: Path, started: threading.Event) -> None:
+        stream, pause, is_first = None, 0.05, True
+        while self._is_open:
+            began = time.monotonic()
+            try:
+                stream = stream or self._claim(trace)
+                lifeline = self._start_packer(stream, is_first)
+                is_first = False
+                started.set()
+                lifeline.recv(1)  # until either side lets go
+                if self._is_open:
+                    self._notices.once("packer", "the packer has died, and is started again.")
+            except Exception as error:
+                if self._is_open:
+                    self._notices.once("start", f"nothing can be recorded for now: {error}. vLLM carries on.")
+            started.set()
+            pause = 0.05 if time.monotonic() - began > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
+            time.sleep(pause)
+
+    def _claim(self, trace: Path) -> Path:
+        stream = self._notices.subject = layout.new_stream(trace)
+        self._lock = os.open(stream / layout.LOCK, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+        except OSError:  # some network file systems have no locks
+            (stream / layout.LOCK).unlink()
+        say(f"recording the engine of process {os.getpid()} to {stream}")
+        return stream
+
+    def _start_packer(self, stream: Path, is_first: bool) -> socket.socket:
+        """The shell ends at once. So the packer is no child of ours, and outlives a kill of our tree or group."""
+        ours, theirs = socket.socketpair()
+        self._lifeline = ours
+        own = [sys.executable, [it for it in sys.path if os.path.isabs(it)]]
+        if (root := Path(vllm_trace.__file__).parent).name == vllm_trace.__name__:
+            own[1] = [*own[1], str(root.parent)]
+        python, path = json.loads(os.environ.get(settings.PACKER) or json.dumps(own))
+        handles = [self._ring.descriptor, theirs.fileno()]
+        arguments = [str(stream), json.dumps([*handles, is_first, *own])]
+        with theirs:
+            subprocess.run(
+                ["/bin/sh", "-c", '"$@" &', "sh", python, "-P", "-m", "vllm_trace.recorder.packer", *arguments],
+                env={
+                    **os.environ,
+                    "PYTHONPATH": os.pathsep.join(path),
+                    "CUDA_VISIBLE_DEVICES": "",
+                    settings.DIRECTORY: "",
+                },
+                pass_fds=[*handles, *[self._lock] * (self._lock is not None)],  # type: ignore[list-item]
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        return ours

@@ -1,0 +1,84 @@
+"""The shared memory between an engine and its packer. The engine never waits for the other side, nor for a disk.
+
+It is a ring of whole msgpack frames. The engine alone moves the head, after writing; the packer alone moves the
+tail, after storing. Both count bytes from the beginning. The memory lives for as long as either process does.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import tempfile
+import threading
+import time
+
+_HEAD, _TAIL, _STARTED = range(3)
+_FLAGS, _DATA = 24, 64
+_RESERVE = 2**16
+"""For the frames that tell of a gap, a crash or the end."""
+
+
+class Ring:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._map = mmap.mmap(descriptor, 0, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
+        self.size = len(self._map) - _DATA
+        self._words = memoryview(self._map)[:_FLAGS].cast("Q")
+        self.flags = memoryview(self._map)[_FLAGS:_DATA]
+        self._head = self._clear_until = 0
+        # The input thread reports the requests that it rejects.
+        self._mutex = threading.RLock()
+
+    @classmethod
+    def create(cls, size: int) -> Ring:
+        if hasattr(os, "memfd_create"):
+            descriptor = os.memfd_create("vllm-trace")
+            os.posix_fallocate(descriptor, 0, _DATA + size)  # else a lack of memory would come as SIGBUS
+        else:
+            with tempfile.TemporaryFile() as file:
+                file.truncate(_DATA + size)
+                descriptor = os.dup(file.fileno())
+        ring = cls(descriptor)
+        ring._words[_STARTED] = time.monotonic_ns()
+        return ring
+
+    @property
+    def started_ns(self) -> int:
+        return self._words[_STARTED]
+
+    @property
+    def head(self) -> int:
+        return self._words[_HEAD]
+
+    @property
+    def tail(self) -> int:
+        return self._words[_TAIL]
+
+    def write(self, frame: bytes, reserve: int = _RESERVE) -> None:
+        """Raises BufferError if there is no room."""
+        with self._mutex:
+            head = self._head + len(frame)
+            if head < self._clear_until:
+                self._map.write(frame)
+            else:
+                self._write_near_an_end(frame, reserve)
+            self._words[_HEAD] = self._head = head
+
+    def _write_near_an_end(self, frame: bytes, reserve: int) -> None:
+        head, free_until = self._head + len(frame), self.tail + self.size
+        if head > free_until - reserve:
+            raise BufferError
+        offset = self._head % self.size
+        first, rest = frame[: self.size - offset], frame[self.size - offset :]
+        self._map[_DATA + offset : _DATA + offset + len(first)] = first
+        self._map[_DATA : _DATA + len(rest)] = rest
+        self._map.seek(_DATA + head % self.size)
+        self._clear_until = min(free_until - _RESERVE, head - head % self.size + self.size)
+
+    def read(self, start: int, stop: int) -> bytes:
+        offset = _DATA + start % self.size
+        first = self._map[offset : offset + stop - start]
+        return first + self._map[_DATA : _DATA + stop - start - len(first)]
+
+    def release(self, position: int) -> None:
+        self._words[_TAIL] = position

@@ -1,0 +1,158 @@
+"""Write one stream within the budget: spool, pack, and mark windows, checkpoints and findings.
+
+Any method may raise OSError or `NoRoom`, and can then be called again.
+"""
+
+import contextlib
+import json
+import os
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+from vllm_trace.recorder.budget import Budget, NoRoom, on_disk
+from vllm_trace.traces import layout, spools
+from vllm_trace.traces.events import Fields
+from vllm_trace.traces.limits import Damaged
+from vllm_trace.traces.prompts import PromptIndex
+from vllm_trace.traces.segments import pack
+
+_SMALLEST_SEGMENT, _LARGEST_SEGMENT, _LARGEST_WINDOW = 2**14, 2**23, 2**29
+_MOST_FINDINGS = 8
+"""Of one segment."""
+
+
+class Store:
+    def __init__(self, folder: Path, budget: Budget) -> None:
+        """It goes on where an earlier packer was killed."""
+        self.folder, self.budget = folder, budget
+        self.position = self.size = 0
+        """How much of the tap's output is stored, and the size of the newest spool file."""
+        self.since_a_start = self._in_the_window = 0
+        """Bytes packed since the last window that has a checkpoint began, and since the last of any kind."""
+        self._window_sizes: dict[int, int] = {}
+        self._prompts = PromptIndex()
+        self.is_broken_off = False
+        """The last that was stored is a gap."""
+        names = os.listdir(folder)
+        for name in (it for it in names if it.endswith(".tmp")):
+            (folder / name).unlink()
+        self.number = max([1, *layout.segment_numbers(names)])
+        for number in layout.segment_numbers(names, layout.SPOOL):
+            blocks = spools.unblock(self._path(number, layout.SPOOL).read_bytes())
+            self.position = max(self.position, blocks.position)
+            self.size = blocks.end if number == self.number and blocks.end >= len(spools.MAGIC) else 0
+        if self.number == 1:
+            layout.mark(self._path(1, layout.WINDOW))
+
+    def _path(self, number: int, suffix: str) -> Path:
+        return self.folder / layout.segment_name(number, suffix)
+
+    @property
+    def segment_bytes(self) -> int:
+        return min(max(self.budget.share // 24, _SMALLEST_SEGMENT), _LARGEST_SEGMENT)
+
+    @property
+    def window_bytes(self) -> int:
+        return min(self.budget.share // 8, _LARGEST_WINDOW)
+
+    def append(self, frames: Sequence[bytes], position: int, *, is_last: bool = False) -> None:
+        """The few bytes that tell of a gap fit in what the budget holds back."""
+        data = spools.MAGIC * (not self.size) + spools.block(frames, position)
+        if not is_last:
+            self.budget.take(on_disk(self.size + len(data)) - on_disk(self.size))
+        descriptor = os.open(self._path(self.number, layout.SPOOL), os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            os.ftruncate(descriptor, self.size)  # what a failed write left
+            written = 0
+            while written < len(data):
+                written += os.pwrite(descriptor, data[written:], self.size + written)
+        finally:
+            os.close(descriptor)
+        self.size, self.position = self.size + len(data), position
+
+    def next_segment(self, checkpoint: bytes | None = None) -> None:
+        """With a checkpoint, it begins a window."""
+        number = self.number + 1
+        if checkpoint is not None or self._in_the_window >= self.window_bytes:
+            layout.mark(self._path(number, layout.WINDOW))
+        if checkpoint is not None:
+            self.budget.take(on_disk(len(checkpoint)) + on_disk(1), number)
+            layout.write_atomically(self._path(number, layout.CHECKPOINT), checkpoint)
+        layout.mark(self._path(number, layout.SPOOL))
+        self.number, self.size = number, 0
+        self._pack(number - 1)
+        if self._path(number, layout.WINDOW).exists():
+            self._window_sizes[number], self._in_the_window = self.since_a_start, 0
+        if checkpoint is not None:
+            self.is_broken_off = False
+            self._started_at(number)
+
+    def _started_at(self, number: int) -> None:
+        before = self._window_sizes.get(number, 0)
+        self.since_a_start -= before
+        self._window_sizes = {it: size - before for it, size in self._window_sizes.items() if it > number}
+
+    def _pack(self, number: int) -> None:
+        """A spool file that can't be packed is left as it is: readers take both forms."""
+        spool, size = self._path(number, layout.SPOOL), 0
+        if self._path(number, layout.WINDOW).exists():
+            self._prompts = PromptIndex()
+        try:
+            size = spool.stat().st_size
+            if events := list(spools.read_spool(spool.read_bytes(), last=True)):
+                data = pack(number, events, self._prompts)
+                self.budget.take(on_disk(len(data)))
+                if spool.exists():  # else its window was dropped to make that room
+                    layout.write_atomically(spool.with_suffix(layout.PACKED), data, durably=True)
+                    spool.unlink()
+                size = len(data)
+        except (OSError, NoRoom, Damaged, ValueError, TypeError, OverflowError):
+            self._prompts = PromptIndex()
+        self._in_the_window += size
+        self.since_a_start += size
+
+    def add_checkpoint(self, number: int, data: bytes) -> None:
+        """The follower's. One inside a window only saves a replay time, so few of those are kept."""
+        if not any(self._path(number, it).exists() for it in (layout.PACKED, layout.SPOOL)):
+            return
+        begins_a_window = self._path(number, layout.WINDOW).exists()
+        if begins_a_window or self._thin_out(self.window_bytes - len(data)):
+            self.budget.take(on_disk(len(data)), number)
+            layout.write_atomically(self._path(number, layout.CHECKPOINT), data)
+        if begins_a_window:
+            self._started_at(number)
+
+    def _thin_out(self, room: int) -> bool:
+        """Those go first that lie closest to the one before, for their age."""
+        names = os.listdir(self.folder)
+        numbers, windows = (layout.segment_numbers(names, it) for it in (layout.CHECKPOINT, layout.WINDOW))
+        spare = [(it - before) / (self.number + 1 - it) for before, it in pairwise([0, *numbers])]
+        ranked = [it for _, it in sorted(zip(spare, numbers, strict=True), reverse=True) if it not in windows]
+        left = room
+        for number in ranked if room >= 0 else ():
+            with contextlib.suppress(FileNotFoundError):
+                left -= self._path(number, layout.CHECKPOINT).stat().st_size
+                if left < 0:
+                    self.remove_checkpoint(number)
+        return room >= 0
+
+    def remove_checkpoint(self, number: int) -> None:
+        if number > min(layout.segment_numbers(os.listdir(self.folder)), default=number):
+            self._path(number, layout.CHECKPOINT).unlink(missing_ok=True)
+
+    def save(self, number: int, findings: Sequence[Fields]) -> None:
+        """Keep the window around this segment from being dropped."""
+        path = self._path(number, layout.FINDINGS)
+        earlier = json.loads(path.read_bytes()) if path.exists() else []
+        if len(earlier) < _MOST_FINDINGS:
+            data = json.dumps([*earlier, *findings]).encode()
+            self.budget.take(on_disk(len(data)))
+            layout.write_atomically(path, data)
+
+    def seal(self) -> None:
+        for number in layout.segment_numbers(os.listdir(self.folder), layout.SPOOL):
+            self._pack(number)
+        if self.size or self.number > 1:
+            layout.write_atomically(self.folder / layout.SEALED, b"%d\n" % self.number)
+        (self.folder / layout.CLAIM).unlink(missing_ok=True)

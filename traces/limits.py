@@ -1,0 +1,79 @@
+"""How much a file from a stranger may ask of us. Each limit is far above real use; docs/format.md lists them."""
+
+import contextlib
+import os
+import re
+import stat
+import zipfile
+from pathlib import Path
+from typing import Any
+
+FILE_BYTES = 256 * 2**20
+TEXT_BYTES = 64 * 2**20
+UNPACKED_BYTES = 2 * 2**30
+ZIP_RATIO = 200
+NESTING = 100
+PROMPT_TOKENS = 10_000_000
+SCENARIO_TOKENS = 50_000_000
+STEP_SECONDS = "VLLMTRACE_STEP_SECONDS"
+SETTINGS = {
+    **dict.fromkeys(["num_blocks", "num_gpu_blocks", "num_gpu_blocks_override", "vocab_size"], 20_000_000),
+    **dict.fromkeys(["max_model_len", "max_num_batched_tokens"], 100_000_000),
+    "max_num_seqs": 1_000_000,
+    **dict.fromkeys(["num_speculative_tokens", "batch_queue_size", "pipeline_parallel_size"], 1024),
+    **dict.fromkeys(["tensor_parallel_size", "world_size"], 65_536),
+}
+"""Those by which vLLM or a stand-in allocates."""
+
+_FRAME_MAGICS = (rb"\x28\xb5\x2f\xfd", rb"\x04\x22\x4d\x18", rb"\x2a\x4d\x18")
+"""Of zstd, of LZ4, and the last three bytes of a frame that both skip."""
+
+
+class Damaged(Exception):
+    """A file ends early, fails its checksum, holds something else than it should, or is past a limit."""
+
+
+def step_seconds() -> float:
+    """How long vLLM may take over one step."""
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(os.environ.get(STEP_SECONDS, ""))) < 1e6:
+            return seconds
+    return 30.0
+
+
+def read_file(path: Path | zipfile.Path, most: int = -1) -> bytes:
+    """With `most`, only its beginning."""
+    if isinstance(path, Path) and not stat.S_ISREG(os.stat(path).st_mode):
+        raise Damaged("is no regular file")
+    with path.open("rb") as file:
+        data: bytes = file.read(FILE_BYTES + 1 if most < 0 else most)
+    if len(data) > FILE_BYTES:
+        raise Damaged(f"is larger than the limit of {FILE_BYTES >> 20} MiB")
+    return data
+
+
+def check_compressed_buffers(data: bytes) -> None:
+    """In an Arrow file, each begins with its unpacked length. Compressed bytes that only look so give absurd ones."""
+    starts = (it.end() - 4 for magic in _FRAME_MAGICS for it in re.finditer(magic, data))
+    lengths = [size for start in starts if (size := int.from_bytes(data[start - 8 : start], "little")) < 2**40]
+    if max(lengths, default=0) > FILE_BYTES or sum(lengths) > UNPACKED_BYTES:
+        raise Damaged("unpacks to more than the limit")
+
+
+def is_too_deep(data: Any) -> bool:
+    level = [data]
+    for _ in range(NESTING):
+        inside = (item for it in level for item in (it.values() if type(it) is dict else it))
+        if not (level := [item for item in inside if type(item) in (dict, list)]):
+            return False
+    return True
+
+
+def excessive_setting(data: Any) -> str | None:
+    """In words, from anywhere in a config."""
+    for name, value in data.items() if isinstance(data, dict) else enumerate(data if isinstance(data, list) else ()):
+        if name in SETTINGS and isinstance(value, int) and value > SETTINGS[name]:
+            return f"{name} is {value:,}, past the limit of {SETTINGS[name]:,}"
+        if name not in ("hf_config", "hf_text_config") and (found := excessive_setting(value)):
+            return found
+    return None

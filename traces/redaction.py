@@ -1,0 +1,315 @@
+"""Take all text out of a stream's events, one at a time and in order. docs/redact.md says what is left.
+
+Only listed fields are kept, so one that we have never heard of is dropped. In those, every string that is not one of
+vLLM's own words becomes a keyed pseudonym, which keeps what equalled what.
+"""
+
+import functools
+import hashlib
+import math
+import os
+import re
+from collections.abc import Collection
+from typing import Any
+
+from vllm_trace.traces import calls
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.lives import Lives, sampling_fields
+from vllm_trace.traces.pseudotokens import EOS, STOP, Pseudotokens, Text
+
+_HEADER = (
+    *("platform", "executor", "scheduler", "encoder_cache", "connector", "other_connectors", "worker", "reasoner"),
+    *("has_loop", "data_parallel", "data_parallel_rank", "collects_stats", "reports_finished", "batch_queue_size"),
+    *("encoder_budget", "config", "kv_cache_config", "steps_before", "vocab_size"),
+)
+_SUBMIT = (
+    *("max_tokens", "arrival_time", "priority", "resumable", "client_index", "current_wave", "abort_immediately"),
+    *("reasoning_ended", "cache_salt", "lora_request", "mm_features", "pooling_params", "prompt_is_token_ids"),
+    *("data_parallel_rank", "external_req_id", ev.INHERITED, ev.INHERITED_IDLE),
+)
+_SAMPLING = (
+    *("n", "max_tokens", "min_tokens", "ignore_eos", "logprobs", "prompt_logprobs", "skip_reading_prefix_cache"),
+    *("output_kind", "temperature", "repetition_detection"),
+)
+_MODEL_OUTPUT = (
+    *("logprobs", "prompt_logprobs_dict", "pooler_output", "req_id_to_index", "num_nans_in_logits"),
+    *("num_drafted_tokens_per_req", "num_verified_tokens_per_req"),
+)
+_REPORT = ("invalid_block_ids", "failed_recving", "expected_finished_count")
+_WORDS = re.compile(
+    r"dtype|^(name|policy|speculative_token_tree|method|task|runner|runner_type|convert|convert_type|modality|mode|kv_role|model_type|_backend"
+    r"|backend|architectures?|_architecture|quantization|attn_type|layer_types|device|device_type|all2all_backend"
+    r"|distributed_executor_backend|data_parallel_backend|\w*_(policy|algo|mode|layout|method|pooling_type))$"
+)
+"""The names of the settings whose values vLLM chooses from a list of its own."""
+_WORD = re.compile(r"[\w.+-]{0,48}|[\[\](), 0-9]*")
+_FREE_FORM = re.compile(r"extra|_kwargs$|_args$|overrides?|^additional_config$|^data$|label|^seed$")
+_DEVICE_ERRORS = re.compile(
+    "device-side assert|index out of range in self|illegal memory access|out of memory|NCCL error|timed out"
+)
+
+
+class Redactor:
+    """Nothing that it remembers outlives a request by long, so it can run beside a server for ever."""
+
+    def __init__(self) -> None:
+        self._key = os.urandom(16)
+        self._tokens = Pseudotokens(self._key, 2**15, 1)
+        self._lives, self._texts = Lives(), dict[str, Text]()
+        self._over: dict[str, None] = {}
+        self._name = functools.lru_cache(8192)(self._pseudonym)
+
+    def _pseudonym(self, text: str) -> str:
+        return "x" + hashlib.blake2s(text.encode(errors="replace"), key=self._key, digest_size=6).hexdigest()
+
+    def _names(self, ids: list[str]) -> list[str]:
+        return list(map(self._name, ids))
+
+    def _text(self, request_id: str | None) -> Text:
+        return self._texts.get(request_id or "") or Text(os.urandom(16))
+
+    def redact(self, event: ev.Event) -> ev.Event:
+        names, tokens = self._names, self._tokens
+        match event:
+            case ev.Start():
+                return ev.Start(self._header(event.fields))
+            case ev.Submit():
+                return self._submit(event)
+            case ev.Abort():
+                for request_id in event.req_ids:
+                    self._lives.end(request_id, "abort")
+                    self._retire(request_id)
+                return event._replace(req_ids=names(event.req_ids))
+            case ev.Call():
+                return event._replace(fields=self._call(event))
+            case ev.Schedule():
+                return self._schedule(event)
+            case ev.Rewrite() | ev.Drafts():
+                known = tokens.next_tokens if isinstance(event, ev.Drafts) else tokens.repeated
+                drafts = list(map(known, map(self._text, event.req_ids), event.draft_token_ids))
+                return event._replace(req_ids=names(event.req_ids), draft_token_ids=drafts)
+            case ev.ModelOutput():
+                return self._model_output(event)
+            case ev.Output():
+                return self._output(event)
+            case ev.Answer():
+                return ev.Answer(event.name, event.request_id and self._name(event.request_id), self._answer(event))
+            case ev.Reply():
+                return event._replace(message=event.message and "")
+            case ev.Note():
+                kept = ("rank", "finished_recving", "finished_sending")
+                return ev.Note(
+                    event.name, event.request_id and self._name(event.request_id), self._of(event.fields, kept)
+                )
+            case ev.Crash():
+                return self._crash(event)
+            case ev.Gap():
+                return ev.Gap(event.message.partition(":")[0])
+        return event
+
+    def _of(self, fields: ev.Fields, kept: Collection[str]) -> ev.Fields:
+        return {name: self._masked(value, name) for name, value in fields.items() if name in kept}
+
+    def _masked(self, data: Any, name: str = "") -> Any:
+        """Numbers and the names of records' fields stay. A table's keys are data, like its values."""
+        if isinstance(data, list):
+            return [self._masked(item, name) for item in data]
+        if isinstance(data, str):
+            is_class = re.fullmatch(r"vllm(_trace)?\.[\w.]+:[\w.]+", data) and name in ("class", *_HEADER, "runner")
+            return data if is_class or (_WORDS.search(name) and _WORD.fullmatch(data)) else self._name(data)
+        if not isinstance(data, dict):
+            return data
+        if "$" not in data:
+            own_keys = name in ("fields", "connector", "traits", "worker")
+            return {
+                key if own_keys else self._name(key): _emptied(it)
+                if own_keys and _FREE_FORM.search(key)
+                else self._masked(it, key * own_keys)
+                for key, it in data.items()
+            }
+        if data["$"] == "bytes":
+            return {"$": "bytes", "hex": self._name(data["hex"])[1:]}
+        masked = {
+            key: self._masked(data[key], key) for key in data.keys() & ("class", "name", "fields", "dtype", "shape")
+        }
+        if data["$"] in ("float", "int"):
+            masked["value"] = data["value"]
+        if "items" in data:
+            masked["items"] = self._masked(data["items"], name)
+        if data.get("dtype") == "bool" and "values" in data:
+            masked["values"] = data["values"]
+        return {"$": data["$"], **masked}
+
+    def _header(self, header: ev.Fields) -> ev.Fields:
+        sizes = [it for name, it in header.get("settings", {}).items() if name.endswith("block_size")]
+        self._tokens = Pseudotokens(self._key, _vocab_size(header), math.gcd(*sizes) or 1)
+        switches = header.get("environment", {}).items()
+        return {
+            **self._of(header, _HEADER),
+            **{name: header[name] for name in ("vllm", "fingerprint", "settings") if name in header},
+            "derived": {section: self._of(it, it) for section, it in header.get("derived", {}).items()},
+            "environment": {name: it for name, it in switches if re.fullmatch("[0-9]{1,6}", it) and "KEY" not in name},
+            "foreign_code": {name: self._name(module) for name, module in header.get("foreign_code", {}).items()},
+            "none_hash": "00" * (len(header.get("none_hash", "")) // 2),
+            "redacted": True,
+        }
+
+    def _submit(self, event: ev.Submit) -> ev.Submit:
+        open_before = self._lives.open.get(event.request_id)
+        was_idle = open_before is not None and open_before.idle
+        what, life = self._lives.submit(event._replace(prompt_token_ids=None))
+        self._over.pop(event.request_id, None)
+        if what == "submit":
+            self._texts[event.request_id] = self._tokens.new_text()
+        text = self._text(event.request_id)
+        if was_idle and what == "update":  # vLLM drops the last token that it sampled
+            text.digest, text.length = text.before_last, text.length - 1
+        elif what != "submit":  # where it will go is not known yet
+            text = Text(text.digest, text.length)
+        params, fields = sampling_fields(event), self._of(event.fields, _SUBMIT)
+        stops = dict.fromkeys(params.get("stop_token_ids") or (), STOP)
+        if params.get("_eos_token_id") is not None:
+            stops[params["_eos_token_id"]] = EOS
+        own = self._text(event.request_id)
+        own.stops = {**own.stops, **stops}
+        if "sampling_params" in event.fields:
+            fields["sampling_params"] = self._sampling(event.fields["sampling_params"], params, stops)
+        if embeds := event.fields.get("prompt_embeds"):
+            fields["prompt_embeds"] = {
+                "$": "rows",
+                "crc32": self._tokens.extend(text, [it % 2**15 for it in embeds["crc32"]]),
+            }
+        prompt = event.prompt_token_ids and self._tokens.extend(text, event.prompt_token_ids)
+        if life.ended:
+            self._retire(event.request_id)
+        return event._replace(request_id=self._name(event.request_id), prompt_token_ids=prompt, fields=fields)
+
+    def _sampling(self, record: ev.Fields, params: ev.Fields, stops: dict[int, int]) -> ev.Fields:
+        kept = self._of(params, _SAMPLING)
+        if EOS in stops.values():
+            kept["_eos_token_id"] = EOS
+        if params.get("stop_token_ids"):
+            kept["stop_token_ids"] = sorted({stops[it] for it in params["stop_token_ids"]})
+        if params.get("seed") is not None:
+            kept["seed"] = 0
+        if grammar := params.get("structured_outputs"):
+            backend = self._of(grammar["fields"], ["_backend"])
+            kept["structured_outputs"] = {
+                **self._masked({**grammar, "fields": {}}),
+                "fields": {"regex": "x", **backend},
+            }
+        return {**self._masked({**record, "fields": {}}), "fields": kept}
+
+    def _retire(self, request_id: str) -> None:
+        """Batches in flight may still bring it tokens."""
+        self._over[request_id] = None
+        while len(self._over) > 4096:
+            del self._over[oldest := next(iter(self._over))]
+            self._texts.pop(oldest, None)
+            self._lives.latest.pop(oldest, None)
+
+    def _call(self, event: ev.Call) -> ev.Fields:
+        def own(value: Any) -> Any:
+            words = ("abort", "keep", "wait", "weights", "kv_cache", "scheduling")
+            return (
+                list(map(own, value)) if isinstance(value, list) else value if value in words else self._masked(value)
+            )
+
+        fields = self._of(event.fields, ["client"]) | {"args": own(event.fields.get("args", []))}
+        kwargs = event.fields.get("kwargs", {}) if event.name in (*calls.SCHEDULING_CALLS, *calls.CHORES) else {}
+        return fields | {"kwargs": {name: own(value) for name, value in kwargs.items()}}
+
+    def _schedule(self, event: ev.Schedule) -> ev.Schedule:
+        drafts = event.draft_token_ids and list(
+            map(self._tokens.repeated, map(self._text, event.req_ids), event.draft_token_ids)
+        )
+        sets = {name: sorted(self._names(getattr(event, name))) for name in event._fields[7:10]}
+        ids = {"req_ids": self._names(event.req_ids), "new_req_ids": self._names(event.new_req_ids), **sets}
+        return event._replace(**ids, draft_token_ids=drafts, fields={})  # type: ignore[arg-type]
+
+    def _model_output(self, event: ev.ModelOutput) -> ev.ModelOutput:
+        owners = {row: it for it, row in event.fields.get("req_id_to_index", {}).items()} or dict(
+            enumerate(event.req_ids)
+        )
+        sampled = [
+            it and self._tokens.next_tokens(self._text(owners.get(n)), it) for n, it in enumerate(event.token_ids)
+        ]
+        fields = self._of(event.fields, _MODEL_OUTPUT)
+        if "kv_connector_output" in event.fields:
+            fields["kv_connector_output"] = self._of(event.fields["kv_connector_output"], _REPORT)
+        if shape := event.fields.get(ev.REWRITTEN):
+            drafts = shape["scheduled_spec_decode_tokens"].items()
+            fields[ev.REWRITTEN] = self._of(shape, ("total_num_scheduled_tokens", "num_scheduled_tokens")) | {
+                "scheduled_spec_decode_tokens": {
+                    self._name(key): self._tokens.repeated(self._text(key), it) for key, it in drafts
+                }
+            }
+        reports = map(self._names, (event.finished_recving, event.finished_sending))
+        return ev.ModelOutput(event.batch, self._names(event.req_ids), sampled, next(reports), next(reports), fields)
+
+    def _output(self, event: ev.Output) -> ev.Output:
+        delivered = []
+        for text, tokens in zip(map(self._text, event.req_ids), event.token_ids, strict=True):
+            delivered.append(tokens and self._tokens.repeated(text, tokens))
+            self._tokens.extend(text, tokens)
+        for delivery in self._lives.output(event):
+            delivery.life.output.clear()
+            if delivery.finish_reason and delivery.life.ended:
+                self._retire(delivery.life.request_id)
+        return ev.Output(self._names(event.req_ids), delivered, event.finish_reasons, {})
+
+    def _answer(self, event: ev.Answer) -> ev.Fields:
+        fields, value = event.fields, event.fields.get("value")
+        kept = self._of(fields, ["args"] if event.name.startswith("connector.") else [])
+        if event.name.startswith("grammar."):
+            own = functools.partial(self._tokens.repeated, self._text(event.request_id))
+            kept["args"] = [own(it) if isinstance(it, list) else it for it in fields.get("args", ())]
+            if isinstance(value, list):
+                return kept | {"value": kept["args"][0][: len(value)]}
+        if event.name == ev.REQUEST_FINISHED and value:
+            kept["value"] = [value[0], None]
+        elif "value" in fields:
+            is_tokens = event.name.startswith("reasoner.") and isinstance(value, list | dict)
+            kept["value"] = _emptied(value) if is_tokens else self._masked(value)
+        if "raised" in fields:
+            kept["raised"] = {"type": fields["raised"]["type"], "message": ""}
+        if "edits" in fields:
+            kept["edits"] = self._of(fields["edits"], fields["edits"])
+        if "effects" in fields:
+            kept["effects"] = [[name, *self._masked(arguments)] for name, *arguments in fields["effects"]]
+        return kept
+
+    def _crash(self, event: ev.Crash) -> ev.Crash:
+        """vLLM's own source is public. Of a message only the device's stock phrases stay."""
+        frames = [
+            {key: it[key] for key in ("file", "line", "function", "source")}
+            if it["file"].startswith("vllm/")
+            else {"file": self._name(it["file"]), "line": 0, "function": "", "source": ""}
+            for it in event.fields.get("traceback", ())
+        ]
+        place: ev.Fields = {
+            key: event.fields[key] for key in ("step", "file", "line", "function") if key in event.fields
+        }
+        message = ", ".join(dict.fromkeys(_DEVICE_ERRORS.findall(event.message)))
+        return ev.Crash(
+            event.name, message, event.request_id and self._name(event.request_id), {**place, "traceback": frames}
+        )
+
+
+def _emptied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return (
+            {"$": value["$"], "items": []}
+            if value.get("$") in ("set", "tuple", "dict")
+            else None
+            if "$" in value
+            else {}
+        )
+    return type(value)() if isinstance(value, list | str | int) else None
+
+
+def _vocab_size(header: ev.Fields) -> int:
+    """Format 1 has it only in the model's config."""
+    model = header["config"]["fields"]["model_config"]["fields"]
+    sections = [(model.get(name) or {}).get("fields", {}) for name in ("model_arch_config", "hf_text_config")]
+    return int(next(it["vocab_size"] for it in (header, *sections) if "vocab_size" in it))
