@@ -69,16 +69,21 @@ def pickle_every_step(server: Server, path: Path) -> None:
     scheduler.update_from_output = update_and_write
 
 
-def costs(trace: Path, running: str, steps: str) -> dict[str, float]:
+def costs(trace: Path) -> dict[int, dict[str, float]]:
+    trace.mkdir()
+    return {it: _costs(trace / str(it), it, steps) for it, steps in ((1, 20_000), (32, 2000), (256, 1000))}
+
+
+def _costs(trace: Path, running: int, steps: int) -> dict[str, float]:
     """The servers take turns, so that a slow spell of the machine falls on all alike."""
-    bare, plain, recorded, pickled = servers = [Server(int(running), "") for _ in range(4)]
+    bare, plain, recorded, pickled = servers = [Server(running, "") for _ in range(4)]
     bare.time_the_scheduler()
     recording = Recording(recorded, trace)
     pickle_every_step(pickled, trace.with_suffix(".pickle"))
     recording.let_the_packer_catch_up()
     started = recording.helpers()["packer"][0]
     gc.disable()  # a collection would fall on whichever server is next
-    for until in range(_STEPS_A_TURN, int(steps) + 1, _STEPS_A_TURN):
+    for until in range(_STEPS_A_TURN, steps + 1, _STEPS_A_TURN):
         for number in range(len(servers)):
             servers[(number + until // _STEPS_A_TURN) % len(servers)].serve(until)
     recording.let_the_packer_catch_up()

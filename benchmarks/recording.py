@@ -16,8 +16,7 @@ from inside import inside, print_row
 def costs(measure: Callable[..., Any], options: argparse.Namespace) -> None:
     columns = ("Running requests", "Bare scheduler, µs a step", "Recording adds", "Pickle at every step adds")
     print_row("vLLM", *columns, "Longest hold-up", "The packer", is_header=True)
-    for running, steps in ((1, 20_000), (32, 4000), (256, 1500)):
-        it = measure("costs", running, steps)
+    for running, it in measure("costs").items():
         times = (f"{it['scheduler'] * 1e6:,.0f}", f"{it['recording']:.1%}", f"{it['pickle']:.1%}")
         print_row(options.release, running, *times, f"{it['held_up'] * 1000:.1f} ms", f"{it['packer']:.0%}")
 

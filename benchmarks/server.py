@@ -53,7 +53,9 @@ class Ready(Future[Any]):
 class Server:
     """A real EngineCoreProc whose model costs nothing, and whose clients keep `running` requests open."""
 
-    def __init__(self, running: int, workload: str, answers: range = range(100, 501), *, connector: bool = False) -> None:
+    def __init__(
+        self, running: int, workload: str, answers: range = range(100, 501), *, connector: bool = False
+    ) -> None:
         engine = {"async_scheduling": True, "max_num_seqs": running, "max_num_batched_tokens": 8192}
         engine |= {
             "max_model_len": 131072 if workload else 1024,

@@ -5,7 +5,6 @@ import contextlib
 import os
 import random
 import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,12 +13,10 @@ from statistics import median, quantiles
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
+from inside import inside
 from terminal import Terminal
 
 import vllm_trace
-from vllm_trace.engine.kit import kit
-from vllm_trace.engine.process import replay_environment
-from vllm_trace.engine.provision.releases import provision
 from vllm_trace.replayer.journal.filling import filled
 from vllm_trace.replayer.journal.subject import Subject
 
@@ -38,11 +35,8 @@ COLUMNS = (
 
 
 def record(trace: Path, steps: int) -> None:
-    installed = provision(RELEASE, print)
-    with kit() as folder:
-        command = [installed.python, Path(__file__).with_name("measure.py"), "long_trace", trace, steps]
-        environment = replay_environment(folder, installed.source, installed)
-        subprocess.run(list(map(str, command)), env=environment, check=True, stdout=subprocess.DEVNULL)
+    with inside(RELEASE, "recorded.py") as call:
+        call("steady", trace, steps)
 
 
 def view(trace: Path, env: dict[str, str] | None = None) -> Terminal:

@@ -44,13 +44,12 @@ class _Listening:
 
     def __init__(self, listener: Callable[[int, ev.Event], None]) -> None:
         self._listener, self.flags = listener, [0, 0]
+        self.write: Callable[[bytes], None] = self.write_last
 
     @ours
-    def write(self, frame: bytes) -> None:
+    def write_last(self, frame: bytes) -> None:
         kind, step, _, values = msgspec.msgpack.decode(frame)
         self._listener(step, unpack(kind, values))
-
-    write_last = write
 
     def report(self, problem: str) -> None:
         raise StandInFailed(problem)

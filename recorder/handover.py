@@ -15,10 +15,11 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import vllm_trace
-from vllm_trace.engine.seams.log import Full
+from vllm_trace.engine.seams.unpack import Full
 from vllm_trace.recorder import settings
 from vllm_trace.recorder.notice import Notices, say
 from vllm_trace.recorder.ring import Ring
@@ -30,7 +31,8 @@ _START_SECONDS, _LAST_WORDS_SECONDS, _LONGEST_PAUSE = 5.0, 3.0, 60.0
 class Handover:
     def __init__(self, trace: Path, buffer: int) -> None:
         self._ring, self._notices = Ring.create(buffer), Notices(trace)
-        self.flags, self._write = self._ring.flags, self._ring.write
+        self.flags = self._ring.flags
+        self.write: Callable[[bytes], None] = self._ring.write
         self._lifeline: socket.socket | None = None
         self._lock: int | None = None
         self._is_open = True
@@ -46,18 +48,9 @@ class Handover:
         """The bytes that are not yet stored."""
         return self._ring.head - self._ring.tail
 
-    def write(self, frame: bytes) -> None:
-        try:
-            self._write(frame)
-        except BufferError:
-            raise Full(
-                f"the disk or the packer fell behind by more than {settings.BUFFER}, which is "
-                + settings.format_size(self._ring.size)
-            ) from None
-
     def write_last(self, frame: bytes) -> None:
-        with contextlib.suppress(BufferError):
-            self._write(frame, 0)
+        with contextlib.suppress(Full):
+            self._ring.write(frame, 0)
 
     def report(self, problem: str) -> None:
         self._notices.once(problem[:40], f"{problem}. The trace has a gap, and vLLM carries on.")
@@ -83,7 +76,8 @@ class Handover:
 
     def _disown(self) -> None:
         """Also runs in a forked child, which must neither write to this stream nor keep it looking alive."""
-        self._is_open, self._write = False, lambda *args: None
+        self._is_open = False
+        self._ring.disown()
         lifeline, lock, self._lifeline, self._lock = self._lifeline, self._lock, None, None
         with contextlib.suppress(OSError):
             if lifeline is not None:

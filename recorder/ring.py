@@ -12,6 +12,9 @@ import tempfile
 import threading
 import time
 
+from vllm_trace.engine.seams.unpack import Full
+from vllm_trace.recorder.settings import BUFFER, format_size
+
 _HEAD, _TAIL, _STARTED = range(3)
 _FLAGS, _DATA = 24, 64
 _RESERVE = 2**16
@@ -26,6 +29,7 @@ class Ring:
         self._words = memoryview(self._map)[:_FLAGS].cast("Q")
         self.flags = memoryview(self._map)[_FLAGS:_DATA]
         self._head = self._clear_until = 0
+        self._is_disowned = False
         # The input thread reports the requests that it rejects.
         self._mutex = threading.RLock()
 
@@ -55,11 +59,13 @@ class Ring:
         return self._words[_TAIL]
 
     def write(self, frame: bytes, reserve: int = _RESERVE) -> None:
-        """Raises BufferError if there is no room."""
+        """Raises `Full` if there is no room."""
         with self._mutex:
             head = self._head + len(frame)
             if head < self._clear_until:
                 self._map.write(frame)
+            elif self._is_disowned:
+                return
             else:
                 self._write_near_an_end(frame, reserve)
             self._words[_HEAD] = self._head = head
@@ -67,13 +73,17 @@ class Ring:
     def _write_near_an_end(self, frame: bytes, reserve: int) -> None:
         head, free_until = self._head + len(frame), self.tail + self.size
         if head > free_until - reserve:
-            raise BufferError
+            raise Full(f"the disk or the packer fell behind by more than {BUFFER}, which is {format_size(self.size)}")
         offset = self._head % self.size
         first, rest = frame[: self.size - offset], frame[self.size - offset :]
         self._map[_DATA + offset : _DATA + offset + len(first)] = first
         self._map[_DATA : _DATA + len(rest)] = rest
         self._map.seek(_DATA + head % self.size)
         self._clear_until = min(free_until - _RESERVE, head - head % self.size + self.size)
+
+    def disown(self) -> None:
+        """This process writes no more."""
+        self._is_disowned, self._clear_until, self._mutex = True, 0, threading.RLock()
 
     def read(self, start: int, stop: int) -> bytes:
         offset = _DATA + start % self.size

@@ -7,8 +7,8 @@ Differences between releases are settled here by what each object offers.
 from __future__ import annotations
 
 from functools import cache
-from operator import attrgetter
-from typing import Any
+from operator import attrgetter, is_
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -28,7 +28,10 @@ _MODEL_OUTPUT_COLUMNS = {"req_ids", "sampled_token_ids", "kv_connector_output", 
 _OUTPUT_COLUMNS = {"request_id", "new_token_ids", "finish_reason"}
 _SCALARS = {type(None), bool, int, float, str}
 _WITH_A_TRUTH = (int, float, str, list, tuple, set, dict)
-_ROWS = list(range(4096))
+_ROWS, _FEW = list(range(4096)), 8
+_MOST_PARAMS, _LONGEST_PARAMS = 1024, 2048
+_params: dict[bytes, Any] = {}
+_encode, _new_tuple = msgspec.msgpack.Encoder().encode, tuple.__new__
 _STATISTICS = ("_stats", "_metrics", "events", "timestamp", "iteration_details", "iteration_records")
 _REQUEST_STATISTICS = {"num_cached_tokens", "num_external_computed_tokens", "trace_headers", "routed_experts"}
 # The engine recomputes block hashes from the prompt, and they would give the cache salt away.
@@ -59,7 +62,10 @@ def submit(request: Any, original: Any, via: str, in_step: bool) -> Submit:
         fields = {name: getattr(request, name, None) for name in EngineCoreRequest.__struct_fields__}
     fields = {name: it for name, it in fields.items() if it is not None and name not in _SUBMIT_SKIPPED}
     embeds, salt = fields.pop("prompt_embeds", None), fields.pop("cache_salt", None)
+    params = fields.pop("sampling_params", None)
     frozen = freeze_fields(fields, contents=True)
+    if params is not None:
+        frozen["sampling_params"] = _frozen_params(params)
     if embeds is not None:
         frozen["prompt_embeds"] = digest_rows(embeds)
     if salt:
@@ -106,6 +112,17 @@ def _is_flat(container: Any) -> bool:
     return not container or (type(container) is list and set(map(type, container)) == {int})
 
 
+class Launched(NamedTuple):
+    """A batch in flight."""
+
+    number: int
+    scheduler_output: Any
+    shape: tuple[int, int]
+    ids: list[str]
+    encoded_ids: Any
+    """Its ids pass three times, and are most of what there is to encode."""
+
+
 class Capture:
     """For what passes at every step. Each method gives the values of one frame."""
 
@@ -113,22 +130,24 @@ class Capture:
         self._schedule = _Rest(_SCHEDULE_COLUMNS, "_metadata").of
         self._cached = _Rest(_CACHED_COLUMNS).of
         self._model_output = _Rest(_MODEL_OUTPUT_COLUMNS).of
-        self._encode_plain = msgspec.msgpack.Encoder().encode
+        self._landed: tuple[list[str], Any] = [], []
+        self._has_more_than_tokens = True
 
-    def schedule(self, output: Any) -> tuple[Any, ...]:
+    def schedule(self, batch: Launched) -> tuple[Any, ...]:
+        output, ids = batch.scheduler_output, batch.ids
         cached, new = output.scheduled_cached_reqs, output.scheduled_new_reqs
+        cached_ids = cached.req_ids
         return (
-            output.num_scheduled_tokens,
+            batch.encoded_ids,
+            list(output.num_scheduled_tokens.values()),
             output.total_num_scheduled_tokens,
-            (
-                cached.req_ids,
-                cached.num_computed_tokens,
-                cached.num_output_tokens,
-                cached.new_block_ids,
-                getattr(cached, "resumed_req_ids", ()),
-                getattr(cached, "all_token_ids", None),
-                self._cached(cached),
-            ),
+            len(cached_ids) if cached_ids == (ids[: len(cached_ids)] if new else ids) else cached_ids,
+            cached.num_computed_tokens,
+            cached.num_output_tokens,
+            cached.new_block_ids,
+            getattr(cached, "resumed_req_ids", ()),
+            getattr(cached, "all_token_ids", None),
+            self._cached(cached),
             new and [(it.req_id, it.num_computed_tokens, it.block_ids, _new_request(it)) for it in new],
             output.scheduled_spec_decode_tokens,
             output.finished_req_ids,
@@ -136,9 +155,9 @@ class Capture:
             self._schedule(output),
         )
 
-    def model_output(self, batch: int, output: Any, rewritten: Any) -> tuple[Any, ...]:
-        """`rewritten` is the batch's SchedulerOutput if its shape is no longer what the scheduler returned."""
+    def model_output(self, batch: Launched, output: Any) -> tuple[Any, ...]:
         fields, ids, rows = self._model_output(output), output.req_ids, getattr(output, "req_id_to_index", None)
+        self._has_more_than_tokens = bool(fields)
         in_order = not rows or (list(rows) == ids and list(rows.values()) == _ROWS[: len(ids)])
         if rows and not in_order and list(map(rows.get, ids)) != list(range(len(rows))):
             fields = {**fields, "req_id_to_index": freeze(rows)}
@@ -150,41 +169,82 @@ class Capture:
             rest = _others(transfers, {"finished_recving", "finished_sending"}).items()
             report = {name: opaque(value) if name.endswith("_meta") else freeze(value) for name, value in rest}
             fields = {**fields, "kv_connector_output": report}
-        if rewritten is not None:
+        number, scheduled, shape, own_ids, encoded_ids = batch
+        if batch_shape(scheduled) != shape:  # a worker that shares the object has changed it
             names = ("total_num_scheduled_tokens", "num_scheduled_tokens", "scheduled_spec_decode_tokens")
-            fields = {**fields, REWRITTEN: {name: freeze(getattr(rewritten, name)) for name in names}}
-        return batch, ids, output.sampled_token_ids or [], loaded, saved, fields
+            fields = {**fields, REWRITTEN: {name: freeze(getattr(scheduled, name)) for name in names}}
+        self._landed = own_ids, encoded_ids
+        return number, encoded_ids if ids == own_ids else ids, output.sampled_token_ids or [], loaded, saved, fields
 
     def output(self, client: int, message: Any) -> tuple[Any, ...] | None:
-        """None for a message that holds only statistics."""
-        rows, fields = message.outputs, {"client": client} if client else {}
+        """None for a message that holds only statistics.
+
+        A row's further fields are looked at only if it stops, or if the model returned more than tokens.
+        """
+        rows = message.outputs
+        fields: Fields = {"client": client} if client else {}
         if message.finished_requests:
-            fields["finished_requests"] = sorted(message.finished_requests)  # type: ignore[assignment]
-        if not rows:
-            return ((), (), (), fields) if message.finished_requests else None
-        places, names, extras_of = _output_extras(rows[0].__class__)
-        try:
-            encoded: Any = msgspec.Raw(self._encode_plain(rows))
-            if not [row for row in rows if row.finish_reason is not None]:
-                return encoded, places, (), fields
-            special = [(number, row) for number, row in enumerate(rows) if row.finish_reason is not None]
-        except (TypeError, OverflowError):  # some hold tensors
-            encoded, special = [(row.request_id, row.new_token_ids) for row in rows], list(enumerate(rows))
-        described = [
-            (
-                number,
-                None if row.finish_reason is None else str(row.finish_reason),
-                freeze_fields({name: it for name, it in zip(names, extras_of(row), strict=True) if _is_set(it)}),
-            )
-            for number, row in special
-        ]
-        return encoded, places, described, fields
+            fields["finished_requests"] = sorted(message.finished_requests)
+        elif not rows:
+            return None
+        ids, (landed_ids, encoded_ids) = [row.request_id for row in rows], self._landed
+        special = (
+            rows
+            if self._has_more_than_tokens
+            else [it for it in rows if it.finish_reason is not None or it.stop_reason is not None]
+        )
+        tokens = [row.new_token_ids for row in rows]
+        return encoded_ids if ids == landed_ids else ids, tokens, special and _describe(special, rows, ids), fields
+
+
+def launched(number: int, output: Any) -> Launched:
+    ids = list(output.num_scheduled_tokens)
+    encoded = msgspec.Raw(_encode(ids)) if len(ids) > _FEW else ids
+    return _new_tuple(Launched, (number, output, batch_shape(output), ids, encoded))
+
+
+def _describe(special: list[Any], rows: list[Any], ids: list[str]) -> list[tuple[int, str | None, Fields]]:
+    """Each row's number, finish reason and further fields."""
+    names, extras_of, defaults = _output_extras(rows[0].__class__)
+    described, number = [], -1
+    for row in special:
+        number = ids.index(row.request_id, number + 1)
+        while rows[number] is not row:
+            number = ids.index(row.request_id, number + 1)
+        values = extras_of(row)
+        extras = (
+            {}
+            if all(map(is_, values, defaults))
+            else {n: it for n, it in zip(names, values, strict=True) if _is_set(it)}
+        )
+        if extras or row.finish_reason is not None:
+            reason = None if row.finish_reason is None else str(row.finish_reason)
+            described.append((number, reason, extras and freeze_fields(extras)))
+    return described
+
+
+def _frozen_params(params: Any) -> Any:
+    """A request's pass twice, and many requests have the same. Their encoding tells whether they are."""
+    if params.structured_outputs is not None or params.extra_args is not None:
+        return freeze(params)
+    try:
+        key = _encode(params)
+    except (TypeError, OverflowError):
+        return freeze(params)
+    if (frozen := _params.get(key)) is None:
+        if len(_params) >= _MOST_PARAMS:
+            _params.clear()
+        frozen = freeze(params)
+        if len(key) < _LONGEST_PARAMS:
+            _params[key] = frozen
+    return frozen
 
 
 def _new_request(data: Any) -> Fields:
     fields = _others(data, _NEW_COLUMNS)
     for name in fields.keys() - ("prompt_token_ids", "prefill_token_ids"):
-        fields[name] = len(fields[name]) if name == "prompt_embeds" else freeze(fields[name])
+        if type(value := fields[name]) not in (int, bool):
+            fields[name] = {"prompt_embeds": len, "sampling_params": _frozen_params}.get(name, freeze)(value)
     return fields
 
 
@@ -194,14 +254,11 @@ def batch_shape(output: Any) -> tuple[int, int]:
 
 
 @cache
-def _output_extras(cls: Any) -> tuple[Any, tuple[str, ...], Any]:
-    """The compared fields of EngineCoreOutput that have no column: by their place in it, by name, and a getter."""
-    fields = cls.__struct_fields__
-    if fields[:2] != ("request_id", "new_token_ids") or not cls.__struct_config__.array_like:
-        raise TypeError("this vLLM's EngineCoreOutput is laid out otherwise than any that we know")
-    places = [name if _is_kept(name, _OUTPUT_COLUMNS | _REQUEST_STATISTICS) else None for name in fields]
-    names = tuple(filter(None, places))
-    return msgspec.Raw(msgspec.msgpack.encode(places)), names, attrgetter(*names)
+def _output_extras(cls: Any) -> tuple[tuple[str, ...], Any, tuple[Any, ...]]:
+    """The compared fields of EngineCoreOutput that have no column, a getter for them and their defaults."""
+    fields = [it for it in msgspec.structs.fields(cls) if _is_kept(it.name, _OUTPUT_COLUMNS | _REQUEST_STATISTICS)]
+    names = tuple(it.name for it in fields)
+    return names, attrgetter(*names), tuple(it.default for it in fields)
 
 
 def plain(value: Any) -> Any:

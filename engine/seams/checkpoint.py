@@ -41,7 +41,11 @@ def take(core: Any, tap: Tap) -> tuple[Any, ...]:
     finally:
         if was_collecting:
             gc.enable()
-    return tap.header, [*frames, *((unpack.SCHEDULE, n, capture.Capture().schedule(it)) for n, it in batches)], state
+    return (
+        tap.header,
+        [*frames, *((unpack.SCHEDULE, n, capture.Capture().schedule(capture.launched(n, it))) for n, it in batches)],
+        state,
+    )
 
 
 def _inherited(scheduler: Any, tap: Tap, via: str) -> Iterator[ev.Event]:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
+from time import monotonic_ns
 from typing import Any, Protocol
 
 import msgspec
 
 from vllm_trace.engine.seams.capture import plain
 from vllm_trace.engine.seams.crash import message_of
+from vllm_trace.engine.seams.unpack import Full
 from vllm_trace.traces.events import KIND_OF, Crash, End, Event, Gap
 
 
@@ -18,8 +19,8 @@ class Sink(Protocol):
     flags: Any
     """Shared with the other side, by the indices in `unpack.py`."""
 
-    def write(self, frame: bytes) -> None:
-        """Takes msgpack: [kind, step, monotonic nanoseconds, values]. Raises `Full` if there is no room."""
+    write: Callable[[bytes], None]
+    """Takes msgpack: [kind, step, monotonic nanoseconds, values]. Raises `Full` if there is no room."""
 
     def write_last(self, frame: bytes) -> None:
         """For what tells how a recording broke off or ended. Room is kept for that, and this never raises."""
@@ -32,16 +33,12 @@ class Sink(Protocol):
     def close(self) -> None: ...
 
 
-class Full(Exception):
-    """Its message is for the operator."""
-
-
 class Log:
     """No fault of ours reaches vLLM. It marks a gap, and nothing more is recorded until a checkpoint."""
 
     def __init__(self, sink: Sink) -> None:
         self.sink, self.encode = sink, msgspec.msgpack.Encoder(enc_hook=plain).encode
-        self.is_on = True
+        self.write, self.is_on = sink.write, True
         self.is_closed = False
         self.steps = 0
         self.stack: list[str] = []
@@ -57,7 +54,7 @@ class Log:
         if self.is_on:
             try:
                 if (values := build(*args)) is not None:
-                    self.sink.write(self.encode((kind, self.steps, time.monotonic_ns(), values)))
+                    self.write(self.encode((kind, self.steps, monotonic_ns(), values)))
             except Exception as error:
                 self.fail(error)
 
@@ -72,7 +69,7 @@ class Log:
             self.sink.write_last(frame)
 
     def _frame(self, event: Event) -> bytes:
-        return bytes(self.encode((KIND_OF[type(event)], self.steps, time.monotonic_ns(), event)))
+        return bytes(self.encode((KIND_OF[type(event)], self.steps, monotonic_ns(), event)))
 
     def attempt(self, function: Callable[..., Any], *args: Any) -> Any:
         """Run bookkeeping of ours. Returns None if it fails."""

@@ -10,10 +10,11 @@ other events, and a replay answers from that.
 from __future__ import annotations
 
 import functools
-import threading
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterator
+from threading import get_ident
+from time import monotonic_ns
 from typing import Any
 
 from vllm_trace.engine.parts import is_worker
@@ -75,7 +76,7 @@ class Tap:
         self.outside, self._capture = OutsideTap(self.log), capture.Capture()
         self._cause_of = cause_of
         self._core = core
-        self._batches: dict[int, tuple[int, Any, tuple[int, int]]] = {}
+        self._batches: dict[int, capture.Launched] = {}
         self._calls: dict[int, str] = {}
         self._scheduling = False
         self._crashed: int | None = None
@@ -92,7 +93,7 @@ class Tap:
         return self._batches.get(id(scheduler_output), (0,))[0]
 
     def note_batch(self, number: int, scheduler_output: Any) -> None:
-        self._batches[id(scheduler_output)] = (number, scheduler_output, capture.batch_shape(scheduler_output))
+        self._batches[id(scheduler_output)] = capture.launched(number, scheduler_output)
 
     def _checkpoint(self) -> None:
         """The packer asks for one after a gap, or if the follower makes none. They stop the engine, so are rare."""
@@ -102,7 +103,7 @@ class Tap:
         self._flags[WANTS_CHECKPOINT] = 0
         try:
             values = checkpoint.take(self._core, self)
-            log.sink.write(log.encode((unpack.CHECKPOINT, log.steps, time.monotonic_ns(), values)))
+            log.write(log.encode((unpack.CHECKPOINT, log.steps, monotonic_ns(), values)))
         except Exception as error:
             log.sink.report(f"no checkpoint could be taken: {describe_failure(error)}")
             self._flags[WANTS_CHECKPOINT] = 1
@@ -164,7 +165,7 @@ class Tap:
         log = self.log
         outermost = not log.stack
         if outermost:
-            log.thread = threading.get_ident()
+            log.thread = get_ident()
             if self._interrupted:
                 log.break_off(f"{self._interrupted} interrupted a step, and the engine was used again")
                 log.end()
@@ -206,15 +207,73 @@ class Tap:
         return method(*args, **kwargs)
 
     def _turn(self, via: tuple[str], method: _Method) -> Any:
-        flags = self._flags
-        if flags[WANTS_CHECKPOINT] and not self.log.stack:
-            self._checkpoint()
-        self.log.put("turn", tuple, via)
-        flags[IN_A_TURN] = 1
-        try:
+        """This and the next three run at every step, so they spell out what `_enter` and `Log.put` do."""
+        log, flags = self.log, self._flags
+        if log.stack or self._interrupted:
+            log.put("turn", tuple, via)
             return self._enter(_TURN, method, (), {})
+        if flags[WANTS_CHECKPOINT]:
+            self._checkpoint()
+        try:
+            if log.is_on:
+                log.write(log.encode(("turn", log.steps, monotonic_ns(), via)))
+        except Exception as error:
+            log.fail(error)
+        log.thread, flags[IN_A_TURN] = get_ident(), 1
+        log.stack.append(_TURN)
+        try:
+            return method()
+        except Exception as error:
+            self.report_crash(error)
+            raise
+        except BaseException as error:
+            self._interrupted = type(error).__name__
+            raise
         finally:
+            log.stack.pop()
             flags[IN_A_TURN] = 0
+
+    def _schedule(self, method: _Method, *args: Any, **kwargs: Any) -> Any:
+        log, self._scheduling = self.log, True
+        output = method(*args, **kwargs) if log.stack else self._guarded("schedule", method, *args, **kwargs)
+        self._scheduling = False
+        log.steps += 1
+        try:
+            batch = self._batches[id(output)] = capture.launched(log.steps, output)
+            if log.is_on:
+                log.write(log.encode((unpack.SCHEDULE, log.steps, monotonic_ns(), self._capture.schedule(batch))))
+        except Exception as error:
+            self._batches.setdefault(id(output), capture.Launched(log.steps, output, (0, 0), [], []))
+            log.fail(error)
+        return output
+
+    def _update_from_output(self, method: _Method, scheduler_output: Any, model_runner_output: Any) -> Any:
+        log = self.log
+        try:
+            batch = self._batches.pop(id(scheduler_output))
+            if self.outside.transfers:
+                self.outside.note_reports(editable(model_runner_output.kv_connector_output))
+            if log.is_on:
+                values = self._capture.model_output(batch, model_runner_output)
+                log.write(log.encode(("model_output", log.steps, monotonic_ns(), values)))
+        except Exception as error:
+            log.fail(error)
+        if log.stack:
+            return method(scheduler_output, model_runner_output)
+        return self._guarded("update_from_output", method, scheduler_output, model_runner_output)
+
+    def _put_output(self, method: _Method, item: Any) -> Any:
+        log = self.log
+        try:
+            if type(item) is tuple and log.is_on:
+                client, message = item
+                if message.utility_output is not None or not log.stack or log.thread != get_ident():
+                    log.emit(self._other_output, client, message)
+                elif values := self._capture.output(client, message):
+                    log.write(log.encode((unpack.OUTPUT, log.steps, monotonic_ns(), values)))
+        except Exception as error:
+            log.fail(error)
+        return method(item)
 
     def _step(self, name: str, method: _Method, *args: Any, **kwargs: Any) -> Any:
         if self.log.stack:
@@ -315,15 +374,6 @@ class Tap:
             return bool(self._core.shutdown_state.name == "REQUESTED")
         return True
 
-    def _put_output(self, method: _Method, item: Any) -> Any:
-        log = self.log
-        if type(item) is tuple:
-            if log.stack and log.thread == threading.get_ident() and getattr(item[-1], "utility_output", 0) is None:
-                log.put(unpack.OUTPUT, self._capture.output, *item)
-            else:
-                log.emit(self._other_output, *item)
-        return method(item)
-
     def _other_output(self, client: int, message: Any) -> ev.Event | None:
         if (utility := message.utility_output) is not None:
             name = self._calls.pop(utility.call_id, None)
@@ -340,30 +390,6 @@ class Tap:
         if not self.log.stack:
             self.log.break_off(f"Scheduler.{name} was called from outside EngineCore, which can't be replayed")
         return method(*args, **kwargs)
-
-    def _schedule(self, method: _Method, *args: Any, **kwargs: Any) -> Any:
-        log, self._scheduling = self.log, True
-        output = method(*args, **kwargs) if log.stack else self._guarded("schedule", method, *args, **kwargs)
-        self._scheduling = False
-        log.steps += 1
-        log.attempt(self.note_batch, log.steps, output)
-        log.put(unpack.SCHEDULE, self._capture.schedule, output)
-        return output
-
-    def _update_from_output(self, method: _Method, scheduler_output: Any, model_runner_output: Any) -> Any:
-        log, batch = self.log, self._batches.pop(id(scheduler_output), None)
-        log.put("model_output", self._model_output, batch, model_runner_output)
-        if self.outside.transfers:
-            log.attempt(lambda: self.outside.note_reports(editable(model_runner_output.kv_connector_output)))
-        if log.stack:
-            return method(scheduler_output, model_runner_output)
-        return self._guarded("update_from_output", method, scheduler_output, model_runner_output)
-
-    def _model_output(self, batch: tuple[int, Any, tuple[int, int]], output: Any) -> tuple[Any, ...]:
-        number, scheduled, shape = batch
-        return self._capture.model_output(
-            number, output, scheduled if capture.batch_shape(scheduled) != shape else None
-        )
 
     def _rewrite(self, method: _Method, draft_token_ids: Any, scheduler_output: Any) -> Any:
         result = method(draft_token_ids, scheduler_output)

@@ -19,9 +19,13 @@ WANTS_CHECKPOINT, IN_A_TURN = 0, 1
 """The flags that the tap shares with the other side."""
 
 
+class Full(Exception):
+    """There is no room for a frame. Its message is for the operator."""
+
+
 def unpack(kind: str, values: list[Any]) -> Event:
     if kind == SCHEDULE:
-        return _schedule(*values)
+        return _schedule(values)
     return _output(*values) if kind == OUTPUT else KINDS[kind](*values)
 
 
@@ -39,17 +43,11 @@ def _digest(tokens: list[int]) -> Fields:
     return {"$": "tokens", "length": len(data), "crc32": zlib.crc32(data)}
 
 
-def _schedule(
-    counts: dict[str, int],
-    total: int,
-    cached: list[Any],
-    new: list[Any],
-    drafts: dict[str, list[int]],
-    finished: list[str],
-    preempted: list[str] | None,
-    fields: Fields,
-) -> Schedule:
-    req_ids, (cached_ids, computed, produced, blocks, resumed, histories, extras) = list(counts), cached
+def _schedule(values: list[Any]) -> Schedule:
+    req_ids, counts, total, cached_ids, computed, produced, blocks, resumed, histories, extras = values[:10]
+    new, drafts, finished, preempted, fields = values[10:]
+    if isinstance(cached_ids, int):
+        cached_ids = req_ids[:cached_ids]
     if total:
         fields = {"total_num_scheduled_tokens": total, **fields}
     if histories:
@@ -67,7 +65,7 @@ def _schedule(
         computed, produced, blocks = ([row[column] for row in ordered] for column in range(3))
     return Schedule(
         req_ids,
-        list(counts.values()),
+        counts,
         computed,
         produced,
         blocks,
@@ -91,17 +89,10 @@ def _new_request(fields: Fields) -> Fields:
     return fields
 
 
-def _output(rows: list[list[Any]], names: list[str | None], special: list[Any], fields: Fields) -> Output:
-    """A row is an EngineCoreOutput as msgspec writes it: id, tokens, and the rest up to the last that is set."""
-    reasons: list[str | None] = [None] * len(rows)
-    extras: dict[int, Fields] = {}
-    if max(map(len, rows), default=0) > 2:
-        for place, name in enumerate(names):
-            for number, row in enumerate(rows) if name else ():
-                if len(row) > place and row[place]:
-                    extras.setdefault(number, {})[str(name)] = row[place]
-    for number, reason, own in special:
-        reasons[number], extras[number] = reason, own
-    if requests := {rows[number][0]: own for number, own in sorted(extras.items()) if own}:
-        fields["requests"] = requests
-    return Output([row[0] for row in rows], [row[1] for row in rows], reasons, fields)
+def _output(req_ids: list[str], tokens: list[list[int]], special: list[Any], fields: Fields) -> Output:
+    reasons: list[str | None] = [None] * len(req_ids)
+    for number, reason, extras in special:
+        reasons[number] = reason
+        if extras:
+            fields.setdefault("requests", {})[req_ids[number]] = extras
+    return Output(req_ids, tokens, reasons, fields)

@@ -35,6 +35,7 @@ class StandInExecutor(Executor):
 
     def _init_executor(self) -> None:
         self._unsampled: list[_Batch] = []
+        self.capture = capture.Capture()
 
     @classmethod
     def supports_async_scheduling(cls) -> bool:
@@ -183,7 +184,12 @@ class _Batch(Future[Any]):
 
     @ours
     def _output(self) -> Any:
-        produced = self.produced and ModelOutput(*capture.Capture().model_output(self.number, self.produced, None))
+        produced = None
+        if self.produced is not None:
+            values = self._executor.capture.model_output(
+                capture.launched(self.number, self.scheduler_output), self.produced
+            )
+            produced = ModelOutput(*values)._replace(req_ids=self.produced.req_ids)
         event = self._link.world.model_output(self.number, self.allowed or anything, produced)
         for name, value in event.fields.get(REWRITTEN, {}).items():
             if name in vars(self.scheduler_output):
