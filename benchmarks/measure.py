@@ -46,7 +46,7 @@ def replay(trace: Path, *, worker: bool) -> float:
 def times(trace: Path, repeats: str, running: str, steps: str, workload: str) -> list[dict[str, float]]:
     load = int(running), int(steps), workload
     shutil.rmtree(trace)
-    sizes(trace, running, steps, workload, "all")
+    sizes(trace, running, steps, workload)
     rounds = []
     for _ in range(int(repeats)):
         core, scheduler, worker = replay(trace, worker=False), bare_scheduler(*load), replay(trace, worker=True)

@@ -101,9 +101,8 @@ def _costs(trace: Path, running: int, steps: int) -> dict[str, float]:
     }
 
 
-def sizes(trace: Path, running: str, steps: str, workload: str, answers: str) -> dict[str, float]:
-    server = Server(int(running), workload, range(1, 2) if answers == "none" else range(100, 501))
-    server.has_answers = answers != "none"
+def sizes(trace: Path, running: str, steps: str, workload: str) -> dict[str, float]:
+    server = Server(int(running), workload)
     recording = Recording(server, trace)
     while server.steps < int(steps) and not server.is_done:
         server.serve(server.steps + 10)
@@ -116,7 +115,9 @@ def spinning(trace: Path, steps: str) -> float:
     server = Server(1, "", connector=True)
     server.core.scheduler.connector.get_num_new_matched_tokens = lambda *args: (None, False)
     recording = Recording(server, trace)
-    server.serve(int(steps))
+    while server.steps < int(steps):
+        server.serve(server.steps + 1000)
+        recording.let_the_packer_catch_up(2**24)
     return recording.end() / server.steps
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from inside import inside, print_row
 
 
@@ -22,15 +23,24 @@ def costs(measure: Callable[..., Any], options: argparse.Namespace) -> None:
 
 
 def sizes(measure: Callable[..., Any], options: argparse.Namespace) -> None:
-    """Prompts are measured alone, with answers of one token, and then taken off."""
-    loads = {"256 running": (256, 3000, "")} | ({"workload": (64, 10**9, options.workload)} if options.workload else {})
-    print_row("vLLM", "Load", "A distinct prompt token", "A generated token", "In all", is_header=True)
-    for name, (running, steps, workload) in loads.items():
-        alone = measure("sizes", running, steps if workload else 100, workload, "none")
-        whole, rate = measure("sizes", running, steps, workload, "all"), alone["bytes"] / alone["prompts"]
-        generated = (whole["bytes"] - rate * whole["prompts"]) / whole["generated"]
-        print_row(options.release, name, f"{rate:.2f}", f"{generated:.2f}", whole)
-    print(f"A step that only waits for a lookup: {measure('spinning', 50_000):.1f} bytes")
+    """The prompts' bytes are what the files lose without their two columns. All else counts as generated tokens'."""
+    loads = {"256 running": (256, 2000, "")} | ({"workload": (64, 10**9, options.workload)} if options.workload else {})
+    print_row("vLLM", "Load", "Bytes a distinct prompt token", "Bytes a generated token", "In all", is_header=True)
+    for name, load in loads.items():
+        it, prompts = measure("sizes", *load), 0
+        for path in options.trace.rglob("*.arrow"):
+            table = pa.ipc.open_file(path).read_all()
+            prompts += _packed_size(table) - _packed_size(table.drop_columns(["prompt_token_ids", "shared_prompt"]))
+        rates = (prompts / it["prompts"], (it["bytes"] - prompts) / it["generated"])
+        print_row(options.release, name, *(f"{rate:.2f}" for rate in rates), it)
+    print(f"A step that only waits for a lookup: {measure('spinning', 200_000):.1f} bytes")
+
+
+def _packed_size(table: Any) -> int:
+    sink = pa.MockOutputStream()
+    with pa.ipc.new_file(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        writer.write_table(table)
+    return int(sink.size())
 
 
 def late_crash(measure: Callable[..., Any], options: argparse.Namespace) -> None:

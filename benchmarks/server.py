@@ -5,7 +5,6 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +66,7 @@ class Server:
         self.core.model_executor.sample_tokens = lambda *args, **kwargs: self._batch
         self._running, self._requests, self._dice = running, requests(workload, answers), random.Random(1)
         self.tokens = self.steps = self.distinct_prompt_tokens = 0
-        self.has_answers, self.is_done = True, False
+        self.is_done = False
         self.reports: list[Any] = []
         """For the connector to make."""
         self.step_seconds: list[float] = []
@@ -109,8 +108,8 @@ class Server:
         for start in range(0, len(send.prompt) if chunk == TOKENS_A_HASH else 1, chunk):
             prefix = hash((prefix, own := send.prompt[start : start + chunk]))
             self.distinct_prompt_tokens -= len(own) * (prefix in self._prefixes)
-            self._prefixes.add(prefix)
-        send = send if self.has_answers else replace(send, max_tokens=1)
+            if chunk == TOKENS_A_HASH or not self._prefixes:
+                self._prefixes.add(prefix)
         request = self.core.preprocess_add_request(engine_core_request(submit_for(send, self.steps)))
         self._timed(self.core._handle_client_request, EngineCoreRequestType.ADD, request)
 

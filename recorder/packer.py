@@ -87,8 +87,9 @@ class Packer:
             event = unpack.unpack(kind, values)
             if self._redactor is not None:
                 event = self._redactor.redact(event)
-            # Nobody needs the time of an answer, and a spinning engine asks a thousand a second.
-            stamped = ev.Stamped(step, self._last.time_us if kind == "answer" else time_us, event)
+            # Nobody needs the times within an empty step, of which a waiting engine makes a thousand a second.
+            is_timeless = kind == "answer" or (isinstance(event, ev.Schedule | ev.ModelOutput) and not event.req_ids)
+            stamped = ev.Stamped(step, self._last.time_us if is_timeless else time_us, event)
             self._pending.append((self._read, stamped, spools.frame(stamped)))
             self._last = stamped
 

@@ -18,7 +18,7 @@ from vllm_trace.traces.prompts import PromptIndex
 
 _FILE_MAGIC = b"ARROW1\0\0"
 _ARROW_ERRORS = (pa.ArrowException, OSError, KeyError, IndexError, ValueError, RecursionError)
-_SMALLEST_BATCH, _LARGEST_BATCH = 8, 2048
+_FEWEST_ROWS, _ROWS, _WEIGHT = 8, 2048, 32768
 _CHECKSUM = re.compile(rb"crc32=[0-9a-f]{8}")
 _BLANK = b"crc32=00000000"
 """The schema's metadata holds the checksum of the file as it is with this in that place."""
@@ -31,19 +31,25 @@ def pack(number: int, events: Sequence[Stamped], prompts: PromptIndex) -> bytes:
     table = to_table(events, prompts.split).replace_schema_metadata(metadata)
     sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
     with pa.ipc.new_file(sink, table.schema, options=options) as writer:
-        for start, end in itertools.pairwise([0, *_batch_ends(events, _SMALLEST_BATCH if number == 1 else 0)]):
+        for start, end in itertools.pairwise([0, *_batch_ends(events, growing=number == 1)]):
             writer.write_table(table.slice(start, end - start))
     data: bytes = sink.getvalue().to_pybytes()
     return _with_checksum(data, _BLANK, b"crc32=%08x" % zlib.crc32(data))
 
 
-def _batch_ends(events: Sequence[Stamped], smallest: int) -> Iterator[int]:
-    """A cut loses the batch that it falls in. So they end between steps, and are small at a trace's beginning."""
-    start = 0
-    for row, stamped in enumerate(events):
-        wanted = min(max(start // 4, smallest), _LARGEST_BATCH) if smallest else _LARGEST_BATCH
-        if (row - start >= wanted and is_entry(stamped.event)) or (row == 1 and isinstance(events[0].event, Start)):
-            yield (start := row)
+def _batch_ends(events: Sequence[Stamped], *, growing: bool) -> Iterator[int]:
+    """A cut loses the batch that it falls in. So they end between steps, and grow from a trace's beginning on.
+
+    Each costs some kilobytes, so one of narrow steps holds many.
+    """
+    start = weight = 0
+    for row, (_, _, event) in enumerate(events):
+        is_full = row - start >= _ROWS and weight >= _WEIGHT
+        is_full |= growing and row - start >= max(start // 4, _FEWEST_ROWS)
+        if (is_full and is_entry(event)) or (row == 1 and isinstance(events[0].event, Start)):
+            start, weight = row, 0
+            yield row
+        weight += 1 + 4 * len(getattr(event, "req_ids", ()))
     yield len(events)
 
 
