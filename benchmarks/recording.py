@@ -44,14 +44,17 @@ def _packed_size(table: Any) -> int:
 
 
 def late_crash(measure: Callable[..., Any], options: argparse.Namespace) -> None:
-    for steps in options.steps:
-        found, seconds = measure("late_crash", steps, options.keep, options.paced), []
-        for _ in range(3):
-            began = time.monotonic()
-            command = [Path(sys.executable).with_name("trace"), "replay", options.trace, "--bisect"]
-            done = subprocess.run(command, capture_output=True, text=True)
-            seconds.append(round(time.monotonic() - began, 1))
-        print(f"{steps:,} steps: {found}\nreplay --bisect took {seconds} s: {done.stdout.splitlines()[0]}", flush=True)
+    """A trace that is in the folder already is only replayed."""
+    traces = {steps: options.trace.with_name(f"{steps}-steps") for steps in options.steps}
+    for steps, trace in traces.items():
+        if not trace.exists():
+            print(f"{steps:,} steps: {measure('late_crash', steps, options.keep, options.paced)}", flush=True)
+            options.trace.rename(trace)
+    for steps, trace in [*traces.items()] * 3:
+        began = time.monotonic()
+        command = [Path(sys.executable).with_name("trace"), "replay", trace, "--bisect"]
+        verdict = subprocess.run(command, capture_output=True, text=True).stdout.partition("\n")[0]
+        print(f"{steps:,} steps: {time.monotonic() - began:.1f} s, {verdict}", flush=True)
 
 
 def main() -> None:
@@ -61,10 +64,11 @@ def main() -> None:
     parser.add_argument("--workload", type=Path, help="for sizes")
     parser.add_argument("--steps", type=int, nargs="+", default=[100_000, 1_000_000], help="for late-crash")
     parser.add_argument("--keep", default="50MB", help="for late-crash")
-    parser.add_argument("--paced", type=int, default=15_000, help="for late-crash")
+    parser.add_argument("--paced", type=int, default=8000, help="for late-crash")
+    parser.add_argument("--folder", type=Path, help="leave the traces here")
     options = parser.parse_args()
     with inside(options.release, "recorded.py") as call, tempfile.TemporaryDirectory() as folder:
-        options.trace = Path(folder, "run")
+        options.trace = Path(options.folder or folder, "run")
 
         def measure(what: str, *arguments: object) -> Any:
             shutil.rmtree(options.trace, ignore_errors=True)
