@@ -45,7 +45,7 @@ def show(
         journal, states = None, {}
         if state or (state is None and not as_json and not isinstance(found, Summary) and is_quick(subject)):
             with output.progress() as progress, Session(progress) as session:
-                journal = stack.enter_context(filled(subject, session.fill))
+                journal = stack.enter_context(filled(subject, session.fill, step))
         if state and journal is not None:
             states["states"] = list(map(asdict, states_in(journal, step, getattr(found, "id", None))))
         if as_json:

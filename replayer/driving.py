@@ -134,4 +134,6 @@ class Drive:
         run.last_clean_audit = self._ledger.last_clean_audit
         run.output_fields = books.probe.output_fields
         run.improper_ends = self._endings.improper()
-        run.inherited = frozenset(it for it in run.named_requests if it in books.inherited)
+        named = run.named_requests if run.first_step > 1 else ()
+        run.strangers = frozenset(it for it in named if it not in books.lives.latest)
+        run.inherited = run.strangers | books.inherited.intersection(named)

@@ -96,6 +96,8 @@ class Run:
     """Says so if it ended at one. What failed before that has failed all the same."""
     inherited: frozenset[str] = frozenset()
     """Of the requests that the failure names, those that are older than the checkpoint."""
+    strangers: frozenset[str] = frozenset()
+    """Of these, those that had ended by then."""
     truncated: str | None = None
     modified_files: tuple[str, ...] = ()
     """Where the recorded vLLM's source differs from this engine's."""

@@ -42,6 +42,10 @@ class Origins:
     def _recording(self, index: int, until: int | None = None) -> Recording:
         return Recording(str(self._trace.path.absolute()), self._trace.stream, self._all[index], until)
 
+    def one_part(self) -> Recording:
+        """With the segment after it, in which its last batches land."""
+        return self._recording(self._first, next((it.segment for it in self._all[self._first + 1 :]), None))
+
     def before(self, recording: Recording) -> Iterator[Recording]:
         """Twice as far back each time."""
         index, stride = self._all.index(recording.origin), 1
@@ -50,7 +54,7 @@ class Origins:
             yield self._recording(index, recording.until)
 
     def replay(self, exactly: Callable[[Recording], Ran]) -> Ran:
-        if self._crash is None and self._sought is None:
+        if self._is_chosen or (self._crash is None and self._sought is None):
             return self._part_by_part(self._first, exactly)
         start = self._recording(self._first, self._sought.segment + 1 if self._sought else None)
         candidates = [start, *self.before(start)]
@@ -81,7 +85,7 @@ class Origins:
         return not self._trace.has_a_gap(earlier.segment, origin.segment)
 
     def _wants_more(self, run: Run) -> bool:
-        if self._is_chosen or (run.gap is not None and run.failure is None and self._crash is not None):
+        if run.gap is not None and run.failure is None and self._crash is not None:
             return False
         if run.divergence is not None or run.inherited:
             return True

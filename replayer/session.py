@@ -114,13 +114,15 @@ class Session:
 
     def states(self, trace: Trace, *, step: int | None = None, request: str | None = None) -> list[States]:
         """As `trace show --state`. Raises `TraceError` if the trace can't be replayed that far."""
-        with filled(Subject(str(trace.path), trace.stream), self.fill) as journal:
+        with filled(Subject(str(trace.path), trace.stream), self.fill, step) as journal:
             return states_in(journal, step, request)
 
     def fill(self, subject: Subject, journal: Path, output: Path | None) -> Result:
         """Replay and bisect, and write down every state on the way."""
         options = replace(_options(subject.patches, subject.code, subject.worker), bisect=True, journal=str(journal))
         options = replace(options, follows=subject.follows and output is None)
+        if subject.part is not None:
+            options = replace(options, bisect=False, from_step=subject.part, to_next_checkpoint=True)
         return self._replay(open_input(subject.source, subject.stream), subject.vllm, options, output)
 
     def debug(self, subject: Subject, step: int, on_stop: Callable[[], None]) -> Result:

@@ -33,6 +33,7 @@ class Options:
     follows: bool = False
     debug_at: int | None = None
     from_step: int | None = None
+    to_next_checkpoint: bool = False
     checkpoint_every: int = CHECKPOINT_EVERY
 
     def for_the_judged_run(self, job: Job) -> Job:
@@ -167,7 +168,8 @@ class RecordingTrial(Trial):
         home = self._release or recorded_commit(self._trace.vllm, name) or name
         if (home == name and not options.patches) or self._is_the_recorded_code(engine, home):
             job, optional = options.for_the_judged_run(self._job), self._may_drop_the_worker(engine)
-            ran = self._origins.replay(functools.partial(_exactly, engine, job, optional))
+            exactly = functools.partial(_exactly, engine, job, optional)
+            ran = exactly(self._origins.one_part()) if options.to_next_checkpoint else self._origins.replay(exactly)
             return self._noting(alone(ran, bisect=options.bisect), ran)
         baseline, job = self._control_for(engine, home)
         if baseline.control is baseline.exact:

@@ -86,6 +86,11 @@ def judge_against(run: Run, control: Run, exact: Run | None, unreplayed: Sequenc
 
 def _judge_clean_run(run: Run, control: Run) -> Judgement:
     assert control.first_bad is not None
+    if control.strangers:
+        cause = (
+            f"request {min(control.strangers)!r} had ended before step {control.first_step}, where the replay begins"
+        )
+        return Judgement("unknown", "inconclusive", f"Nothing failed, but {cause}, so its race was not offered again.")
     missed = missed_meeting(
         control.meetings, run.meetings, run.unreported, control.named_requests, control.first_bad.step
     )

@@ -12,6 +12,7 @@ from features import FEATURES
 from kernel_proofs import digests_with_an_array_version, prove_kernels
 from known_cases import CANNOT_RUN, HISTORY, ending_of, expected, moved_to
 from other_releases import assert_a_recorded_case_ends_as_its_scenario, assert_it_gives_the_recorded_tokens
+from random_scenarios import problem_from_checkpoints
 from serving import crowd, recorded_server
 from support import (
     HERE,
@@ -86,6 +87,17 @@ class Release:
             return "none"
         return self._features(lambda settings: with_runner(settings, runner), worker=True)
 
+    def checkpoints(self):
+        """Each feature goes on exactly from its checkpoints, and survives redaction."""
+        for feature, (script, settings, _) in FEATURES.items():
+            for runner in self.runners:
+                text = scenario(
+                    folder := self.folder(), self.release, script, with_runner(settings, runner)
+                ).read_text()
+                problem = problem_from_checkpoints(self.session, text, folder)
+                assert problem is None or re.search("can't run", problem), (feature, runner, problem)
+        return "yes"
+
     def kernels(self):
         self.proven = prove_kernels(self.session, self.release, self.runners, self.folder())
         return str(len(self.proven))
@@ -113,6 +125,7 @@ COLUMNS = {
     "V1 runner": Release.v1,
     "V2 runner": Release.v2,
     "Kernels": Release.kernels,
+    "Checkpoints": Release.checkpoints,
     "Others' traces": Release.others,
 }
 
@@ -129,12 +142,12 @@ def record_for_the_others(folder):
         list(served)
 
 
-def row_of(release, recordings):
+def row_of(release, recordings, titles=COLUMNS):
     with vllm_trace.Session() as session, tempfile.TemporaryDirectory() as folder:
         it, cells = Release(release, session, Path(folder), recordings), []
-        for title, column in COLUMNS.items():
+        for title in titles:
             try:
-                cells.append(column(it))
+                cells.append(COLUMNS[title](it))
             except Exception:
                 print(f"{release}, {title}: {traceback.format_exc()}", flush=True)
                 cells.append("**no**")
@@ -146,7 +159,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("releases", nargs="*")
     parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--only", choices=COLUMNS, help="try one column, and write nothing")
     options = parser.parse_args()
+    if options.only:
+        with ThreadPoolExecutor(options.jobs) as pool:
+            rows = pool.map(lambda it: row_of(it, None, [options.only])[0], options.releases or TESTED)
+            return any("**no**" in row for row in list(rows))
     with contextlib.ExitStack() as stack:
         record_for_the_others(recordings := Path(stack.enter_context(tempfile.TemporaryDirectory())))
         pool = stack.enter_context(ThreadPoolExecutor(options.jobs))

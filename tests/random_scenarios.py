@@ -105,6 +105,23 @@ def problem_with(session, text, folder, comment_patch, *, risky=False, worker=Tr
     return None
 
 
+def problem_from_checkpoints(session, text, folder):
+    """A clean run must stay clean and exact from its checkpoints, and once it is redacted."""
+    (folder / "scenario.toml").write_text(text)
+    result = session.replay(folder / "scenario.toml", output=folder / "trace", checkpoint_every=4)
+    if result.outcome != "clean":
+        return result.reason if result.outcome == "unknown" else None
+    checkpoints = vllm_trace.summarize(vllm_trace.open_trace(folder / "trace")).checkpoints
+    if result.steps > 12 and not checkpoints:
+        return f"no checkpoint was taken: {result.warnings}"
+    for step in checkpoints[:3]:
+        later = session.replay(folder / "trace", from_step=step, worker=result.worker)
+        if (later.outcome, later.first_step) != ("clean", step):
+            return f"from step {step}: {later.reason} {later.failure and later.failure.message}"
+    done = session.redact(folder / "trace", folder / "redacted")
+    return None if done.proven and done.redacted.worker == result.worker else f"{done.reason} {done.redacted.warnings}"
+
+
 def comment_patch(folder, release):
     from support import SCHEDULER, make_patch
 
@@ -119,6 +136,7 @@ def main():
     parser.add_argument("--risky", action="store_true", help="use every feature, and allow vLLM to fail")
     parser.add_argument("--no-worker", action="store_true")
     parser.add_argument("--checks-only", action="store_true", help="run each scenario once, and replay no trace")
+    parser.add_argument("--checkpoints", action="store_true", help="replay from checkpoints, and redact")
     options = parser.parse_args()
     problems = 0
     with vllm_trace.Session() as session:
@@ -126,9 +144,12 @@ def main():
             with tempfile.TemporaryDirectory() as name:
                 text = random_scenario(seed, options.release, risky=options.risky)
                 patch = None if options.checks_only else comment_patch(Path(name), options.release)
-                if problem := problem_with(
-                    session, text, Path(name), patch, risky=options.risky, worker=not options.no_worker
-                ):
+                if options.checkpoints:
+                    problem = problem_from_checkpoints(session, text, Path(name))
+                else:
+                    how = {"risky": options.risky, "worker": not options.no_worker}
+                    problem = problem_with(session, text, Path(name), patch, **how)
+                if problem:
                     problems += 1
                     print(f"seed {seed}: {problem}", flush=True)
     print(f"{options.seeds - problems} passed, {problems} failed")

@@ -8,7 +8,7 @@ from vllm_trace.traces import events as ev
 
 HEALTHY = ["busy_connector", "mass_abort", "rich_inputs", "reasoning"]
 STORIES = [*HEALTHY, "reused_id", "late_transfer", "worker_fault", "connector_fault", "own_scheduler", "plugin"]
-STORIES += ["killed"]
+STORIES += ["cpu_offload", "rank_reports", "killed"]
 PROGRAMS = HERE / "programs"
 
 
@@ -57,6 +57,39 @@ def test_what_a_connector_does_besides_answering_is_recorded(story):
         "finished_sending",
     }
     assert [None, False] in [it.get("value") for it in answers]
+
+
+def test_vllms_own_connector_pins_blocks_and_replays_without_it(session, story):
+    if (trace := story("cpu_offload")).header["connector"] is None:
+        pytest.skip("this release has no SimpleCPUOffloadConnector")
+    answers = [it.event for it in trace.events() if isinstance(it.event, ev.Answer)]
+    assert {effect[0] for it in answers for effect in it.fields.get("effects", ())} >= {"touch", "free_blocks"}
+    assert any(it.name == ev.LOOKUP and it.fields["value"][1] for it in answers), "no asynchronous load"
+    result = session.replay(trace, code=[PROGRAMS / "sealed.py"])
+    assert (result.outcome, result.exact) == ("clean", True), result.reason
+
+
+def test_pins_and_transfers_outlast_a_checkpoint(session, story, tmp_path):
+    for name in ("busy_connector", "cpu_offload", "reasoning", "rich_inputs"):
+        session.replay(story(name), output=tmp_path / name, checkpoint_every=3)
+        for step in vllm_trace.summarize(vllm_trace.open_trace(tmp_path / name)).checkpoints[:4]:
+            result = session.replay(tmp_path / name, from_step=step)
+            assert (result.outcome, result.first_step) == ("clean", step), (name, result.reason)
+
+
+def test_the_stories_survive_redaction(session, story, tmp_path):
+    for name in [*HEALTHY, "cpu_offload", "late_transfer"]:
+        done = session.redact(story(name), tmp_path / name)
+        assert done.proven, (name, done.reason)
+        events = repr(list(vllm_trace.open_trace(tmp_path / name).events()))
+        assert [it for it in ("house-model", "/adapters", "redis", "victim", "same cat") if it in events] == []
+
+
+def test_each_ranks_report_is_kept(session, story):
+    notes = [it for it in story("rank_reports").events() if isinstance(it.event, ev.Note)]
+    assert [it.event.fields["rank"] for it in notes] == [0, 1, 2, 3, 4, 6, 7, 5]
+    assert notes[-1].step == notes[0].step + 1
+    assert session.replay(story("rank_reports")).outcome == "clean"
 
 
 def test_a_device_tensor_is_described_and_never_read(story):

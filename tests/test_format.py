@@ -4,26 +4,29 @@ import re
 import shutil
 import zipfile
 
-import msgpack
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import HERE, altered, events_of, trace
+from support import HERE, altered, events_of, trace, write_trace
 
 import vllm_trace
-from vllm_trace.recorder.packer import Packer
+from vllm_trace.recorder.budget import Budget
+from vllm_trace.recorder.store import Store
 from vllm_trace.traces import events as ev
-from vllm_trace.traces import layout
-from vllm_trace.traces.segments import SCHEMA, Damaged, read_packed, read_spool
+from vllm_trace.traces import layout, segments, spools
+from vllm_trace.traces.columns import SCHEMA
+from vllm_trace.traces.limits import Damaged
+from vllm_trace.traces.prompts import PromptIndex, Prompts
+from vllm_trace.traces.spools import read_spool
 
 SAMPLES = HERE / "samples"
 SAMPLE = SAMPLES / f"format-{ev.FORMAT}.zip"
 DOCS = (HERE.parent / "docs/format.md").read_text()
 SEGMENT = zipfile.ZipFile(SAMPLE).read("engine-0/000001.arrow")
 EVENTS = events_of(SAMPLE)
-FRAMES = [msgpack.packb((ev.KIND_OF[type(it.event)], it.step, it.time_us, it.event)) for it in EVENTS]
-SPOOL = b"".join(layout.FRAME_HEADER.pack(len(frame)) + frame for frame in FRAMES)
+BLOCKS = [spools.block([spools.frame(it)], 0) for it in EVENTS]
+SPOOL = spools.MAGIC + b"".join(BLOCKS)
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
@@ -52,6 +55,10 @@ def test_the_query_of_the_docs_needs_none_of_our_code(tmp_path, monkeypatch):
 def test_the_docs_name_every_column_kind_and_header_field():
     names = [*SCHEMA.names, *ev.KINDS, *EVENTS[0].event.fields]
     assert [name for name in names if f"`{name}`" not in DOCS] == []
+
+
+def read_packed(data):
+    return segments.read_packed(data, Prompts(lambda number: segments.own_prompt_tokens(data)).join)
 
 
 def until_damage(events):
@@ -100,18 +107,46 @@ def test_a_cut_loses_only_the_record_batch_that_it_falls_in():
 @given(st.integers(0, len(SPOOL)))
 def test_a_spool_torn_anywhere_gives_every_whole_frame(length):
     found = list(read_spool(SPOOL[:length], last=True))
-    used = sum(layout.FRAME_HEADER.size + len(frame) for frame in FRAMES[: len(found) + 1])
+    used = len(spools.MAGIC) + sum(map(len, BLOCKS[: len(found) + 1]))
     assert found == EVENTS[: len(found)]
     assert used > length or found == EVENTS
 
 
 @seeded
 @given(st.integers(0, len(SEGMENT) - 1), st.integers(1, 255))
-def test_a_flipped_byte_is_damage_or_harmless_and_never_a_crash(offset, mask):
-    data = bytearray(SEGMENT)
-    data[offset] ^= mask
-    found, damaged = until_damage(read_packed(bytes(data)))
-    assert damaged or len(found) == len(EVENTS)
+def test_a_flipped_byte_is_always_noticed(offset, mask):
+    packed, spool = bytearray(SEGMENT), bytearray(SPOOL)
+    packed[offset] ^= mask
+    spool[len(spools.MAGIC) + offset * 7 % (len(SPOOL) - len(spools.MAGIC))] ^= mask
+    for events in (read_packed(bytes(packed)), read_spool(bytes(spool), last=True)):
+        found, damaged = until_damage(events)
+        assert damaged
+        assert found == EVENTS[: len(found)]
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 900), st.integers(0, 200)), min_size=1, max_size=12))
+def test_shared_prefixes_are_stored_once_and_come_back_whole(tmp_path_factory, shapes):
+    prompts = [
+        [*range(1000 * stem, 1000 * stem + shared), *[5000 + n] * own] for n, (stem, shared, own) in enumerate(shapes)
+    ]
+    submits = [ev.Stamped(0, 0, ev.Submit("a", prompt, ev.QUEUE, False, {})) for prompt in prompts]
+    stream, index = layout.new_stream(tmp_path_factory.mktemp("prompts")), PromptIndex()
+    files = [
+        segments.pack(n, it, index)
+        for n, it in enumerate([EVENTS[:1], submits[:5], submits[5:] + EVENTS[-1:]], 1)
+        if it
+    ]
+    for number, data in enumerate(files, 1):
+        (stream / layout.segment_name(number, layout.PACKED)).write_bytes(data)
+    assert events_of(stream.parent, ev.Submit) == submits
+    distinct = len({tuple(prompt[: n + 1]) for prompt in prompts for n in range(len(prompt))})
+    assert sum(len(segments.own_prompt_tokens(it)) for it in files) < distinct + 128 * len(prompts)
+
+
+def test_a_token_beyond_32_bits_is_kept(tmp_path):
+    odd = ev.Stamped(1, 0, ev.ModelOutput(1, ["a", "b"], [[-(2**40)], []], [], [], {}))
+    assert events_of(write_trace(tmp_path, [EVENTS[0], odd]))[1] == odd
 
 
 def test_whatever_a_kill_leaves_of_the_packing_reads_the_same(tmp_path):
@@ -120,8 +155,8 @@ def test_whatever_a_kill_leaves_of_the_packing_reads_the_same(tmp_path):
     (stream / "000001.tmp").write_bytes(SEGMENT[:500])
     assert events_of(tmp_path) == EVENTS
     shutil.copy(stream / "000001.spool", tmp_path / "kept")
-    Packer().pack_stream(stream, final=True)
-    assert sorted(it.name for it in stream.iterdir()) == ["000001.arrow", "sealed"]
+    Store(stream, Budget(stream, None)).seal()
+    assert sorted(it.name for it in stream.iterdir()) == ["000001.arrow", "000001.window", "sealed"]
     assert events_of(tmp_path) == EVENTS
     (tmp_path / "kept").rename(stream / "000001.spool")
     assert events_of(tmp_path) == EVENTS

@@ -34,3 +34,30 @@ def test_the_run_replays_exactly_and_shows_the_callers_tokens(session, tmp_path,
     assert {it: vllm_trace.find_request(trace, it).output_token_ids for it in tokens} == tokens
     assert vllm_trace.summarize(trace).generated_tokens == 18
     assert_the_replayed_model_gets_what_the_live_one_got(tmp_path / "run")
+
+
+PARALLEL = [
+    ("0.35.0", "data"),
+    in_matrix("0.35.0", "tensor"),
+    in_matrix("0.35.0", "pipeline"),
+    *(in_matrix("0.17.1", it) for it in ("data", "tensor", "pipeline")),
+]
+
+
+@pytest.mark.parametrize(("release", "parallelism"), PARALLEL)
+def test_two_real_ranks_replay_exactly_with_a_stream_for_each_engine(session, tmp_path, release, parallelism):
+    environment = FORK | {"VLLMTRACE_FOLLOW": "0", "VLLM_DP_MASTER_IP": "127.0.0.1"}
+    done = record_script(release, tmp_path / "run", "frontends.py", "AsyncLLM", "async", parallelism, env=environment)
+    assert done.returncode == 0, done.stderr[-6000:]
+    traces = [vllm_trace.open_trace(tmp_path / "run", it) for it in vllm_trace.open_trace(tmp_path / "run").streams]
+    summaries = list(map(vllm_trace.summarize, traces))
+    assert sorted(it.data_parallel_rank for it in summaries) == ([0, 1] if parallelism == "data" else [0])
+    tokens = {}
+    for trace, summary in zip(traces, summaries, strict=True):
+        result = session.replay(trace, output=tmp_path / trace.stream, checkpoint_every=3)
+        assert (result.outcome, result.exact, result.steps > 5) == ("clean", True, True), result.reason
+        assert session.replay(tmp_path / trace.stream, from_step=5).outcome == "clean"
+        tokens |= {
+            it.client_id: it.output_token_ids for it in (vllm_trace.find_request(trace, it) for it in summary.requests)
+        }
+    assert tokens == json.loads((tmp_path / "tokens.json").read_text())

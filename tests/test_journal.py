@@ -13,8 +13,9 @@ from vllm_trace.replayer.journal.reading import Journal
 from vllm_trace.replayer.journal.subject import Subject
 from vllm_trace.traces import events as ev
 from vllm_trace.traces import layout
+from vllm_trace.traces.prompts import PromptIndex
 from vllm_trace.traces.seek import Steps, by_step
-from vllm_trace.traces.segments import write_segment
+from vllm_trace.traces.segments import pack
 
 NINE = ", ".join(f'{{do="submit", id="r{n}", prompt="{n}00-{n}20", max_tokens=150}}' for n in range(1, 10))
 
@@ -28,10 +29,10 @@ def long(session, tmp_path_factory):
 
 
 def in_segments(source, target, dice):
-    events, stream = events_of(source), layout.new_stream(target)
+    events, stream, prompts = events_of(source), layout.new_stream(target), PromptIndex()
     cuts = sorted(dice.sample([n for n, it in enumerate(events) if ev.is_entry(it.event)], 12))
     for number, (start, stop) in enumerate(zip([0, *cuts], [*cuts, None], strict=True), 1):
-        write_segment(stream / layout.segment_name(number, layout.PACKED), events[start:stop])
+        (stream / layout.segment_name(number, layout.PACKED)).write_bytes(pack(number, events[start:stop], prompts))
     return vllm_trace.open_trace(target)
 
 

@@ -127,6 +127,9 @@ class Redactor:
                 else self._masked(it, key * own_keys)
                 for key, it in data.items()
             }
+        if str(data.get("class")).endswith(":IrOpPriorityConfig"):  # for each kernel, the providers to try
+            providers = {kernel: self._masked(it, "backend") for kernel, it in data["fields"].items()}
+            return {"$": data["$"], "class": self._masked(data["class"], "class"), "fields": providers}
         if data["$"] == "bytes":
             return {"$": "bytes", "hex": self._name(data["hex"])[1:]}
         masked = {

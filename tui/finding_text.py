@@ -25,7 +25,8 @@ def status_of(journal: Journal) -> Text:
         word = (result.verdict or result.outcome).upper() if result.steps or result.failure else "NO STATE"
         return text(word, COLOURS[result.outcome])
     if through and journal.last_step and not (journal.is_recording and journal.last_step - through < 100):
-        return text(f"replaying {min(through / journal.last_step, 1):.0%}", "yellow")
+        before = journal.replayed.get("since", 1) - 1
+        return text(f"replaying {min((through - before) / max(journal.last_step - before, 1), 1):.0%}", "yellow")
     if journal.is_recording and through:
         return text("following", "yellow")
     return text(_doing(journal).split(" on ")[0].split(" (")[0] if journal.replays else "not replayed", "yellow")
@@ -36,6 +37,8 @@ def _doing(journal: Journal) -> str:
 
 
 def why_no_state(journal: Journal) -> str:
+    if journal.is_on_a_detour:
+        return "The state comes from a replay, which starts at the checkpoint before this step…"
     if journal.result is not None:
         return f"The replay did not get here. {journal.result.reason}"
     return "The state comes from a replay" + (

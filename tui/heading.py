@@ -39,7 +39,7 @@ def banner(position: Position) -> Text:
         whose = f"In {run}: " * position.compares
         return joined((parting, "bold red"), whose, headline(failure), (f".{more} 4 tells how it came about.", "dim"))
     if position.compares and position.difference is None:
-        is_over = all(it.is_whole for it in position.journals)
+        is_over = all(it.is_whole and it.result and it.result.outcome != "unknown" for it in position.journals)
         return text("The runs never part." if is_over else "The runs have not parted so far.", "dim")
     if position.compares:
         return (

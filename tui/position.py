@@ -69,7 +69,11 @@ class Position:
             self.life = self._busiest(self.step)
 
     def go(self, step: int, life: LifeKey | None = None) -> None:
-        self.step, self.life, self.anchor = max(min(step, self.last_step), 1), life or self.life, None
+        self.step, self.life, self.anchor = (
+            max(min(step, self.last_step), self.main.first_step),
+            life or self.life,
+            None,
+        )
 
     def _busiest(self, step: int) -> LifeKey | None:
         for at in range(step, max(step - 3, 0), -1):

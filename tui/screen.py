@@ -87,7 +87,9 @@ class Viewer(Screen[None]):
         self._banner.update(self.prompt.lines(self.app.size.width - 2) if self.prompt else banner, layout=False)
 
     def _look_for_news(self) -> None:
-        journals = [it for it in self.position.journals if not it.is_whole]
+        for journal, step in self.position.sides():
+            journal.reach(step)
+        journals = [it for it in self.position.journals if not it.is_whole or it.is_on_a_detour]
         if sum(journal.refresh() for journal in journals):
             self.position.update()
             self._arrange()
@@ -143,11 +145,12 @@ class Viewer(Screen[None]):
 
     def action_go_to(self) -> None:
         def answered(words: str) -> None:
-            if not 0 < (step := _number(words, "step")) <= self.position.last_step:
-                raise InputError(f"The steps go from 1 to {self.position.last_step:,}.")
+            if not first <= (step := _number(words, "step")) <= self.position.last_step:
+                raise InputError(f"The steps go from {first:,} to {self.position.last_step:,}.")
             self._go((step, None))
 
-        self._ask("Go to step:", f"From 1 to {self.position.last_step:,}.", answered)
+        first = self.position.main.first_step
+        self._ask("Go to step:", f"From {first:,} to {self.position.last_step:,}.", answered)
 
     def action_move(self, by: int) -> None:
         self._current.move(by)

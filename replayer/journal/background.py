@@ -8,7 +8,7 @@ import sys
 import threading
 
 from vllm_trace.replayer.journal.filling import fill
-from vllm_trace.replayer.journal.store import STATES, Store
+from vllm_trace.replayer.journal.store import Store
 from vllm_trace.replayer.session import Session
 
 
@@ -17,7 +17,10 @@ def main() -> None:
     os.nice(10)
     signal.signal(signal.SIGTERM, lambda *args: sys.exit())
     threading.Thread(target=_end_with_the_viewer, daemon=True).start()
-    with contextlib.closing(Store(folder / STATES)) as store, Session(lambda it: store.write(doing=it)) as session:
+    with (
+        contextlib.closing(Store(folder / subject.states_file)) as store,
+        Session(lambda it: store.write(doing=it)) as session,
+    ):
         fill(subject, folder, session.fill if replays else None)
 
 

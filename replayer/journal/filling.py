@@ -13,7 +13,7 @@ from vllm_trace.engine.provision import releases
 from vllm_trace.replayer.journal.changes import State
 from vllm_trace.replayer.journal.lanes import Indexer
 from vllm_trace.replayer.journal.reading import Journal
-from vllm_trace.replayer.journal.store import LANES, STATES, Store
+from vllm_trace.replayer.journal.store import LANES, Store
 from vllm_trace.replayer.journal.subject import SAVED_RUN, Subject, prune
 from vllm_trace.replayer.outcomes import unknown
 from vllm_trace.replayer.results import Result
@@ -30,8 +30,11 @@ Replay = Callable[[Subject, Path, Path | None], Result]
 def fill(subject: Subject, folder: Path, replay: Replay | None) -> None:
     """What is there already is left alone. A second viewer waits here, and reads what the first one writes."""
     opened = open_input(subject.source, subject.stream)
-    with filelock.FileLock(folder / "lock"), contextlib.closing(Store(folder / STATES)) as store:
-        if isinstance(opened, Trace) and not subject.makes_a_new_run(opened):
+    name = subject.states_file
+    with filelock.FileLock(folder / f"{name}.lock"), contextlib.closing(Store(folder / name)) as store:
+        if subject.part is not None and replay is not None:
+            _replay(subject, store, folder, None, replay)
+        elif isinstance(opened, Trace) and not subject.makes_a_new_run(opened):
             indexing = threading.Thread(target=_index, args=(folder, opened.path, opened.stream, subject.follows))
             indexing.daemon = True
             indexing.start()
@@ -59,9 +62,10 @@ def _replay(subject: Subject, store: Store, folder: Path, output: Path | None, r
     if store.facts().get("done"):
         return
     store.clear()
-    shutil.rmtree(folder / SAVED_RUN, ignore_errors=True)
+    if output is not None:
+        shutil.rmtree(output, ignore_errors=True)
     try:
-        result = replay(subject, folder / STATES, output)
+        result = replay(subject, folder / subject.states_file, output)
     except TraceError as error:
         result = unknown(None, error)
     except Exception as error:
@@ -71,10 +75,14 @@ def _replay(subject: Subject, store: Store, folder: Path, output: Path | None, r
 
 
 @contextlib.contextmanager
-def filled(subject: Subject, replay: Replay) -> Iterator[Journal]:
+def filled(subject: Subject, replay: Replay, step: int | None = None) -> Iterator[Journal]:
+    """With `step`, at least around that."""
     with contextlib.closing(Journal(subject)) as journal:
-        if not journal.is_whole:
+        if not journal.is_whole and not (step and journal.part_for(step)):
             fill(subject, journal.folder, replay)
+            journal.refresh()
+        if step and (part := journal.part_for(step)):
+            fill(part, journal.folder, replay)
             journal.refresh()
         yield journal
 
@@ -84,7 +92,9 @@ def is_quick(subject: Subject) -> bool:
     with contextlib.closing(Journal(subject)) as journal:
         release = journal.trace.vllm.partition("+")[0] if journal.trace else None
         has_engine = any(entry.name == release for entry in releases.cached())
-        return journal.is_whole or (has_engine and journal.last_step <= _QUICK_STEPS and not journal.is_recording)
+        return journal.is_whole or (
+            has_engine and journal.last_step - journal.first_step < _QUICK_STEPS and not journal.is_recording
+        )
 
 
 @dataclass(frozen=True)
@@ -95,7 +105,7 @@ class States:
 
 def states_in(journal: Journal, step: int | None, request: str | None) -> list[States]:
     """Every request after one step, or one request after each step that changes it."""
-    if not journal.has_state(min(step or 1, journal.last_step)):
+    if not journal.has_state(min(step or journal.replayed.get("since", 1), journal.last_step)):
         raise CannotJudge(journal.result.reason if journal.result else "the trace holds no step.")
     if request is None:
         return [States(step or 0, {life[0]: state for life, state in journal.held_after(step or 0).items()})]

@@ -81,6 +81,13 @@ class Indexer:
                 self._store.rows["marks"].append((ENGINE, self._step, next(self._marks), "call"))
             case ev.Answer() if lane := self._latest.get(event.request_id or ""):
                 self._answer(event, lane)
+            case ev.Resume():
+                self._lives.resume()
+                self._batches.clear()
+                for lost in self._alive:
+                    lost.life.finish_reason, lost.in_flight, lost.saving = "gap", 0, False
+                self._touched |= self._alive
+                self._end_step()
             case ev.Crash():
                 self._crash = self._crash or Raised.of(event)
 

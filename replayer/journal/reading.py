@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vllm_trace.replayer.journal.changes import Chunk, State
@@ -45,7 +46,7 @@ class Journal:
     def __init__(self, subject: Subject, *, replays: bool = True) -> None:
         """Without `replays`, only the recording is read in the background."""
         self.subject, self.replays, self._stack = subject, replays, contextlib.ExitStack()
-        opened = open_input(subject.source, subject.stream)
+        opened = self._opened = open_input(subject.source, subject.stream)
         subject.check()
         self.folder = self._stack.enter_context(journal_folder(subject, opened))
         self._lanes, self._states = (
@@ -59,42 +60,83 @@ class Journal:
         self.replayed: dict[str, Any] = {}
         """The facts of the two files, as of `refresh`."""
         self._last_crash: Raised | None = None
+        self._origins: list[int] = []
+        self._parts: dict[int, tuple[Store, dict[str, Any]]] = {}
+        """By their first step, the stretches that were replayed by themselves, with their facts."""
+        self._detour = self._stack.enter_context(contextlib.ExitStack())
+        self._detour_to: Subject | None = None
+        self._is_filling = False
         self.refresh()
 
     def close(self) -> None:
         self._stack.close()
 
     def fill_in_the_background(self) -> None:
-        if self.is_whole:
-            return
+        self._is_filling = True
+        if not self.is_whole:
+            self._start(self.subject, self._stack)
+
+    def part_for(self, step: int) -> Subject | None:
+        """What to replay for this step's state, if a checkpoint gets there sooner than the main replay."""
+        index, replayed = bisect.bisect_right(self._origins, step) - 1, self.replayed
+        if len(self._origins) < 2 or index < 0 or self.has_state(step) or self.subject.makes_a_new_run(self._opened):
+            return None
+        first = self._origins[index]
+        if not replayed.get("done") and replayed.get("since", step + 1) <= step and first <= replayed["through"] + 1:
+            return None
+        if first not in self._parts:
+            store = Store(self.folder / replace(self.subject, part=first).states_file)
+            self._parts[first] = self._stack.enter_context(contextlib.closing(store)), {}
+            store.create()
+        return None if self._parts[first][1].get("result") else replace(self.subject, part=first, follows=False)
+
+    def reach(self, step: int) -> None:
+        """The viewer stands here."""
+        part = self.part_for(step) if self._is_filling and self.replays else None
+        if part is not None and part != self._detour_to:
+            self._detour.close()
+            self._detour_to = part
+            self._start(part, self._detour)
+
+    @property
+    def is_on_a_detour(self) -> bool:
+        return self._detour_to is not None and not self._parts[self._detour_to.part or 0][1].get("result")
+
+    def _start(self, subject: Subject, stack: contextlib.ExitStack) -> None:
         command = [sys.executable, "-P", "-m", "vllm_trace.replayer.journal.background"]
         quiet = subprocess.DEVNULL
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
         assert process.stdin is not None
-        pickle.dump((self.subject, self.folder, self.replays), process.stdin)
+        pickle.dump((subject, self.folder, self.replays), process.stdin)
         process.stdin.flush()
-        self._stack.callback(_stop, process)
+        stack.callback(_stop, process)
 
     def refresh(self) -> bool:
         """Whether anything is new."""
-        before = self.recorded, self.replayed, self.last_step, self.is_recording
+        before = self.recorded, self.replayed, self.last_step, self.is_recording, self._parts
+        self._parts = {first: (store, store.facts()) for first, (store, _) in self._parts.items()}
         self.recorded, self.replayed = self._lanes.facts(), self._states.facts()
         if self.trace is None and self.replayed.get("done") and (self.folder / SAVED_RUN).exists():
             self.trace = Trace(self.folder / SAVED_RUN)
         if self.trace is not None and (self._steps is None or self.is_recording):
             self.is_recording = self.trace.is_recording
+            self._origins = [it.steps_before + 1 for it in self.trace.origins()]
             if self._steps is None:
                 self._steps = Steps(self.trace)
             else:
                 self._steps.refresh()
             self._last_crash = next((Raised.of(it) for it in self.events(self.last_step) if type(it) is ev.Crash), None)
-        return before != (self.recorded, self.replayed, self.last_step, self.is_recording)
+        return before != (self.recorded, self.replayed, self.last_step, self.is_recording, self._parts)
 
     # The run as a whole.
 
     @property
     def is_whole(self) -> bool:
         return bool(self.recorded.get("done") and self.replayed.get("done"))
+
+    @property
+    def first_step(self) -> int:
+        return self._steps.first if self._steps else 1
 
     @property
     def last_step(self) -> int:
@@ -123,7 +165,18 @@ class Journal:
         return int(config.get("fields", {}).get("num_blocks", 1)) - 1
 
     def has_state(self, step: int) -> bool:
-        return 0 < step <= int(self.replayed.get("through", 0))
+        return self._covering(step) is not None
+
+    def _covering(self, step: int) -> tuple[Store, dict[str, Any]] | None:
+        candidates = ((self._states, self.replayed), *self._parts.values())
+        return next((it for it in candidates if it[1].get("since", 1) <= step <= it[1].get("through", 0)), None)
+
+    def _in_states(self, life: LifeKey, step: int) -> tuple[Store, LifeKey]:
+        """A replay counts the lives of an id from where it began."""
+        store, facts = self._covering(step) or (self._states, self.replayed)
+        query = "count(*) FROM lives WHERE id = ? AND last < ?"
+        (earlier,) = self._lanes.select(query, life[0], facts.get("since", 1)).fetchone() if life[1] else (0,)
+        return store, (life[0], life[1] - earlier)
 
     def events(self, step: int) -> list[ev.Event]:
         return self._steps.at(step) if self._steps and step <= self.last_step else []
@@ -194,7 +247,7 @@ class Journal:
 
     def holdings(self, block: int, step: int, most: int) -> list[Holding]:
         """So many before the step, and after it."""
-        store = self._states if self.has_state(step) else self._lanes
+        store = (self._covering(step) or (self._lanes,))[0]
         query = "id, n, first, nullif(last, ?) FROM holdings WHERE block = ? AND first {} ? ORDER BY first {} LIMIT ?"
         before, after = (store.select(query.format(*it), OPEN, block, step, most).fetchall() for it in _BOTH_WAYS)
         return [Holding((request_id, n), *steps) for request_id, n, *steps in (*reversed(before), *after)]
@@ -204,20 +257,23 @@ class Journal:
     def state(self, life: LifeKey, step: int) -> State:
         """After that step."""
         query = "changes FROM states WHERE id = ? AND n = ? AND first <= ? ORDER BY first DESC LIMIT 1"
-        found = self._states.select(query, *life, step).fetchone()
+        store, own = self._in_states(life, step)
+        found = store.select(query, *own, step).fetchone()
         return self._chunk(found[0]).after(step) if found else {}
 
     def held_after(self, step: int) -> dict[LifeKey, State]:
         """Of all requests. It reads the whole index."""
         query = "id, n, changes, max(first) FROM states WHERE first <= ? GROUP BY id, n"
-        states = (((it, n), Chunk.unpack(data).after(step)) for it, n, data, _ in self._states.select(query, step))
+        store = (self._covering(step) or (self._states,))[0]
+        states = (((it, n), Chunk.unpack(data).after(step)) for it, n, data, _ in store.select(query, step))
         return {life: state for life, state in states if state}
 
     def changes(self, life: LifeKey, step: int = 0, way: int = 1) -> Iterator[tuple[int, State, State]]:
         """The steps that changed it after this one, or with `way` -1 before, each with both states. Nearest first."""
         start = "coalesce((SELECT max(first) FROM states WHERE id = ?1 AND n = ?2 AND first <= ?3), 0)"
         which = f"first >= {start} ORDER BY first" if way > 0 else "first < ?3 ORDER BY first DESC"
-        for (data,) in self._states.select(f"changes FROM states WHERE id = ?1 AND n = ?2 AND {which}", *life, step):
+        store, own = self._in_states(life, step)
+        for (data,) in store.select(f"changes FROM states WHERE id = ?1 AND n = ?2 AND {which}", *own, step):
             yield from (it for it in list(self._chunk(data).states())[::way] if (it[0] - step) * way > 0)
 
     def every_chunk(self) -> Iterator[tuple[LifeKey, Chunk]]:

@@ -27,7 +27,7 @@ class StateWriter(Observer):
         self._fields: dict[str, None] = {}
         self._raised: Raised | None = None
         self._step = self._checksum = self._checksum_before = 0
-        self._turned = False
+        self._turned, self._since = False, books.step + 1
 
     def seen(self, event: ev.Event) -> None:
         self._turned |= isinstance(event, ev.Turn)
@@ -81,6 +81,7 @@ class StateWriter(Observer):
         self._chunks = {life: chunk for life, chunk in self._chunks.items() if life in self._states}
         frames = self._raised.traceback if self._raised else ()
         self._store.write(
+            since=self._since,
             through=self._step,
             fields=list(self._fields),
             findings=self.books.findings,

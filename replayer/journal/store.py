@@ -44,8 +44,9 @@ class Store:
 
     def create(self) -> None:
         # Large rows would waste most of a page each in a table that is its own index.
-        tables = [f"CREATE TABLE {name} ({it}){' WITHOUT ROWID' * (name != 'states')}" for name, it in _TABLES.items()]
-        indexes = [f"CREATE INDEX {name} ON {columns}" for name, columns in _INDEXES.items()]
+        shapes = {name: f"({it}){' WITHOUT ROWID' * (name != 'states')}" for name, it in _TABLES.items()}
+        tables = [f"CREATE TABLE IF NOT EXISTS {name} {shape}" for name, shape in shapes.items()]
+        indexes = [f"CREATE INDEX IF NOT EXISTS {name} ON {columns}" for name, columns in _INDEXES.items()]
         script = ["PRAGMA synchronous = OFF", "BEGIN", *tables, *indexes, "COMMIT", "PRAGMA journal_mode = WAL"]
         self._connection.executescript(";".join(script))
 

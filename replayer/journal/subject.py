@@ -34,6 +34,12 @@ class Subject:
     worker: bool | None = None
     follows: bool = False
     """A recording that still goes on is waited for."""
+    part: int | None = None
+    """Only from the checkpoint before this step to the next. That goes into a file of its own."""
+
+    @property
+    def states_file(self) -> str:
+        return STATES if self.part is None else f"from-{self.part}.db"
 
     @property
     def title(self) -> str:

@@ -32,10 +32,16 @@ async def with_async_llm(settings, params):
         engine.shutdown()
 
 
-def main(frontend, scheduling):
+def main(frontend, scheduling, parallelism=None):
     from vllm import SamplingParams
 
     settings = tiny_model.settings(async_scheduling=scheduling == "async", worker_cls="watched_worker.WatchedWorker")
+    if parallelism:
+        del settings["worker_cls"]
+        settings |= {
+            f"{parallelism}_parallel_size": 2,
+            "distributed_executor_backend": None if parallelism == "data" else "mp",
+        }
     params = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True, detokenize=False)
     tokens = with_llm(settings, params) if frontend == "LLM" else asyncio.run(with_async_llm(settings, params))
     Path("tokens.json").write_text(json.dumps(tokens))

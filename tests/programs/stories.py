@@ -82,6 +82,52 @@ def busy_connector():
     drain(core)
 
 
+def cpu_offload():
+    """vLLM's own offloading connector, which pins blocks. Its copies need a GPU, so here each just ends a step later."""
+    try:
+        from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
+    except ImportError:
+        return two_requests(build())
+
+    transfer = KVTransferConfig(
+        kv_connector="SimpleCPUOffloadConnector",
+        kv_role="kv_both",
+        kv_connector_extra_config={"cpu_bytes_to_use": 2**28},
+    )
+    core = build(kv_transfer_config=transfer, num_gpu_blocks_override=16, max_model_len=160)
+    executor, earlier = core.model_executor, []
+    execute = executor.execute_model
+
+    def execute_and_copy(batch, **options):
+        for it in earlier[-1:]:
+            stored = SimpleCPUOffloadWorkerMetadata({it.store_event: 8}) if it.store_event >= 0 else None
+            loaded = set(it.load_event_to_reqs.get(it.load_event, ()))
+            report = KVConnectorOutput(finished_recving=loaded, kv_connector_worker_meta=stored)
+            executor.extra_fields.append({"kv_connector_output": report})
+        earlier.append(batch.kv_connector_metadata)
+        return execute(batch, **options)
+
+    executor.execute_model = execute_and_copy
+    for number, start in enumerate([100, 300, 500, 700, 100, 300]):
+        submit(core, f"r{number}", range(start, start + 90), 8)
+        drain(core)
+    return None
+
+
+def rank_reports():
+    """Of eight ranks, one is a step late with its report."""
+    core = with_connector()
+    submit(core, "load", range(100, 140))
+    step(core, 3)
+    ranks = [core.model_executor.output([], []) for _ in range(8)]
+    for late in (False, True):
+        for rank, output in enumerate(ranks):
+            output.kv_connector_output = KVConnectorOutput(finished_recving={"load"} if late == (rank == 5) else None)
+        merged = core.model_executor.kv_output_aggregator.aggregate(ranks).kv_connector_output
+        report(core, finished_recving=merged.finished_recving)
+    drain(core)
+
+
 def mass_abort():
     """The order in which these are freed is the hash order of their ids, and decides who gets which blocks."""
     core = build(async_scheduling=True, num_gpu_blocks_override=26, max_model_len=400)

@@ -6,10 +6,10 @@ from pathlib import Path
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
-    "hidden_size": 64,
+    "hidden_size": 128,
     "intermediate_size": 64,
-    "num_attention_heads": 1,
-    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 2,
     "max_position_embeddings": 256,
     "vocab_size": 257,
     "eos_token_id": 0,
