@@ -51,7 +51,7 @@ class _Listening:
         kind, step, _, values = msgspec.msgpack.decode(frame)
         self._listener(step, unpack(kind, values))
 
-    def report(self, problem: str) -> None:
+    def report(self, problem: str, *, is_a_gap: bool = True) -> None:
         raise StandInFailed(problem)
 
     def took_checkpoint(self, step: int, seconds: float) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import importlib.util
 import json
 import os
 import socket
@@ -52,8 +53,8 @@ class Handover:
         with contextlib.suppress(Full):
             self._ring.write(frame, 0)
 
-    def report(self, problem: str) -> None:
-        self._notices.once(problem[:40], f"{problem}. The trace has a gap, and vLLM carries on.")
+    def report(self, problem: str, *, is_a_gap: bool = True) -> None:
+        self._notices.once(problem[:40], f"{problem}.{' The trace has a gap.' * is_a_gap} vLLM carries on.")
 
     def took_checkpoint(self, step: int, seconds: float) -> None:
         self._checkpoints += 1
@@ -116,6 +117,8 @@ class Handover:
 
     def _start_packer(self, stream: Path, is_first: bool) -> socket.socket:
         """The shell ends at once. So the packer is no child of ours, and outlives a kill of our tree or group."""
+        if not os.environ.get(settings.PACKER) and not all(map(importlib.util.find_spec, ("msgpack", "pyarrow"))):
+            raise ImportError("the packer needs msgpack and pyarrow, so install them beside this package")
         ours, theirs = socket.socketpair()
         self._lifeline = ours
         own = [sys.executable, [it for it in sys.path if os.path.isabs(it)]]

@@ -19,7 +19,7 @@ import msgpack
 
 from vllm_trace.engine.seams import unpack
 from vllm_trace.recorder.budget import Budget, NoRoom
-from vllm_trace.recorder.notice import Notices
+from vllm_trace.recorder.notice import Notices, say
 from vllm_trace.recorder.ring import Ring
 from vllm_trace.recorder.settings import read_settings
 from vllm_trace.recorder.store import Store
@@ -31,6 +31,7 @@ from vllm_trace.traces.redaction import Redactor
 
 _POLL_SECONDS, _RETRY_SECONDS, _LAST_TRIES = 0.02, 0.25, 4
 _BYTES_A_ROUND = 2**20
+_NO_ROOM = "--keep left no room, since there was no later checkpoint to start from"
 
 
 class Packer:
@@ -156,9 +157,6 @@ class Packer:
             self._store.seal()
 
 
-_NO_ROOM = "--keep left no room, since there was no later checkpoint to start from"
-
-
 def main() -> None:
     # A supervisor signals the whole service. We end with the engine, once its last words are stored.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGXFSZ):
@@ -171,7 +169,8 @@ def main() -> None:
             pause = _RETRY_SECONDS if not packer.work() else _POLL_SECONDS * packer.is_done
         packer.finish()
     except Exception as error:
-        Notices(stream).once("", f"the packer failed with {type(error).__name__}: {error}.")
+        if is_first:  # the engine starts one after another
+            say(f"{stream}: the packer failed with {type(error).__name__}: {error}.")
 
 
 if __name__ == "__main__":

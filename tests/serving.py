@@ -33,7 +33,7 @@ class Answer:
 
 
 @contextlib.contextmanager
-def recorded_server(target, record_flags, flags):
+def recorded_server(target, record_flags, flags, wrapper=()):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -43,7 +43,7 @@ def recorded_server(target, record_flags, flags):
     log = target.with_suffix(".log")
     with log.open("w") as output:
         process = subprocess.Popen(
-            [TRACE, "record", "-o", target, *record_flags, "--", *serve],
+            [TRACE, "record", "-o", target, *record_flags, "--", *wrapper, *serve],
             stdout=output,
             stderr=output,
             env={**os.environ, **quiet, **watching(target)},

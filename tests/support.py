@@ -99,7 +99,17 @@ def record_and_replay(session, source, target, **options):
 def record_script(release, target, script, *arguments, env=None):
     """Record one of tests/programs in a managed engine, where this package is not installed."""
     command = ["python", HERE / "programs" / script, *arguments]
-    return trace("record", "-o", target, "--vllm", release, "--", *command, env=env, cwd=target.parent)
+    return trace(
+        "record",
+        "-o",
+        target,
+        "--vllm",
+        release,
+        "--",
+        *command,
+        env={"VLLMTRACE_FOLLOW": "0", **(env or {})},
+        cwd=target.parent,
+    )
 
 
 def watching(target):

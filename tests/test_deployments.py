@@ -15,7 +15,7 @@ PROGRAMS = HERE / "programs"
 @pytest.fixture(scope="module", params=SAMPLE)
 def recorded(request, tmp_path_factory):
     target = tmp_path_factory.mktemp("stories") / "run"
-    return target, record_script(request.param, target, "stories.py", *STORIES, env={"VLLMTRACE_FOLLOW": "0"})
+    return target, record_script(request.param, target, "stories.py", *STORIES)
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ PARALLEL = [
 
 @pytest.mark.parametrize(("release", "parallelism"), PARALLEL)
 def test_two_real_ranks_replay_exactly_with_a_stream_for_each_engine(session, tmp_path, release, parallelism):
-    environment = FORK | {"VLLMTRACE_FOLLOW": "0", "VLLM_DP_MASTER_IP": "127.0.0.1"}
+    environment = FORK | {"VLLM_DP_MASTER_IP": "127.0.0.1"}
     done = record_script(release, tmp_path / "run", "frontends.py", "AsyncLLM", "async", parallelism, env=environment)
     assert done.returncode == 0, done.stderr[-6000:]
     traces = [vllm_trace.open_trace(tmp_path / "run", it) for it in vllm_trace.open_trace(tmp_path / "run").streams]

@@ -73,6 +73,7 @@ def test_a_trace_opens_while_it_is_recorded_and_is_packed_afterwards(served):
     assert list(target.glob("engine-0/*.arrow"))
     assert not list(target.glob("engine-0/*.spool"))
     assert target.with_suffix(".log").read_text().count("vllm-trace: recording the engine") == 1
+    assert "follower" not in target.with_suffix(".log").read_text()
     assert API_KEY not in repr(events_of(target))
 
 

@@ -37,6 +37,22 @@ def test_nothing_is_overwritten_and_the_command_is_not_started(tmp_path):
     assert (tmp_path / "old/trace.json").read_text() == "mine"
 
 
+def test_a_size_that_is_none_is_refused_before_the_command_starts(tmp_path):
+    assert_refused(trace("record", "--keep", "2 gigs", "--", "touch", "started", cwd=tmp_path), "--keep", "500MB")
+    assert_refused(
+        trace("record", "--", "touch", "started", env={"VLLMTRACE_KEEP": "0"}, cwd=tmp_path), "VLLMTRACE_KEEP"
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_options_reach_the_command_as_variables(tmp_path):
+    flags = ["--keep", "1.5 GiB", "--redact", "--no-follow"]
+    done = trace(
+        "record", *flags, "--", "sh", "-c", "echo $VLLMTRACE_KEEP $VLLMTRACE_REDACT $VLLMTRACE_FOLLOW", cwd=tmp_path
+    )
+    assert done.stdout == "1610612736 1 0\n"
+
+
 def test_signals_are_passed_on(tmp_path):
     for handler, status in (("lambda *args: sys.exit(42)", 42), ("signal.SIG_DFL", -signal.SIGTERM)):
         code = f"import signal, sys; signal.signal(signal.SIGTERM, {handler}); print(flush=True); signal.pause()"

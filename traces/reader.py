@@ -135,10 +135,12 @@ class Trace:
     def events(self, first: int = 1, last: int | None = None) -> Iterator[Stamped]:
         """Every event in order, of all segments or of these. After a gap or damage they go on at a checkpoint."""
         numbers, saved = self.segment_numbers(), set(self.segment_numbers(layout.CHECKPOINT))
+        unstarted = set(self.segment_numbers(layout.WINDOW)) - saved
         latest, expected, is_broken = None, first, False
         for number in (it for it in numbers if first <= it <= (last or it)):
             skipped, resumes = number != expected, number in saved
-            if skipped and not resumes and latest is not None:
+            # A window's marker is the last of it to be dropped.
+            if skipped and not resumes and latest is not None and not any(expected <= it < number for it in unstarted):
                 self._damaged(f"{self.stream}/{layout.segment_name(expected, layout.PACKED)} is missing", latest)
             if (skipped or (latest is None and number > 1)) and not resumes:
                 continue

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import gc
+import time
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from vllm_trace.engine.seams import capture, graph, unpack
 from vllm_trace.engine.seams.freeze import freeze
+from vllm_trace.engine.seams.log import describe_failure
 from vllm_trace.traces import events as ev
 
 if TYPE_CHECKING:
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 CORE_STATE = ("num_executed_steps",)
 CLIENT_ID = "_vllm_trace_client_id"
+_FIRST_PAUSE, _LONGEST_PAUSE, _RATION = 0.5, 600.0, 50
+"""Seconds between two checkpoints in the server, doubled after each that fails; and at least so many times its cost."""
 
 
 def can_take(core: Any) -> bool:
@@ -46,6 +50,28 @@ def take(core: Any, tap: Tap) -> tuple[Any, ...]:
         [*frames, *((unpack.SCHEDULE, n, capture.Capture().schedule(capture.launched(n, it))) for n, it in batches)],
         state,
     )
+
+
+class Fallback:
+    """The packer asks the server for one after a gap, or if the follower makes none. They stop it, so are rationed."""
+
+    def __init__(self, core: Any, tap: Tap) -> None:
+        self._core, self._tap = core, tap
+        self._next, self._pause = 0.0, _FIRST_PAUSE
+
+    def take(self) -> None:
+        log, began = self._tap.log, time.monotonic()
+        if log.is_closed or began < self._next or not log.attempt(can_take, self._core):
+            return
+        try:
+            log.write(log.encode((unpack.CHECKPOINT, log.steps, time.monotonic_ns(), take(self._core, self._tap))))
+        except Exception as error:
+            log.sink.report(f"no checkpoint could be taken: {describe_failure(error)}", is_a_gap=False)
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        else:
+            log.is_on, self._pause, log.sink.flags[unpack.WANTS_CHECKPOINT] = True, _FIRST_PAUSE, 0
+            log.sink.took_checkpoint(log.steps, time.monotonic() - began)
+        self._next = began + max(self._pause, _RATION * (time.monotonic() - began))
 
 
 def _inherited(scheduler: Any, tap: Tap, via: str) -> Iterator[ev.Event]:

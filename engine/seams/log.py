@@ -25,8 +25,8 @@ class Sink(Protocol):
     def write_last(self, frame: bytes) -> None:
         """For what tells how a recording broke off or ended. Room is kept for that, and this never raises."""
 
-    def report(self, problem: str) -> None:
-        """The recording has a gap, and the engine lives on."""
+    def report(self, problem: str, *, is_a_gap: bool = True) -> None:
+        """The engine lives on."""
 
     def took_checkpoint(self, step: int, seconds: float) -> None: ...
 

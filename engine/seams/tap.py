@@ -10,9 +10,8 @@ other events, and a replay answers from that.
 from __future__ import annotations
 
 import functools
-import time
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from threading import get_ident
 from time import monotonic_ns
 from typing import Any
@@ -21,7 +20,8 @@ from vllm_trace.engine.parts import is_worker
 from vllm_trace.engine.seams import capture, checkpoint, unpack
 from vllm_trace.engine.seams.crash import crash, message_of
 from vllm_trace.engine.seams.freeze import freeze
-from vllm_trace.engine.seams.log import Log, Sink, describe_failure
+from vllm_trace.engine.seams.log import Log, Sink
+from vllm_trace.engine.seams.order import walk_order
 from vllm_trace.engine.seams.outside import OutsideTap, editable
 from vllm_trace.engine.seams.unpack import IN_A_TURN, WANTS_CHECKPOINT
 from vllm_trace.traces import calls
@@ -36,32 +36,7 @@ _SCHEDULER_SEAMS = ("schedule", "update_from_output", "finish_requests")
 
 _ORIGINAL = "_vllm_trace_original"
 _TURN, _ACTION, _ABORTS = "turn", "action", "aborts"
-_FIRST_PAUSE, _LONGEST_PAUSE, _RATION = 0.5, 600.0, 50
-"""Seconds between two checkpoints in the server, doubled after each that fails; and at least so many times its cost."""
 _Method = Callable[..., Any]
-
-
-class WalkOrder(set[str]):
-    """A set of ids that is walked in a given order, whatever the process's hash seed."""
-
-    def __init__(self, ids: Collection[str]) -> None:
-        self._order = list(dict.fromkeys(list(ids)))
-        super().__init__(self._order)
-
-    def __iter__(self) -> Any:
-        rest = set(super().__iter__()).difference(self._order)
-        return iter([it for it in self._order if it in self] + sorted(rest))
-
-
-def has_walk_order(ids: Any) -> bool:
-    return isinstance(ids, list | tuple | set | frozenset) and len(set(ids)) > 1
-
-
-def _walk_order(ids: Any) -> ev.Answer | None:
-    """vLLM walks set(ids). A set built from the same ids in the same process has the same order."""
-    if not has_walk_order(ids):
-        return None
-    return ev.Answer(ev.WALK_ORDER, None, {"value": list(ids if isinstance(ids, WalkOrder) else set(ids))})
 
 
 class Tap:
@@ -81,7 +56,7 @@ class Tap:
         self._scheduling = False
         self._crashed: int | None = None
         self._interrupted: str | None = None
-        self._next_checkpoint, self._checkpoint_pause = 0.0, _FIRST_PAUSE
+        self._fallback = checkpoint.Fallback(core, self)
         self.header: ev.Fields = self.log.attempt(describe, core) or {}
         self.log.steps = self.header.get("steps_before", 0)
         self.log.emit(ev.Start, self.header)
@@ -94,24 +69,6 @@ class Tap:
 
     def note_batch(self, number: int, scheduler_output: Any) -> None:
         self._batches[id(scheduler_output)] = capture.launched(number, scheduler_output)
-
-    def _checkpoint(self) -> None:
-        """The packer asks for one after a gap, or if the follower makes none. They stop the engine, so are rare."""
-        log, began = self.log, time.monotonic()
-        if log.is_closed or began < self._next_checkpoint or not log.attempt(checkpoint.can_take, self._core):
-            return
-        self._flags[WANTS_CHECKPOINT] = 0
-        try:
-            values = checkpoint.take(self._core, self)
-            log.write(log.encode((unpack.CHECKPOINT, log.steps, monotonic_ns(), values)))
-        except Exception as error:
-            log.sink.report(f"no checkpoint could be taken: {describe_failure(error)}")
-            self._flags[WANTS_CHECKPOINT] = 1
-            self._checkpoint_pause = min(2 * self._checkpoint_pause, _LONGEST_PAUSE)
-        else:
-            log.is_on, self._checkpoint_pause = True, _FIRST_PAUSE
-            log.sink.took_checkpoint(log.steps, time.monotonic() - began)
-        self._next_checkpoint = began + max(self._checkpoint_pause, _RATION * (time.monotonic() - began))
 
     def _attach(self) -> None:
         core, scheduler = self._core, self._core.scheduler
@@ -213,7 +170,7 @@ class Tap:
             log.put("turn", tuple, via)
             return self._enter(_TURN, method, (), {})
         if flags[WANTS_CHECKPOINT]:
-            self._checkpoint()
+            self._fallback.take()
         try:
             if log.is_on:
                 log.write(log.encode(("turn", log.steps, monotonic_ns(), via)))
@@ -404,5 +361,5 @@ class Tap:
         return drafts
 
     def _finish_requests(self, method: _Method, request_ids: Any, *args: Any, **kwargs: Any) -> Any:
-        self.log.emit(_walk_order, request_ids)
+        self.log.emit(walk_order, request_ids)
         return self._guarded("finish_requests", method, request_ids, *args, **kwargs)

@@ -5,8 +5,8 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
 from vllm_trace.engine.seams.freeze import Opaque
+from vllm_trace.engine.seams.order import WalkOrder
 from vllm_trace.engine.seams.outside import CONNECTOR_QUESTIONS, POOL_EFFECTS, REPORTS, connector_question
-from vllm_trace.engine.seams.tap import WalkOrder
 from vllm_trace.engine.standins.link import Link, ours
 from vllm_trace.engine.standins.thaw import thaw
 from vllm_trace.traces.events import Fields

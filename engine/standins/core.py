@@ -16,7 +16,7 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched import scheduler as vllm_scheduler
 from vllm.v1.engine import core as vllm_core
 
-from vllm_trace.engine.seams.tap import WalkOrder, has_walk_order
+from vllm_trace.engine.seams.order import WalkOrder, has_walk_order
 from vllm_trace.engine.standins.connector import StandInConnector
 from vllm_trace.engine.standins.executor import StandInExecutor
 from vllm_trace.engine.standins.grammar import Compiler

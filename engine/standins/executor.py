@@ -15,8 +15,8 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
 from vllm_trace.engine.records import FAILED_LOADS, POOLED, Allowed, Moment, NoWorker, StandInFailed, anything
 from vllm_trace.engine.seams import capture
+from vllm_trace.engine.seams.order import WalkOrder
 from vllm_trace.engine.seams.source import relative_to_vllm
-from vllm_trace.engine.seams.tap import WalkOrder
 from vllm_trace.engine.standins.blame import is_ours
 from vllm_trace.engine.standins.link import Link, ours
 from vllm_trace.engine.standins.thaw import thaw

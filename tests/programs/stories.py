@@ -83,7 +83,7 @@ def busy_connector():
 
 
 def cpu_offload():
-    """vLLM's own offloading connector, which pins blocks. Its copies need a GPU, so here each just ends a step later."""
+    """vLLM's own offloading connector, which pins blocks. Its copies need a GPU, so each just ends a step later."""
     try:
         from vllm.v1.simple_kv_offload.metadata import SimpleCPUOffloadWorkerMetadata
     except ImportError:
