@@ -39,6 +39,12 @@ def test_the_sample_of_each_format_opens_whole_and_replays(session, version):
     assert (result.outcome, result.exact, result.steps) == ("clean", True, summary.steps), result.reason
 
 
+@pytest.mark.parametrize("version", range(2, ev.FORMAT + 1))
+def test_the_checkpoint_of_each_format_restores(session, version):
+    result = session.replay(SAMPLES / f"from-a-checkpoint-{version}.zip", worker=True)
+    assert (result.outcome, result.exact, result.first_step) == ("clean", True, 31), result.reason
+
+
 def test_the_query_of_the_docs_needs_none_of_our_code(tmp_path, monkeypatch):
     zipfile.ZipFile(SAMPLE).extractall(tmp_path / "run")
     monkeypatch.chdir(tmp_path)
