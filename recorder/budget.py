@@ -15,7 +15,7 @@ from pathlib import Path
 from vllm_trace.recorder.settings import DEFAULT_KEEP
 from vllm_trace.traces import layout
 
-_PAGE = 4096
+_PAGE, _LEAST_BY_DEFAULT = 4096, 2**25
 _MARKS = 8 * _PAGE
 """Held back for a stream's folder and its small files."""
 
@@ -48,7 +48,9 @@ def on_disk(size: int) -> int:
 class Budget:
     def __init__(self, stream: Path, keep: int | None) -> None:
         self._stream, self._trace = stream, stream.parent
-        self.keep = keep or min(DEFAULT_KEEP, (shutil.disk_usage(stream).free + _size(self._scan(None))) // 2)
+        self.keep = keep or min(
+            DEFAULT_KEEP, max((shutil.disk_usage(stream).free + _size(self._scan(None))) // 2, _LEAST_BY_DEFAULT)
+        )
         self.share = self.keep
         """Of one live stream, as of the last claim."""
         self._claimed = 0
@@ -62,7 +64,9 @@ class Budget:
 
     def _claim(self, size: int, new_start: int | None) -> None:
         streams = self._scan(new_start)
-        self.share = self.keep // max(sum(it.is_live for it in streams), 1)
+        self.share = max(self.keep // sum(it.is_live for it in streams), 1)
+        if size > self.keep // 2:
+            raise NoRoom  # before anything is dropped for it
         wanted = size + min(self.share // 32, 2**23)
         while _size(streams) + wanted > self.keep and (victim := self._victim(streams, _size(streams) + size)):
             _drop(victim)

@@ -28,7 +28,7 @@ class Ring:
         self.size = len(self._map) - _DATA
         self._words = memoryview(self._map)[:_FLAGS].cast("Q")
         self.flags = memoryview(self._map)[_FLAGS:_DATA]
-        self._head = self._clear_until = 0
+        self._head = self._clear_until = self._shift = 0
         self._is_disowned = False
         # The input thread reports the requests that it rejects.
         self._mutex = threading.RLock()
@@ -63,7 +63,7 @@ class Ring:
         with self._mutex:
             head = self._head + len(frame)
             if head < self._clear_until:
-                self._map.write(frame)
+                self._map[self._head + self._shift : head + self._shift] = frame
             elif self._is_disowned:
                 return
             else:
@@ -78,8 +78,8 @@ class Ring:
         first, rest = frame[: self.size - offset], frame[self.size - offset :]
         self._map[_DATA + offset : _DATA + offset + len(first)] = first
         self._map[_DATA : _DATA + len(rest)] = rest
-        self._map.seek(_DATA + head % self.size)
-        self._clear_until = min(free_until - _RESERVE, head - head % self.size + self.size)
+        lap = self._head - offset
+        self._shift, self._clear_until = _DATA - lap, min(free_until - _RESERVE, lap + self.size)
 
     def disown(self) -> None:
         """This process writes no more."""

@@ -31,7 +31,7 @@ class Store:
         self.since_a_start = self._in_the_window = 0
         """Bytes packed since the last window that has a checkpoint began, and since the last of any kind."""
         self._window_sizes: dict[int, int] = {}
-        self._prompts = PromptIndex()
+        self._prompts, self._packed = PromptIndex(), 0
         self.is_broken_off = False
         """The last that was stored is a gap."""
         names = os.listdir(folder)
@@ -44,6 +44,8 @@ class Store:
             self.size = blocks.end if number == self.number and blocks.end >= len(spools.MAGIC) else 0
         if self.number == 1:
             layout.mark(self._path(1, layout.WINDOW))
+        if self._path(self.number - 1, layout.SPOOL).exists():
+            self._pack(self.number - 1)
 
     def _path(self, number: int, suffix: str) -> Path:
         return self.folder / layout.segment_name(number, suffix)
@@ -58,6 +60,8 @@ class Store:
 
     def append(self, frames: Sequence[bytes], position: int, *, is_last: bool = False) -> None:
         """The few bytes that tell of a gap fit in what the budget holds back."""
+        if not self._path(self.number, layout.SPOOL).exists():
+            self.size = 0  # dropped for a checkpoint that then didn't fit
         data = spools.MAGIC * (not self.size) + spools.block(frames, position)
         if not is_last:
             self.budget.take(on_disk(self.size + len(data)) - on_disk(self.size))
@@ -96,8 +100,9 @@ class Store:
     def _pack(self, number: int) -> None:
         """A spool file that can't be packed is left as it is: readers take both forms."""
         spool, size = self._path(number, layout.SPOOL), 0
-        if self._path(number, layout.WINDOW).exists():
+        if self._path(number, layout.WINDOW).exists() or number != self._packed + 1:
             self._prompts = PromptIndex()
+        self._packed = number
         try:
             size = spool.stat().st_size
             if events := list(spools.read_spool(spool.read_bytes(), last=True)):

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from vllm_trace.engine.seams.unpack import IN_A_TURN, WANTS_CHECKPOINT, unpack_checkpoint
@@ -27,6 +28,13 @@ class Watch:
         self._start_at = time.monotonic() + _DELAY_SECONDS if settings.follow else math.inf
         self._deaths = self._step = self._head = self._unproven = self._rescues = 0
         self._moved_at, self._rescue_at, self._is_lost = time.monotonic(), 0.0, False
+        self._handlers: dict[str, Callable[..., None]] = {
+            "checkpoint": self._saved,
+            "finding": self._found,
+            "lost": self._lost,
+            "retired": self._retired,
+            DIED: self._died,
+        }
         self._told: set[tuple[str, str | None]] = set()
 
     def look(self, step: int) -> None:
@@ -37,20 +45,19 @@ class Watch:
             self._follower = Follower(store.folder, *self._server)
         while self._follower is not None and not self._follower.messages.empty():
             kind, *values = self._follower.messages.get()
-            handlers: Any = {DIED: self._died, "lost": self._lost, "finding": self._found, "checkpoint": self._saved}
-            handlers[kind](*values)
+            self._handlers[kind](*values)
         is_behind = self._follower is not None and store.number - self._follower.segment > _MOST_LAG
         if store.since_a_start > 2.5 * store.window_bytes:
-            self._fall_back("behind", "the follower is behind" if self._follower else "no follower runs")
+            self._fall_back("the follower is behind" if self._follower else "no follower runs")
         elif (is_behind or self._is_lost) and now > self._rescue_at:
-            self._fall_back("behind", "the follower is behind")
+            self._fall_back("the follower is behind")
             self._rescues += self._is_lost
             self._rescue_at = now + _PAUSE_SECONDS * 2**self._rescues
         self._look_for_a_hang(now)
 
-    def _fall_back(self, kind: str, why: str) -> None:
+    def _fall_back(self, why: str) -> None:
         if not self._settings.redact and not self._is_lost and self._settings.follow:
-            self._notices.once(kind, f"{why}, so the server takes checkpoints, and some steps go unchecked.")
+            self._notices.once("behind", f"{why}, so the server takes checkpoints, and some steps go unchecked.")
         self.ask_for_a_checkpoint()
 
     def ask_for_a_checkpoint(self) -> None:
@@ -77,6 +84,7 @@ class Watch:
     def stop(self) -> None:
         if self._follower is not None:
             self._follower.stop()
+        self._follower, self._start_at = None, math.inf
 
     def _look_for_a_hang(self, now: float) -> None:
         if self._ring.head != self._head or not self._ring.flags[IN_A_TURN]:
@@ -115,7 +123,9 @@ class Watch:
         self._is_lost, self._unproven = not is_final, 0
         if is_final:
             self.stop()
-            self._follower, self._start_at = None, math.inf
+
+    def _retired(self) -> None:
+        self._follower, self._start_at = None, 0.0
 
     def _died(self, how: str) -> None:
         self._deaths, self._follower = self._deaths + 1, None

@@ -1,16 +1,19 @@
 """The follower: replay a stream as it is recorded, run the checks, and take the checkpoints that the server is spared.
 
-Each checkpoint is proven by going on from it, in a new engine. That also keeps the memory flat. It runs on the
+Each checkpoint is proven by going on from it, in a new engine. That also closes the old books. It runs on the
 server's own Python and vLLM, between two pipes of the packer (`recorder/following.py`), and says:
 
     ["checkpoint", segment, step, time_us, values]
     ["finding", segment, {...}]
     ["lost", why, for good]      until the server takes a checkpoint
+    ["retired"]                  start another
 """
 
 import dataclasses
 import gc
+import itertools
 import os
+import resource
 import struct
 import sys
 import time
@@ -32,6 +35,8 @@ if TYPE_CHECKING:
     from vllm_trace.replayer.checks.content import Content
 
 _LENGTH = struct.Struct("<I")
+_WARM_UP, _MOST_GROWTH = 8, 1.3
+"""Engine after engine fragments the heap. Past this growth since its first few, it makes way for a new process."""
 _LEAST_SECONDS, _RATION = 1.5, 4
 """Inside a window a checkpoint is taken after so much replaying, and at least so many times what one costs."""
 
@@ -79,7 +84,8 @@ class _Follower:
                 yield ev.Stamped(step, time_us, ev.KINDS[kind](*values))
 
     def run(self) -> None:
-        while True:
+        usual = 0
+        for number in itertools.count():
             while self._next is None:
                 for _ in self._events():
                     pass
@@ -89,6 +95,11 @@ class _Follower:
             except TraceError as error:
                 self.send("lost", str(error), not isinstance(start, ev.Checkpoint))
             gc.collect()
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            usual = peak if number < _WARM_UP else usual
+            if peak > _MOST_GROWTH * usual:
+                self.send("retired")
+                os._exit(0)
 
     def _follow(self, start: ev.Checkpoint | ev.Fields) -> None:
         from vllm_trace.engine.building import restored_engine

@@ -75,6 +75,7 @@ class Trace:
         gap = None
         for _, _, event in self.events():
             if isinstance(event, ev.Start):
+                self._starts_up = self.damage is None
                 return event.fields
             gap = gap or (event.message if isinstance(event, ev.Gap) else None)
         if gap is not None and self.damage is None:
@@ -105,7 +106,7 @@ class Trace:
             with contextlib.suppress(Damaged):
                 head = self._file(number, layout.CHECKPOINT, checkpoints.HEAD.size)
                 found.append(Origin(number, checkpoints.step_of_checkpoint(head), True))
-        starts_up = self.segment_numbers()[:1] == [1] and not (found and found[0].segment == 1)
+        starts_up = self._starts_up and self.segment_numbers()[:1] == [1] and not (found and found[0].segment == 1)
         own = [Origin(1, self.header.get("steps_before", 0), False)]
         return own + found if starts_up or not found else found
 

@@ -43,7 +43,7 @@ _WORDS = re.compile(
 )
 """The names of the settings whose values vLLM chooses from a list of its own."""
 _WORD = re.compile(r"[\w.+-]{0,48}|[\[\](), 0-9]*")
-_FREE_FORM = re.compile(r"extra|_kwargs$|_args$|overrides?|^additional_config$|^data$|label|^seed$")
+_FREE_FORM = re.compile(r"extra|_kwargs$|_args$|overrides?|^additional_config$|^data$|label|^seed$|token_ids$|tag_id$")
 _DEVICE_ERRORS = re.compile(
     "device-side assert|index out of range in self|illegal memory access|out of memory|NCCL error|timed out"
 )
@@ -238,6 +238,7 @@ class Redactor:
             it and self._tokens.next_tokens(self._text(owners.get(n)), it) for n, it in enumerate(event.token_ids)
         ]
         fields = self._of(event.fields, _MODEL_OUTPUT)
+        fields |= {name: _zeroed(fields[name]) for name in _MODEL_OUTPUT[:3] if name in fields}
         if "kv_connector_output" in event.fields:
             fields["kv_connector_output"] = self._of(event.fields["kv_connector_output"], _REPORT)
         if shape := event.fields.get(ev.REWRITTEN):
@@ -297,6 +298,13 @@ class Redactor:
         return ev.Crash(
             event.name, message, event.request_id and self._name(event.request_id), {**place, "traceback": frames}
         )
+
+
+def _zeroed(data: Any) -> Any:
+    """Logprobs name tokens. vLLM has them in tensors, of which only the shape is known, but a fork may use lists."""
+    if isinstance(data, dict):
+        return {key: it if key == "shape" or key.startswith("cu_num") else _zeroed(it) for key, it in data.items()}
+    return list(map(_zeroed, data)) if isinstance(data, list) else 0 if type(data) in (int, float) else data
 
 
 def _emptied(value: Any) -> Any:
