@@ -9,6 +9,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vllm_trace.replayer.explore.report import Fuzzed
+    from vllm_trace.replayer.explore.shrinking import Shrunk
+    from vllm_trace.replayer.exporting import Exported
     from vllm_trace.replayer.ranges import RangeResult
     from vllm_trace.replayer.redacting import Redacted
     from vllm_trace.replayer.results import Result
@@ -19,11 +22,14 @@ if TYPE_CHECKING:
     from vllm_trace.traces.summary import find_request, summarize
 
 __all__ = [
+    "Exported",
+    "Fuzzed",
     "InputError",
     "RangeResult",
     "Redacted",
     "Result",
     "Session",
+    "Shrunk",
     "Trace",
     "TraceError",
     "find_request",
@@ -33,11 +39,14 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Exported": "replayer.exporting",
+    "Fuzzed": "replayer.explore.report",
     "InputError": "traces.errors",
     "RangeResult": "replayer.ranges",
     "Redacted": "replayer.redacting",
     "Result": "replayer.results",
     "Session": "replayer.session",
+    "Shrunk": "replayer.explore.shrinking",
     "Trace": "traces.reader",
     "TraceError": "traces.errors",
     "find_request": "traces.summary",

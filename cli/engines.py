@@ -4,13 +4,13 @@ import shutil
 
 import click
 
-from vllm_trace.cli import output
+from vllm_trace.cli import options, output
 from vllm_trace.traces.errors import InputError
 from vllm_trace.tui.text import count
 
 
 @click.group(invoke_without_command=True)
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+@options.as_json
 @click.pass_context
 def engines(context: click.Context, as_json: bool) -> None:
     """List, fetch and remove cached engines. VLLMTRACE_CACHE moves the cache."""
@@ -19,7 +19,7 @@ def engines(context: click.Context, as_json: bool) -> None:
 
 
 @engines.command("list")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+@options.as_json
 def list_engines(as_json: bool) -> None:
     """List the cached releases, and what they share."""
     from vllm_trace.engine.provision import cache, dependencies, releases

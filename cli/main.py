@@ -10,17 +10,20 @@ import click
 from vllm_trace.cli import output
 from vllm_trace.cli.engines import engines
 from vllm_trace.cli.examples import examples
+from vllm_trace.cli.export import export
+from vllm_trace.cli.fuzz import fuzz
 from vllm_trace.cli.record import record
 from vllm_trace.cli.redact import redact
 from vllm_trace.cli.replay import replay
 from vllm_trace.cli.show import show
+from vllm_trace.cli.shrink import shrink
 from vllm_trace.cli.snapshot import snapshot
 from vllm_trace.cli.view import view
 from vllm_trace.traces.errors import CannotJudge, TraceError
 
 
 @click.group(
-    commands=[record, snapshot, replay, view, show, redact, engines, examples],
+    commands=[record, snapshot, replay, view, show, redact, shrink, export, fuzz, engines, examples],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="vllm-trace")

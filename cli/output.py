@@ -1,9 +1,12 @@
 """Printing. Ids and messages come from traces, so they are always text, never markup or escape codes."""
 
 import contextlib
+import io
 import json
+import math
 import shlex
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator
 
 from rich.console import Console
@@ -48,16 +51,27 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
 
 
-def next_command(*words: object, stderr: bool = False) -> None:
-    line(("Next: ", "dim"), shlex.join(["trace", *map(str, words)]), stderr=stderr)
+def next_command(*words: object, stderr: bool = False, program: str = "trace") -> None:
+    line(("Next: ", "dim"), shlex.join([program, *map(str, words)]), stderr=stderr)
+
+
+def captured() -> contextlib.AbstractContextManager[io.StringIO]:
+    return contextlib.redirect_stdout(io.StringIO())
 
 
 @contextlib.contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal. Elsewhere only the downloads, which take long, get a line."""
-    errors = console(stderr=True)
+def progress(every: float = math.inf) -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal. Elsewhere a line for each download, and one `every` so many seconds."""
+    errors, due = console(stderr=True), time.monotonic() + every
+
+    def now_and_then(doing: str) -> None:
+        nonlocal due
+        if doing.endswith("once)") or time.monotonic() > due:
+            line(doing, stderr=True)
+            due = time.monotonic() + every
+
     if not errors.is_terminal:
-        yield lambda doing: line(doing, stderr=True) if doing.endswith("once)") else None
+        yield now_and_then
         return
     with errors.status("Starting") as status:
         yield lambda doing: status.update(text(doing))

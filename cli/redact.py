@@ -4,16 +4,16 @@ from dataclasses import asdict
 
 import click
 
-from vllm_trace.cli import output
+from vllm_trace.cli import options, output
 
 
 @click.command()
 @click.argument("source", metavar="TRACE")
 @click.option("-o", "--output", "target", required=True, metavar="TRACE", help="A new folder, or a .zip to attach.")
 @click.option("--vllm", metavar="ENGINE", help="The recorded code, if that was no release.")
-@click.option("--stream", metavar="N", help="Which engine, if the trace holds several. [default: one that crashed]")
-@click.option("--code", multiple=True, metavar="FILE", help="Python that you trust, such as a custom scheduler.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+@options.stream
+@options.code
+@options.as_json
 def redact(source: str, target: str, vllm: str | None, stream: str | None, code: tuple[str, ...], as_json: bool) -> int:
     """Write a copy that holds no text, ids or paths, and replay it to prove that it fails in the same way.
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from vllm_trace.cli import output
+from vllm_trace.cli import options, output
 from vllm_trace.traces.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
     help="A release (0.17.1, latest), a checkout (~/vllm), a revision (~/vllm@abc123), or a range "
     "(0.21.0..latest, ~/vllm@v1..main). [default: the input's own]",
 )
-@click.option("--patch", "patches", multiple=True, metavar="FILE", help="A unified diff against vLLM. Repeatable.")
+@options.patches
 @click.option(
     "--bisect", is_flag=True, help="Find the first bad step, and what led to it. On a range: find the boundary."
 )
-@click.option("--worker/--no-worker", default=None, help="Replay the model runner too, or not. [default: if it can be]")
+@options.worker
 @click.option("-o", "--output", "target", metavar="TRACE", help="Save this run as a new trace.")
 @click.option(
     "--from",
@@ -36,9 +36,11 @@ if TYPE_CHECKING:
 )
 @click.option("--pdb", is_flag=True, help="Then run it again, and stop in Python's debugger inside vLLM.")
 @click.option("--step", type=click.IntRange(1), metavar="N", help="Where --pdb stops. [default: the first bad step]")
-@click.option("--stream", metavar="N", help="Which engine, if the trace holds several. [default: one that crashed]")
-@click.option("--code", multiple=True, metavar="FILE", help="Python that you trust, such as a custom scheduler.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+@options.stream
+@options.code
+@options.jobs
+@options.ray
+@options.as_json
 def replay(
     source: str,
     vllm: str | None,
@@ -51,6 +53,8 @@ def replay(
     step: int | None,
     stream: str | None,
     code: tuple[str, ...],
+    jobs: int | None,
+    ray: str | None,
     as_json: bool,
 ) -> int:
     """Run a trace, a scenario or example:NAME again on vLLM's own code, and check every step.
@@ -75,11 +79,13 @@ def replay(
     again += [] if worker is None else ["--worker" if worker else "--no-worker"]
     if (step and not pdb) or (pdb and as_json):
         raise click.UsageError("--pdb doesn't go with --json." if pdb else "--step says where --pdb stops. Add --pdb.")
+    if (jobs or ray) and (bisect or vllm is None or not is_range(vllm)):
+        raise click.UsageError("--jobs and --ray spread a sweep. Give --vllm a range, without --bisect.")
     if vllm is not None and is_range(vllm):
         if target is not None or pdb:
             what = "--pdb stops in one run" if pdb else "-o saves one run"
             raise click.UsageError(f"{what}, so it doesn't go with a range.")
-        return _on_a_range(source, vllm, shared, again, as_json=as_json)
+        return _on_a_range(source, vllm, {**shared, "jobs": jobs, "ray": ray}, again, as_json=as_json)
     with output.progress() as progress, Session(progress) as session:
         result = session.replay(source, vllm=vllm, output=target, **shared)
     if as_json:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import click
 
-from vllm_trace.cli import output
+from vllm_trace.cli import options, output
 from vllm_trace.traces.errors import InputError
 
 
@@ -18,8 +18,8 @@ from vllm_trace.traces.errors import InputError
     default=None,
     help="With either, add what changed in the scheduler and the worker. This replays. [default: if that is quick]",
 )
-@click.option("--stream", metavar="N", help="Which engine, if the trace holds several. [default: one that crashed]")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+@options.stream
+@options.as_json
 def show(
     source: str, step: int | None, request: str | None, state: bool | None, stream: str | None, as_json: bool
 ) -> int:

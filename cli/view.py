@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import click
 
+from vllm_trace.cli import options
 from vllm_trace.traces.errors import InputError
 
 
@@ -17,10 +18,10 @@ from vllm_trace.traces.errors import InputError
 @click.option("--vllm", metavar="ENGINE", help="Compare with a run on this release, checkout or revision.")
 @click.option("--patch", "patches", multiple=True, metavar="FILE", help="Compare with a run under this diff.")
 @click.option("--step", type=click.IntRange(1), metavar="N", help="Open here. [default: the first bad step]")
-@click.option("--worker/--no-worker", default=None, help="Replay the model runner too, or not. [default: if it can be]")
+@options.worker
 @click.option("--no-replay", is_flag=True, help="Show what was recorded or is cached, and fetch no engine.")
-@click.option("--stream", metavar="N", help="Which engine, if the trace holds several. [default: one that crashed]")
-@click.option("--code", multiple=True, metavar="FILE", help="Python that you trust, such as a custom scheduler.")
+@options.stream
+@options.code
 def view(
     source: str,
     other: str | None,

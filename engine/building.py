@@ -22,11 +22,11 @@ _KEPT_WHEN_CARRIED = ("reasoner", "data_parallel", "connector", "title", "steps_
 
 
 @contextlib.contextmanager
-def scenario_engine(scenario: Scenario) -> Iterator[RunningEngine]:
+def scenario_engine(scenario: Scenario, *, quick: bool = False) -> Iterator[RunningEngine]:
     link = Link()
     with environment():
         with _explaining(f"can't run {scenario.name}"):
-            core, header = invent.invent_core(scenario, link)
+            core, header = invent.invent_core(scenario, link, quick=quick)
             engine = RunningEngine(core, link, header)
         yield engine
 

@@ -1,6 +1,8 @@
 """A copy of this package alone, for a Python that doesn't have it and must not see our dependencies."""
 
 import contextlib
+import functools
+import hashlib
 import importlib.util
 import shutil
 import tempfile
@@ -36,6 +38,12 @@ def kit() -> Iterator[Path]:
 def source_files() -> list[Path]:
     """With the lists of packages that engines get."""
     return sorted({path for _, folder in _packages() for path in folder.rglob("*") if path.suffix in (".py", ".txt")})
+
+
+@functools.cache
+def own_code() -> str:
+    """A hash of those, wherever they are installed."""
+    return hashlib.sha256(b"".join(sorted(path.read_bytes() for path in source_files()))).hexdigest()
 
 
 def _packages() -> Iterator[tuple[str, Path]]:

@@ -24,6 +24,10 @@ _DROPPED = ("VLLM", "PYTHON")
 _KEPT = ("PYTHONHASHSEED", "PYTHONUNBUFFERED", "VLLMTRACE_STEP_SECONDS")
 
 
+class ProcessDied(CannotJudge):
+    """It was killed, ran out of memory, or crashed outside Python."""
+
+
 def replay_environment(folder: Path, source: Path, installed: Installed) -> dict[str, str]:
     """For a Python that imports the vLLM at `source` with no device. `folder` is a kit."""
     declare_platform(folder, "vllm_trace.engine.standins:platform_plugin")
@@ -78,7 +82,12 @@ class EngineProcess:
             self._log.seek(0)
             lines = self._log.read().decode(errors="replace").strip().splitlines()
             last_words = lines[-1][:400] if lines else "it said nothing"
-            raise CannotJudge(f"the process of {self.label} ended with status {status}: {last_words}") from None
+            raise ProcessDied(f"the process of {self.label} ended with status {status}: {last_words}") from None
+
+    def interrupt(self) -> None:
+        """From another thread. The one that waits for an answer gets `ProcessDied`."""
+        if (process := self._process) is not None:
+            process.kill()
 
     def close(self) -> None:
         """It can be started again."""

@@ -26,7 +26,7 @@ from vllm_trace.engine.worker.kernels import Kernel
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import CannotJudge
-from vllm_trace.traces.scenario import Send
+from vllm_trace.traces.scenario import Model, Send
 
 _STEPS = ("step", "step_with_batch_queue")
 
@@ -77,6 +77,10 @@ class RunningEngine:
         """For other releases. Raises `CannotJudge` if it can't be put in their terms."""
         with environment():
             return carry.setup_of(self._core, self.header, self.probe.layers)
+
+    def in_a_scenario(self) -> tuple[ev.Fields, Model]:
+        """The nearest that a scenario's [engine] and [model] come to it. Raises `CannotJudge`."""
+        return invent.tables_for(self.setup(), self.header.get("worker") or {})
 
     def restore(self, saved: ev.Checkpoint) -> None:
         """Before `start`."""

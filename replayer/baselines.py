@@ -4,16 +4,15 @@ A run is a function of the engine, the job, the input's bytes and this package's
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 from vllm_trace.engine import records
-from vllm_trace.engine.kit import source_files
+from vllm_trace.engine.kit import own_code
 from vllm_trace.engine.provision import cache
-from vllm_trace.replayer import books, grammars, guided, jobs, model, parting, plan, race, results
+from vllm_trace.replayer import books, grammars, guided, jobs, model, parting, plan, race, results, transcript
 from vllm_trace.replayer.codec import Codec
 from vllm_trace.replayer.jobs import Job, Recording, Run
 from vllm_trace.traces import events, layout, raised, scenario, workload
@@ -35,6 +34,7 @@ _CODEC = Codec(
     records,
     results,
     scenario,
+    transcript,
     workload,
 )
 
@@ -55,18 +55,13 @@ def remembered(engine: str, job: Job, compute: Callable[[], Run]) -> Run:
 
 
 def _key(engine: str, job: Job) -> str:
-    digest = hashlib.sha256(_CODEC.pack([_own_code(), engine, os.environ.get(STEP_SECONDS), job]))
+    digest = hashlib.sha256(_CODEC.pack([own_code(), engine, os.environ.get(STEP_SECONDS), job]))
     if isinstance(job.input, Recording):
         trace = Path(job.input.path)
         for file in [trace] if trace.is_file() else sorted(trace.rglob("*")):
             with contextlib.suppress(OSError), file.open("rb") as data:
                 digest.update(os.fsencode(file) + hashlib.file_digest(data, "sha256").digest())
     return digest.hexdigest()
-
-
-@functools.cache
-def _own_code() -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in source_files())).hexdigest()
 
 
 def _prune(folder: Path) -> None:

@@ -1,13 +1,14 @@
 """The entry point of an engine's process: import vLLM once, then run the jobs that the tool sends."""
 
 import gc
+import pkgutil
 import sys
 import traceback
 from pathlib import Path
 
 from vllm_trace.engine import bytecode
 from vllm_trace.engine.channel import Channel
-from vllm_trace.replayer.jobs import Steps
+from vllm_trace.replayer.jobs import Done, Errand, Steps
 from vllm_trace.traces.errors import CannotJudge, TraceError
 
 GC_THRESHOLDS = (100_000, 20, 20)
@@ -31,8 +32,11 @@ def main() -> None:
     code = None
     for job in channel.jobs():
         try:
+            if isinstance(job, Errand):
+                channel.send(Done(pkgutil.resolve_name(job.function)(*job.arguments)))
+                continue
             code = load_code(job.code) if code is None else code
-            channel.send(run_job(job, code, lambda steps: channel.send(Steps(steps))))
+            channel.send(Done(run_job(job, code, lambda steps: channel.send(Steps(steps)))))
         except TraceError as error:
             channel.send(error)
         except Exception as error:

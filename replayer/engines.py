@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from vllm_trace.engine import parts
 from vllm_trace.engine.channel import Asks, Printed
@@ -17,7 +18,7 @@ from vllm_trace.engine.provision.patch_scope import Changed, changes_outside_the
 from vllm_trace.engine.provision.releases import Installed
 from vllm_trace.replayer import baselines
 from vllm_trace.replayer.console import Console
-from vllm_trace.replayer.jobs import Job, Run, Steps
+from vllm_trace.replayer.jobs import Done, Errand, Job, Run, Steps
 from vllm_trace.traces.errors import TraceError
 
 _ENTRY_POINT = "vllm_trace.replayer.child"
@@ -68,14 +69,23 @@ class Engine:
             return baselines.remembered(self.version, job, run)
         return run()
 
+    def do(self, errand: Errand) -> Any:
+        return self._answer(errand, lambda steps: None, None, quiet=True)
+
     def _run(self, job: Job, doing: str, quiet: bool) -> Run:
         self.progress(doing)
-        self.process.send(job)
         console = self.console if job.debug_at else None
+        run: Run = self._answer(job, lambda steps: self.progress(f"{doing}, step {steps:,}"), console, quiet=quiet)
+        return run
+
+    def _answer(
+        self, job: Job | Errand, on_steps: Callable[[int], None], console: Console | None, *, quiet: bool
+    ) -> Any:
+        self.process.send(job)
         try:
-            while not isinstance(message := self.process.receive(), Run | TraceError):
+            while not isinstance(message := self.process.receive(), Done | TraceError):
                 if isinstance(message, Steps):
-                    self.progress(f"{doing}, step {message.done:,}")
+                    on_steps(message.done)
                 elif isinstance(message, Asks):
                     self.process.send(console.ask() if console else "")
                 elif isinstance(message, Printed) and (console or not quiet):
@@ -85,7 +95,7 @@ class Engine:
             raise
         if isinstance(message, TraceError):
             raise message
-        return message
+        return message.value
 
 
 class Engines:
@@ -110,6 +120,10 @@ class Engines:
                 outside += changes_outside_the_core(patched, functools.partial(text_in, installed.source))
             process = stack.enter_context(contextlib.closing(EngineProcess(installed, patched, _ENTRY_POINT)))
             return Engine(name, process, installed, patched, outside, self._progress, self.console), stack.pop_all()
+
+    def interrupt(self) -> None:
+        for engine, _ in list(self._open.values()):
+            engine.process.interrupt()
 
     def close(self) -> None:
         while self._open:

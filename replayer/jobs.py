@@ -8,6 +8,7 @@ from vllm_trace.replayer.parting import Snapshot
 from vllm_trace.replayer.plan import Plan
 from vllm_trace.replayer.race import Meeting, Occasion
 from vllm_trace.replayer.results import Change, Divergence, Failure, Finding, Happening, Signature
+from vllm_trace.replayer.transcript import Transcript
 from vllm_trace.traces.layout import Origin
 from vllm_trace.traces.lives import LifeKey
 from vllm_trace.traces.raised import Raised
@@ -40,6 +41,7 @@ class Job:
     output: str | None = None
     checkpoint_every: int = CHECKPOINT_EVERY
     make_plan: bool = False
+    transcribe: bool = False
     started: frozenset[Occasion] = frozenset()
     baseline_fields: frozenset[str] | None = None
     checksums: bool = False
@@ -65,6 +67,19 @@ class Job:
 
     def with_no_other_effects(self) -> "Job":
         return replace(self, output=None, journal=None, debug_at=None)
+
+
+@dataclass(frozen=True)
+class Errand:
+    """Any other work for an engine's process: a function of this package, by name since the tool can't import it."""
+
+    function: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Done:
+    value: Any
 
 
 @dataclass(frozen=True)
@@ -111,6 +126,8 @@ class Run:
     plan: Plan | None = None
     setup: Setup | str | None = None
     """Comes with the plan. A string says why there is none."""
+    transcript: Transcript | str | None = None
+    """A string says why there is none."""
     checksums: list[int] = field(default_factory=list)
     snapshot: Snapshot = field(default_factory=Snapshot)
     history: tuple[Happening, ...] = ()

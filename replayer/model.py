@@ -9,6 +9,7 @@ from vllm_trace.replayer.batches import Batch, Context, Place, Row
 from vllm_trace.replayer.books import Books
 from vllm_trace.traces.events import Drafts
 from vllm_trace.traces.lives import Life, LifeKey, stop_tokens_of
+from vllm_trace.traces.scenario import Draft
 
 MOST_INVENTED = 64
 """Past the end of a recording, a request is ended within this many tokens."""
@@ -20,6 +21,8 @@ class Speech:
 
     says: Sequence[int] = ()
     """Its first tokens, as a scenario gives them."""
+    fates: Mapping[int, Draft] = field(default_factory=dict)
+    """Of its drafts, as a scenario gives them."""
     tokens: dict[Place, int] = field(default_factory=dict)
     drafts: dict[Place, list[int]] = field(default_factory=dict)
     accepted: dict[Place, int] = field(default_factory=dict)
@@ -99,6 +102,8 @@ class StandInModel:
         if self._recorded:
             return right[: speech.accepted.get(place, 0)]
         every, vocabulary = self._wrong_draft_every, self._books.limits.vocab_size
+        if (fate := speech.fates.get(position - context.base)) is not None:
+            return [(it + (n == fate.accepted)) % vocabulary for n, it in enumerate(right[: fate.proposed])]
         return [(it + bool(every and (position + n) % every == 0)) % vocabulary for n, it in enumerate(right)]
 
     def _token(self, context: Context, position: int, allowed: Sequence[int] | None) -> int:

@@ -7,12 +7,14 @@ from itertools import pairwise
 from typing import Any, Literal
 
 from vllm_trace.engine.provision.names import EngineName, title_of
-from vllm_trace.replayer.bisect import Ran
-from vllm_trace.replayer.outcomes import Baseline, against, alone, unknown
+from vllm_trace.replayer.crew import Crew, Pending
+from vllm_trace.replayer.members import Judged, Parcel, judge, judge_a_parcel
+from vllm_trace.replayer.outcomes import Baseline, against, unknown
 from vllm_trace.replayer.results import EXIT_CODES, Result, Signature
 from vllm_trace.replayer.search import find_change
 from vllm_trace.replayer.trials import Trial
 from vllm_trace.traces.errors import CannotJudge
+from vllm_trace.traces.scenario import Scenario
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,18 @@ class Range:
     def __init__(self, trial: Trial, members: Sequence[EngineName], on_run: Callable[[Result], None]) -> None:
         self._trial, self._members, self._on_run = trial, members, on_run
         self._results: dict[int, Result] = {}
-        self._runs: dict[int, Ran] = {}
+        self._runs: dict[int, Judged] = {}
 
-    def sweep(self) -> RangeResult:
-        for index in range(len(self._members)):
-            self._start(index, index + 1)
-            self._judged(index)
+    def sweep(self, crew: Crew, parcel: Parcel) -> RangeResult:
+        """A member is judged by the first that failed. Those that were begun before that was known are run again."""
+        count, begun = len(self._members), dict[int, Pending]()
+        for index in range(count):
+            failing = self._failing(range(index))
+            if failing is not None and failing is self._runs.get(index - 1) and isinstance(parcel.source, Scenario):
+                begun.clear()
+            for it in range(index, min(index + crew.size + 1, count)):
+                begun[it] = begun.get(it) or crew.submit(judge_a_parcel, parcel, self._members[it], failing)
+            self._note(index, begun.pop(index).result)
         outcomes = {result.outcome for result in self._results.values()}
         worst = next(it for it in ("failed", "unknown", "clean") if it in outcomes)
         counts = ", ".join(
@@ -88,29 +96,29 @@ class Range:
     def _kind(self, index: int) -> Signature | None:
         return self._runs[index].run.signature if self._results[index].outcome == "failed" else None
 
-    def _failing(self, among: Iterable[int]) -> Baseline | None:
+    def _failing(self, among: Iterable[int]) -> Judged | None:
         failed = (it for it in among if it in self._results and self._results[it].outcome == "failed")
-        return next((Baseline(self._runs[index]) for index in failed), None)
+        return next((self._runs[index] for index in failed), None)
 
     def _judged(self, index: int) -> bool:
         if index not in self._results:
-            name = self._members[index]
-            try:
-                ran, baseline = self._trial.in_a_range(name, self._failing(range(index)))
-                self._runs[index] = ran
-                result = against(ran, baseline, bisect=False) if baseline else alone(ran, bisect=False)
-            except CannotJudge as error:
-                result = unknown(str(name), error)
-            self._results[index] = replace(result, baseline=None)
-            self._on_run(self._results[index])
+            self._note(index, lambda: judge(self._trial, self._members[index], self._failing(range(index))))
         return self._results[index].outcome != "unknown"
+
+    def _note(self, index: int, judged: Callable[[], Judged]) -> None:
+        try:
+            self._runs[index] = judged()
+            self._results[index] = self._runs[index].result
+        except CannotJudge as error:
+            self._results[index] = unknown(str(self._members[index]), error)
+        self._on_run(self._results[index])
 
     def _with_a_verdict(self, index: int) -> Result:
         """A member with no failure before it is compared with the last one. To say what broke, clean is enough."""
         result, last = self._results[index], self._failing(reversed(range(len(self._members))))
         if result.verdict is not None or result.outcome == "unknown" or last is None:
             return result
-        compared = against(self._runs[index], last, bisect=False)
+        compared = against(self._runs[index].ran(self._trial), Baseline(last.ran(self._trial)), bisect=False)
         return replace(result, verdict=compared.verdict) if compared.outcome == result.outcome else result
 
     def _result(self, reason: str, exit_code: int) -> RangeResult:

@@ -21,6 +21,7 @@ from vllm_trace.replayer.plan import Planner
 from vllm_trace.replayer.saving import Saver
 from vllm_trace.replayer.script import Script
 from vllm_trace.replayer.story import Story
+from vllm_trace.replayer.transcript import Transcriber
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.limits import Damaged
@@ -35,6 +36,8 @@ _PROGRESS_EVERY = 200
 def run_job(job: Job, code: Sequence[Any], progress: Callable[[int], None]) -> Run:
     if isinstance(job.input, Scenario):
         with scenario_engine(job.input) as engine:
+            for send in job.input.sends():
+                engine.submit_for(send, 0.0)  # a typo in the last line is reported before the first runs
             runner = _Runner(job, engine, progress)
             return runner.run(Script(engine, runner.books, job.input, job.started))
     trace = Trace(job.input.path, job.input.stream)
@@ -86,6 +89,7 @@ class _Runner:
         self._job, self._engine, self._progress = job, engine, progress
         books = self.books = Books(engine.probe, job.baseline_fields, engine.header.get("steps_before", 0))
         self._planner = Planner(books) if job.make_plan else None
+        self._transcriber = Transcriber(books) if job.transcribe else None
         self._fingerprints = Fingerprints(books, job.focus) if job.checksums else None
         self._story = Story(books, job.story_of, job.story_until) if job.story_until else None
         self.journal = StateWriter(books, job.journal, source_around) if job.journal else None
@@ -100,7 +104,8 @@ class _Runner:
 
     def run(self, driver: Exact | Cues | Script, checkpoint: ev.Checkpoint | None = None) -> Run:
         job = self._job
-        optional: list[Observer | None] = [self._planner, self._fingerprints, self._story, self.journal, self._debugger]
+        optional: list[Observer | None] = [self._planner, self._transcriber, self._fingerprints, self._story]
+        optional += [self.journal, self._debugger]
         drive = Drive(self._engine, self.books, list(filter(None, optional)), job.audit_steps)
         drive.debugger, drive.on_event = self._debugger, self._on_event
         if job.output:
@@ -117,6 +122,11 @@ class _Runner:
             run.divergence, run.invented = driver.divergence, driver.invented
         if self._planner is not None:
             run.plan = self._planner.plan
+        if self._transcriber is not None:
+            try:
+                run.transcript = self._transcriber.transcript(*self._engine.in_a_scenario())
+            except CannotJudge as error:
+                run.transcript = str(error)
         if self._fingerprints is not None:
             run.checksums, run.snapshot = self._fingerprints.checksums, self._fingerprints.snapshot
         if self._story is not None:

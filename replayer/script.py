@@ -42,8 +42,6 @@ class Script(Guided):
         self._reported: Counter[tuple[str, str]] = Counter()
         self._asked: Counter[tuple[str, LifeKey]] = Counter()
         self._failed: set[str] = set()
-        for send in scenario.sends():
-            engine.submit_for(send, 0.0)  # a typo in the last line is reported before the first runs
 
     def direct(self) -> None:
         for line in self._scenario.script:
@@ -68,7 +66,7 @@ class Script(Guided):
         life = self.books.lives.latest[send.id]
         if life.key not in self._sends:
             self._sends[life.key] = send
-            self._speeches[life.key] = Speech(send.says)
+            self._speeches[life.key] = Speech(send.says, {it.at: it for it in send.drafts})
 
     def _actions(self, line: s.Arriving, *, in_step: bool) -> list[ev.Action]:
         match line:
@@ -151,5 +149,7 @@ class Script(Guided):
             return {}
         if self._asked[name, life.key] <= send.kv_lookup_delay:
             return {"value": [None, False]}
-        stored = 0 if life.request_id in self._failed else min(send.kv_load or 0, len(life.prompt))
-        return {"value": [max(stored - args[0], 0), stored > args[0]]}
+        # A prompt's last token is always computed, so of a prompt with no other vLLM would ask again for ever.
+        is_futile = life.request_id in self._failed or len(life.prompt) == 1
+        stored = 0 if is_futile else min(send.kv_load or 0, len(life.prompt))
+        return {"value": [max(stored - args[0], 0), stored > args[0] and not send.kv_load_sync]}

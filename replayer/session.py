@@ -1,4 +1,4 @@
-"""Replay an input on one engine or on a range of them. This is the heart of the public API."""
+"""Each verb as a method: it opens the input, reads the options and hands over. This is the heart of the public API."""
 
 import contextlib
 import os
@@ -8,21 +8,31 @@ from pathlib import Path
 from typing import Any, Self
 
 from vllm_trace.engine.provision.cache import Progress
-from vllm_trace.engine.provision.names import parse_engine, parse_range
+from vllm_trace.engine.provision.names import EngineName, parse_engine, parse_range
 from vllm_trace.engine.provision.patch import read_patch
+from vllm_trace.replayer.crew import Target, hire
 from vllm_trace.replayer.engines import Engines
+from vllm_trace.replayer.explore.fuzzing import Order, fuzz
+from vllm_trace.replayer.explore.report import Found, Fuzzed
+from vllm_trace.replayer.explore.reproducers import release_of
+from vllm_trace.replayer.explore.shrinking import Shrunk, shrink
+from vllm_trace.replayer.explore.starts import Beginning
+from vllm_trace.replayer.exporting import FORMATS, Exported, as_a_scenario, as_a_timeline
 from vllm_trace.replayer.jobs import CHECKPOINT_EVERY
 from vllm_trace.replayer.journal.filling import States, filled, states_in
 from vllm_trace.replayer.journal.subject import Subject
+from vllm_trace.replayer.members import Parcel
 from vllm_trace.replayer.outcomes import unknown
 from vllm_trace.replayer.ranges import Range, RangeResult
 from vllm_trace.replayer.redacting import Redacted, redact
 from vllm_trace.replayer.results import Result
-from vllm_trace.replayer.trials import Options, RecordingTrial, ScenarioTrial, Trial
-from vllm_trace.traces.errors import CannotJudge, InputError
+from vllm_trace.replayer.trials import Options, RecordingTrial, trial_of
+from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.inputs import locate, locate_code, open_input, open_trace
 from vllm_trace.traces.reader import Trace
 from vllm_trace.traces.scenario import Scenario
+from vllm_trace.traces.scenario_file import read_scenario, unknown_word
+from vllm_trace.traces.text import require_new
 from vllm_trace.traces.writer import new_trace
 
 PathLike = str | os.PathLike[str]
@@ -32,7 +42,8 @@ class Session:
     """Keeps engines alive between replays: importing vLLM takes seconds, and a small replay milliseconds."""
 
     def __init__(self, progress: Progress | None = None) -> None:
-        self._engines = Engines(progress or (lambda doing: None))
+        self._progress = progress or (lambda doing: None)
+        self._engines = Engines(self._progress)
 
     def __enter__(self) -> Self:
         return self
@@ -58,7 +69,7 @@ class Session:
         checkpoint_every: int = CHECKPOINT_EVERY,
     ) -> Result:
         """As `trace replay`. Bad input raises `InputError`; whatever can't be judged has the outcome `unknown`."""
-        source = input if isinstance(input, Trace) else open_input(input, stream)
+        source = _opened(input, stream)
         options = replace(_options(patches, code, worker), bisect=bisect, from_step=from_step)
         return self._replay(source, vllm, replace(options, checkpoint_every=max(checkpoint_every, 1)), output)
 
@@ -67,7 +78,7 @@ class Session:
     ) -> Result:
         name = None
         with new_trace(Path(output)) if output is not None else contextlib.nullcontext() as folder:
-            trial = self._trial(source, replace(options, output=str(folder.absolute()) if folder else None))
+            trial = trial_of(self._engines, replace(options, output=str(folder.absolute()) if folder else None), source)
             try:
                 name = parse_engine(os.fspath(vllm)) if vllm else trial.own_engine()
                 return trial.on(name)
@@ -86,12 +97,96 @@ class Session:
         code: Sequence[PathLike] = (),
         from_step: int | None = None,
         on_run: Callable[[Result], None] = lambda result: None,
+        jobs: int | None = None,
+        ray: str | None = None,
     ) -> RangeResult:
         """As `trace replay --vllm FIRST..LAST`. `on_run` gets each engine's result as it comes."""
-        source = input if isinstance(input, Trace) else open_input(input, stream)
+        source = _opened(input, stream)
         options = replace(_options(patches, code, worker), from_step=from_step)
-        members = Range(self._trial(source, options), parse_range(vllm), on_run)
-        return members.bisect() if bisect else members.sweep()
+        members = Range(trial_of(self._engines, options, source), parse_range(vllm), on_run)
+        if bisect:
+            return members.bisect()
+        with hire(jobs, ray, self._progress) as crew:
+            return members.sweep(crew, Parcel.of(source, options, is_remote=crew.is_remote))
+
+    def shrink(
+        self,
+        input: PathLike | Trace,
+        output: PathLike,
+        *,
+        vllm: PathLike | None = None,
+        patches: Sequence[PathLike] = (),
+        fixed_by: Sequence[PathLike] = (),
+        worker: bool | None = None,
+        stream: str | None = None,
+        jobs: int | None = None,
+        ray: str | None = None,
+    ) -> Shrunk:
+        """As `trace shrink`. After Ctrl-C it returns the best so far."""
+        source, options = _opened(input, stream), _options(patches, (), worker)
+        require_new(Path(output))
+        target = Target(self._engine_for(source, vllm, options), options.patches)
+        fixed = Target(target.name, _options([*patches, *fixed_by], (), worker).patches) if fixed_by else None
+        with hire(jobs, ray, self._progress, self._engines) as crew:
+            for it in filter(None, (target, fixed)):
+                crew.warm_up(it)
+            beginning = Beginning(self._engines, target.name, source, options)
+            return shrink(beginning, crew, target, fixed, release_of(target.name, source), Path(output), self._progress)
+
+    def export(
+        self,
+        input: PathLike | Trace,
+        output: PathLike,
+        *,
+        to: str,
+        vllm: PathLike | None = None,
+        worker: bool | None = None,
+        stream: str | None = None,
+    ) -> Exported:
+        """As `trace export`."""
+        if to not in FORMATS:
+            raise unknown_word("export", "format", to, FORMATS)
+        source, options, path = _opened(input, stream), _options((), (), worker), Path(output)
+        require_new(path)
+        if to == "perfetto":
+            return as_a_timeline(source, path, lambda saved: self._replay(source, vllm, options, saved))
+        name = self._engine_for(source, vllm, options)
+        beginning = Beginning(self._engines, name, source, replace(options, from_step=1))
+
+        def replay(file: Path) -> Result:
+            return trial_of(self._engines, options, replace(read_scenario(file), vllm=None)).on(name)
+
+        return as_a_scenario(beginning, release_of(name, source), path, as_a_test=to == "pytest", replay=replay)
+
+    def fuzz(
+        self,
+        output: PathLike,
+        *,
+        around: PathLike | Trace | None = None,
+        vllm: PathLike | None = None,
+        patches: Sequence[PathLike] = (),
+        seed: int | None = None,
+        cases: int | None = None,
+        minutes: float | None = None,
+        worker: bool | None = None,
+        reuse_ids: bool = False,
+        without: Sequence[str] = (),
+        stream: str | None = None,
+        jobs: int | None = None,
+        ray: str | None = None,
+        on_found: Callable[[Found], None] = lambda found: None,
+    ) -> Fuzzed:
+        """As `trace fuzz`. After Ctrl-C it returns what it has found."""
+        source, options = None if around is None else _opened(around, stream), _options(patches, (), worker)
+        name = self._engine_for(source, vllm, options) if source else parse_engine(os.fspath(vllm or "latest"))
+        flags = ["--vllm", os.fspath(vllm)] * (not isinstance(name, str)) if vllm else []
+        flags += [word for it in patches for word in ("--patch", os.fspath(it))]
+        order = Order(Path(output), source, seed, cases, minutes, reuse_ids, without, flags, on_found)
+        with hire(jobs, ray, self._progress, self._engines) as crew:
+            return fuzz(order, self._engines, crew, Target(name, options.patches), options, self._progress)
+
+    def _engine_for(self, source: Trace | Scenario, vllm: PathLike | None, options: Options) -> EngineName:
+        return parse_engine(os.fspath(vllm)) if vllm else trial_of(self._engines, options, source).own_engine()
 
     def redact(
         self,
@@ -131,12 +226,9 @@ class Session:
         self._engines.console.on_stop = on_stop
         return self._replay(open_input(subject.source, subject.stream), subject.vllm, options, None)
 
-    def _trial(self, source: Trace | Scenario, options: Options) -> Trial:
-        if isinstance(source, Scenario):
-            if options.from_step is not None:
-                raise InputError(f"{source.name} is a scenario, which has no checkpoints to start from. Drop --from.")
-            return ScenarioTrial(self._engines, options, source)
-        return RecordingTrial(self._engines, options, source)
+
+def _opened(input: PathLike | Trace, stream: str | None) -> Trace | Scenario:
+    return input if isinstance(input, Trace) else open_input(input, stream)
 
 
 def _options(patches: Sequence[PathLike], code: Sequence[PathLike], worker: bool | None) -> Options:

@@ -57,9 +57,13 @@ class Trial(ABC):
     def in_a_range(self, name: EngineName, failing: Baseline | None) -> tuple[Ran, Baseline | None]:
         """`failing` is a member that failed. Returns this one's run, and the baseline to judge it by."""
 
+    def engine(self, name: EngineName) -> Engine:
+        """With the patches."""
+        return self._engines.get(name, self._options.patches, self._options.code)
+
     def started(self, name: EngineName) -> Engine:
-        """With the patches. Returns at once, while its process imports vLLM."""
-        engine = self._engines.get(name, self._options.patches, self._options.code)
+        """Returns at once, while its process imports vLLM."""
+        engine = self.engine(name)
         engine.process.start()
         return engine
 
@@ -96,7 +100,7 @@ class Trial(ABC):
         """It may have been closed since."""
         if ran.engine.patched is None:
             return self._baseline_engine(ran.engine.name)
-        return self._engines.get(ran.engine.name, self._options.patches, self._options.code)
+        return self.engine(ran.engine.name)
 
 
 class ScenarioTrial(Trial):
@@ -165,8 +169,8 @@ class RecordingTrial(Trial):
 
     def on(self, name: EngineName) -> Result:
         options, engine = self._options, self.started(name)
-        home = self._release or recorded_commit(self._trace.vllm, name) or name
-        if (home == name and not options.patches) or self._is_the_recorded_code(engine, home):
+        home = self._home(name)
+        if self._is_exact_on(engine, home):
             job, optional = options.for_the_judged_run(self._job), self._may_drop_the_worker(engine)
             exactly = functools.partial(_exactly, engine, job, optional)
             ran = exactly(self._origins.one_part()) if options.to_next_checkpoint else self._origins.replay(exactly)
@@ -203,8 +207,25 @@ class RecordingTrial(Trial):
             raise CannotJudge(alone(baseline.control, bisect=False).reason)
         attempt(engine, replace(job, output=str(folder), checkpoint_every=2**62), "Starting over")
 
-    def _is_the_recorded_code(self, engine: Engine, home: EngineName) -> bool:
+    def transcribed(self, name: EngineName) -> Ran:
+        """With its plan. The run is exact on the recorded code, and guided on other."""
+        engine, home = self.started(name), self._home(name)
+        optional = self._may_drop_the_worker(engine)
+        if self._is_exact_on(engine, home):
+            job = replace(self._job, make_plan=True, transcribe=True)
+            return self._origins.replay(functools.partial(_exactly, engine, job, optional))
+        baseline, job = self._control_for(engine, home)
+        if baseline.control is baseline.exact:
+            raise CannotJudge(alone(baseline.control, bisect=False).reason)
+        return attempt(engine, replace(job, transcribe=True), "Replaying", worker_is_optional=optional)
+
+    def _home(self, name: EngineName) -> EngineName:
+        return self._release or recorded_commit(self._trace.vllm, name) or name
+
+    def _is_exact_on(self, engine: Engine, home: EngineName) -> bool:
         """A build's own commit, or a release, may lack changes that the recorded vLLM had."""
+        if home == engine.name and not self._options.patches:
+            return True
         recorded = self._trace.header.get("fingerprint")
         return engine.fingerprint == recorded != self._baseline_engine(home).fingerprint
 
@@ -242,6 +263,14 @@ class RecordingTrial(Trial):
             message = f"only {trace.stream} was replayed; choose {others} with --stream"
             notes.append(Finding("warning", "A trace holds one engine", 0, None, message))
         return replace(result, warnings=(*result.warnings, *notes))
+
+
+def trial_of(engines: Engines, options: Options, source: Trace | Scenario) -> Trial:
+    if isinstance(source, Trace):
+        return RecordingTrial(engines, options, source)
+    if options.from_step is not None:
+        raise InputError(f"{source.name} is a scenario, which has no checkpoints to start from. Drop --from.")
+    return ScenarioTrial(engines, options, source)
 
 
 def _exactly(engine: Engine, job: Job, worker_is_optional: bool, recording: Recording) -> Ran:

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import re
 
-import msgpack
 import pytest
 from support import HERE, TRACE, assert_refused, case, events_of, scenario, trace, write_trace
 from terminal import Terminal
@@ -13,7 +12,7 @@ from viewing import LARGE, SMALL, press, screen_of, until, viewing, with_its_fix
 from vllm_trace.replayer.journal.reading import Journal
 from vllm_trace.replayer.journal.subject import Subject
 from vllm_trace.traces import events as ev
-from vllm_trace.traces import layout
+from vllm_trace.traces import layout, spools
 from vllm_trace.tui.app import TraceApp
 from vllm_trace.tui.keys import KEYS
 from vllm_trace.tui.position import Position
@@ -87,10 +86,9 @@ async def test_it_follows_a_recording_and_its_replay(session, tmp_path):
     stream, events = layout.new_stream(tmp_path / "growing"), events_of(tmp_path / "whole")
 
     def record(segment, wanted):
+        frames = [spools.frame(it) for it in events if ev.step_of(it.event, it.step) in wanted]
         with (stream / layout.segment_name(segment, layout.SPOOL)).open("ab") as spool:
-            for step, time_us, event in (it for it in events if ev.step_of(it.event, it.step) in wanted):
-                frame = msgpack.packb([ev.KIND_OF[type(event)], step, time_us, list(event)])
-                spool.write(layout.FRAME_HEADER.pack(len(frame)) + frame)
+            spool.write(spools.MAGIC * (not spool.tell()) + spools.block(frames, 0))
 
     with (stream / layout.LOCK).open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

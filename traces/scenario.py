@@ -29,6 +29,15 @@ class Image:
 
 
 @dataclass(frozen=True)
+class Draft:
+    """The fate of the drafts that begin at one output token, counted from 0. None stands for all."""
+
+    at: int
+    proposed: int | None = None
+    accepted: int | None = None
+
+
+@dataclass(frozen=True)
 class Send:
     """`submit`, `update` or `close`: the engine gets all three as a request."""
 
@@ -42,7 +51,10 @@ class Send:
     pooling: bool = False
     sampling: dict[str, Any] | None = None
     says: tuple[int, ...] = ()
+    drafts: tuple[Draft, ...] = ()
+    salt: str | None = None
     kv_load: int | None = None
+    kv_load_sync: bool = False
     kv_save: bool = False
     kv_lookup_delay: int = 0
     grammar_delay: int = 0
@@ -118,9 +130,18 @@ class Scenario:
     engine: dict[str, Any] = field(default_factory=dict)
     model: Model = Model()
 
+    def actions(self) -> list[Line]:
+        """Every line, and every action during a step."""
+        return [it for line in self.script for it in ((line, *line.during) if isinstance(line, Step) else (line,))]
+
     def sends(self) -> list[Send]:
-        lines = [it for line in self.script for it in (line.during if isinstance(line, Step) else (line,))]
-        return [line for line in lines if isinstance(line, Send)]
+        return [line for line in self.actions() if isinstance(line, Send)]
+
+    def ids(self) -> list[str]:
+        return list(dict.fromkeys(send.id for send in self.sends()))
+
+    def setting(self, name: str) -> Any:
+        return self.engine.get(name, ENGINE_DEFAULTS.get(name))
 
     @property
     def needs_connector(self) -> bool:

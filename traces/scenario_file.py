@@ -84,6 +84,11 @@ def _images(value: Any, place: str) -> tuple[s.Image, ...]:
     return tuple(s.Image(**_read_table(_table(it, place), keys, place)) for it in _list(value, place))
 
 
+def _drafts(value: Any, place: str) -> tuple[s.Draft, ...]:
+    keys = dict.fromkeys(["at", "proposed", "accepted"], _at_least(0))
+    return tuple(s.Draft(**_read_table(_table(it, place), keys, place)) for it in _list(value, place))
+
+
 _TURN = {"id": _text, "prompt": _tokens, "max_tokens": _at_least(1), "sampling": _table}
 _KEYS: dict[str, Mapping[str, _Reader]] = {
     "submit": {
@@ -92,7 +97,10 @@ _KEYS: dict[str, Mapping[str, _Reader]] = {
         "priority": _integer,
         "pooling": _flag,
         "says": _tokens,
+        "drafts": _drafts,
+        "salt": _text,
         "kv_load": _at_least(0),
+        "kv_load_sync": _flag,
         "kv_save": _flag,
         "kv_lookup_delay": _at_least(0),
         "grammar_delay": _at_least(0),
@@ -230,7 +238,7 @@ def _check_requests(scenario: s.Scenario) -> None:
     sends = scenario.sends()
     if not sends and not any(isinstance(line, s.Load) for line in scenario.script):
         raise InputError(f"{scenario.name}: the script submits no request, so there is nothing to run.")
-    longest = scenario.engine.get("max_model_len", s.ENGINE_DEFAULTS["max_model_len"])
+    longest = scenario.setting("max_model_len")
     _at_least(2)(longest, f"{scenario.name}, [engine]: max_model_len")
     for send in sends:
         if len(send.prompt) + (not send.pooling) > longest:

@@ -1,8 +1,12 @@
-"""Text from outside: the files that people type, however their editor saved them, and strings from traces."""
+"""Text files: those that people type, however their editor saved them, and those that we write. Strings from traces."""
 
 import codecs
+import contextlib
+import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.limits import TEXT_BYTES
@@ -38,3 +42,31 @@ def read_text(path: Path, what: str) -> str:
     # Copied from a bug report with its code fence. The first line stays, so that line numbers hold.
     fenced = re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL)
     return fenced[1] if fenced else text
+
+
+def require_new(path: Path) -> None:
+    """Before the work begins whose result is to go there."""
+    if os.path.lexists(path):
+        raise InputError(f"{path} already exists, and is not overwritten. Choose another -o.")
+    if not path.absolute().parent.is_dir():
+        raise InputError(f"{path} can't be created: there is no folder {path.parent}. Choose another -o.")
+
+
+@contextlib.contextmanager
+def new_file(path: Path) -> Iterator[IO[str]]:
+    """It appears whole or not at all, and is private to its owner, as a trace is."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:
+            yield file
+        draft.replace(path)
+    except OSError as error:
+        raise InputError(f"{path} can't be written: {error.strerror}. Choose another -o.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def replace_text(path: Path, text: str) -> None:
+    with new_file(path) as file:
+        file.write(text)

@@ -58,6 +58,10 @@ def chooses_v2_runner() -> bool:
     return hasattr(VllmConfig, "use_v2_model_runner") or not has_v1_runner()
 
 
+def has_two_runners() -> bool:
+    return has_v1_runner() and chooses_v2_runner()
+
+
 def _replayed_modules() -> Iterator[ModuleType]:
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm.v1.") and is_replayed(relative_to_vllm(module.__file__ or "") or ""):

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import zlib
 from typing import Any
 
@@ -16,30 +17,43 @@ from vllm_trace.engine.records import Layer, Setup
 from vllm_trace.engine.seams.freeze import freeze
 from vllm_trace.engine.seams.header import describe
 from vllm_trace.engine.seams.source import has_v1_runner
-from vllm_trace.engine.standins.configure import RUNNER_SWITCH, configure
-from vllm_trace.engine.standins.core import build_core
+from vllm_trace.engine.standins.configure import ARGUMENTS, RUNNER_SWITCH, configure
+from vllm_trace.engine.standins.core import Blueprint, build_core
 from vllm_trace.engine.standins.link import Link
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.events import QUEUE, Fields, Submit
-from vllm_trace.traces.scenario import ENGINE_DEFAULTS, EOS_TOKEN_ID, Image, Scenario, Send
+from vllm_trace.traces.scenario import ENGINE_DEFAULTS, EOS_TOKEN_ID, Image, Model, Scenario, Send
 from vllm_trace.traces.scenario_file import unknown_word
 
+_MOST_KEPT = 16
+_kept: dict[str, tuple[Blueprint, str]] = {}
+"""The latest configs of quick engines, each with its choice of runner. One takes longer to make than a small run."""
 
-def invent_core(scenario: Scenario, link: Link) -> tuple[Any, Fields]:
-    """Returns the engine and its header."""
-    setup, model = _setup_of(scenario), scenario.model
+
+def invent_core(scenario: Scenario, link: Link, *, quick: bool) -> tuple[Any, Fields]:
+    """Returns the engine and its header. A `quick` one may share its config with others, and can't be saved."""
+    setup, model, place = _setup_of(scenario), scenario.model, f"{scenario.name}, [engine]"
     if model.runner == "V1" and not has_v1_runner():
         raise CannotJudge(f"vLLM {vllm.__version__} has no V1 model runner, which {scenario.name} asks for.")
-    blueprint = configure(setup, f"{scenario.name}, [engine]")
-    core = build_core(blueprint, link)
-    header: Fields = json.loads(json.dumps(describe(core)).replace(blueprint.config.model_config.model, "stand-in"))
+    blueprint = _kept_blueprint(setup, place) if quick else configure(setup, place)
+    core, folder = build_core(blueprint, link), blueprint.config.model_config.model
+    header: Fields = {} if quick else json.loads(json.dumps(describe(core)).replace(folder, "stand-in"))
     worker: Fields = {"reorder_batch_threshold": model.reorder_batch_threshold}
     if size := model.kernel_block_size:
         if setup.settings["block_size"] % size:
             raise InputError(f"{scenario.name}, [model]: kernel_block_size must divide block_size.")
         worker["kernel_block_sizes"] = [size] * len(core.scheduler.kv_cache_config.kv_cache_groups)
-    switches = {RUNNER_SWITCH: header["environment"][RUNNER_SWITCH]}
+    switches = {RUNNER_SWITCH: os.environ[RUNNER_SWITCH]}
     return core, {**header, "environment": switches, "title": scenario.title, "worker": worker}
+
+
+def _kept_blueprint(setup: Setup, place: str) -> Blueprint:
+    key = repr(setup)
+    _kept[key] = _kept.pop(key) if key in _kept else (configure(setup, place), os.environ[RUNNER_SWITCH])
+    if len(_kept) > _MOST_KEPT:
+        del _kept[next(iter(_kept))]
+    blueprint, os.environ[RUNNER_SWITCH] = _kept[key]
+    return blueprint
 
 
 def _setup_of(scenario: Scenario) -> Setup:
@@ -62,11 +76,28 @@ def _setup_of(scenario: Scenario) -> Setup:
     )
 
 
+def tables_for(setup: Setup, worker: Fields) -> tuple[Fields, Model]:
+    """The way back from a `Setup`. Whatever a scenario has by default is left out."""
+    usual = {**ENGINE_DEFAULTS, "scheduling_policy": "fcfs", "enable_prompt_embeds": False, "pipeline_parallel_size": 1}
+    given = {**setup.settings, **{name: it for name, it in setup.tuning.items() if name in ARGUMENTS}, "runner": None}
+    sizes = set(worker.get("kernel_block_sizes") or ()) - {given["block_size"]}
+    return {name: it for name, it in given.items() if it != usual.get(name)}, Model(
+        vocab_size=setup.vocab_size,
+        sliding_window=next((it.window for it in setup.layers if it.window), None),
+        mamba=any(it.kind == "mamba" for it in setup.layers),
+        reorder_batch_threshold=worker.get("reorder_batch_threshold") or None,
+        kernel_block_size=next((it for it in sizes if len(sizes) == 1 and given["block_size"] % it == 0), None),
+        runner="V2" if setup.runner == "V2" and has_v1_runner() else None,
+    )
+
+
 def submit_for(send: Send, arrival_time: float) -> Submit:
     """What the frontend would make of this line, short of compiling its grammar."""
     fields: Fields = {"arrival_time": arrival_time, "priority": send.priority, "max_tokens": send.max_tokens}
     if send.do == "update" or send.resumable:
         fields["resumable"] = True
+    if send.salt is not None:
+        fields["cache_salt"] = send.salt
     if send.lora is not None:
         fields["lora_request"] = freeze(LoRARequest(send.lora, zlib.crc32(send.lora.encode()) % 2**30 + 1, "stand-in"))
     if send.images:

@@ -75,8 +75,9 @@ def environment(switches: dict[str, str] | None = None) -> Iterator[None]:
     try:
         yield
     finally:
-        os.environ.clear()
-        os.environ.update(before)
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before.items() - os.environ.items())
 
 
 def subclass_with(cls: type, members: dict[str, Any]) -> type:

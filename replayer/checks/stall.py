@@ -30,6 +30,14 @@ class Stall(Observer):
     def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
         if what != "load":  # loading the same KV again can be a part of the circle
             self._in_vain.clear()
+        elif (track := self.books.batches.tracks.get(request_id)) and not track.life.ended:
+            self._spend(track, len(track.life.prompt), len(track.life.prompt), "loaded")
+
+    def _spend(self, track: Track, tokens: int, length: int, how: str) -> None:
+        self._in_vain[track] += max(tokens, 1)
+        if (spent := self._in_vain[track]) > _REPEATS * (length + PATIENCE):
+            message = f"{spent} tokens were {how} for it, and no request got further"
+            self.books.report(LIVELOCK, track.life.request_id, message)
 
     def seen(self, event: ev.Event) -> None:
         if isinstance(event, ev.Call) and event.name != calls.POST_STEP:
@@ -41,7 +49,7 @@ class Stall(Observer):
 
     def scheduled(self, batch: Batch) -> None:
         flowing, self._flowing = self._flowing, False
-        for request_id, row in batch.rows.items():
+        for row in batch.rows.values():
             if flowing and row.samples:
                 continue
             life, end = row.track.life, row.start + row.count
@@ -49,12 +57,7 @@ class Stall(Observer):
                 self._furthest[life] = end
                 self._in_vain.clear()
                 continue
-            self._in_vain[row.track] += max(row.count, 1)
-            spent = self._in_vain[row.track]
-            if spent > _REPEATS * (len(row.context.tokens) + len(row.drafts) + PATIENCE):
-                self.books.report(
-                    LIVELOCK, request_id, f"{spent} tokens were computed for it, and no request got further"
-                )
+            self._spend(row.track, row.count, len(row.context.tokens) + len(row.drafts), "computed")
 
     def retired(self, life: Life) -> None:
         self._furthest.pop(life, None)

@@ -1,0 +1,109 @@
+"""The pytest plugin: scenarios and traces as tests, and the fixture that exported tests use. See docs/regressions.md.
+
+pytest loads it wherever the package is installed, so it imports little, and collects nothing until it is asked to.
+"""
+
+import contextlib
+import os
+import re
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    pass
+
+_OWN = "own"
+_SESSION = pytest.StashKey[Any]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("vllm-trace")
+    engine = f"Run scenarios and traces as tests on this release, checkout or revision, or each on its `{_OWN}`."
+    group.addoption("--trace-vllm", metavar="ENGINE", help=engine)
+    group.addoption("--trace-patch", metavar="FILE", action="append", default=[], help="Apply this diff. Repeatable.")
+    group.addoption(
+        "--trace-skip-inconclusive", action="store_true", help="Skip what can't be judged, and don't fail it."
+    )
+    parser.addini("trace_vllm", "The default of --trace-vllm. A checkout's path is relative to the root folder.")
+
+
+def _engine(config: pytest.Config) -> str | None:
+    given, usual = config.getoption("trace_vllm"), config.getini("trace_vllm")
+    return str(given or (config.rootpath / usual if usual.startswith(".") else usual)) or None
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if _engine(parent.config) is not None and _is_an_input(file_path):
+        return _Input.from_parent(parent, path=file_path)
+    return None
+
+
+def _is_an_input(path: Path) -> bool:
+    """A folder that is a trace goes by its manifest."""
+    from vllm_trace.traces.layout import MANIFEST
+
+    with contextlib.suppress(OSError, zipfile.BadZipFile):
+        if path.suffix == ".toml":
+            text = path.read_bytes().replace(b"\0", b"")
+            return bool(re.search(rb"""(?m)^\W*script["']?\s*=\s*\[|^\s*\[\[script\]\]|\{\s*do\s*=""", text))
+        if path.suffix == ".zip":
+            with path.open("rb") as file:
+                return MANIFEST.encode() in file.read(4096) or any(
+                    MANIFEST in it for it in zipfile.ZipFile(file).namelist()
+                )
+    return path.name == MANIFEST and any(path.parent.glob("engine-*"))
+
+
+class _Input(pytest.File):
+    def collect(self) -> Iterator[pytest.Item]:
+        yield _Replay.from_parent(self, name="replay")
+
+
+class _Replay(pytest.Item):
+    def runtest(self) -> None:
+        _require_clean(self.config, self.path if self.path.suffix in (".toml", ".zip") else self.path.parent)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, os.path.relpath(self.path, self.config.rootpath)
+
+
+@pytest.fixture
+def replay_cleanly(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[..., None]:
+    """Replay a scenario's text, or a path, and fail unless it is clean. Takes the options of `Session.replay`."""
+
+    def replay(source: str | os.PathLike[str], **options: Any) -> None:
+        __tracebackhide__ = True
+        if isinstance(source, str) and "\n" in source:
+            (tmp_path / "scenario.toml").write_text(source, "utf-8")
+            source = tmp_path / "scenario.toml"
+        _require_clean(request.config, source, **options)
+
+    return replay
+
+
+def _require_clean(config: pytest.Config, source: str | os.PathLike[str], **options: Any) -> None:
+    from vllm_trace.cli import output
+    from vllm_trace.cli.report import print_report
+    from vllm_trace.replayer.session import Session
+    from vllm_trace.traces.errors import TraceError
+
+    __tracebackhide__ = True
+    if _SESSION not in config.stash:
+        config.stash[_SESSION] = Session()
+        config.add_cleanup(config.stash[_SESSION].close)
+    engine, patches = _engine(config), config.getoption("trace_patch")
+    options = {"vllm": None if engine == _OWN else engine, "patches": patches, "bisect": True, **options}
+    try:
+        result = config.stash[_SESSION].replay(source, **options)
+    except TraceError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    if result.outcome == "unknown" and config.getoption("trace_skip_inconclusive"):
+        pytest.skip(result.reason)
+    if result.outcome != "clean":
+        with output.captured() as report:
+            print_report(result, Path(source).name, patches)
+        pytest.fail(report.getvalue(), pytrace=False)

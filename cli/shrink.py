@@ -1,0 +1,50 @@
+"""`trace shrink`."""
+
+from typing import Any
+
+import click
+
+from vllm_trace.cli import options, output
+
+
+@click.command()
+@click.argument("source", metavar="INPUT")
+@click.option("-o", "--output", "target", required=True, metavar="SCENARIO", help="A new .toml file.")
+@options.one_engine
+@options.patches
+@click.option("--fixed-by", multiple=True, metavar="FILE", help="A patch under which the result has to be clean.")
+@options.worker
+@options.stream
+@options.jobs
+@options.ray
+@options.as_json
+def shrink(source: str, target: str, as_json: bool, **given: Any) -> int:
+    """Cut a failing trace or scenario down to the smallest scenario that fails in the same way.
+
+    The result holds none of the input's tokens or ids. Ctrl-C keeps the best so far.
+
+    Exit codes: 0 written, 2 bad input or nothing fails, 125 the failure can't be kept, 130 interrupted.
+    """
+    from vllm_trace.replayer.session import Session
+
+    with output.progress(every=10) as progress, Session(progress) as session:
+        done = session.shrink(source, target, **given)
+    if as_json:
+        output.print_json(done.to_json())
+    else:
+        state = ("INTERRUPTED", "bold yellow") if done.interrupted else ("SHRUNK", "bold green")
+        output.line(state, f"  from {done.before} to {done.after}, in {done.tries:,} tries")
+        output.line()
+        for line in done.scenario.splitlines() if done.after.actions <= 40 else ():
+            output.line(line)
+        if not done.interrupted:
+            output.line()
+            output.table(
+                [("Needed", ", ".join(done.needs) or "nothing special"), ("Not needed", ", ".join(done.not_needed))]
+            )
+        flags = ["--vllm", given["vllm"]] * bool(given["vllm"]) + ["--no-worker"] * (not done.worker)
+        if done.interrupted:
+            output.next_command("shrink", target, *flags, "-o", "SMALLER.toml")
+        else:
+            output.next_command("export", target, *flags, "--to", "pytest", "-o", "test_regression.py")
+    return 130 if done.interrupted else 0

@@ -1,0 +1,1 @@
+"""Run many small scenarios: shrink a failing one, or search for one."""

@@ -1,0 +1,102 @@
+"""Keep a crew busy with cases, and with shrinking those that fail.
+
+Answers are taken in the order in which the work was given out, and new work depends only on answers that are a fixed
+number of pieces old. So a seed gives the same search however fast, and on however many cores up to `_UNDER_WAY`.
+"""
+
+import math
+import time
+from collections import Counter, deque
+
+from vllm_trace.engine.provision.cache import Progress
+from vllm_trace.replayer.crew import Crew, Hand, Pending, Target
+from vllm_trace.replayer.explore.cases import Played, playing
+from vllm_trace.replayer.explore.groups import Groups, Suspect
+from vllm_trace.replayer.explore.report import Fuzzed, Report
+from vllm_trace.replayer.explore.sources import Batch, Source
+from vllm_trace.traces.errors import CannotJudge
+
+_UNDER_WAY = 32
+_MOST_REFUSED = 50
+"""Batches in a row of which no case could be run."""
+
+
+class Campaign:
+    def __init__(self, crew: Crew, target: Target, source: Source, report: Report, progress: Progress) -> None:
+        self._crew, self._target, self._source, self._report, self._progress = crew, target, source, report, progress
+        self._groups, self._began = Groups(), time.monotonic()
+        self._pending: deque[tuple[Batch | Suspect, Pending]] = deque()
+        self._states: set[int] = set()
+        self._refusals: Counter[str] = Counter()
+        self._cases = self._with_the_worker = self._failed = self._promised = self._refused_in_a_row = 0
+
+    def run(self, cases: int | None, minutes: float | None) -> Fuzzed:
+        try:
+            self._search(cases or 2**62, self._began + 60 * (minutes or math.inf))
+        except KeyboardInterrupt:
+            return self._write(interrupted=True)
+        except CannotJudge:
+            self._write(interrupted=True)
+            raise
+        return self._write(interrupted=False)
+
+    def _search(self, cases: int, deadline: float) -> None:
+        while True:
+            is_open = time.monotonic() < deadline
+            while len(self._pending) < max(_UNDER_WAY, self._crew.size) and self._give_out(cases * is_open):
+                pass
+            if not self._pending:
+                return
+            work, pending = self._pending.popleft()
+            if isinstance(work, Suspect):
+                if (group := self._groups.shrunk(work, pending.result())) is not None:
+                    self._report.keep(group)
+                    self._write(interrupted=True)
+            elif is_open or not pending.cancel():
+                self._take(work, pending.result())
+            rate, found = self._cases / (time.monotonic() - self._began), len(self._groups.all)
+            self._progress(
+                f"{self._cases:,} cases, {rate:.0f} a second, {len(self._states):,} states, {found} failures"
+            )
+
+    def _give_out(self, cases: int) -> bool:
+        work: Batch | Suspect | None = self._groups.to_shrink(samples=cases > self._promised)
+        if isinstance(work, Suspect):
+            errand = playing("minimize", work.played, work.rules)
+        elif cases > self._promised and (work := self._source.batch(cases - self._promised)) is not None:
+            self._promised += len(work.scenarios)
+            errand = playing("play_all", work.scenarios, work.rules)
+        else:
+            return False
+        self._pending.append((work, self._crew.submit(Hand.do, self._target, errand)))
+        return True
+
+    def _take(self, batch: Batch, results: list[Played]) -> None:
+        ran = [it for it in results if it.obstacle is None]
+        self._refusals.update(it.obstacle[:200] for it in results if it.obstacle is not None)
+        self._promised -= len(batch.scenarios) - len(ran)
+        self._refused_in_a_row = 0 if ran else self._refused_in_a_row + 1
+        if self._refused_in_a_row >= _MOST_REFUSED:
+            raise CannotJudge(f"no case can be run: {self._refusals.most_common(1)[0][0]}")
+        for played in ran:
+            self._cases += 1
+            self._with_the_worker += batch.rules.worker
+            self._states |= played.states
+            self._source.learn(batch, played)
+            if played.signature is not None:
+                self._failed += 1
+                self._groups.add(Suspect(played, batch.rules, self._cases, time.monotonic() - self._began))
+
+    def _write(self, *, interrupted: bool) -> Fuzzed:
+        return self._report.write(
+            self._groups.all,
+            cases=self._cases,
+            with_the_worker=self._with_the_worker,
+            failed=self._failed,
+            unconfirmed=self._groups.unconfirmed,
+            states=len(self._states),
+            seconds=round(time.monotonic() - self._began, 1),
+            jobs=self._crew.size,
+            refused=dict(self._refusals.most_common(20)),
+            interrupted=interrupted,
+        )

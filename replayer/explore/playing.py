@@ -1,0 +1,64 @@
+"""Play machine-made scenarios, many a second. This runs in the engine's process, which the tool asks by `Errand`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from vllm_trace.engine.building import scenario_engine
+from vllm_trace.replayer.books import Books
+from vllm_trace.replayer.driving import Drive
+from vllm_trace.replayer.explore.cases import Minimal, Played, Rules, signature_of
+from vllm_trace.replayer.explore.lawful import Lawful
+from vllm_trace.replayer.explore.shrinker import Shrinker
+from vllm_trace.replayer.explore.states import States
+from vllm_trace.replayer.jobs import Job, Run
+from vllm_trace.replayer.runner import run_job
+from vllm_trace.traces.errors import TraceError
+from vllm_trace.traces.scenario import Scenario
+from vllm_trace.traces.scenario_edits import blocks_for
+
+
+def play(scenario: Scenario, rules: Rules) -> Played:
+    try:
+        with scenario_engine(scenario, quick=True) as engine:
+            books = Books(engine.probe, None, 0)
+            director, states = (
+                Lawful(engine, books, scenario, lenient=rules.lenient),
+                States(books, worker=rules.worker),
+            )
+            run = Drive(engine, books, [states]).run(director, worker=rules.worker, triton=rules.triton)
+    except TraceError as error:
+        return Played(scenario, obstacle=str(error))
+    played = replace(scenario, script=director.played.script())
+    if played.needs_connector != scenario.needs_connector:
+        played = replace(played, engine={**played.engine, "kv_transfer_config": {}})
+    longest = max((len(it.prompt) for it in played.sends()), default=0)
+    is_short = states.preempts or states.fewest_free <= blocks_for(played, longest)
+    return replace(_played(played, run), states=frozenset(states.reached), is_short_of_blocks=is_short)
+
+
+def play_all(scenarios: Sequence[Scenario], rules: Rules) -> list[Played]:
+    """They share their engine's settings. If those are refused, they are tried only once."""
+    first = play(scenarios[0], rules)
+    if first.obstacle and not first.steps:
+        return [first]
+    return [first, *(play(it, rules) for it in scenarios[1:])]
+
+
+def replay(scenario: Scenario, rules: Rules) -> Played:
+    """As `trace replay` would, with a config of its own."""
+    try:
+        return _played(
+            scenario, run_job(Job(scenario, worker=rules.worker, triton=rules.triton), (), lambda steps: None)
+        )
+    except TraceError as error:
+        return Played(scenario, obstacle=str(error))
+
+
+def minimize(failing: Played, rules: Rules) -> Minimal | None:
+    return Shrinker(failing, rules, lambda scenarios, how: (play(it, how) for it in scenarios), replay).minimize()
+
+
+def _played(scenario: Scenario, run: Run) -> Played:
+    if run.obstacle is not None or run.failure is None:
+        return Played(scenario, steps=run.steps, obstacle=run.obstacle)
+    return Played(scenario, signature_of(run), run.failure, run.findings, run.steps)

@@ -1,0 +1,106 @@
+"""Where a search gets its cases: made up and steered by the states that they reach, or from around one run."""
+
+import random
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Protocol
+
+from vllm_trace.replayer.explore.cases import Played, Rules
+from vllm_trace.replayer.explore.generation import Maker, new_maker
+from vllm_trace.replayer.explore.mutation import moved_in_time, mutated
+from vllm_trace.traces.scenario import Scenario
+
+_CASES, _CASES_WITH_THE_WORKER = 32, 12
+"""In a batch. They share one config, which takes longer to make than a case to run."""
+_WORKER_SHARE, _FRESH_SHARE, _V2_SHARE = 0.3, 0.4, 0.25
+_CONTENDERS, _TRIES = 4, 30
+
+
+@dataclass(frozen=True)
+class Batch:
+    scenarios: list[Scenario]
+    rules: Rules
+    maker: Maker | None = None
+
+
+class Source(Protocol):
+    def batch(self, most: int) -> Batch | None:
+        """None if there is nothing left to try."""
+
+    def learn(self, batch: Batch, played: Played) -> None: ...
+
+
+def _count(rules: Rules, most: int) -> int:
+    return min(_CASES_WITH_THE_WORKER if rules.worker else _CASES, most)
+
+
+class Steered:
+    def __init__(
+        self, dice: random.Random, features: Collection[str], worker: bool | None, *, has_two_runners: bool
+    ) -> None:
+        self._dice, self._features, self._worker, self._has_two_runners = dice, features, worker, has_two_runners
+        self._states: list[int] = []
+        self._reached_by: dict[int, tuple[Played, Batch]] = {}
+        """The case with the fewest steps."""
+        self._visits: Counter[int] = Counter()
+
+    def batch(self, most: int) -> Batch:
+        dice = self._dice
+        rules = Rules(dice.random() < _WORKER_SHARE if self._worker is None else self._worker)
+        count = _count(rules, most)
+        if not self._states or dice.random() < _FRESH_SHARE:
+            maker = new_maker(
+                dice, self._features, "V2" if self._has_two_runners and dice.random() < _V2_SHARE else None
+            )
+            return Batch([maker.script() for _ in range(count)], rules, maker)
+        rarest = min(dice.choices(self._states, k=_CONTENDERS), key=self._visits.__getitem__)
+        self._visits[rarest] += count  # also if none of the children gets there again
+        parent, origin = self._reached_by[rarest]
+        assert origin.maker is not None
+        return Batch([self._child(parent.scenario, origin.maker) for _ in range(count)], rules, origin.maker)
+
+    def _child(self, parent: Scenario, maker: Maker) -> Scenario:
+        child = parent
+        for _ in range(self._dice.choice([1, 2, 2, 3, 4])):
+            if maker.allows(changed := mutated(child, maker, self._dice)):
+                child = changed
+        return child
+
+    def learn(self, batch: Batch, played: Played) -> None:
+        self._visits.update(played.states)
+        for state in sorted(played.states):
+            known = self._reached_by.get(state)
+            if known is None:
+                self._states.append(state)
+            if known is None or played.steps < known[0].steps:
+                self._reached_by[state] = played, Batch([], batch.rules, batch.maker)
+
+
+class Neighbours:
+    """The run itself, then its actions at other times. No case comes twice."""
+
+    def __init__(self, dice: random.Random, run: Scenario, rules: Rules) -> None:
+        self._dice, self._run, self._rules = dice, run, rules
+        self._parents, self._states = [run], set[int]()
+        self._tried: set[int] = set()
+
+    def batch(self, most: int) -> Batch | None:
+        rules, count = self._rules, _count(self._rules, most)
+        scenarios = [] if self._tried else [self._run]
+        self._tried.add(hash(repr(self._run.script)))
+        for _ in range(_TRIES * count):
+            if len(scenarios) == count:
+                break
+            child = self._dice.choice([self._run, self._dice.choice(self._parents)])
+            for _ in range(self._dice.choice([1, 1, 2, 3, 5])):
+                child = moved_in_time(child, self._dice)
+            if (key := hash(repr(child.script))) not in self._tried:
+                self._tried.add(key)
+                scenarios.append(child)
+        return Batch(scenarios, rules) if scenarios else None
+
+    def learn(self, batch: Batch, played: Played) -> None:
+        if not played.states <= self._states and played.scenario.sends():
+            self._states |= played.states
+            self._parents.append(played.scenario)

@@ -1,0 +1,100 @@
+"""Give a scenario new tokens and names. Lengths, shared prefixes and the ends of texts stay as they are."""
+
+import itertools
+import string
+from collections import defaultdict
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, field, replace
+
+from vllm_trace.traces import scenario as s
+from vllm_trace.traces.scenario_edits import with_ids, with_sends
+
+_ROUND = 100
+"""Runs of new tokens start at multiples of this."""
+_HOLDING_TEXT = ("stop", "bad_words", "allowed_token_ids", "logit_bias", "extra_args")
+
+
+def tokens_of(scenario: s.Scenario) -> set[int]:
+    return {token for send in scenario.sends() if send.do != "close" for token in send.prompt + send.says}
+
+
+def renamed(scenario: s.Scenario, avoid: Set[int]) -> s.Scenario:
+    """A new token depends only on where its text parts from others. None is in `avoid`, if the vocabulary has room."""
+    ids, salts, loras, images = (defaultdict[str, str](_names().__next__) for _ in range(4))
+    texts = _Texts(scenario.model.vocab_size, avoid)
+
+    def change(send: s.Send) -> s.Send:
+        return replace(
+            texts.rewritten(send),
+            salt=send.salt and salts[send.salt],
+            lora=send.lora and loras[send.lora],
+            images=tuple(replace(it, name=images[it.name]) for it in send.images),
+        )
+
+    return with_ids(with_sends(scenario, change), ids.__getitem__)
+
+
+def _names() -> Iterator[str]:
+    letters = string.ascii_lowercase
+    return ("".join(it) for length in itertools.count(1) for it in itertools.product(letters, repeat=length))
+
+
+@dataclass(slots=True)
+class _Node:
+    """A prefix, with the new id of its last token."""
+
+    token: int = 0
+    after: dict[int, "_Node"] = field(default_factory=dict)
+
+
+class _Texts:
+    def __init__(self, vocab_size: int, avoid: Set[int]) -> None:
+        self._vocab_size, self._avoid = vocab_size, avoid
+        self._root, self._next_start = _Node(), _ROUND
+        self._sessions: dict[str, _Node] = {}
+        """Where each one's next update goes on."""
+
+    def rewritten(self, send: s.Send) -> s.Send:
+        if send.do == "close":
+            return send
+        sampling = {key: it for key, it in (send.sampling or {}).items() if key not in _HOLDING_TEXT}
+        stops = {*sampling.pop("stop_token_ids", ()), *[s.EOS_TOKEN_ID] * (not sampling.pop("ignore_eos", False))}
+        start = self._sessions.get(send.id, self._root) if send.do == "update" else self._root
+        prompt = self._walk(start, send.prompt, len(send.says))
+        # Under a grammar the tokens are its bytes, and the stand-in finds others that obey it.
+        said = () if "structured_outputs" in sampling else send.says
+        answer = self._walk(prompt[-1], said, 0)
+        says = [s.EOS_TOKEN_ID if old in stops else new.token for old, new in zip(said, answer, strict=True)]
+        if send.resumable or send.do == "update":
+            # An update follows its turn's tokens, all but the last. Made-up ones are shared with nobody.
+            turn = says.index(s.EOS_TOKEN_ID) + 1 if s.EOS_TOKEN_ID in says[: send.max_tokens] else send.max_tokens
+            self._sessions[send.id] = [prompt[-1], *answer, _Node()][min(turn - 1, len(answer) + 1)]
+        return replace(send, prompt=tuple(it.token for it in prompt), says=tuple(says), sampling=sampling or None)
+
+    def _walk(self, node: _Node, tokens: Sequence[int], to_follow: int) -> list[_Node]:
+        path = []
+        for number, token in enumerate(tokens):
+            if token not in node.after:
+                node.after[token] = _Node(self._new_token(node, len(tokens) - number + to_follow))
+            path.append(node := node.after[token])
+        return path
+
+    def _new_token(self, node: _Node, run: int) -> int:
+        """The next id, unless that is another text's way on from here."""
+        taken, following = {it.token for it in node.after.values()}, node.token + 1
+        if (
+            node.token
+            and not taken
+            and following < self._vocab_size
+            and self._is_free(node.token) <= self._is_free(following)
+        ):
+            return following
+        starts = range(self._next_start, self._vocab_size - run, _ROUND)
+        spaced = (it for it in starts if self._avoid.isdisjoint(range(it, it + run)))
+        anywhere = range(s.EOS_TOKEN_ID + 1, self._vocab_size)
+        start = next(it for it in itertools.chain(spaced, filter(self._is_free, anywhere), anywhere) if it not in taken)
+        self._next_start = max(self._next_start, (start + run) // _ROUND * _ROUND + _ROUND)
+        return start
+
+    def _is_free(self, token: int) -> bool:
+        return token not in self._avoid

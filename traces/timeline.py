@@ -1,0 +1,176 @@
+"""A trace as a timeline for Perfetto, in Chrome's JSON format: a track for the steps, and one for each request."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from vllm_trace.traces import calls
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.lives import Life, Lives
+
+_ENGINE, _REQUESTS = 1, 2
+"""Perfetto groups tracks by process."""
+Mark = tuple[int, str | None, str, str]
+"""A finding: its step, request, kind and words."""
+
+
+@dataclass
+class _Track:
+    number: int
+    phase: str | None = None
+    since: int = 0
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class _Timeline:
+    def __init__(self, marks: Sequence[Mark]) -> None:
+        self._lives, self._tracks, self._steps = Lives(), dict[str, _Track](), _Track(0)
+        self._marks, self._made, self._now, self._step = sorted(marks, key=lambda it: -it[0]), 0, 0, 0
+        self.out: list[dict[str, Any]] = [
+            *(_named("process", pid, 0, name) for pid, name in ((_ENGINE, "Engine"), (_REQUESTS, "Requests"))),
+            _named("thread", _ENGINE, 1, "Steps"),
+        ]
+
+    def add(self, stamped: ev.Stamped) -> None:
+        # Time never stands still, so that the order of events shows however quickly they came.
+        self._now, self._step, event = max(stamped.time_us, self._now + 1), stamped.step, stamped.event
+        match event:
+            case ev.Submit():
+                self._submit(event)
+            case ev.Abort():
+                for request_id in filter(self._lives.open.__contains__, event.req_ids):
+                    self._lives.end(request_id, "abort")
+                    self._finish(request_id, "abort")
+            case ev.Call() if event.name in calls.SCHEDULING_CALLS:
+                self._instant(None, event.name, args=event.fields.get("args"))
+            case ev.Schedule():
+                self._schedule(event)
+            case ev.ModelOutput():
+                self._landed(event)
+            case ev.Output():
+                for it in self._lives.output(event):
+                    self._delivered(it.life, it.finish_reason)
+            case ev.Answer() if event.name == ev.LOOKUP and (event.fields.get("value") or [0, 0])[1]:
+                self._enter(event.request_id, "loading KV")
+            case ev.Answer() if event.name == ev.REQUEST_FINISHED and (event.fields.get("value") or [0])[0]:
+                self._instant(event.request_id, "KV save starts")
+            case ev.Crash():
+                self._instant(event.request_id, f"CRASH: {event.name}", message=event.message)
+            case ev.Gap():
+                self._instant(None, "gap", why=event.message)
+                self.end()
+            case ev.Resume():
+                self._lives.resume()
+
+    def _submit(self, event: ev.Submit) -> None:
+        what, life = self._lives.submit(event)
+        if what == "submit":
+            self._made += 1
+            self._tracks[event.request_id] = _Track(self._made)
+            name = event.request_id + f" (use {life.key[1] + 1})" * bool(life.key[1])
+            self.out.append(_named("thread", _REQUESTS, 1 + self._made, name))
+        self._instant(event.request_id, what, prompt_tokens=len(event.prompt_token_ids or ()))
+        if life.ended:
+            self._finish(event.request_id, life.finish_reason)
+        elif self._tracks[event.request_id].phase in (None, "waiting for input"):
+            self._enter(event.request_id, "waiting")
+
+    def _schedule(self, event: ev.Schedule) -> None:
+        while self._marks and self._marks[-1][0] < self._step:
+            self._mark(self._marks.pop())
+        tokens = sum(event.num_scheduled_tokens)
+        self._change(self._steps, None if event.req_ids else "empty steps")
+        if event.req_ids:
+            self._change(self._steps, f"step {self._step}")
+            self._steps.details.update(requests=len(event.req_ids), tokens=tokens)
+            self.out.append(
+                {"ph": "C", "pid": _ENGINE, "name": "Scheduled", "ts": self._now, "args": {"tokens": tokens}}
+            )
+        for request_id in event.preempted_req_ids:
+            self._enter(request_id, "preempted")
+        fresh = {*event.new_req_ids, *event.resumed_req_ids}
+        rows = zip(event.req_ids, event.num_scheduled_tokens, event.num_output_tokens, strict=False)
+        for request_id, count, outputs in rows:
+            if (
+                track := self._enter(request_id, "decode" if outputs and request_id not in fresh else "prefill")
+            ) is not None:
+                track.details.update(last_step=self._step, tokens=track.details.get("tokens", 0) + count)
+
+    def _landed(self, event: ev.ModelOutput) -> None:
+        for request_id in event.finished_recving:
+            self._instant(request_id, "KV loaded")
+            if request_id in self._tracks and self._tracks[request_id].phase == "loading KV":
+                self._enter(request_id, "waiting")
+        for request_id in event.finished_sending:
+            self._instant(request_id, "KV saved")
+
+    def _delivered(self, life: Life, reason: str | None) -> None:
+        if life.ended:
+            self._finish(life.request_id, life.finish_reason)
+            life.forget_tokens()
+        elif reason is not None:
+            self._enter(life.request_id, "waiting for input" if life.idle else "waiting")
+
+    def _finish(self, request_id: str, reason: str | None) -> None:
+        if (track := self._tracks[request_id]).phase is not None:
+            self._instant(request_id, f"finished: {reason}")
+            self._change(track, None)
+
+    def _enter(self, request_id: str | None, phase: str) -> _Track | None:
+        if request_id is None or request_id not in self._lives.open:
+            return None
+        self._change(track := self._tracks[request_id], phase)
+        return track
+
+    def _change(self, track: _Track, phase: str | None) -> None:
+        """Steps in one phase make one slice."""
+        if phase == track.phase:
+            return
+        if track.phase is not None:
+            span = {"ts": track.since, "dur": self._now - track.since, "args": track.details}
+            self.out.append({"ph": "X", "name": track.phase, **_place(track), **span})
+        track.phase, track.since, track.details = phase, self._now, {"first_step": self._step}
+
+    def _instant(self, request_id: str | None, name: str, **details: Any) -> None:
+        place = _place(self._tracks.get(request_id or "", self._steps))
+        self.out.append(
+            {"ph": "i", "s": "t", "name": name, **place, "ts": self._now, "args": {"step": self._step, **details}}
+        )
+
+    def _mark(self, mark: Mark) -> None:
+        step, request_id, kind, words = mark
+        self._instant(request_id, f"BROKEN: {kind}", step=step, rule=words)
+
+    def end(self) -> None:
+        self._now += 1
+        while self._marks and self._marks[-1][0] <= self._step + 1:
+            self._mark(self._marks.pop())
+        for track in (self._steps, *self._tracks.values()):
+            self._change(track, None)
+
+
+def _place(track: _Track) -> dict[str, int]:
+    return {"pid": _REQUESTS if track.number else _ENGINE, "tid": 1 + track.number}
+
+
+def _named(what: str, pid: int, tid: int, name: str) -> dict[str, Any]:
+    return {"ph": "M", "name": f"{what}_name", "pid": pid, "tid": tid, "args": {"name": name}}
+
+
+def _entries(events: Iterable[ev.Stamped], marks: Sequence[Mark]) -> Iterator[dict[str, Any]]:
+    timeline = _Timeline(marks)
+    for stamped in events:
+        timeline.add(stamped)
+        yield from timeline.out
+        timeline.out.clear()
+    timeline.end()
+    yield from timeline.out
+
+
+def write_timeline(file: IO[str], events: Iterable[ev.Stamped], marks: Sequence[Mark]) -> None:
+    """It holds no tokens."""
+    file.write('{"traceEvents": [')
+    for number, entry in enumerate(_entries(events, marks)):
+        file.write(",\n"[not number :] + json.dumps(entry, separators=(",", ":")))
+    file.write("\n]}\n")
