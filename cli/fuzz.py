@@ -71,4 +71,6 @@ def fuzz(target: str, as_json: bool, **given: Any) -> int:
 
 
 def _tell(found: "Found") -> None:
-    output.line(("found ", "red"), f"{found.file}: {found.title}", stderr=True)
+    output.line(
+        ("found ", "red"), f"{found.file}, which needs {', '.join(found.needs) or 'nothing special'}", stderr=True
+    )

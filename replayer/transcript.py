@@ -177,7 +177,7 @@ class Transcriber(Observer):
         if self._scheduled and len(self.books.batches.in_flight) + 1 < self.books.limits.most_in_flight:
             self._turns.make_this_turn_ready()
         for row in batch.rows.values():
-            if row.sampled and not row.track.life.ended:
+            if row.sampled:
                 self._sampled(row, row.track.life)
 
     def _sampled(self, row: Row, life: Life) -> None:

@@ -96,3 +96,13 @@ def test_a_checkpoint_cannot_name_other_classes_than_the_bookkeeping(session, bu
     (tmp_path / "trace/engine-0/000001.checkpoint").write_bytes(pack_checkpoint(hostile))
     result = session.replay(tmp_path / "trace")
     assert (result.outcome, f"may not name {name}" in result.reason) == ("unknown", True)
+
+
+def test_checkpoints_do_not_grow_with_the_blocks_that_were_ever_handed_out(session, tmp_path):
+    """0.17.1 keeps a list of them that it never reads."""
+    script = '{do="submit", id="a", prompt="3-250", max_tokens=1}, {do="drain"},' * 150
+    source = scenario(tmp_path, "0.17.1", script, "[engine]\nenable_prefix_caching = false")
+    session.replay(source, output=tmp_path / "run", checkpoint_every=50, worker=False)
+    run = vllm_trace.open_trace(tmp_path / "run")
+    sizes = [len(run.checkpoint(it.segment).state) for it in run.origins()[1:]]
+    assert len(sizes) >= 4 and sizes[-1] - sizes[0] < 200

@@ -79,6 +79,8 @@ class _Walk:
         self._layouts: dict[tuple[type, tuple[str, ...]], tuple[int, Any, list[int]]] = {}
 
     def run(self, root: Any) -> list[Any]:
+        for unread in _never_read(self._scheduler):
+            self._references[id(unread)] = self._value([])
         top = self._value(root)
         nodes = [self._node(it) for it in self._found]  # the list grows as it is walked
         return [top, [[class_name(cls), names] for cls, names in self._layouts], nodes]
@@ -155,6 +157,14 @@ class _Walk:
         for n, replacement in replaced:
             encoded[n] = replacement
         return [OBJECT, number, encoded]
+
+
+def _never_read(scheduler: Any) -> list[list[int]]:
+    """Some releases note every block that they hand out, and empty the list only if the model's blocks are zeroed."""
+    if getattr(scheduler, "needs_kv_cache_zeroing", True):
+        return []
+    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+    return [it.new_block_ids for it in managers if getattr(it, "new_block_ids", None)]
 
 
 def _special(name: str, value: Any) -> Any:

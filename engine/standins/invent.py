@@ -1,5 +1,6 @@
 """Build the engine and the requests that a scenario describes, through vLLM's own argument parsing."""
 
+import functools
 import inspect
 import json
 import os
@@ -30,7 +31,7 @@ _kept: dict[str, tuple[Blueprint, str]] = {}
 """The latest configs of quick engines, each with its choice of runner. One takes longer to make than a small run."""
 
 
-def invent_core(scenario: Scenario, link: Link, *, quick: bool) -> tuple[Any, Fields]:
+def invent_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tuple[Any, Fields]:
     """Returns the engine and its header. A `quick` one may share its config with others, and can't be saved."""
     setup, model, place = _setup_of(scenario), scenario.model, f"{scenario.name}, [engine]"
     if model.runner == "V1" and not has_v1_runner():
@@ -136,8 +137,13 @@ def _sampling_params(send: Send) -> Any:
 def _known(table: Any, cls: Any, place: str) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise InputError(f"{place} must be a table, not {table!r}.")
-    valid = [name for name in inspect.signature(cls).parameters if not name.startswith("_")]
+    valid = _parameters(cls)
     for key in table:
         if key not in valid:
             raise unknown_word(place, "key", key, valid)
     return dict(table)
+
+
+@functools.cache
+def _parameters(cls: Any) -> list[str]:
+    return [name for name in inspect.signature(cls).parameters if not name.startswith("_")]

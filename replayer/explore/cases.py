@@ -36,6 +36,7 @@ class Played:
     steps: int = 0
     states: frozenset[int] = frozenset()
     is_short_of_blocks: bool = False
+    is_chunked: bool = False
     obstacle: str | None = None
 
     @property

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from vllm_trace.replayer.explore.cases import Minimal, Played, Rules
-from vllm_trace.replayer.explore.ingredients import TIMING, WORKER, removals
+from vllm_trace.replayer.explore.ingredients import TIMING, WORKER, ingredients
 from vllm_trace.replayer.explore.reductions import size
 from vllm_trace.replayer.results import Signature
 
@@ -55,19 +55,15 @@ class Groups:
         self._waiting: defaultdict[Signature, dict[frozenset[str], Suspect]] = defaultdict(dict)
         self._shrinking: set[Signature] = set()
         self._samples: list[Suspect] = []
-        self._explained: Counter[Signature] = Counter()
+        self._passed_over: Counter[tuple[Signature, bool]] = Counter()
         self._in_vain: Counter[Signature] = Counter()
 
-    @property
-    def waiting(self) -> int:
-        return sum(it.count for suspects in self._waiting.values() for it in suspects.values())
-
     def add(self, suspect: Suspect) -> None:
-        suspect.ingredients = frozenset([*removals(suspect.played.scenario), *[WORKER] * suspect.rules.worker])
+        suspect.ingredients = frozenset([*ingredients(suspect.played), *[WORKER] * suspect.rules.worker])
         signature = suspect.signature
-        if self._explain(suspect) or self._in_vain[signature] >= _MOST_IN_VAIN:
-            self._explained[signature] += 1
-            if _is_a_power(self._explained[signature]):
+        if (is_explained := self._explain(suspect)) or self._in_vain[signature] >= _MOST_IN_VAIN:
+            self._passed_over[signature, is_explained] += 1
+            if _is_a_power(self._passed_over[signature, is_explained]):
                 self._samples.append(suspect)
         elif (known := self._waiting[signature].setdefault(suspect.ingredients, suspect)) is not suspect:
             known.count += 1

@@ -2,15 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
+from vllm_trace.replayer.explore.cases import Played
 from vllm_trace.traces import scenario as s
 from vllm_trace.traces import scenario_edits as edit
 
 WORKER = "the worker"
 TIMING = ("an action during a step", "a batch that is ready early")
+_BUDGET, _CHUNKS = "a tight token budget", "a chunked prompt"
 _PAUSES = ("pause_scheduler", "resume_scheduler", "pause_generation", "sleep", "wake_up")
 _Remover = Callable[[s.Scenario], s.Scenario]
 
@@ -68,19 +70,6 @@ def _longer_model(scenario: s.Scenario) -> s.Scenario:
     if longer is scenario:
         return scenario
     return _at_least("num_gpu_blocks_override", lambda it: 1 + edit.blocks_for(it, it.setting("max_model_len")))(longer)
-
-
-def _whole_prompts(scenario: s.Scenario) -> s.Scenario:
-    """Only where a prompt is larger than a step's budget. Prompts that share a step may be chunked too."""
-    most = min(scenario.setting("max_num_batched_tokens"), scenario.setting("long_prefill_token_threshold") or 2**62)
-    if all(len(it.prompt) <= most for it in scenario.sends()):
-        return scenario
-    return _all(_unset("long_prefill_token_threshold"), _at_least("max_num_batched_tokens", _ample_budget))(scenario)
-
-
-def _shared_budget(scenario: s.Scenario) -> s.Scenario:
-    is_chunked = _whole_prompts(scenario) is not scenario
-    return scenario if is_chunked else _at_least("max_num_batched_tokens", _ample_budget)(scenario)
 
 
 def _own_ids(scenario: s.Scenario) -> s.Scenario:
@@ -155,8 +144,7 @@ INGREDIENTS: dict[str, _Remover] = {
     "Mamba state": _model(mamba=False),
     "the V2 runner": lambda it: edit.with_model(it, runner=None) if it.model.runner == "V2" else it,
     "prefix caching": _no_cache,
-    "a chunked prompt": _whole_prompts,
-    "a tight token budget": _shared_budget,
+    _BUDGET: _all(_unset("long_prefill_token_threshold"), _at_least("max_num_batched_tokens", _ample_budget)),
     "a tight block pool": _at_least("num_gpu_blocks_override", _ample_pool),
     "the limit of max_num_seqs": _at_least("max_num_seqs", lambda it: len(edit.lengths(it))),
     "the limit of max_model_len": _longer_model,
@@ -167,6 +155,16 @@ INGREDIENTS: dict[str, _Remover] = {
 }
 
 
-def removals(scenario: s.Scenario) -> dict[str, s.Scenario]:
-    """For each ingredient that it has, the scenario without that."""
-    return {name: less for name, remove in INGREDIENTS.items() if (less := remove(scenario)) != scenario}
+def removals(scenario: s.Scenario, *, is_chunked: bool = False) -> dict[str, s.Scenario]:
+    """For each ingredient that it has, the scenario without that. A budget that has split a prompt is named for that."""
+    found = ((name, remove(scenario)) for name, remove in INGREDIENTS.items())
+    return {_CHUNKS if name == _BUDGET and is_chunked else name: less for name, less in found if less != scenario}
+
+
+def ingredients(played: Played) -> tuple[str, ...]:
+    return tuple(removals(played.scenario, is_chunked=played.is_chunked))
+
+
+def spare(had: Iterable[str], needs: Collection[str]) -> tuple[str, ...]:
+    same = {_BUDGET, _CHUNKS} if {_BUDGET, _CHUNKS}.intersection(needs) else set()
+    return tuple(it for it in dict.fromkeys(had) if it not in needs and it not in same)

@@ -33,7 +33,9 @@ def play(scenario: Scenario, rules: Rules) -> Played:
         played = replace(played, engine={**played.engine, "kv_transfer_config": {}})
     longest = max((len(it.prompt) for it in played.sends()), default=0)
     is_short = states.preempts or states.fewest_free <= blocks_for(played, longest)
-    return replace(_played(played, run), states=frozenset(states.reached), is_short_of_blocks=is_short)
+    return replace(
+        _played(played, run), states=frozenset(states.reached), is_short_of_blocks=is_short, is_chunked=states.chunks
+    )
 
 
 def play_all(scenarios: Sequence[Scenario], rules: Rules) -> list[Played]:

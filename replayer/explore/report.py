@@ -71,14 +71,14 @@ class Report:
         self._folder, self._vllm, self._release, self._seed, self._flags = folder, vllm, release, seed, flags
         self.warnings: tuple[str, ...] = ()
         self.on_found: Callable[[Found], None] = lambda found: None
-        self._told: set[int] = set()
+        self._told: set[tuple[int, tuple[str, ...]]] = set()
 
     def keep(self, group: Group) -> None:
         it = group.minimal
         text = reproducer(it.played, self._release, it.needs, worker=not it.only_without_the_worker)
         replace_text(self._path(group), text)
-        if group.number not in self._told:
-            self._told.add(group.number)
+        if (group.number, it.needs) not in self._told:
+            self._told.add((group.number, it.needs))
             self.on_found(self._found(group))
 
     def _path(self, group: Group) -> Path:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Set
 from dataclasses import replace
 
 from vllm_trace.replayer.explore.cases import Minimal, Played, Rules
-from vllm_trace.replayer.explore.ingredients import WORKER, removals
+from vllm_trace.replayer.explore.ingredients import WORKER, ingredients, removals, spare
 from vllm_trace.replayer.explore.reductions import REDUCTIONS, Candidates, size
 from vllm_trace.traces.renaming import renamed
 from vllm_trace.traces.scenario import Scenario
@@ -49,9 +49,9 @@ class Shrinker:
             needs = self._needs() + (WORKER,) * (
                 rules.worker and not self._fails(self._replay(confirmed.scenario, without))
             )
-            spare = [it for it in (*removals(self._first.scenario), *[WORKER] * self._wanted.worker) if it not in needs]
+            had = (*ingredients(self._first), *[WORKER] * self._wanted.worker)
             usual = confirmed if self._wanted.worker else self._replay(confirmed.scenario, with_it)
-            return Minimal(confirmed, needs, tuple(spare), not (self._fails(usual) or usual.obstacle), self.tries)
+            return Minimal(confirmed, needs, spare(had, needs), not (self._fails(usual) or usual.obstacle), self.tries)
         return None
 
     def _fails(self, played: Played) -> bool:
@@ -103,6 +103,6 @@ class Shrinker:
 
     def _needs(self) -> tuple[str, ...]:
         """Those without which it no longer fails so. If it can't be run without one, that one counts."""
-        less = removals(self.best.scenario)
+        less = removals(self.best.scenario, is_chunked=self.best.is_chunked)
         answers = self._play_each(less.values(), self._rules)
         return tuple(name for name, played in zip(less, answers, strict=True) if not self._fails(played))

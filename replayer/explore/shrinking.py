@@ -8,7 +8,7 @@ from typing import Any
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.replayer.crew import Crew, Hand, Target, in_order
 from vllm_trace.replayer.explore.cases import Played, Rules, playing
-from vllm_trace.replayer.explore.ingredients import WORKER, removals
+from vllm_trace.replayer.explore.ingredients import removals, spare
 from vllm_trace.replayer.explore.reproducers import reproducer
 from vllm_trace.replayer.explore.shrinker import Shrinker
 from vllm_trace.replayer.explore.starts import Beginning
@@ -122,10 +122,9 @@ def shrink(
         raise CannotJudge(
             "the shrunk scenario did not fail again in a replay of its own. Please report it, with the input."
         )
-    had = [*removals(beginning.whole), *minimal.not_needed, *[WORKER] * start.rules.worker]
-    spare = tuple(it for it in dict.fromkeys(had) if it not in minimal.needs)
+    not_needed = spare([*removals(beginning.whole), *minimal.not_needed], minimal.needs)
     return replace(
-        keep(minimal.played, needs=minimal.needs, worker=not minimal.only_without_the_worker), not_needed=spare
+        keep(minimal.played, needs=minimal.needs, worker=not minimal.only_without_the_worker), not_needed=not_needed
     )
 
 

@@ -41,24 +41,26 @@ class Steered:
     ) -> None:
         self._dice, self._features, self._worker, self._has_two_runners = dice, features, worker, has_two_runners
         self._states: list[int] = []
-        self._reached_by: dict[int, tuple[Played, Batch]] = {}
+        self._reached_by: dict[int, tuple[Played, Maker]] = {}
         """The case with the fewest steps."""
         self._visits: Counter[int] = Counter()
 
     def batch(self, most: int) -> Batch:
-        dice = self._dice
-        rules = Rules(dice.random() < _WORKER_SHARE if self._worker is None else self._worker)
-        count = _count(rules, most)
+        dice, parent = self._dice, None
         if not self._states or dice.random() < _FRESH_SHARE:
             maker = new_maker(
                 dice, self._features, "V2" if self._has_two_runners and dice.random() < _V2_SHARE else None
             )
-            return Batch([maker.script() for _ in range(count)], rules, maker)
-        rarest = min(dice.choices(self._states, k=_CONTENDERS), key=self._visits.__getitem__)
-        self._visits[rarest] += count  # also if none of the children gets there again
-        parent, origin = self._reached_by[rarest]
-        assert origin.maker is not None
-        return Batch([self._child(parent.scenario, origin.maker) for _ in range(count)], rules, origin.maker)
+        else:
+            rarest = min(dice.choices(self._states, k=_CONTENDERS), key=self._visits.__getitem__)
+            self._visits[rarest] += _CASES  # also if none of the children gets there again
+            parent, maker = self._reached_by[rarest]
+        by_chance = dice.random() < _WORKER_SHARE and "pipeline" not in maker.features
+        rules = Rules(by_chance if self._worker is None else self._worker)
+        count = _count(rules, most)
+        return Batch(
+            [self._child(parent.scenario, maker) if parent else maker.script() for _ in range(count)], rules, maker
+        )
 
     def _child(self, parent: Scenario, maker: Maker) -> Scenario:
         child = parent
@@ -68,13 +70,14 @@ class Steered:
         return child
 
     def learn(self, batch: Batch, played: Played) -> None:
+        assert batch.maker is not None
         self._visits.update(played.states)
         for state in sorted(played.states):
             known = self._reached_by.get(state)
             if known is None:
                 self._states.append(state)
             if known is None or played.steps < known[0].steps:
-                self._reached_by[state] = played, Batch([], batch.rules, batch.maker)
+                self._reached_by[state] = played, batch.maker
 
 
 class Neighbours:

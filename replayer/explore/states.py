@@ -26,7 +26,7 @@ class States(Observer):
         self._before: dict[str, Hashable] = {}
         self.reached: set[int] = set()
         self.fewest_free = books.probe.num_free_blocks
-        self.preempts = False
+        self.preempts = self.chunks = False
 
     def _reach(self, request_id: str, state: Hashable, *detail: Hashable) -> None:
         self.reached.add(_number((self._engine, self._before.get(request_id), state)))
@@ -50,6 +50,7 @@ class States(Observer):
         for request_id in event.preempted_req_ids:
             self._reach(request_id, "preempted", min(len(event.req_ids), 2), bool(books.transfers.pending))
         for request_id, row in batch.rows.items():
+            self.chunks |= not row.samples
             life, end = row.track.life, row.start + row.count
             earlier = tuple(
                 (it.samples, it.turn == row.turn and it.track is row.track)

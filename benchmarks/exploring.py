@@ -1,0 +1,83 @@
+"""How fast `shrink` and `fuzz` get to the known bugs, of which they know nothing. See docs/figures.md."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
+
+from buried import FOUNDING, buried
+from inside import print_row
+from known_cases import moved_to
+from support import TRACE
+
+import vllm_trace
+from vllm_trace.replayer.explore.ingredients import TIMING, WORKER
+from vllm_trace.traces.scenario_file import read_scenario
+
+
+def shrink(session: vllm_trace.Session, folder: Path, options: argparse.Namespace) -> None:
+    """The command is timed, with its imports."""
+    print_row("Bug", "Requests", "Steps", "Actions left", "Seconds", "Under its fix", is_header=True)
+    for bug in FOUNDING:
+        (here := folder / bug).mkdir()
+        recording, _ = buried(session, bug, here, 260)
+        summary, began = vllm_trace.summarize(vllm_trace.open_trace(recording)), time.monotonic()
+        subprocess.run([TRACE, "shrink", recording, "-o", here / "small.toml"], check=True, capture_output=True)
+        seconds, actions = time.monotonic() - began, len(read_scenario(here / "small.toml").actions())
+        verdict = session.replay(here / "small.toml", patches=[f"example:{bug}-fix"]).verdict
+        print_row(bug, len(summary.requests), summary.steps, actions, f"{seconds:.0f}", verdict)
+
+
+def rate(session: vllm_trace.Session, folder: Path, options: argparse.Namespace) -> None:
+    """On one core that has imported vLLM, with all that a search does besides: making, steering and shrinking."""
+    print_row("vLLM", "Worker", "Cases a second", "Failed", is_header=True)
+    session.fuzz(folder / "warm", vllm=options.release, cases=50, jobs=1, seed=0)
+    for worker in (False, True):
+        done = session.fuzz(folder / str(worker), vllm=options.release, minutes=1, worker=worker, jobs=1, seed=1)
+        print_row(options.release, worker, f"{done.cases / done.seconds:.0f}", f"{done.failed / done.cases:.0%}")
+
+
+def finds(session: vllm_trace.Session, folder: Path, options: argparse.Namespace) -> None:
+    """A bug is found when a shrunk scenario fails as its own case does, and needs all that this needs."""
+    known = {}
+    for bug in options.bugs:
+        small = session.shrink(moved_to(options.release, FOUNDING.get(bug, bug), folder), folder / f"{bug}-small.toml")
+        known[bug] = read_scenario(folder / f"{bug}-small.toml").title, set(small.needs) - {*TIMING, WORKER}
+    session.close()
+    print_row("vLLM", "Seed", *known, "Cases", is_header=True)
+    for seed in options.seeds:
+        times, began = dict[str, str](), time.monotonic()
+
+        def note(found, times=times, began=began) -> None:
+            for bug, (title, needs) in known.items():
+                if found.title == title and needs <= set(found.needs):
+                    times.setdefault(bug, f"{time.monotonic() - began:.0f} s ({found.file})")
+            if len(times) == len(known):
+                raise KeyboardInterrupt
+
+        with vllm_trace.Session() as fresh:
+            done = fresh.fuzz(
+                folder / str(seed), vllm=options.release, seed=seed, minutes=10, reuse_ids=True, on_found=note
+            )
+        print_row(options.release, seed, *(times.get(bug, "missed") for bug in known), f"{done.cases:,}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["shrink", "rate", "finds"])
+    parser.add_argument("release", nargs="?", default="0.17.1")
+    parser.add_argument("--bugs", nargs="+", default=[*FOUNDING, "49377", "44560"], help="for finds")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="for finds")
+    parser.add_argument("--folder", type=Path, help="leave the results here")
+    options = parser.parse_args()
+    with vllm_trace.Session() as session, tempfile.TemporaryDirectory() as folder:
+        (options.folder or Path(folder)).mkdir(exist_ok=True)
+        globals()[options.what](session, options.folder or Path(folder), options)
+
+
+if __name__ == "__main__":
+    main()
