@@ -42,6 +42,9 @@ def shrink(source: str, target: str, as_json: bool, **given: Any) -> int:
             output.table(
                 [("Needed", ", ".join(done.needs) or "nothing special"), ("Not needed", ", ".join(done.not_needed))]
             )
+        if (it := done.left_out) is not None:
+            words = f"the crash doesn't need the {it.kind} finding of step {it.step}, which may be another bug."
+            output.line(("warning", "yellow"), f": {words}")
         flags = ["--vllm", given["vllm"]] * bool(given["vllm"]) + ["--no-worker"] * (not done.worker)
         if done.interrupted:
             output.next_command("shrink", target, *flags, "-o", "SMALLER.toml")

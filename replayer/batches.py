@@ -94,6 +94,8 @@ class Batch:
     """Scheduled ids that were never submitted, or that the worker was never sent."""
     given: ModelInput | None = None
     """What the replayed worker made of it."""
+    was_early: bool = False
+    """It landed while there was room for another batch, so the engine didn't have to wait for it."""
 
 
 _NOTHING_NEW: Any = {"new_req_ids": [], "resumed_req_ids": [], "finished_req_ids": []}

@@ -69,13 +69,13 @@ class Cues(Guided):
         self.divergence, self._lanes.diverged = divergence, True
 
     def direct(self) -> None:
-        waited = self._plan.waited
-        while self._lanes or self._turn < len(waited):
+        ready = self._plan.ready
+        while self._lanes or self._turn < len(ready):
             while actions := self._take(False, lambda cue: not isinstance(cue.input, Completion)):
                 self.act(*actions)
-            recorded = self._turn < len(waited)
+            recorded = self._turn < len(ready)
             if self.books.probe.has_work or (recorded and not self._lanes.diverged):
-                self.turn(ready=recorded and waited[self._turn])
+                self.turn(ready=recorded and ready[self._turn])
                 self.end_overdue_requests()
             if not recorded:
                 self._lanes.diverged = True  # whatever is left has missed its turn

@@ -16,7 +16,7 @@ class Monitor:
         self._books, self._observers = books, observers
         self._landed: Batch | None = None
         self._ending: list[Track] = []
-        self._called = self._before_schedule = False
+        self._called = self._before_schedule = self._has_launched = False
         self.raised: Raised | None = None
         self.rests = 0
         """How often the engine has come to rest."""
@@ -31,6 +31,7 @@ class Monitor:
             observer.seen(event)
         match event:
             case ev.Turn():
+                self._has_launched = False
                 books.turns += 1
                 books.quiet_turns += 1
             case ev.Schedule():
@@ -122,12 +123,14 @@ class Monitor:
         batch = self._books.batches.schedule(self._books.step, event)
         self._books.tokens_scheduled += sum(event.num_scheduled_tokens)
         if event.req_ids:
-            self._books.quiet_turns = 0
+            self._books.quiet_turns, self._has_launched = 0, True
         for observer in self._observers:
             observer.scheduled(batch)
 
     def _model_output(self, event: ev.ModelOutput) -> None:
+        has_room = len(self._books.batches.in_flight) < self._books.limits.most_in_flight
         self._landed = self._books.batches.land(event)
+        self._landed.was_early = has_room and self._has_launched
         self._books.transfers.note_failures(*failures(event))
         for observer in self._observers:
             observer.landing(self._landed, event)

@@ -43,8 +43,8 @@ class Cue:
 @dataclass
 class Plan:
     turn_via: str = ev.LOOP
-    waited: list[bool] = field(default_factory=list)
-    """For each turn, whether a model output was applied in it."""
+    ready: list[bool] = field(default_factory=list)
+    """For each turn, whether a batch landed in it that the engine didn't have to wait for."""
     cues: list[Cue] = field(default_factory=list)
     speeches: dict[LifeKey, Speech] = field(default_factory=lambda: defaultdict(Speech))
     answers: dict[Question, list[ev.Fields]] = field(default_factory=lambda: defaultdict(list))
@@ -77,7 +77,7 @@ class Planner(Observer):
         match event:
             case ev.Turn():
                 plan.turn_via = event.via
-                plan.waited.append(False)
+                plan.ready.append(False)
             case ev.Call() if event.name not in (calls.POST_STEP, calls.IDLE_CALLBACKS):
                 self._add(event, None, None)
                 plan.cues[-1].progress.update({life.key: life.delivered for life in self.books.lives.open.values()})
@@ -115,8 +115,8 @@ class Planner(Observer):
 
     def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
         self._first_reported = len(self.plan.cues)
-        if self.plan.waited:
-            self.plan.waited[-1] = True
+        if batch.was_early:
+            self.plan.ready[-1] = True
         if any(failures(event)):
             self.plan.failed_blocks[batch.step] = event.fields["kv_connector_output"]
         for row in batch.rows.values():

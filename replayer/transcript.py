@@ -18,9 +18,11 @@ ANY_TEXT = {"regex": "[a-z ]*"}
 _UNCOMPILABLE = {"regex": "("}
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed"),
-    *("min_tokens", "logprobs", "prompt_logprobs", "skip_reading_prefix_cache"),
+    *("min_tokens", "logprobs", "prompt_logprobs"),
 )
 """Those that change what the scheduler or the model runner does, apart from stop tokens and grammars."""
+
+_UNCACHED = "skip_reading_prefix_cache"
 
 
 class Turns:
@@ -84,7 +86,6 @@ class Transcriber(Observer):
         super().__init__(books)
         self._turns = Turns()
         self._event: ev.Event = ev.End()
-        self._scheduled = False
         self._submits: dict[int, _Learned] = {}
         """By the identity of their `Send`."""
         self._learned: dict[LifeKey, _Learned] = {}
@@ -101,7 +102,6 @@ class Transcriber(Observer):
         match event:
             case ev.Turn():
                 self._turns.add(s.Step())
-                self._scheduled = False
             case ev.Call() if event.name in calls.SCHEDULING_CALLS:
                 given = [*event.fields.get("args", ()), *event.fields.get("kwargs", {}).values()]
                 self._turns.add(s.Utility(event.name, tuple(given[: [*given, None].index(None)])))
@@ -130,7 +130,8 @@ class Transcriber(Observer):
         fields, params = event.fields, sampling_fields(event)
         if do == "close":
             return s.Send("", do, event.request_id)
-        sampling = {name: params[name] for name in _SAMPLING if isinstance(params.get(name), int | float)}
+        sampling = {name: params[name] for name in _SAMPLING if type(params.get(name)) in (int, float)}
+        sampling |= {_UNCACHED: True} if params.get(_UNCACHED) else {}
         if params.get("structured_outputs"):
             sampling["structured_outputs"] = ANY_TEXT
         if fields.get("prompt_embeds"):
@@ -170,11 +171,10 @@ class Transcriber(Observer):
             learned.keys["kv_save"] = 1
 
     def scheduled(self, batch: Batch) -> None:
-        self._scheduled = True
         self._last_seen.update(dict.fromkeys(batch.rows, batch.step))
 
     def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
-        if self._scheduled and len(self.books.batches.in_flight) + 1 < self.books.limits.most_in_flight:
+        if batch.was_early:
             self._turns.make_this_turn_ready()
         for row in batch.rows.values():
             if row.sampled:
@@ -191,7 +191,8 @@ class Transcriber(Observer):
             fate = s.Draft(
                 index, None if is_whole else len(row.drafts), accepted if accepted < len(row.drafts) else None
             )
-            learned.drafts[index] = fate
+            if fate != s.Draft(index):
+                learned.drafts[index] = fate
 
     def transfer_reported(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
         if isinstance(self._event, ev.ModelOutput) and request_id in self._last_seen:

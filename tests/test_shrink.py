@@ -126,3 +126,14 @@ def test_what_cannot_be_shrunk_is_refused_and_nothing_is_overwritten(session, tm
     assert_refused(trace("shrink", "example:42492", "-o", tmp_path / "no/such.toml"), "no folder")
     assert_refused(trace("shrink", "example:42492", "-o", tmp_path / "x", "--vllm", "0.17.1..latest"), "range")
     assert (tmp_path / "mine.toml").read_text() == "mine"
+
+
+def test_a_crash_is_freed_of_an_earlier_finding_about_another_request(session, tmp_path):
+    text = case("42492-reused-id-assert").read_text()
+    session_bug = '{do="submit", id="s", prompt="5", max_tokens=1, resumable=true}, {do="drain"},'
+    session_bug += '{do="update", id="s", prompt="6", max_tokens=3}, {do="update", id="s", prompt="7", max_tokens=1},'
+    (tmp_path / "two.toml").write_text(text.replace("script = [", f'script = [{session_bug} {{do="drain"}},'))
+    both = session.replay(tmp_path / "two.toml", output=tmp_path / "run")
+    assert (both.findings[0].request, both.failure.request) == ("s", "a")
+    done = session.shrink(tmp_path / "run", tmp_path / "small.toml", jobs=1)
+    assert (done.left_out, set(done.needs)) == (both.findings[0], NEEDS["42492"])

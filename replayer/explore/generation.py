@@ -86,6 +86,7 @@ class Maker:
         dice, has = self._dice, self.features.__contains__
         submits = [it for it in before.sends() if it.do == "submit"]
         sessions = [it for it in submits if it.resumable]
+        answered = [it for it in submits if it.says[:1] == (it.prompt[-1] + 1,)]
         moving = [it for it in submits if it.kv_load or it.kv_save]
         weights = {
             "submit": 3 if len(submits) < 3 else 1,
@@ -93,6 +94,7 @@ class Maker:
             "close": 0.5 * bool(sessions),
             "abort": 1.5 * (has("aborts") and bool(submits)),
             "reuse": 2 * (has(ON_REQUEST) and bool(submits)),
+            "follow-up": 2 * (has("shared-prefixes") and bool(answered)),
             "report": 3 * bool(moving),
             "reset": has("resets"),
         }
@@ -108,6 +110,10 @@ class Maker:
                 return (s.Cancel(dice.choice(submits).id),)
             case "reuse":
                 return (s.Cancel(name := dice.choice(submits).id), replace(self._submit(before), id=name))
+            case "follow-up":  # the next turn of a chat: an earlier prompt, its answer, and a little more
+                earlier = dice.choice(answered)
+                prompt = tuple(range(earlier.prompt[0], earlier.says[-1] + dice.choice([1, 2, 2, 5])))
+                return (replace(self._submit(before), prompt=prompt, says=()),)
             case "report":
                 send = dice.choice(moving)
                 kinds = ["loaded", "loaded", "failed"][: 3 - bool(self.engine.model.sliding_window)] * bool(

@@ -156,7 +156,7 @@ INGREDIENTS: dict[str, _Remover] = {
 
 
 def removals(scenario: s.Scenario, *, is_chunked: bool = False) -> dict[str, s.Scenario]:
-    """For each ingredient that it has, the scenario without that. A budget that has split a prompt is named for that."""
+    """For each ingredient that it has, the scenario without that. A budget that split a prompt is named for that."""
     found = ((name, remove(scenario)) for name, remove in INGREDIENTS.items())
     return {_CHUNKS if name == _BUDGET and is_chunked else name: less for name, less in found if less != scenario}
 

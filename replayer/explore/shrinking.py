@@ -13,7 +13,7 @@ from vllm_trace.replayer.explore.reproducers import reproducer
 from vllm_trace.replayer.explore.shrinker import Shrinker
 from vllm_trace.replayer.explore.starts import Beginning
 from vllm_trace.replayer.outcomes import alone
-from vllm_trace.replayer.results import Failure
+from vllm_trace.replayer.results import Failure, Finding
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.renaming import renamed, tokens_of
 from vllm_trace.traces.scenario import Scenario
@@ -45,6 +45,8 @@ class Shrunk:
     not_needed: tuple[str, ...] = ()
     worker: bool = True
     """False if it takes --no-worker to fail in this way."""
+    left_out: Finding | None = None
+    """The input's first finding, if that is about another request and the crash comes without it."""
     interrupted: bool = False
     """Ctrl-C ended the search. The scenario fails, but may get smaller, and its ingredients are not known."""
 
@@ -99,7 +101,16 @@ def shrink(
         assert best.failure is not None
         text = reproducer(best, release, known.get("needs", ()), worker=known.get("worker", True))
         replace_text(output, text)
-        return Shrunk(str(target.name), text, best.failure, before, _extent(best), shrinker.tries, **known)
+        return Shrunk(
+            str(target.name),
+            text,
+            best.failure,
+            before,
+            _extent(best),
+            shrinker.tries,
+            left_out=start.left_out,
+            **known,
+        )
 
     kept = first
 

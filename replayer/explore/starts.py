@@ -4,8 +4,9 @@ A recording's actions are held to their causes while the others are left out, so
 them is still met in the same state.
 """
 
+import itertools
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from vllm_trace.engine.provision.names import EngineName
@@ -13,12 +14,12 @@ from vllm_trace.replayer.attempts import attempt
 from vllm_trace.replayer.bisect import Ran
 from vllm_trace.replayer.engines import Engine, Engines
 from vllm_trace.replayer.explore.cases import Played, Rules, playing, signature_of
-from vllm_trace.replayer.jobs import Job, Recording
+from vllm_trace.replayer.jobs import Job, Recording, Run
 from vllm_trace.replayer.plan import Plan
+from vllm_trace.replayer.results import Finding, Signature
 from vllm_trace.replayer.transcript import Transcript
 from vllm_trace.replayer.trials import Options, RecordingTrial
 from vllm_trace.traces.errors import CannotJudge
-from vllm_trace.traces.layout import Origin
 from vllm_trace.traces.reader import Trace
 from vllm_trace.traces.scenario import Load, Scenario
 
@@ -30,13 +31,16 @@ FEW = 16
 class Start:
     played: Played
     rules: Rules
+    left_out: Finding | None = None
+    """The input's first finding, if the crash comes without it."""
 
 
 class Beginning:
     """The input's own run."""
 
     def __init__(self, engines: Engines, name: EngineName, source: Trace | Scenario, options: Options) -> None:
-        self._source, self._folder = source, tempfile.TemporaryDirectory(prefix="vllm-trace-")
+        self._engines, self._source, self._options = engines, source, options
+        self._folder = tempfile.TemporaryDirectory(prefix="vllm-trace-")
         self.engine: Engine = engines.get(name, options.patches)
         if isinstance(source, Trace):
             self.ran: Ran = RecordingTrial(engines, options, source).transcribed(name)
@@ -57,52 +61,58 @@ class Beginning:
     def whole(self) -> Scenario:
         return self._source if isinstance(self._source, Scenario) else self.transcript.scenario
 
-    def smallest_start(self) -> Start:
-        """For a run that failed. Raises `CannotJudge` if no scenario fails as it did."""
-        wanted = signature_of(self.ran.run)
-        for scenario in self._candidates():
-            if (played := self.play(scenario, self.rules)).signature == wanted:
-                return Start(played, self.rules)
-            # A recording that was cut off before the crash that its finding leads to.
-            if played.signature and wanted.exception is None and played.signature.rule == wanted.rule and self._is_cut:
-                return Start(played, self.rules)
-        lenient = replace(self.rules, lenient=True)
-        if (again := self.play(self.whole, lenient)).signature == wanted:
-            return Start(again, lenient)
-        omitted = " and ".join(self.transcript.omitted)
-        instead = again.obstacle or ("fails in another way" if again.failure else "is clean")
-        raise CannotJudge(
-            f"as a scenario this run does not fail as it did: it {instead.rstrip('.')}."
-            + f" A scenario can't hold {omitted}." * bool(omitted)
-            + " `trace redact` keeps a failure that a scenario can't."
-        )
-
     def play(self, scenario: Scenario, rules: Rules) -> Played:
         played: Played = self.engine.do(playing("play", scenario, rules))
         return played
 
-    @property
-    def _is_cut(self) -> bool:
-        return isinstance(self._source, Trace)
-
-    def _candidates(self) -> Iterator[Scenario]:
-        run, job = self.ran.run, self.ran.job
-        recording = (
-            job.input
-            if isinstance(job.input, Recording)
-            else Recording(self._folder.name, "engine-0", Origin(1, 0, False))
+    def smallest_start(self) -> Start:
+        """For a run that failed. Raises `CannotJudge` if no scenario fails as it did."""
+        run, source, lenient = self.ran.run, self._source, replace(self.rules, lenient=True)
+        crash = _the_crash_alone(run)
+        tries = ((it, self.rules) for it in self._parts(crash.named_requests))
+        for scenario, rules in itertools.chain(tries, [(self.whole, self.rules), (self.whole, lenient)]):
+            played = self.play(scenario, rules)
+            if self._is_the_same(played.signature, signature_of(run)):
+                return Start(played, rules)
+            if self._is_the_same(played.signature, signature_of(crash)):
+                return Start(played, rules, left_out=run.findings[0])
+        if isinstance(source, Trace) and source.origins()[0].steps_before + 1 < run.first_step:
+            whole = Beginning(self._engines, self.engine.name, source, replace(self._options, from_step=1))
+            if whole.ran.run.raised == run.raised and whole.ran.run.failure is not None:
+                return whole.smallest_start()
+        omitted = "".join(f" A scenario can't hold {it}." for it in self.transcript.omitted)
+        instead = played.obstacle or ("It fails in another way." if played.failure else "It is clean.")
+        raise CannotJudge(
+            f"as a scenario this run does not fail as it did. {instead}{omitted} "
+            "`trace redact` makes a trace fit to share as it is."
         )
-        plan = run.plan or recording.plan
-        others = [it for it in self.transcript.by_recency if it not in run.named_requests] if plan else []
-        count = int(not run.named_requests)
-        while plan is not None and count < len(others):
-            part = replace(recording, plan=_only(plan, {*run.named_requests, *others[:count]}))
-            doing = f"Trying {len(run.named_requests) + count:,} of {len(self.transcript.by_recency):,} requests"
-            told = self.engine.run(Job(part, worker=False, transcribe=True), doing, quiet=True).transcript
+
+    def _is_the_same(self, found: Signature | None, wanted: Signature) -> bool:
+        """A recording may end before the crash that its finding leads to."""
+        may_go_on = isinstance(self._source, Trace) and wanted.exception is None
+        return found is not None and (found == wanted or (may_go_on and found.rule == wanted.rule))
+
+    def _parts(self, named: Sequence[str]) -> Iterator[Scenario]:
+        """The named requests, with twice as many others each time."""
+        job = self.ran.job
+        recording = job.input if isinstance(job.input, Recording) else Recording(self._folder.name, "engine-0")
+        if (plan := self.ran.run.plan or recording.plan) is None:
+            return
+        others, count = [it for it in self.transcript.by_recency if it not in named], int(not named)
+        while count < len(others):
+            part = replace(recording, plan=_only(plan, {*named, *others[:count]}))
+            doing = f"Trying {len(named) + count:,} of {len(named) + len(others):,} requests"
+            told = self.engine.run(Job(part, transcribe=True), doing, quiet=True).transcript
             if isinstance(told, Transcript):
                 yield told.scenario
             count = 2 * count or 1
-        yield self.whole
+
+
+def _the_crash_alone(run: Run) -> Run:
+    """Less the findings about other requests. In a long run those may be other bugs' doing."""
+    if run.raised is None or run.raised.request is None:
+        return run
+    return replace(run, findings=tuple(it for it in run.findings if run.raised.request in (it.request, *it.others)))
 
 
 def _only(plan: Plan, ids: Collection[str]) -> Plan:
