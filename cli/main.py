@@ -39,6 +39,8 @@ def trace() -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an id need not fit the terminal's encoding
+    if _wants_json():
+        sys.stdout = sys.stderr  # whatever a library prints
     try:
         sys.exit(trace.main(standalone_mode=False) or 0)
     except TraceError as error:
@@ -58,8 +60,12 @@ def main() -> None:
         _fail(f"vllm-trace itself failed with {type(error).__name__}: {error}. {advice}", CannotJudge.exit_code)
 
 
+def _wants_json() -> bool:
+    return "--json" in sys.argv and sys.argv[1] != record.name
+
+
 def _fail(message: str, code: int) -> None:
-    if "--json" in sys.argv and sys.argv[1] != record.name:
+    if _wants_json():
         output.print_json({"error": message, **({"outcome": "unknown"} if code == CannotJudge.exit_code else {})})
     output.error(message)
     sys.exit(code)

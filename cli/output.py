@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import math
+import os
 import shlex
 import sys
 import time
@@ -48,7 +49,7 @@ def table(rows: Iterable[Iterable[object]], header: Iterable[str] = ()) -> None:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+    print(json.dumps(value, indent=2 if os.isatty(1) else None), file=sys.__stdout__)
 
 
 def next_command(*words: object, stderr: bool = False, program: str = "trace") -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from test_fuzz import essence
 
 # Without the first, Ray trades 127.0.0.1 for the machine's own address.
 ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+ON_LOOPBACK |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 def descendants(pid):
@@ -84,6 +86,7 @@ def test_a_search_loses_a_worker_and_gives_what_it_gives_here(session, ray, tmp_
     assert essence(told) == essence(json.loads(json.dumps(here.to_json())))
 
 
+@pytest.mark.matrix
 def test_shrinking_and_a_sweep_of_a_trace_give_what_they_give_here(session, ray, tmp_path):
     code, told = trace_json("shrink", "example:42492", "-o", tmp_path / "there.toml", "--ray", ray[0], env=ON_LOOPBACK)
     assert (code, told["scenario"]) == (0, session.shrink("example:42492", tmp_path / "here.toml", jobs=1).scenario)
