@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from vllm_trace.engine.records import KvGroup
 
-_UNKNOWN = 0
+_UNKNOWN = _NULL_BLOCK = 0
 
 
 class BadRead(NamedTuple):
@@ -117,6 +117,8 @@ class ShadowCache:
             table = reader.tables[number] if number < len(reader.tables) else []
             stop = -(-end // size) * size if whole_blocks else end
             for index in range(start // size, min(-(-stop // size), len(table))):
+                if whole_blocks and table[index] == _NULL_BLOCK:
+                    continue  # it stands where the window has passed, and nothing is loaded into it
                 low, high = max(start, index * size), min(stop, (index + 1) * size)
                 content = reader.hashes[low:high]
                 content.extend([_UNKNOWN] * (high - low - len(content)))

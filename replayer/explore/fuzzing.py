@@ -18,6 +18,7 @@ from vllm_trace.replayer.jobs import Errand
 from vllm_trace.replayer.trials import Options
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.reader import Trace
+from vllm_trace.traces.renaming import renamed
 from vllm_trace.traces.scenario import Scenario
 from vllm_trace.traces.scenario_file import unknown_word
 
@@ -79,6 +80,6 @@ def _neighbours(around: Trace | Scenario, engines: Engines, target: Target, opti
     """Of the part that fails on the input's own code, which is where the race is. If nothing does, of all of it."""
     beginning = Beginning(engines, release_of(None, around) or target.name, around, replace(options, patches=()))
     if beginning.ran.run.failure is None:
-        return Neighbours(random.Random(seed), beginning.whole, beginning.rules)
+        return Neighbours(random.Random(seed), renamed(beginning.whole, frozenset()), beginning.rules)
     start = beginning.smallest_start()
     return Neighbours(random.Random(seed), start.played.scenario, start.rules)

@@ -15,7 +15,6 @@ from vllm_trace.replayer.explore.starts import Beginning
 from vllm_trace.replayer.outcomes import alone
 from vllm_trace.replayer.results import Failure, Finding
 from vllm_trace.traces.errors import CannotJudge, InputError
-from vllm_trace.traces.renaming import renamed, tokens_of
 from vllm_trace.traces.scenario import Scenario
 from vllm_trace.traces.text import replace_text
 
@@ -71,13 +70,8 @@ def shrink(
         )
     if result.failure is None:
         raise CannotJudge(f"the failure can't be shrunk, since a replay doesn't reproduce it. {result.reason}")
-    start, avoid = beginning.smallest_start(), tokens_of(beginning.whole)
-    avoid |= tokens_of(start.played.scenario)
-    first = beginning.play(renamed(start.played.scenario, avoid), start.rules)
-    if first.signature != start.played.signature:
-        raise CannotJudge(
-            "it fails only with its own tokens, which a shrunk scenario never holds. `trace export` keeps them."
-        )
+    start = beginning.smallest_start()
+    first = start.played
     requests = max(len(beginning.whole.ids()), len(getattr(beginning.ran.run.transcript, "by_recency", ())))
     before = Extent(requests, len(beginning.whole.actions()), beginning.ran.run.steps)
 
@@ -121,7 +115,7 @@ def shrink(
         now = _extent(kept)
         progress(f"Shrinking: {now}; try {shrinker.tries:,}")
 
-    shrinker = Shrinker(first, start.rules, play_each, replay, avoid)
+    shrinker = Shrinker(first, start.rules, play_each, replay, start.old_tokens)
     shrinker.on_try, shrinker.approves = on_try, is_clean_when_fixed
     try:
         keep(first)

@@ -6,7 +6,7 @@ them is still met in the same state.
 
 import itertools
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
 from vllm_trace.engine.provision.names import EngineName
@@ -21,6 +21,7 @@ from vllm_trace.replayer.transcript import Transcript
 from vllm_trace.replayer.trials import Options, RecordingTrial
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.reader import Trace
+from vllm_trace.traces.renaming import renamed, tokens_of
 from vllm_trace.traces.scenario import Load, Scenario
 
 FEW = 16
@@ -33,6 +34,7 @@ class Start:
     rules: Rules
     left_out: Finding | None = None
     """The input's first finding, if the crash comes without it."""
+    old_tokens: Set[int] = frozenset()
 
 
 class Beginning:
@@ -66,7 +68,17 @@ class Beginning:
         return played
 
     def smallest_start(self) -> Start:
-        """For a run that failed. Raises `CannotJudge` if no scenario fails as it did."""
+        """For a run that failed, with new tokens and names. Raises `CannotJudge` if no scenario fails as it did."""
+        start = self._narrowed()
+        tokens = tokens_of(self.whole) | tokens_of(start.played.scenario)
+        played = self.play(renamed(start.played.scenario, tokens), start.rules)
+        if played.signature != start.played.signature:
+            raise CannotJudge(
+                "it fails only with its own tokens, which are never given away. `trace export` keeps them."
+            )
+        return replace(start, played=played, old_tokens=tokens)
+
+    def _narrowed(self) -> Start:
         run, source, lenient = self.ran.run, self._source, replace(self.rules, lenient=True)
         crash = _the_crash_alone(run)
         tries = ((it, self.rules) for it in self._parts(crash.named_requests))
@@ -79,7 +91,7 @@ class Beginning:
         if isinstance(source, Trace) and source.origins()[0].steps_before + 1 < run.first_step:
             whole = Beginning(self._engines, self.engine.name, source, replace(self._options, from_step=1))
             if whole.ran.run.raised == run.raised and whole.ran.run.failure is not None:
-                return whole.smallest_start()
+                return whole._narrowed()
         omitted = "".join(f" A scenario can't hold {it}." for it in self.transcript.omitted)
         instead = played.obstacle or ("It fails in another way." if played.failure else "It is clean.")
         raise CannotJudge(
