@@ -53,10 +53,12 @@ class Budget:
         )
         self.share = self.keep
         """Of one live stream, as of the last claim."""
-        self._claimed = 0
+        self._claimed, self._next_checkpoint = 0, self.keep // 8
 
     def take(self, size: int, new_start: int | None = None) -> None:
         """Before writing so many bytes. `new_start` is a segment whose checkpoint they are."""
+        if new_start is not None:
+            self._next_checkpoint = min(size * 5 // 4 + 2 * _PAGE, self.keep // 3)
         if size > self._claimed:
             with self._locked():
                 self._claim(size + _PAGE, new_start)
@@ -71,7 +73,9 @@ class Budget:
         while _size(streams) + wanted > self.keep and (victim := self._victim(streams, _size(streams) + size)):
             _drop(victim)
             streams = [it for it in streams if it.windows or it.is_live]
-        if (room := self.keep - _size(streams)) < size:
+        # A stream's only window must not have to go before the checkpoint that follows it is written.
+        is_alone = new_start is None and any(it.folder == self._stream and len(it.windows) == 1 for it in streams)
+        if (room := self.keep - _size(streams) - self._next_checkpoint * is_alone) < size:
             raise NoRoom
         layout.write_atomically(self._stream / layout.CLAIM, b"%d\n" % min(wanted, room))
         self._claimed = min(wanted, room) - _PAGE

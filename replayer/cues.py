@@ -171,7 +171,7 @@ class Cues(Guided):
     def _still_holds(self, key: Question, recorded: list[ev.Fields]) -> bool:
         """Code that asks more often than the recorded code did gets the last answer again, while it is true."""
         name, life, _ = key
-        if name == ev.LOOKUP and recorded and not self.completing:
+        if name == ev.LOOKUP and recorded:
             return recorded[-1]["value"][0] is not None and not self._asked[ev.ALLOCATED, life, ""]
         return bool(recorded) and name.startswith("grammar.") and name != ev.GRAMMAR_READY
 

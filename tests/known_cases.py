@@ -31,7 +31,7 @@ HISTORY = {
     "49439-sessions-deadlock": {"0.17": "stall"},
     "52071-drafts-outrun-their-token": {"0.17": "bounds"},
     "load-is-never-admitted": {"0.17": CLEAN, "0.31": "stall"},
-    "session-keeps-its-worker-slot": {"0.17": "add_request"},
+    "session-keeps-its-worker-slot": {"0.17": CLEAN, "0.34": "add_request"},
     "window-loses-its-first-token": {"0.17": "_update_waiting_for_remote_kv", "0.18": "content"},
     "drafts-rejected-twice": {"0.17": "content", "0.19": CLEAN},
     "placeholder-after-a-pause": {"0.17": "content", "0.25": CLEAN},
