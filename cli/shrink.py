@@ -46,8 +46,11 @@ def shrink(source: str, target: str, as_json: bool, **given: Any) -> int:
             words = f"the crash doesn't need the {it.kind} finding of step {it.step}, which may be another bug."
             output.line(("warning", "yellow"), f": {words}")
         flags = ["--vllm", given["vllm"]] * bool(given["vllm"]) + ["--no-worker"] * (not done.worker)
+        flags += [word for it in given["patches"] for word in ("--patch", it)]
         if done.interrupted:
             output.next_command("shrink", target, *flags, "-o", "SMALLER.toml")
+        elif given["patches"]:
+            output.next_command("replay", target, *flags, "--bisect")
         else:
             output.next_command("export", target, *flags, "--to", "pytest", "-o", "test_regression.py")
     return 130 if done.interrupted else 0

@@ -12,7 +12,7 @@ from vllm_trace.replayer.results import Result, Signature
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.reader import Trace
-from vllm_trace.traces.scenario import Load, Scenario
+from vllm_trace.traces.scenario import Scenario
 from vllm_trace.traces.scenario_text import scenario_text
 from vllm_trace.traces.text import new_file, replace_text
 from vllm_trace.traces.timeline import Mark, write_timeline
@@ -63,8 +63,6 @@ def as_a_scenario(
 ) -> Exported:
     """The scenario is replayed from its text, to see whether it ends as the input does."""
     original, scenario = alone(beginning.ran, bisect=False), beginning.whole
-    if any(isinstance(it, Load) for it in scenario.script):
-        scenario = replace(scenario, script=beginning.transcript.scenario.script)
     text = scenario_text(replace(scenario, vllm=release))
     with tempfile.TemporaryDirectory() as folder:
         replace_text(Path(folder, "exported.toml"), text)

@@ -125,8 +125,8 @@ class _Runner:
         if self._transcriber is not None:
             try:
                 run.transcript = self._transcriber.transcript(*self._engine.in_a_scenario())
-            except CannotJudge as error:
-                run.transcript = str(error)
+            except Exception as error:  # a scenario that is run can do without one
+                run.transcript = " ".join(str(error).split())[:300]
         if self._fingerprints is not None:
             run.checksums, run.snapshot = self._fingerprints.checksums, self._fingerprints.snapshot
         if self._story is not None:

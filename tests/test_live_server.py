@@ -17,6 +17,7 @@ from support import (
     trace_json,
 )
 
+import vllm_trace
 from vllm_trace.replayer.journal.filling import filled
 from vllm_trace.replayer.journal.subject import Subject
 from vllm_trace.traces import events as ev
@@ -63,6 +64,20 @@ def test_the_run_had_all_that_makes_replay_hard(served):
     assert trace_json("show", target)[1]["aborts"] == 2
     assert json.loads(answers["json schema"].text)["city"] in ("Paris", "Rome")
     assert "Paris" in answers["unshared"].text
+
+
+def test_it_is_exported_as_a_scenario_in_which_a_plain_request_gets_its_recorded_tokens(served, session, tmp_path):
+    assert session.export(served[0], tmp_path / "it.toml", to="scenario").faithful
+    session.replay(tmp_path / "it.toml", output=tmp_path / "again")
+    recorded, again = (vllm_trace.open_trace(it) for it in (served[0], tmp_path / "again"))
+    assert vllm_trace.summarize(again).requests == vllm_trace.summarize(recorded).requests
+    ids = vllm_trace.summarize(recorded).requests
+    same = [
+        it
+        for it in ids
+        if len({tuple(vllm_trace.find_request(t, it).output_token_ids) for t in (recorded, again)}) == 1
+    ]
+    assert len(same) > len(ids) / 2
 
 
 def test_a_trace_opens_while_it_is_recorded_and_is_packed_afterwards(served):

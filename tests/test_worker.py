@@ -80,6 +80,9 @@ def test_42760_as_reported_keeps_its_type_and_traceback_across_processes(session
     assert (result.verdict, result.exact, place_of(result.failure)) == ("reproduced", True, KEY_ERROR)
     assert session.replay(tmp_path / "run", patches=["example:42760-fix"]).verdict == "fixed"
     assert session.replay(tmp_path / "run", patches=[guard]).verdict == "different-failure"
+    session.redact(tmp_path / "run", tmp_path / "shared.zip")
+    small = session.shrink(tmp_path / "shared.zip", tmp_path / "small.toml", jobs=1)
+    assert (place_of(small.failure), small.after.actions <= 10) == (KEY_ERROR, True)
 
 
 def test_42490_as_reported_is_explained_by_the_invalid_id(session, tmp_path):
@@ -89,6 +92,9 @@ def test_42490_as_reported_is_explained_by_the_invalid_id(session, tmp_path):
     assert (result.verdict, result.exact, invalid_id(result).request) == ("reproduced", True, "session")
     assert session.replay(tmp_path / "run", patches=["example:42490-fix"]).verdict == "fixed"
     assert session.replay(tmp_path / "run", patches=["example:42490-fix"], worker=False).verdict == "inconclusive"
+    session.shrink(tmp_path / "run", tmp_path / "small.toml", fixed_by=["example:42490-fix"], jobs=1)
+    assert invalid_id(session.replay(tmp_path / "small.toml")).request == "a"
+    assert session.replay(tmp_path / "small.toml", patches=["example:42490-fix"]).verdict == "fixed"
 
 
 def test_the_report_and_show_give_the_workers_view():

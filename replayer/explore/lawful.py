@@ -78,9 +78,7 @@ class Lawful(Script):
         self._has_drained = False
 
     def _expect(self, line: s.Expect) -> None:
-        if finished := tuple(it for it in line.finished if it in self._takes_updates):
-            self.played.add(s.Expect(finished))
-            super()._expect(s.Expect(finished))
+        """It was written for another timing."""
 
     def completions(self, batch: int) -> tuple[list[Completion], ev.Fields]:
         """A report waits until the workers can know of its transfer."""

@@ -17,6 +17,7 @@ from vllm_trace.replayer.explore.cases import Played, Rules, playing, signature_
 from vllm_trace.replayer.jobs import Job, Recording, Run
 from vllm_trace.replayer.plan import Plan
 from vllm_trace.replayer.results import Finding, Signature
+from vllm_trace.replayer.script import EXPECTED
 from vllm_trace.replayer.transcript import Transcript
 from vllm_trace.replayer.trials import Options, RecordingTrial
 from vllm_trace.traces.errors import CannotJudge
@@ -47,7 +48,7 @@ class Beginning:
         if isinstance(source, Trace):
             self.ran: Ran = RecordingTrial(engines, options, source).transcribed(name)
         else:
-            is_long = len(source.ids()) > FEW or any(isinstance(it, Load) for it in source.script)
+            is_long = len(source.ids()) > FEW or _has_a_workload(source)
             job = Job(source, worker=options.worker is not False, transcribe=True)
             job = replace(job, make_plan=True, output=self._folder.name, checkpoint_every=2**62) if is_long else job
             self.ran = attempt(self.engine, job, "Running the scenario", worker_is_optional=options.worker is None)
@@ -61,7 +62,11 @@ class Beginning:
 
     @property
     def whole(self) -> Scenario:
-        return self._source if isinstance(self._source, Scenario) else self.transcript.scenario
+        """With a workload's requests written out."""
+        source = self._source
+        if isinstance(source, Trace):
+            return self.transcript.scenario
+        return replace(source, script=self.transcript.scenario.script) if _has_a_workload(source) else source
 
     def play(self, scenario: Scenario, rules: Rules) -> Played:
         played: Played = self.engine.do(playing("play", scenario, rules))
@@ -69,6 +74,8 @@ class Beginning:
 
     def smallest_start(self) -> Start:
         """For a run that failed, with new tokens and names. Raises `CannotJudge` if no scenario fails as it did."""
+        if self.ran.run.signature == Signature(None, EXPECTED.words):
+            raise CannotJudge("only an `expect` fails, as it does in any run that is too short. Take that line out.")
         start = self._narrowed()
         tokens = tokens_of(self.whole) | tokens_of(start.played.scenario)
         played = self.play(renamed(start.played.scenario, tokens), start.rules)
@@ -118,6 +125,10 @@ class Beginning:
             if isinstance(told, Transcript):
                 yield told.scenario
             count = 2 * count or 1
+
+
+def _has_a_workload(scenario: Scenario) -> bool:
+    return any(isinstance(it, Load) for it in scenario.script)
 
 
 def _the_crash_alone(run: Run) -> Run:
