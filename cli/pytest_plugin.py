@@ -47,10 +47,10 @@ def _is_an_input(path: Path) -> bool:
     from vllm_trace.traces.layout import MANIFEST
 
     with contextlib.suppress(OSError, zipfile.BadZipFile):
-        if path.suffix == ".toml":
+        if path.suffix.lower() == ".toml":
             text = path.read_bytes().replace(b"\0", b"")
             return bool(re.search(rb"""(?m)^\W*script["']?\s*=\s*\[|^\s*\[\[script\]\]|\{\s*do\s*=""", text))
-        if path.suffix == ".zip":
+        if path.suffix.lower() == ".zip":
             with path.open("rb") as file:
                 return MANIFEST.encode() in file.read(4096) or any(
                     MANIFEST in it for it in zipfile.ZipFile(file).namelist()
@@ -65,7 +65,7 @@ class _Input(pytest.File):
 
 class _Replay(pytest.Item):
     def runtest(self) -> None:
-        _require_clean(self.config, self.path if self.path.suffix in (".toml", ".zip") else self.path.parent)
+        _require_clean(self.config, self.path.parent if self.path.suffix == ".json" else self.path)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, os.path.relpath(self.path, self.config.rootpath)

@@ -10,6 +10,7 @@ from vllm_trace.replayer.explore.starts import Beginning
 from vllm_trace.replayer.outcomes import alone
 from vllm_trace.replayer.results import Result, Signature
 from vllm_trace.traces.errors import CannotJudge
+from vllm_trace.traces.limits import TEXT_BYTES
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.reader import Trace
 from vllm_trace.traces.scenario import Scenario
@@ -64,6 +65,10 @@ def as_a_scenario(
     """The scenario is replayed from its text, to see whether it ends as the input does."""
     original, scenario = alone(beginning.ran, bisect=False), beginning.whole
     text = scenario_text(replace(scenario, vllm=release))
+    if len(text) > TEXT_BYTES:
+        raise CannotJudge(
+            f"as a scenario it is past the limit of {TEXT_BYTES >> 20} MiB. Cut it down with `trace shrink`."
+        )
     with tempfile.TemporaryDirectory() as folder:
         replace_text(Path(folder, "exported.toml"), text)
         again = replay(Path(folder, "exported.toml"))

@@ -89,7 +89,7 @@ def run_pytest(folder, *arguments):
 def test_an_exported_test_and_a_folder_of_inputs_fail_on_the_bug_and_pass_on_the_fix(session, tmp_path):
     assert session.export("example:42492", tmp_path / "test_reused_id.py", to="pytest").faithful
     shutil.copy(EXAMPLES / "42492.zip", tmp_path)
-    shutil.copy(case("42492-reused-id-silent"), tmp_path / "silent.toml")
+    shutil.copy(case("42492-reused-id-silent"), tmp_path / "SILENT.TOML")
     session.replay(case("healthy-speculation"), output=tmp_path / "healthy")
     (tmp_path / "pyproject.toml").write_text("[project.scripts]\nother = 'it:main'\n")
     assert "1 test collected" in run_pytest(tmp_path, "--collect-only").stdout
