@@ -14,7 +14,6 @@ from vllm_trace.replayer.results import EXIT_CODES, Result, Signature
 from vllm_trace.replayer.search import find_change
 from vllm_trace.replayer.trials import Trial
 from vllm_trace.traces.errors import CannotJudge
-from vllm_trace.traces.scenario import Scenario
 
 
 @dataclass(frozen=True)
@@ -48,12 +47,16 @@ class Range:
         self._runs: dict[int, Judged] = {}
 
     def sweep(self, crew: Crew, parcel: Parcel) -> RangeResult:
-        """A member is judged by the first that failed. Those that were begun before that was known are run again."""
+        """Unless the input has a failure of its own, members are judged by the first that fails.
+
+        Those that were begun before that was known are run again.
+        """
         count, begun = len(self._members), dict[int, Pending]()
         for index in range(count):
             failing = self._failing(range(index))
-            if failing is not None and failing is self._runs.get(index - 1) and isinstance(parcel.source, Scenario):
-                begun.clear()
+            if failing is not None and failing is self._runs.get(index - 1) and failing.result.verdict is None:
+                while begun:
+                    begun.popitem()[1].cancel()
             for it in range(index, min(index + crew.size + 1, count)):
                 begun[it] = begun.get(it) or crew.submit(judge_a_parcel, parcel, self._members[it], failing)
             self._note(index, begun.pop(index).result)
