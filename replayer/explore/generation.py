@@ -156,12 +156,12 @@ class Maker:
         edges = [0, self._block, self._block, 2 * self._block, 2 * self._block, 3 * self._block]
         edges += [self.engine.setting("max_num_batched_tokens")] * ("tight-budget" in self.features)
         edges += [longest - 2, longest // self._block * self._block] * ("tight-length" in self.features)
-        length = dice.choice(edges) + dice.choice([-2, -1, -1, 0, 0, 1, 1, 1, 2, 4, 8])
+        length = dice.choice(edges) + dice.choice([-3, -2, -1, -1, 0, 0, 1, 1, 1, 2, 4, 8])
         return int(min(max(length, 1), longest - 1, _TEXT - 20))
 
     def max_tokens(self, prompt: int) -> int:
-        to_the_edge = -prompt % self._block + self._dice.choice([0, 1, 2])
-        return self._dice.choice([1, 1, 2, 2, 3, 4, 6, 10, to_the_edge if 0 < to_the_edge < 8 else 3])
+        to_the_edge = -prompt % self._block + self._dice.choice([0, 0, 1, 2])
+        return self._dice.choice([1, 1, 2, 2, 3, 4, 6, 10, *[to_the_edge if 0 < to_the_edge < 8 else 3] * 4])
 
     def _chance(self, chance: float) -> bool:
         return self._dice.random() < chance
@@ -182,7 +182,7 @@ def new_maker(dice: random.Random, allowed: Collection[str], runner: str | None)
         method = dice.choice(["draft_model", "eagle", "ngram_gpu" if has("async") else "ngram"])
         lookup = {"prompt_lookup_max": 2} if method.startswith("ngram") else {}
         settings["speculative_config"] = {"method": method, "num_speculative_tokens": dice.randint(1, 4), **lookup}
-        model = replace(model, wrong_draft_every=dice.choice([None, 1, 2, 3, 5]))
+        model = replace(model, wrong_draft_every=dice.choice([None, None, None, 1, 2, 3, 5]))
     if has("priorities"):
         settings["scheduling_policy"] = "priority"
     if has("connector"):

@@ -31,6 +31,7 @@ def size(scenario: s.Scenario) -> tuple[int, ...]:
     steps = [it for it in actions if isinstance(it, s.Step)]
     keys = sum(getattr(it, key) != default for it in sends for key, default in _OPTIONS.items())
     keys += sum(len(it.sampling or ()) for it in sends) + sum(it.ready + len(it.during) + 1 for it in steps)
+    keys += len({(it.id, it.max_tokens) for it in sends if it.do == "update" or it.resumable})  # turns stay alike
     keys += sum(len(it.args) + 1 for it in actions if isinstance(it, s.Utility))
     keys += sum(len(it.failed) for it in actions if isinstance(it, s.KvDone))
     keys += sum(

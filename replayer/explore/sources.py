@@ -13,7 +13,7 @@ from vllm_trace.traces.scenario import Scenario
 
 _CASES, _CASES_WITH_THE_WORKER = 32, 12
 """In a batch. They share one config, which takes longer to make than a case to run."""
-_WORKER_SHARE, _FRESH_SHARE, _V2_SHARE = 0.3, 0.4, 0.25
+_WORKER_SHARE, _FRESH_SHARE, _V2_SHARE = 0.15, 0.4, 0.25
 _CONTENDERS, _TRIES = 4, 30
 
 
@@ -44,9 +44,13 @@ class Steered:
         self._reached_by: dict[int, tuple[Played, Maker]] = {}
         """The case with the fewest steps."""
         self._visits: Counter[int] = Counter()
+        self._for_the_worker: dict[Maker, list[Scenario]] = {}
+        """Cases that reached a new state without it."""
 
     def batch(self, most: int) -> Batch:
         dice, parent = self._dice, None
+        for maker in list(self._for_the_worker)[:1]:
+            return Batch(self._for_the_worker.pop(maker)[:most], Rules(worker=True), maker)
         if not self._states or dice.random() < _FRESH_SHARE:
             maker = new_maker(
                 dice, self._features, "V2" if self._has_two_runners and dice.random() < _V2_SHARE else None
@@ -71,6 +75,9 @@ class Steered:
 
     def learn(self, batch: Batch, played: Played) -> None:
         assert batch.maker is not None
+        is_new = any(it not in self._reached_by for it in played.states)
+        if is_new and self._worker is None and not batch.rules.worker and "pipeline" not in batch.maker.features:
+            self._for_the_worker.setdefault(batch.maker, []).append(played.scenario)
         self._visits.update(played.states)
         for state in sorted(played.states):
             known = self._reached_by.get(state)
