@@ -1,3 +1,4 @@
+import signal
 import socket
 
 import pytest
@@ -8,6 +9,11 @@ import vllm_trace
 def pytest_addoption(parser):
     parser.addoption("--matrix", action="store_true", help="also run the tests marked `matrix`")
     parser.addoption("--update-screens", action="store_true", help="write the viewer's snapshots anew")
+
+
+def pytest_configure():
+    """A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -130,8 +130,8 @@ def test_what_cannot_be_shrunk_is_refused_and_nothing_is_overwritten(session, tm
 
 def test_a_crash_is_freed_of_an_earlier_finding_about_another_request(session, tmp_path):
     text = case("42492-reused-id-assert").read_text()
-    session_bug = '{do="submit", id="s", prompt="5", max_tokens=1, resumable=true}, {do="drain"},'
-    session_bug += '{do="update", id="s", prompt="6", max_tokens=3}, {do="update", id="s", prompt="7", max_tokens=1},'
+    session_bug = '{do="submit", id="s", prompt="5", max_tokens=3, resumable=true}, {do="drain"},'
+    session_bug += '{do="update", id="s", prompt="6", max_tokens=1},'
     (tmp_path / "two.toml").write_text(text.replace("script = [", f'script = [{session_bug} {{do="drain"}},'))
     both = session.replay(tmp_path / "two.toml", output=tmp_path / "run")
     assert (both.findings[0].request, both.failure.request) == ("s", "a")

@@ -95,6 +95,7 @@ class Maker:
             "abort": 1.5 * (has("aborts") and bool(submits)),
             "reuse": 2 * (has(ON_REQUEST) and bool(submits)),
             "follow-up": 2 * (has("shared-prefixes") and bool(answered)),
+            "retry": 1.5 * (has("shared-prefixes") and bool(submits)),
             "report": 3 * bool(moving),
             "reset": has("resets"),
         }
@@ -114,6 +115,8 @@ class Maker:
                 earlier = dice.choice(answered)
                 prompt = tuple(range(earlier.prompt[0], earlier.says[-1] + dice.choice([1, 2, 2, 5])))
                 return (replace(self._submit(before), prompt=prompt, says=()),)
+            case "retry":  # the same question again, as for a second opinion
+                return (replace(self._submit(before), prompt=dice.choice(submits).prompt, says=()),)
             case "report":
                 send = dice.choice(moving)
                 kinds = ["loaded", "loaded", "failed"][: 3 - bool(self.engine.model.sliding_window)] * bool(

@@ -73,6 +73,8 @@ def mutated(scenario: s.Scenario, maker: Maker, dice: random.Random) -> s.Scenar
     follows_its_text = send.says[:1] == (send.prompt[-1] + 1,)
     says = tuple(range(prompt[-1] + 1, prompt[-1] + 1 + max(most, 1))) if follows_its_text else send.says
     changed = edit.with_action(scenario, send, replace(send, prompt=prompt, says=says))
+    if dice.random() < 0.5:  # those that repeated its prompt still do
+        changed = edit.with_sends(changed, lambda it: replace(it, prompt=prompt) if it.prompt == send.prompt else it)
     # The turns of a session that had one max_tokens keep one.
     same = (send.id, send.max_tokens)
     return edit.with_sends(
