@@ -11,14 +11,14 @@ from vllm_trace.traces import scenario_edits as edit
 
 FEATURES = {
     "async": 0.6,
-    "drafts": 0.35,
+    "drafts": 0.45,
     "streaming": 0.3,
     "overlong-sessions": 0.1,
     "aborts": 0.5,
     "priorities": 0.2,
     "tight-pool": 0.4,
     "tight-budget": 0.4,
-    "tight-length": 0.3,
+    "tight-length": 0.4,
     "shared-prefixes": 0.7,
     "connector": 0.3,
     "pauses": 0.15,
@@ -158,8 +158,10 @@ class Maker:
         dice, longest = self._dice, self.engine.setting("max_model_len")
         edges = [0, self._block, self._block, 2 * self._block, 2 * self._block, 3 * self._block]
         edges += [self.engine.setting("max_num_batched_tokens")] * ("tight-budget" in self.features)
-        edges += [longest - 2, longest // self._block * self._block] * ("tight-length" in self.features)
+        edges += [longest // self._block * self._block] * ("tight-length" in self.features)
         length = dice.choice(edges) + dice.choice([-3, -2, -1, -1, 0, 0, 1, 1, 1, 2, 4, 8])
+        if "tight-length" in self.features and self._chance(0.4):  # where a step with all its drafts just fits
+            length = longest - edit.num_drafts(self.engine) + dice.choice([-2, -1, 0, 0, 0, 1])
         return int(min(max(length, 1), longest - 1, _TEXT - 20))
 
     def max_tokens(self, prompt: int) -> int:
@@ -197,7 +199,9 @@ def new_maker(dice: random.Random, allowed: Collection[str], runner: str | None)
         }
     if has("tight-length") or has("tight-pool"):
         blocks = dice.choice([2, 2, 3, 4])
-        settings["max_model_len"] = blocks * block + dice.choice([0, 1, 2, 3, 4, 5]) * has("tight-length")
+        drafts = settings.get("speculative_config", {}).get("num_speculative_tokens")
+        beyond = dice.choice([0, 1, 2, 3, 4, 5, *([drafts, drafts + 1] * 3 if drafts else [])])
+        settings["max_model_len"] = blocks * block + beyond * has("tight-length")
     if dice.random() < 0.1:
         settings["enable_prefix_caching"] = False
     engine = edit.with_settings(s.Scenario("a generated case", (), model=model), **settings)

@@ -1,6 +1,7 @@
-"""A scenario's neighbours: the same actions at other times, or slightly other actions."""
+"""A scenario's neighbours: the same actions at other times, slightly other actions, or a tighter engine."""
 
 import random
+from collections.abc import Collection
 from dataclasses import replace
 
 from vllm_trace.replayer.explore.generation import Maker
@@ -51,6 +52,18 @@ def _unrolled(script: tuple[s.Line, ...]) -> list[s.Line]:
         lines += [replace(line, times=1), *[turn] * min(rest, _UNROLLED), *middle]
         lines += [turn] * min(max(rest - _UNROLLED, 0), _UNROLLED)
     return lines
+
+
+def tightened(scenario: s.Scenario, maker: Maker, dice: random.Random, allowed: Collection[str]) -> Maker:
+    """For an engine with a limit that the scenario just meets. Few engines that are made up blindly have one."""
+    longest, slack = max(len(it.prompt) for it in scenario.sends()), edit.num_drafts(scenario) + 2
+    limits = {
+        "tight-length": {"max_model_len": longest + dice.randint(1, slack)},
+        "tight-budget": {"max_num_batched_tokens": max(longest + dice.randint(-slack, 1), 8), "max_num_seqs": 8},
+    }
+    feature = dice.choice(["tight-length", "tight-length", "tight-budget"])
+    tight = Maker(dice, {*maker.features, feature}, edit.with_settings(maker.engine, **limits[feature]))
+    return tight if feature in allowed and tight.allows(replace(tight.engine, script=scenario.script)) else maker
 
 
 def mutated(scenario: s.Scenario, maker: Maker, dice: random.Random) -> s.Scenario:

@@ -3,17 +3,18 @@
 import random
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from vllm_trace.replayer.explore.cases import Played, Rules
 from vllm_trace.replayer.explore.generation import Maker, new_maker
-from vllm_trace.replayer.explore.mutation import moved_in_time, mutated
+from vllm_trace.replayer.explore.mutation import moved_in_time, mutated, tightened
+from vllm_trace.replayer.explore.states import kind_of
 from vllm_trace.traces.scenario import Scenario
 
-_CASES, _CASES_WITH_THE_WORKER = 32, 12
+_CASES, _CASES_WITH_THE_WORKER, _CASES_TIGHTENED = 32, 12, 12
 """In a batch. They share one config, which takes longer to make than a case to run."""
-_WORKER_SHARE, _FRESH_SHARE, _V2_SHARE = 0.15, 0.4, 0.25
+_WORKER_SHARE, _FRESH_SHARE, _V2_SHARE, _TIGHTENED_SHARE = 0.15, 0.4, 0.25, 0.4
 _CONTENDERS, _TRIES = 4, 30
 
 
@@ -40,7 +41,8 @@ class Steered:
         self, dice: random.Random, features: Collection[str], worker: bool | None, *, has_two_runners: bool
     ) -> None:
         self._dice, self._features, self._worker, self._has_two_runners = dice, features, worker, has_two_runners
-        self._states: list[int] = []
+        self._states: dict[int, list[int]] = {}
+        """By kind. A kind is drawn first, or those with the most variants would get all the attention."""
         self._reached_by: dict[int, tuple[Played, Maker]] = {}
         """The case with the fewest steps."""
         self._visits: Counter[int] = Counter()
@@ -56,15 +58,19 @@ class Steered:
                 dice, self._features, "V2" if self._has_two_runners and dice.random() < _V2_SHARE else None
             )
         else:
-            rarest = min(dice.choices(self._states, k=_CONTENDERS), key=self._visits.__getitem__)
-            self._visits[rarest] += _CASES  # also if none of the children gets there again
-            parent, maker = self._reached_by[rarest]
+            played, maker = self._reached_by[self._rare(self._states[self._rare(list(self._states))])]
+            if dice.random() < _TIGHTENED_SHARE:
+                maker, most = tightened(played.scenario, maker, dice, self._features), min(most, _CASES_TIGHTENED)
+            parent = replace(maker.engine, script=played.scenario.script)
         by_chance = dice.random() < _WORKER_SHARE and "pipeline" not in maker.features
         rules = Rules(by_chance if self._worker is None else self._worker)
         count = _count(rules, most)
-        return Batch(
-            [self._child(parent.scenario, maker) if parent else maker.script() for _ in range(count)], rules, maker
-        )
+        return Batch([self._child(parent, maker) if parent else maker.script() for _ in range(count)], rules, maker)
+
+    def _rare(self, among: list[int]) -> int:
+        rarest = min(self._dice.choices(among, k=_CONTENDERS), key=self._visits.__getitem__)
+        self._visits[rarest] += _CASES  # also if none of the children gets there again
+        return rarest
 
     def _child(self, parent: Scenario, maker: Maker) -> Scenario:
         child = parent
@@ -78,11 +84,11 @@ class Steered:
         is_new = any(it not in self._reached_by for it in played.states)
         if is_new and self._worker is None and not batch.rules.worker and "pipeline" not in batch.maker.features:
             self._for_the_worker.setdefault(batch.maker, []).append(played.scenario)
-        self._visits.update(played.states)
+        self._visits.update({*played.states, *map(kind_of, played.states)})
         for state in sorted(played.states):
             known = self._reached_by.get(state)
             if known is None:
-                self._states.append(state)
+                self._states.setdefault(kind_of(state), []).append(state)
             if known is None or played.steps < known[0].steps:
                 self._reached_by[state] = played, batch.maker
 

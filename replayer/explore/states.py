@@ -18,6 +18,11 @@ def _number(state: Hashable) -> int:
     return zlib.crc32(repr(state).encode())
 
 
+def kind_of(state: int) -> int:
+    """What happened, whatever came before it and whatever its details."""
+    return state >> 32
+
+
 class States(Observer):
     def __init__(self, books: Books, *, worker: bool) -> None:
         super().__init__(books)
@@ -29,8 +34,9 @@ class States(Observer):
         self.preempts = self.chunks = False
 
     def _reach(self, request_id: str, state: Hashable, *detail: Hashable) -> None:
-        self.reached.add(_number((self._engine, self._before.get(request_id), state)))
-        self.reached.add(_number((self._engine, state, detail)))
+        kind = _number((self.books.limits.most_in_flight, state)) << 32
+        self.reached.add(kind | _number((self._engine, self._before.get(request_id))))
+        self.reached.add(kind | _number((self._engine, "in detail", detail)))
         self._before[request_id] = state
 
     def seen(self, event: ev.Event) -> None:
