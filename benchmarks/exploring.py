@@ -42,19 +42,31 @@ def rate(session: vllm_trace.Session, folder: Path, options: argparse.Namespace)
 
 
 def finds(session: vllm_trace.Session, folder: Path, options: argparse.Namespace) -> None:
-    """A bug is found when a shrunk scenario fails as its own case does, and needs all that this needs."""
+    """A bug is found when a shrunk scenario fails as its own case does, and needs all that this needs.
+
+    With --fixed-by it is found when that patch fixes the scenario, wherever it crashes and whatever it needs.
+    """
     known = {}
     for bug in options.bugs:
         small = session.shrink(moved_to(options.release, FOUNDING.get(bug, bug), folder), folder / f"{bug}-small.toml")
         known[bug] = read_scenario(folder / f"{bug}-small.toml").title, set(small.needs) - {*TIMING, WORKER}
     session.close()
+
+    def is_fixed(scenario: Path, command: str) -> bool:
+        worker = False if "--no-worker" in command else None
+        return session.replay(scenario, patches=[options.fixed_by], worker=worker).verdict == "fixed"
+
     print_row("vLLM", "Seed", *known, "Cases", is_header=True)
     for seed in options.seeds:
         times, began = dict[str, str](), time.monotonic()
 
-        def note(found, times=times, began=began) -> None:
+        def note(found, times=times, began=began, seed=seed) -> None:
             for bug, (title, needs) in known.items():
-                if found.title == title and needs <= set(found.needs):
+                if (
+                    is_fixed(folder / str(seed) / found.file, found.command)
+                    if options.fixed_by
+                    else found.title == title and needs <= set(found.needs)
+                ):
                     times.setdefault(bug, f"{time.monotonic() - began:.0f} s ({found.file})")
             if len(times) == len(known):
                 raise KeyboardInterrupt
@@ -72,6 +84,7 @@ def main() -> None:
     parser.add_argument("release", nargs="?", default="0.17.1")
     parser.add_argument("--bugs", nargs="+", default=[*FOUNDING, "49377", "44560"], help="for finds")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="for finds")
+    parser.add_argument("--fixed-by", type=Path, help="for finds of one bug: a patch that fixes it and no other")
     parser.add_argument("--folder", type=Path, help="leave the results here")
     options = parser.parse_args()
     with vllm_trace.Session() as session, tempfile.TemporaryDirectory() as folder:

@@ -16,7 +16,9 @@ from vllm_trace.replayer.results import Signature
 _SAMPLING = 4
 """Of the explained cases of one failure, the 4th, the 16th, the 64th and so on are shrunk."""
 _MOST_IN_VAIN = 3
-"""Unexplained cases of one failure that shrink to nothing new, after which they are only sampled too."""
+"""Unexplained cases of one sort that shrink to nothing new, after which they are only sampled too."""
+_Sort = tuple[Signature, frozenset[str]]
+"""A failure, and what its case lacks of the ingredients that all groups of that failure need."""
 
 
 @dataclass
@@ -55,18 +57,22 @@ class Groups:
         self._waiting: defaultdict[Signature, dict[frozenset[str], Suspect]] = defaultdict(dict)
         self._shrinking: set[Signature] = set()
         self._samples: list[Suspect] = []
-        self._passed_over: Counter[tuple[Signature, bool]] = Counter()
-        self._in_vain: Counter[Signature] = Counter()
+        self._passed_over: Counter[tuple[_Sort, bool]] = Counter()
+        self._in_vain: Counter[_Sort] = Counter()
 
     def add(self, suspect: Suspect) -> None:
         suspect.ingredients = frozenset([*ingredients(suspect.played), *[WORKER] * suspect.rules.worker])
-        signature = suspect.signature
-        if (is_explained := self._explain(suspect)) or self._in_vain[signature] >= _MOST_IN_VAIN:
-            self._passed_over[signature, is_explained] += 1
-            if _is_a_power(self._passed_over[signature, is_explained]):
+        signature, sort = suspect.signature, self._sort(suspect)
+        if (is_explained := self._explain(suspect)) or self._in_vain[sort] >= _MOST_IN_VAIN:
+            self._passed_over[sort, is_explained] += 1
+            if _is_a_power(self._passed_over[sort, is_explained]):
                 self._samples.append(suspect)
         elif (known := self._waiting[signature].setdefault(suspect.ingredients, suspect)) is not suspect:
             known.count += 1
+
+    def _sort(self, suspect: Suspect) -> _Sort:
+        needs = [it.needs for it in self._of[suspect.signature]] or [frozenset()]
+        return suspect.signature, frozenset.intersection(*needs) - suspect.ingredients
 
     def _explain(self, suspect: Suspect) -> bool:
         group = next((it for it in self._of[suspect.signature] if it.needs <= suspect.ingredients), None)
@@ -93,12 +99,12 @@ class Groups:
             self._shrinking.remove(signature)
         if minimal is None:
             self.unconfirmed += suspect.count
-            self._in_vain[signature] += 1
+            self._in_vain[self._sort(suspect)] += 1
         else:
             changed = self._file(Group(len(self.all) + 1, minimal, suspect, suspect.count))
         waiting = self._waiting[signature]
         for key in [
-            key for key, it in waiting.items() if self._explain(it) or self._in_vain[signature] >= _MOST_IN_VAIN
+            key for key, it in waiting.items() if self._explain(it) or self._in_vain[self._sort(it)] >= _MOST_IN_VAIN
         ]:
             del waiting[key]
         return changed
@@ -117,7 +123,7 @@ class Groups:
         ):
             known.minimal, known.needs = new.minimal, new.needs
             return known
-        self._in_vain[new.first.signature] += bool(new.count)
+        self._in_vain[self._sort(new.first)] += bool(new.count)
         return None
 
 

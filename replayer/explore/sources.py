@@ -16,6 +16,8 @@ _CASES, _CASES_WITH_THE_WORKER, _CASES_TIGHTENED = 32, 12, 12
 """In a batch. They share one config, which takes longer to make than a case to run."""
 _WORKER_SHARE, _FRESH_SHARE, _V2_SHARE, _TIGHTENED_SHARE = 0.15, 0.4, 0.25, 0.4
 _CONTENDERS, _TRIES = 4, 30
+_WEIGHT_OF_A_FAILURE = 8
+"""In visits. A broken engine reaches odd states, and the search would stay with the bugs that it has."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ class Steered:
         is_new = any(it not in self._reached_by for it in played.states)
         if is_new and self._worker is None and not batch.rules.worker and "pipeline" not in batch.maker.features:
             self._for_the_worker.setdefault(batch.maker, []).append(played.scenario)
-        self._visits.update({*played.states, *map(kind_of, played.states)})
+        weight = 1 if played.signature is None else _WEIGHT_OF_A_FAILURE
+        self._visits.update(dict.fromkeys([*played.states, *map(kind_of, played.states)], weight))
         for state in sorted(played.states):
             known = self._reached_by.get(state)
             if known is None:
