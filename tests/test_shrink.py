@@ -95,6 +95,18 @@ def test_a_failure_that_a_patch_brings_in_and_a_fix_that_must_hold(session, tmp_
     assert not (tmp_path / "other.toml").exists()
 
 
+def test_the_result_can_be_read_though_only_one_of_its_requests_has_to_pool(session, tmp_path):
+    """The patch fails a pooling request that runs behind any other."""
+    line = "if len(self.running) == self.max_num_running_reqs:"
+    fault = f"assert not (self.running and self.waiting and self.waiting.peek_request().pooling_params)\n{' ' * 16}"
+    patch = make_patch(tmp_path, "0.17.1", SCHEDULER, (line, fault + line))
+    script = "\n".join(f'{{do="submit", id="r{n}", prompt="{n + 3}-9", pooling=true}},' for n in range(3))
+    source = scenario(tmp_path, "0.17.1", script, "[engine]\nmax_num_seqs = 4")
+    done = session.shrink(source, tmp_path / "small.toml", patches=[patch], jobs=1)
+    assert "pooling" in done.needs
+    assert [it.pooling for it in read_scenario(tmp_path / "small.toml").sends()] == [True, True]
+
+
 def test_two_cores_give_what_one_gives(session, tmp_path):
     code, told = trace_json("shrink", "example:42760", "-o", tmp_path / "two.toml", "--jobs", 2)
     assert code == 0

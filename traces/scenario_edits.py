@@ -88,7 +88,8 @@ def is_sound(scenario: s.Scenario) -> bool:
     """
     longest, sends = scenario.setting("max_model_len"), scenario.sends()
     return (
-        bool(sends)
+        len({it.pooling for it in sends}) == 1
+        and longest > 1
         and all(0 < len(it.prompt) <= longest - (not it.pooling) for it in sends)
         and all(image.at + image.length <= len(it.prompt) for it in sends for image in it.images)
         and all(max(it.prompt + it.says) < scenario.model.vocab_size for it in sends)

@@ -207,7 +207,10 @@ class _Script:
 
 
 def read_scenario(path: Path) -> s.Scenario:
-    text = read_text(path, "scenario")
+    return parse_scenario(read_text(path, "scenario"), path)
+
+
+def parse_scenario(text: str, path: Path) -> s.Scenario:
     try:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:

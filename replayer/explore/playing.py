@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from vllm_trace.engine.building import scenario_engine
 from vllm_trace.replayer.books import Books
@@ -15,6 +16,8 @@ from vllm_trace.replayer.runner import run_job
 from vllm_trace.traces.errors import TraceError
 from vllm_trace.traces.scenario import Scenario
 from vllm_trace.traces.scenario_edits import blocks_for
+from vllm_trace.traces.scenario_file import parse_scenario
+from vllm_trace.traces.scenario_text import scenario_text
 
 
 def play(scenario: Scenario, rules: Rules) -> Played:
@@ -47,10 +50,11 @@ def play_all(scenarios: Sequence[Scenario], rules: Rules) -> list[Played]:
 
 
 def replay(scenario: Scenario, rules: Rules) -> Played:
-    """As `trace replay` would, with a config of its own."""
+    """As `trace replay` would: from its text, and with a config of its own."""
     try:
+        written = parse_scenario(scenario_text(scenario), Path(scenario.name))
         return _played(
-            scenario, run_job(Job(scenario, worker=rules.worker, triton=rules.triton), (), lambda steps: None)
+            scenario, run_job(Job(written, worker=rules.worker, triton=rules.triton), (), lambda steps: None)
         )
     except TraceError as error:
         return Played(scenario, obstacle=str(error))
