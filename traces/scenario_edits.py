@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_trace.traces import scenario as s
+from vllm_trace.traces.errors import InputError
+from vllm_trace.traces.scenario_file import check_requests
 
 
 def with_actions(scenario: s.Scenario, change: Callable[[Any], s.Line | None]) -> s.Scenario:
@@ -87,12 +89,12 @@ def is_sound(scenario: s.Scenario) -> bool:
     for a pool whose size is given.
     """
     longest, sends = scenario.setting("max_model_len"), scenario.sends()
-    return (
-        len({it.pooling for it in sends}) == 1
-        and longest > 1
-        and all(0 < len(it.prompt) <= longest - (not it.pooling) for it in sends)
-        and all(image.at + image.length <= len(it.prompt) for it in sends for image in it.images)
-        and all(max(it.prompt + it.says) < scenario.model.vocab_size for it in sends)
-        and blocks_for(scenario, min(max(lengths(scenario)) + num_drafts(scenario), longest))
-        < scenario.setting("num_gpu_blocks_override")
-    )
+    if not sends or not all(it.prompt for it in sends):
+        return False
+    try:
+        check_requests(scenario)
+    except InputError:
+        return False
+    needed = blocks_for(scenario, min(max(lengths(scenario)) + num_drafts(scenario), longest))
+    images_fit = all(image.at + image.length <= len(it.prompt) for it in sends for image in it.images)
+    return images_fit and needed < int(scenario.setting("num_gpu_blocks_override"))

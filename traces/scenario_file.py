@@ -232,11 +232,11 @@ def parse_scenario(text: str, path: Path) -> s.Scenario:
         engine=top.get("engine", {}),
         model=s.Model(**_read_table(top.get("model", {}), _MODEL, f"{path}, [model]")),
     )
-    _check_requests(scenario)
+    check_requests(scenario)
     return scenario
 
 
-def _check_requests(scenario: s.Scenario) -> None:
+def check_requests(scenario: s.Scenario) -> None:
     """Refuse what vLLM's frontend would refuse, since the engine behind it trusts its input."""
     sends = scenario.sends()
     if not sends and not any(isinstance(line, s.Load) for line in scenario.script):
