@@ -15,7 +15,7 @@ from vllm_trace.replayer.checks.stall import RETURNS
 from vllm_trace.replayer.endings import Endings
 from vllm_trace.replayer.exact import Exact
 from vllm_trace.replayer.guided import Guided
-from vllm_trace.replayer.jobs import Run
+from vllm_trace.replayer.jobs import OUR_FAULT, Run
 from vllm_trace.replayer.monitor import Monitor
 from vllm_trace.replayer.race import Meetings
 from vllm_trace.replayer.results import INVALID_ID
@@ -121,8 +121,7 @@ class Drive:
         """What the checks saw up to here may be our doing too."""
         self._monitor.raised = None
         self._books.findings.clear()
-        fault = f"vllm-trace's stand-ins failed on this code, which says nothing about vLLM: {cause}"
-        return f"{fault}. Please report it, with the input."
+        return f"{OUR_FAULT}: {cause}. Please report it, with the input."
 
     def _collect(self, run: Run) -> None:
         books = self._books

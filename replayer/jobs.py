@@ -14,6 +14,9 @@ from vllm_trace.traces.lives import LifeKey
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.scenario import Scenario
 
+OUR_FAULT = "vllm-trace's stand-ins failed on this code, which says nothing about vLLM"
+"""How an obstacle begins that is our own doing."""
+
 CHECKPOINT_EVERY = 2000
 """Steps, in a run that is saved."""
 

@@ -83,6 +83,16 @@ def test_a_patch_to_code_that_no_case_runs_is_not_called_clean(session, tmp_path
     assert "async_llm.py" in done.warnings[0]
 
 
+def test_a_search_in_which_our_stand_ins_failed_is_not_called_clean(session, tmp_path):
+    """Only the cases that preempt ask the config for something that it lacks."""
+    reset = "RequestStatus.PREEMPTED\n        request.num_computed_tokens = "
+    patch = make_patch(tmp_path, "0.35.0", SCHEDULER, (reset + "0", reset + "self.vllm_config.missing"))
+    options = {"vllm": "0.35.0", "seed": 1, "cases": 400, "without": TROUBLED, "worker": False, "jobs": 1}
+    done = session.fuzz(tmp_path / "it", patches=[patch], **options)
+    assert (done.cases, done.failed, done.exit_code) == (400, 0, 125), done.refused
+    assert "missing" in done.warnings[0]
+
+
 def test_ctrl_c_leaves_the_report(tmp_path):
     command = [TRACE, "fuzz", "--vllm", "0.17.1", "--seed", "1", "--minutes", "9", "-j1", "-o", tmp_path / "it"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:

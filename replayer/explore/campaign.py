@@ -14,6 +14,7 @@ from vllm_trace.replayer.explore.cases import Played, playing
 from vllm_trace.replayer.explore.groups import Groups, Suspect
 from vllm_trace.replayer.explore.report import Fuzzed, Report
 from vllm_trace.replayer.explore.sources import Batch, Source
+from vllm_trace.replayer.jobs import OUR_FAULT
 from vllm_trace.traces.errors import CannotJudge
 
 _UNDER_WAY = 32
@@ -88,8 +89,10 @@ class Campaign:
                 self._groups.add(Suspect(played, batch.rules, self._cases, time.monotonic() - self._began))
 
     def _write(self, *, interrupted: bool) -> Fuzzed:
+        ours = Counter({why: count for why, count in self._refusals.items() if why.startswith(OUR_FAULT)})
         return self._report.write(
             self._groups.all,
+            [f"{ours.total():,} of the cases can't be judged: {why}" for why, _ in ours.most_common(1)],
             cases=self._cases,
             with_the_worker=self._with_the_worker,
             failed=self._failed,

@@ -113,8 +113,8 @@ class Report:
             shlex.join(command),
         )
 
-    def write(self, groups: Sequence[Group], **counts: Any) -> Fuzzed:
-        fuzzed = Fuzzed(self._vllm, self._seed, tuple(map(self._found, groups)), self.warnings, **counts)
+    def write(self, groups: Sequence[Group], warnings: Sequence[str], **counts: Any) -> Fuzzed:
+        fuzzed = Fuzzed(self._vllm, self._seed, tuple(map(self._found, groups)), (*self.warnings, *warnings), **counts)
         replace_text(self._folder / "report.json", json.dumps(fuzzed.to_json(), indent=1) + "\n")
         replace_text(self._folder / "report.md", _markdown(fuzzed))
         return fuzzed
@@ -126,7 +126,7 @@ def _markdown(fuzzed: Fuzzed) -> str:
         "",
         fuzzed.summary + " It did not run to its end." * fuzzed.interrupted,
     ]
-    lines += [f"\nWarning: {it}" for it in fuzzed.warnings]
+    lines += [f"\nWarning: {printable(it)}" for it in fuzzed.warnings]
     for it in fuzzed.failures:
         lines += ["", f"## [{it.file}]({it.file})", "", f"{it.title}.", ""]
         shown = dict.fromkeys(filter(None, (it.first_finding, it.failure)))
