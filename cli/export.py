@@ -15,6 +15,7 @@ from vllm_trace.cli import options, output
 @options.one_engine
 @options.worker
 @options.stream
+@options.code
 @options.as_json
 def export(source: str, target: str, as_json: bool, **given: Any) -> int:
     """Write a run as a scenario, as a pytest file, or as a timeline for Perfetto.
@@ -33,7 +34,8 @@ def export(source: str, target: str, as_json: bool, **given: Any) -> int:
         output.line(("EXPORTED", "bold green") if done.faithful else ("NOT THE SAME", "bold yellow"), f"  {target}")
         output.line(done.reason)
         if given["to"] == "scenario":
-            output.next_command("replay", target, "--bisect")
+            flags = [word for it in given["code"] for word in ("--code", it)]
+            output.next_command("replay", target, *flags, "--bisect")
         elif given["to"] == "pytest":
             output.next_command(target, "--trace-vllm", "CHECKOUT", program="pytest")
     return 0 if done.faithful else 125

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 @click.option("--reuse-ids", is_flag=True, help="Also submit an id again after aborting it.")
 @click.option("--without", multiple=True, metavar="FEATURE", help="Leave out a feature, such as streaming. Repeatable.")
 @options.stream
+@options.code
 @options.jobs
 @options.ray
 @options.as_json

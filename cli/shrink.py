@@ -15,13 +15,14 @@ from vllm_trace.cli import options, output
 @click.option("--fixed-by", multiple=True, metavar="FILE", help="A patch under which the result has to be clean.")
 @options.worker
 @options.stream
+@options.code
 @options.jobs
 @options.ray
 @options.as_json
 def shrink(source: str, target: str, as_json: bool, **given: Any) -> int:
     """Cut a failing trace or scenario down to the smallest scenario that fails in the same way.
 
-    The result holds none of the input's tokens or ids. Ctrl-C keeps the best so far.
+    The result holds none of the input's tokens, ids or text. Ctrl-C keeps the best so far.
 
     Exit codes: 0 written, 2 bad input or nothing fails, 125 the failure can't be kept, 130 interrupted.
     """
@@ -47,6 +48,7 @@ def shrink(source: str, target: str, as_json: bool, **given: Any) -> int:
             output.line(("warning", "yellow"), f": {words}")
         flags = ["--vllm", given["vllm"]] * bool(given["vllm"]) + ["--no-worker"] * (not done.worker)
         flags += [word for it in given["patches"] for word in ("--patch", it)]
+        flags += [word for it in given["code"] for word in ("--code", it)]
         if done.interrupted:
             output.next_command("shrink", target, *flags, "-o", "SMALLER.toml")
         elif given["patches"]:

@@ -23,20 +23,20 @@ def main() -> None:
     from vllm_trace.engine.worker import kernels
 
     kernels.install()
+    from vllm_trace.engine.standins import supplied
     from vllm_trace.engine.standins.restore import load_code
     from vllm_trace.replayer.runner import run_job
 
     gc.freeze()
     gc.set_threshold(*GC_THRESHOLDS)
     gc.enable()
-    code = None
     for job in channel.jobs():
         try:
+            supplied.modules = supplied.modules or load_code(job.code)
             if isinstance(job, Errand):
                 channel.send(Done(pkgutil.resolve_name(job.function)(*job.arguments)))
                 continue
-            code = load_code(job.code) if code is None else code
-            channel.send(Done(run_job(job, code, lambda steps: channel.send(Steps(steps)))))
+            channel.send(Done(run_job(job, supplied.modules, lambda steps: channel.send(Steps(steps)))))
         except TraceError as error:
             channel.send(error)
         except Exception as error:

@@ -42,7 +42,7 @@ class Cluster:
         try:
             import ray
         except ImportError:
-            raise InputError("--ray needs Ray. Install it with: pip install 'vllm-trace[ray]'") from None
+            raise InputError("--ray needs Ray. Install it with: pip install ray") from None
         _reach(address)
         self._ray, self._is_ours = ray, not ray.is_initialized()
         try:

@@ -7,7 +7,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from vllm_trace.engine.process import ProcessDied
@@ -26,6 +26,7 @@ class Target:
 
     name: EngineName
     patches: tuple[Patch, ...] = ()
+    code: tuple[str, ...] = ()
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
@@ -40,11 +41,11 @@ class Hand:
         """A checkout is looked at once, and not for every errand."""
         if target.key not in self._latest:
             self._latest = dict(list(self._latest.items())[-1:])
-            self._latest[target.key] = self.engines.get(target.name, target.patches)
+            self._latest[target.key] = self.engines.get(target.name, target.patches, target.code)
         return self._latest[target.key]
 
     def do(self, target: Target, errand: Errand) -> Any:
-        return self.engine(target).do(errand)
+        return self.engine(target).do(replace(errand, code=target.code))
 
     def work(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """An engine's process that is lost is replaced once."""

@@ -1,5 +1,6 @@
 """`trace export`: an input as a scenario, as a pytest file or as a timeline."""
 
+import os
 import re
 import tempfile
 from collections.abc import Callable
@@ -21,7 +22,10 @@ from vllm_trace.traces.timeline import Mark, write_timeline
 FORMATS = ("scenario", "pytest", "perfetto")
 
 _TEST = '''\
-"""A regression test for vLLM that needs no GPU: pip install vllm-trace, then pytest --trace-vllm CHECKOUT."""
+"""A regression test for vLLM that needs no GPU.
+
+It needs vllm-trace: run `pip install .` in a clone of that. pytest then tests the vLLM at hand, or --trace-vllm ENGINE.
+"""
 
 SCENARIO = r\'\'\'
 {scenario}\'\'\'
@@ -75,6 +79,8 @@ def as_a_scenario(
     if as_a_test:
         name = "_".join(re.findall("[a-z0-9]+", output.stem.lower().removeprefix("test"))) or "scenario"
         options = ", worker=False" * (not again.worker and again.outcome == "failed")
+        if code := beginning.ran.job.code:
+            options += f", code={[os.path.relpath(it) for it in code]!r}"
         text = _TEST.format(scenario=text.replace("'", "\\u0027"), name=name, options=options)
     replace_text(output, text)
     if original.outcome == "unknown" or (original.outcome, _signature(original)) != (again.outcome, _signature(again)):

@@ -78,6 +78,7 @@ class Errand:
 
     function: str
     arguments: tuple[Any, ...]
+    code: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -119,14 +119,16 @@ class Session:
         fixed_by: Sequence[PathLike] = (),
         worker: bool | None = None,
         stream: str | None = None,
+        code: Sequence[PathLike] = (),
         jobs: int | None = None,
         ray: str | None = None,
     ) -> Shrunk:
         """As `trace shrink`. After Ctrl-C it returns the best so far."""
-        source, options = _opened(input, stream), _options(patches, (), worker)
+        source, options = _opened(input, stream), _options(patches, code, worker)
         require_new(Path(output))
-        target = Target(self._engine_for(source, vllm, options), options.patches)
-        fixed = Target(target.name, _options([*patches, *fixed_by], (), worker).patches) if fixed_by else None
+        target = Target(self._engine_for(source, vllm, options), options.patches, options.code)
+        with_the_fix = _options([*patches, *fixed_by], code, worker).patches
+        fixed = Target(target.name, with_the_fix, options.code) if fixed_by else None
         with hire(jobs, ray, self._progress, self._engines) as crew:
             for it in filter(None, (target, fixed)):
                 crew.warm_up(it)
@@ -142,11 +144,12 @@ class Session:
         vllm: PathLike | None = None,
         worker: bool | None = None,
         stream: str | None = None,
+        code: Sequence[PathLike] = (),
     ) -> Exported:
         """As `trace export`."""
         if to not in FORMATS:
             raise unknown_word("export", "format", to, FORMATS)
-        source, options, path = _opened(input, stream), _options((), (), worker), Path(output)
+        source, options, path = _opened(input, stream), _options((), code, worker), Path(output)
         require_new(path)
         if to == "perfetto":
             return as_a_timeline(source, path, lambda saved: self._replay(source, vllm, options, saved))
@@ -172,18 +175,21 @@ class Session:
         reuse_ids: bool = False,
         without: Sequence[str] = (),
         stream: str | None = None,
+        code: Sequence[PathLike] = (),
         jobs: int | None = None,
         ray: str | None = None,
         on_found: Callable[[Found], None] = lambda found: None,
     ) -> Fuzzed:
         """As `trace fuzz`. After Ctrl-C it returns what it has found."""
-        source, options = None if around is None else _opened(around, stream), _options(patches, (), worker)
+        source, options = None if around is None else _opened(around, stream), _options(patches, code, worker)
         name = self._engine_for(source, vllm, options) if source else parse_engine(os.fspath(vllm or "latest"))
         flags = ["--vllm", os.fspath(vllm)] * (not isinstance(name, str)) if vllm else []
         flags += [word for it in patches for word in ("--patch", os.fspath(it))]
+        flags += [word for it in code for word in ("--code", os.fspath(it))]
+        target = Target(name, options.patches, options.code)
         order = Order(Path(output), source, seed, cases, minutes, reuse_ids, without, flags, on_found)
         with hire(jobs, ray, self._progress, self._engines) as crew:
-            return fuzz(order, self._engines, crew, Target(name, options.patches), options, self._progress)
+            return fuzz(order, self._engines, crew, target, options, self._progress)
 
     def _engine_for(self, source: Trace | Scenario, vllm: PathLike | None, options: Options) -> EngineName:
         return parse_engine(os.fspath(vllm)) if vllm else trial_of(self._engines, options, source).own_engine()

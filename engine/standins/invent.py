@@ -18,6 +18,7 @@ from vllm_trace.engine.records import Layer, Setup
 from vllm_trace.engine.seams.freeze import freeze
 from vllm_trace.engine.seams.header import describe
 from vllm_trace.engine.seams.source import has_v1_runner
+from vllm_trace.engine.standins import supplied
 from vllm_trace.engine.standins.configure import ARGUMENTS, RUNNER_SWITCH, configure
 from vllm_trace.engine.standins.core import Blueprint, build_core
 from vllm_trace.engine.standins.link import Link
@@ -37,6 +38,9 @@ def invent_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tuple
     if model.runner == "V1" and not has_v1_runner():
         raise CannotJudge(f"vLLM {vllm.__version__} has no V1 model runner, which {scenario.name} asks for.")
     blueprint = _kept_blueprint(setup, place) if quick else configure(setup, place)
+    scheduling = blueprint.config.scheduler_config
+    if own := supplied.scheduler_class(async_scheduling=bool(scheduling.async_scheduling)):
+        scheduling.scheduler_cls = own
     core, folder = build_core(blueprint, link), blueprint.config.model_config.model
     header: Fields = {} if quick else json.loads(json.dumps(describe(core)).replace(folder, "stand-in"))
     worker: Fields = {"reorder_batch_threshold": model.reorder_batch_threshold}

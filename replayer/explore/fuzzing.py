@@ -50,7 +50,7 @@ class Order:
 
 def fuzz(order: Order, engines: Engines, crew: Crew, target: Target, options: Options, progress: Progress) -> Fuzzed:
     seed = random.randrange(10**6) if order.seed is None else order.seed
-    engine = engines.get(target.name, target.patches)
+    engine = engines.get(target.name, target.patches, target.code)
     try:
         order.folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -44,12 +44,12 @@ class Beginning:
     def __init__(self, engines: Engines, name: EngineName, source: Trace | Scenario, options: Options) -> None:
         self._engines, self._source, self._options = engines, source, options
         self._folder = tempfile.TemporaryDirectory(prefix="vllm-trace-")
-        self.engine: Engine = engines.get(name, options.patches)
+        self.engine: Engine = engines.get(name, options.patches, options.code)
         if isinstance(source, Trace):
             self.ran: Ran = RecordingTrial(engines, options, source).transcribed(name)
         else:
             is_long = len(source.ids()) > FEW or _has_a_workload(source)
-            job = Job(source, worker=options.worker is not False, transcribe=True)
+            job = Job(source, options.code, worker=options.worker is not False, transcribe=True)
             job = replace(job, make_plan=True, output=self._folder.name, checkpoint_every=2**62) if is_long else job
             self.ran = attempt(self.engine, job, "Running the scenario", worker_is_optional=options.worker is None)
         self.rules = Rules(self.ran.job.worker, triton=self.ran.job.triton)
@@ -69,7 +69,7 @@ class Beginning:
         return replace(source, script=self.transcript.scenario.script) if _has_a_workload(source) else source
 
     def play(self, scenario: Scenario, rules: Rules) -> Played:
-        played: Played = self.engine.do(playing("play", scenario, rules))
+        played: Played = self.engine.do(replace(playing("play", scenario, rules), code=self._options.code))
         return played
 
     def smallest_start(self) -> Start:
@@ -121,7 +121,7 @@ class Beginning:
         while count < len(others):
             part = replace(recording, plan=_only(plan, {*named, *others[:count]}))
             doing = f"Trying {len(named) + count:,} of {len(named) + len(others):,} requests"
-            told = self.engine.run(Job(part, transcribe=True), doing, quiet=True).transcript
+            told = self.engine.run(Job(part, job.code, transcribe=True), doing, quiet=True).transcript
             if isinstance(told, Transcript):
                 yield told.scenario
             count = 2 * count or 1
