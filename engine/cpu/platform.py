@@ -8,25 +8,19 @@ import gc
 from typing import Any
 
 import torch
-from vllm.platforms.interface import Platform, PlatformEnum
 
-from vllm_trace.engine.cpu import streams
+from vllm_trace.engine.cpu.host import HostPlatform
 
 BLOCK_SIZE = 16
 
 
-class CpuDevicePlatform(Platform):
-    # Not PlatformEnum.CPU: that selects vLLM's own CPU backend, with other runners and compiled kernels.
-    _enum = PlatformEnum.OOT
+class CpuDevicePlatform(HostPlatform):
     device_name = "cpu"
-    device_type = "cpu"
     dispatch_key = "CPU"
-    dist_backend = "gloo"
     simple_compile_backend = "eager"
 
     def __init__(self) -> None:
-        # Every process builds a platform, and an engine core frees caches even when its worker is elsewhere.
-        streams.forget_caches()
+        super().__init__()
         # vLLM freezes the heap, and Triton's bindings would list all that is frozen as leaks on exit.
         atexit.register(gc.unfreeze)
 
@@ -64,33 +58,8 @@ class CpuDevicePlatform(Platform):
         return "vllm_trace.engine.cpu.attention.TorchAttentionBackend"
 
     @classmethod
-    def import_kernels(cls) -> None:
-        """The wheel's compiled kernels are for GPUs, and need not be installed."""
-
-    @classmethod
     def set_device(cls, device: Any) -> None:
         """Each of a worker's threads selects the device; there is only one."""
-
-    @classmethod
-    def get_device_name(cls, device_id: int = 0) -> str:
-        return "cpu"
-
-    @classmethod
-    def is_pin_memory_available(cls) -> bool:
-        return False
-
-    @classmethod
-    def support_hybrid_kv_cache(cls) -> bool:
-        return True
-
-    @classmethod
-    def num_compute_units(cls, device_id: int = 0) -> int:
-        return 1
-
-    @classmethod
-    def get_current_memory_usage(cls, device: Any = None) -> float:
-        """Only logged: the KV cache is sized from the config, not from what the weights leave."""
-        return 0.0
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:

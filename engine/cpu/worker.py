@@ -12,7 +12,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import gpu_worker, utils, worker_base
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from vllm_trace.engine.cpu import sampling, streams
+from vllm_trace.engine.cpu import host, sampling, streams
 from vllm_trace.engine.standins.link import replaced
 
 MIN_KV_CACHE_TOKENS = 8192
@@ -55,7 +55,7 @@ class CpuDeviceWorker(gpu_worker.Worker):
             from vllm.v1.worker.gpu import model_runner
 
             sampling.install_for_v2_runner()
-            streams.share_buffers_with_the_host()
+            host.answer_views_of_host_memory()
             return model_runner.GPUModelRunner
         from vllm.v1.worker import gpu_model_runner
 

@@ -1,24 +1,32 @@
-"""The Python environments that engines share: a few pinned sets of packages, and one torch for all."""
+"""The Python environment of an engine.
+
+A vLLM's own list of requirements decides what it gets. Most of that is in one of two pinned sets, which engines share.
+Whatever the set lacks, or has in a version that this vLLM refuses, goes into a small environment on top of it. All
+engines share one torch.
+"""
 
 import contextlib
 import hashlib
+import os
 import platform
 import shutil
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 
-from vllm_trace.engine.provision import cache
+from vllm_trace.engine.provision import cache, requirements
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.installer import InstallFailed, run_uv
 from vllm_trace.traces.errors import CannotJudge
 
 ENVIRONMENTS, LAYERS = "environments", "layers"
+_LEFT_OUT = "left-out.txt"
 
 # This torch runs every supported release on the CPU, whatever torch the release pins for the GPU.
-TORCH = "2.13.0"
+TORCH = os.environ.get("VLLMTRACE_TORCH") or "2.13.0"
 TRITON = "3.9.0"
 
 # The pinned packages have wheels up to Python 3.13.
@@ -31,31 +39,100 @@ def cached() -> list[Path]:
     return cache.entries(ENVIRONMENTS) + cache.entries(LAYERS)
 
 
-def environment_for(source: Path, requirements: Sequence[str], progress: Progress) -> Path:
-    """Returns the interpreter for the vLLM at `source`. `requirements` are the lines that it lists, if any."""
-    pins = Path(__file__).with_name(f"transformers{4 if _accepts_transformers4(source, requirements) else 5}.txt")
-    name = f"{pins.stem}-{hashlib.sha256(pins.read_bytes()).hexdigest()[:8]}-{_TAG}"
+def environment_for(source: Path, lines: Sequence[str], progress: Progress) -> Path:
+    """Returns the interpreter for the vLLM at `source`. `lines` are the requirements that it lists, if any."""
+    pins = pinned_set_for(source, lines)
+    shared = _shared_environment(pins, progress)
+    wanted, versions = requirements.needed(lines, _PYTHON), requirements.versions_in(pins.read_text(), _PYTHON)
+    lacking = requirements.unmet(wanted, versions)
+    if not lacking:
+        return shared / "bin/python"
 
+    def build(entry: Path) -> None:
+        progress(f"Installing what this vLLM needs besides: {', '.join(it.name for it in lacking)}")
+        resolved, left_out = _resolve_what_can_be_had(wanted, lacking, _preferred(versions, lacking))
+        run_uv("venv", "--no-project", "--python", _INTERPRETER, entry)
+        if differing := [f"{name}=={version}" for name, version in resolved.items() if versions.get(name) != version]:
+            run_uv("pip", "install", "--python", entry, "--no-deps", *differing)
+        # Relative, so that the cache can be moved.
+        packages = Path(f"lib/python{_PYTHON}/site-packages")
+        (entry / packages / "shared.pth").write_text(f"../../../../{shared.name}/{packages}\n")
+        (entry / _LEFT_OUT).write_text("".join(f"{it}\n" for it in left_out))
+
+    digest = hashlib.sha256(repr(sorted(map(str, wanted))).encode()).hexdigest()[:8]
+    return _environment(f"{shared.name}+{digest}", build, progress) / "bin/python"
+
+
+def left_out_of(python: Path) -> list[str]:
+    """The requirements that the package index could not meet when this environment was made."""
+    listed = python.parent.parent / _LEFT_OUT
+    return listed.read_text().splitlines() if listed.exists() else []
+
+
+def pinned_set_for(source: Path, lines: Sequence[str]) -> Path:
+    if (transformers := requirements.specifier_of("transformers", lines)) is not None:
+        is_old = transformers.specifier.contains("4.57.6")
+    else:  # with no list to go by: it still has its fallback for that version
+        config = source / "vllm/transformers_utils/config.py"
+        is_old = config.is_file() and b"# Transformers v4" in config.read_bytes()
+    return Path(__file__).with_name(f"transformers{4 if is_old else 5}.txt")
+
+
+def _shared_environment(pins: Path, progress: Progress) -> Path:
     def build(entry: Path) -> None:
         progress("Installing vLLM's dependencies (about 700 MB, once)")
         run_uv("venv", "--no-project", "--python", _INTERPRETER, entry)
         run_uv("pip", "install", "--python", entry, "--no-deps", "-r", pins)
 
+    return _environment(f"{pins.stem}-{hashlib.sha256(pins.read_bytes()).hexdigest()[:8]}-{_TAG}", build, progress)
+
+
+def _environment(name: str, build: Callable[[Path], None], progress: Progress) -> Path:
     entry = cache.ensure(ENVIRONMENTS, name, build, progress)
     if not (entry / "bin/python").exists():  # the Python that it was made from has gone
         cache.remove(entry)
         cache.ensure(ENVIRONMENTS, name, build, progress)
-    return entry / "bin/python"
+    return entry
 
 
-def _accepts_transformers4(source: Path, requirements: Sequence[str]) -> bool:
-    for line in requirements:
-        with contextlib.suppress(InvalidRequirement):
-            if (wanted := Requirement(line.partition("#")[0].strip())).name == "transformers":
-                return wanted.specifier.contains("4.57.6")
-    # With no list to go by: it still has its fallback for that version.
-    config = source / "vllm/transformers_utils/config.py"
-    return config.is_file() and b"# Transformers v4" in config.read_bytes()
+def _preferred(versions: dict[str, str], lacking: list[Requirement]) -> dict[str, str]:
+    """Where its own pinned set won't do, the newest set may have a version that is tested."""
+    newest = requirements.versions_in(Path(__file__).with_name("transformers5.txt").read_text(), _PYTHON)
+    refused = {it.name for it in lacking}
+    return newest | {name: version for name, version in versions.items() if name not in refused}
+
+
+def _resolve_what_can_be_had(
+    wanted: list[Requirement], lacking: list[Requirement], preferred: dict[str, str]
+) -> tuple[dict[str, str], list[Requirement]]:
+    """Versions by package, and the requirements left out. A fork may list a package that only its owner can get."""
+    if (resolved := resolve(wanted, preferred)) is not None:
+        return resolved, []
+    kept, left_out, resolved = [it for it in wanted if it not in lacking], [], {}
+    for requirement in lacking:
+        if (with_it := resolve([*kept, requirement], preferred)) is None:
+            left_out.append(requirement)
+        else:
+            kept.append(requirement)
+            resolved = with_it
+    return resolved, left_out
+
+
+def resolve(wanted: Sequence[Requirement], preferred: Mapping[str, str], *options: str) -> dict[str, str] | None:
+    """Versions that meet the requirements, the preferred ones wherever they do. None if no wheels can meet them."""
+    with tempfile.TemporaryDirectory() as folder:
+        # uv keeps to the versions that its output file already holds.
+        locked, excluded = Path(folder, "locked.txt"), Path(folder, "excluded.txt")
+        locked.write_text("".join(f"{name}=={version}\n" for name, version in preferred.items()))
+        excluded.write_text("\n".join(requirements.NEVER_INSTALLED))
+        arguments = ("--python", _INTERPRETER, "--only-binary=:all:", "--excludes", excluded, "-o", locked, *options)
+        try:
+            run_uv("pip", "compile", "-", *arguments, stdin="\n".join(map(str, wanted)))
+        except InstallFailed as error:
+            if "No solution found" in str(error):
+                return None
+            raise
+        return requirements.versions_in(locked.read_text(), _PYTHON)
 
 
 def bytecode_store() -> Path:

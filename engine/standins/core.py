@@ -21,6 +21,7 @@ from vllm_trace.engine.standins.connector import StandInConnector
 from vllm_trace.engine.standins.executor import StandInExecutor
 from vllm_trace.engine.standins.grammar import Compiler
 from vllm_trace.engine.standins.link import Link, ours, replaced
+from vllm_trace.engine.standins.moved import standing_in
 from vllm_trace.traces.events import WALK_ORDER
 
 
@@ -66,19 +67,20 @@ def build_core(blueprint: Blueprint, link: Link) -> Any:
     budget = SimpleNamespace(
         encoder_compute_budget=compute_budget, encoder_cache_size=cache_size, mm_max_toks_per_item={}
     )
+    cache_owner = vllm_core if hasattr(vllm_core, "engine_receiver_cache_from_config") else MULTIMODAL_REGISTRY
     vllm_core.time = _NoSleep()
     with (
-        replaced(structured_output, "cached_tokenizer_from_config", lambda *args, **kwargs: blueprint.tokenizer),
-        replaced(vllm_scheduler, "MultiModalBudget", lambda *args, **kwargs: budget),
+        standing_in(structured_output, "cached_tokenizer_from_config", lambda *args, **kwargs: blueprint.tokenizer),
+        standing_in(vllm_scheduler, "MultiModalBudget", lambda *args, **kwargs: budget),
+        standing_in(KVConnectorFactory, "create_connector", create_connector),
+        standing_in(EventPublisherFactory, "create", lambda *args, **kwargs: NullEventPublisher()),
+        # Older releases ask the registry, and newer ones the config.
         replaced(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", lambda *args: bool(cache_size)),
         # Submits are recorded after this cache has filled them in.
-        replaced(MULTIMODAL_REGISTRY, "engine_receiver_cache_from_config", lambda *args: None),
-        replaced(vllm_core, "engine_receiver_cache_from_config", lambda *args: None),
-        replaced(KVConnectorFactory, "create_connector", create_connector),
-        replaced(EventPublisherFactory, "create", lambda *args, **kwargs: NullEventPublisher()),
+        standing_in(cache_owner, "engine_receiver_cache_from_config", lambda *args: None),
         # Both are for a process with one engine: the first would leak ours, the second pin their switches.
-        replaced(vllm_core, "freeze_gc_heap", lambda: None),
-        replaced(vllm_core, "enable_envs_cache", lambda: None),
+        standing_in(vllm_core, "freeze_gc_heap", lambda: None),
+        standing_in(vllm_core, "enable_envs_cache", lambda: None),
     ):
         core = _construct(blueprint, executor)
     kv_cache_utils.NONE_HASH = blueprint.none_hash
@@ -95,13 +97,7 @@ def _construct(blueprint: Blueprint, executor: type) -> Any:
     @contextlib.contextmanager
     def handshakes(*args: Any, **kwargs: Any) -> Iterator[Any]:
         coordinator = "none" if blueprint.reports_finished else None
-        yield SimpleNamespace(
-            inputs=[],
-            outputs=[],
-            coordinator_input=None,
-            coordinator_output=coordinator,
-            frontend_stats_publish_address=None,
-        )
+        yield vllm_core.EngineZmqAddresses(inputs=[], outputs=[], coordinator_output=coordinator)
 
     no_sockets = {
         "_perform_handshakes": handshakes,

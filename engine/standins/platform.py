@@ -4,42 +4,20 @@ from typing import Any
 
 import torch
 import vllm.platforms
-from vllm.platforms.interface import Platform, PlatformEnum
+
+from vllm_trace.engine.cpu.host import HostPlatform
 
 
-class NoDevice(Platform):
-    _enum = PlatformEnum.OOT
+class NoDevice(HostPlatform):
     device_name = "none"
-    device_type = "cpu"
-    dist_backend = "gloo"
-
-    @classmethod
-    def import_kernels(cls) -> None:
-        """There are none to import."""
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         """The config stays as the scenario gave it."""
 
     @classmethod
-    def get_device_name(cls, device_id: int = 0) -> str:
-        return cls.device_name
-
-    @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
         return 0
-
-    @classmethod
-    def is_pin_memory_available(cls) -> bool:
-        return False
-
-    @classmethod
-    def support_hybrid_kv_cache(cls) -> bool:
-        return True
-
-    @classmethod
-    def num_compute_units(cls, device_id: int = 0) -> int:
-        return 1
 
     @classmethod
     def inference_mode(cls) -> Any:

@@ -3,13 +3,14 @@
 import functools
 import math
 import mmap
-from types import SimpleNamespace
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from vllm.distributed import parallel_state
 
 from vllm_trace.engine.cpu import streams
+from vllm_trace.engine.worker.passive import Passive
 
 DEVICE = torch.device("cpu")
 _LAZY_ELEMENTS = 2**20
@@ -18,11 +19,14 @@ _LAZY_ELEMENTS = 2**20
 @functools.cache
 def install() -> None:
     streams.install()
-    streams.forget_caches()
     _copy_between_host_and_device()
     _allocate_lazily()
-    alone = SimpleNamespace(
-        world_size=1, rank=0, rank_in_group=0, local_rank=0, ranks=[0], is_first_rank=True, is_last_rank=True
+    alone = Passive(
+        parallel_state.GroupCoordinator,
+        **dict.fromkeys(["rank", "rank_in_group", "local_rank"], 0),
+        **dict.fromkeys(["is_first_rank", "is_last_rank"], True),
+        world_size=1,
+        ranks=[0],
     )
     for name in ("_WORLD", "_TP", "_PP", "_DP", "_DCP", "_PCP"):
         setattr(parallel_state, name, alone)
@@ -47,10 +51,13 @@ def _allocate_lazily() -> None:
 
     @functools.wraps(zeros)
     def untouched_zeros(*size: Any, **options: Any) -> Any:
-        shape = size[0] if len(size) == 1 and not isinstance(size[0], int) else size
+        shape = size or options["size"]
+        if len(shape) == 1 and isinstance(shape[0], Sequence):
+            shape = shape[0]
         if math.prod(shape) < _LAZY_ELEMENTS:
             return zeros(*size, **options)
-        dtype = options.get("dtype") or torch.get_default_dtype()
+        # torch also takes Python's own types, such as bool, for a dtype.
+        dtype = zeros(0, dtype=options.get("dtype")).dtype
         memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         return torch.frombuffer(memory, dtype=dtype).view(*shape)
 

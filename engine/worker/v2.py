@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import pkgutil
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,35 +14,54 @@ from vllm.v1.worker.gpu import model_runner
 from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
-from vllm_trace.engine.cpu import streams
+from vllm_trace.engine.cpu import host
 from vllm_trace.engine.records import Inherited, Sampling
 from vllm_trace.engine.standins.link import nothing, replaced
+from vllm_trace.engine.standins.moved import standing_in
 from vllm_trace.engine.worker.device import DEVICE
 from vllm_trace.engine.worker.kernels import Kernel
+from vllm_trace.engine.worker.passive import Passive, Unavailable
 from vllm_trace.engine.worker.runner import Worker
 
-_SAMPLER_FIELDS = [field.name for field in dataclasses.fields(SamplerOutput)]
+_SAMPLERS = ("Sampler", "RejectionSampler", "PromptLogprobsWorker", "StructuredOutputsWorker")
+# A field that may be None is one that only some requests ask for, such as logprobs.
+_EMPTY_SAMPLER_OUTPUT = {
+    field.name: None if "None" in str(field.type) else Unavailable(f"SamplerOutput.{field.name}")
+    for field in dataclasses.fields(SamplerOutput)
+}
 
 
-class _Speculator:
-    """What the runner asks of a drafter besides its choice."""
-
-    load_model = set_attn = init_cudagraph_manager = capture = update_max_model_len = nothing
-    add_request = on_requests_finished = observe_verification = prepare_propose = prepare_watermarking = nothing
+class _Speculator(Passive):
     supports_mm_inputs, draft_logits, num_query_per_req, num_extra_query_per_req = False, None, 1, 0
 
     def __init__(self, worker: Worker) -> None:
+        super().__init__(*_speculator_classes())
         self._worker, self.model = worker, torch.nn.Module()
 
     def propose(self, *args: Any, **kwargs: Any) -> Any:
         return torch.tensor(self._worker.propose(self._worker.runner.num_speculative_steps), dtype=torch.int64)
 
 
-class _Sampler:
-    """What the runner asks of its samplers besides their choice."""
+@functools.cache
+def _speculator_classes() -> list[type]:
+    """Those that the runner names, which are the base classes. Early releases have only EAGLE's."""
+    if named := [it for name, it in vars(model_runner).items() if name.endswith("Speculator")]:
+        return named
+    return [pkgutil.resolve_name("vllm.v1.worker.gpu.spec_decode.eagle.speculator:EagleSpeculator")]
 
-    __init__ = add_request = remove_request = apply_staged_writes = nothing
-    sampling_states = SimpleNamespace(temperature=SimpleNamespace(gpu=None), seeds=SimpleNamespace(gpu=None))
+
+class _SamplingStates:
+    """Temperatures, seeds and the like, which the runner hands on to the drafter."""
+
+    def __getattr__(self, name: str) -> Any:
+        return SimpleNamespace(gpu=Unavailable(f"the sampler's {name}"))
+
+
+class _Sampler(Passive):
+    sampling_states = _SamplingStates()
+
+    def __init__(self, real_class: type, *args: Any, **kwargs: Any) -> None:
+        super().__init__(real_class)
 
     def compute_prompt_logprobs(self, *args: Any) -> dict[str, Any]:
         return {}
@@ -56,21 +76,19 @@ class V2Worker(Worker):
     _introduced: list[tuple[Any, list[int]]]
 
     def _build(self, kv_cache_config: Any) -> Any:
+        samplers = {name: getattr(model_runner, name) for name in _SAMPLERS if hasattr(model_runner, name)}
         stand_ins = {
-            **dict.fromkeys(
-                ["Sampler", "RejectionSampler", "PromptLogprobsWorker", "StructuredOutputsWorker"], _Sampler
-            ),
-            **dict.fromkeys(["log_layer_backends", "initialize_mamba_ssu_backend"], nothing),
-            "prepare_communication_buffer_for_model": nothing,
-            "init_speculator": lambda *args: _Speculator(self),
+            **{name: functools.partial(_Sampler, real_class) for name, real_class in samplers.items()},
+            "init_speculator": lambda *args, **kwargs: _Speculator(self),
             "get_model_loader": lambda config: SimpleNamespace(load_model=lambda **options: self.model),
             "init_kv_cache": lambda *args, **kwargs: {},
+            # It would collect garbage twice, which takes longer than a small run.
             "DeviceMemoryProfiler": lambda: contextlib.nullcontext(SimpleNamespace(consumed_memory=0)),
         }
-        streams.share_buffers_with_the_host()
+        host.answer_views_of_host_memory()
         with contextlib.ExitStack() as stack:
             for name, stand_in in stand_ins.items():
-                stack.enter_context(replaced(model_runner, name, stand_in))
+                stack.enter_context(standing_in(model_runner, name, stand_in))
             runner = model_runner.GPUModelRunner(self.config, DEVICE)
             runner.use_aux_hidden_state_outputs = False
             runner.load_model()
@@ -134,7 +152,11 @@ class V2Worker(Worker):
             self.runner.req_states.prefill_len.gpu,
         )
         known = {"sampled_token_ids": tokens, "num_sampled": sampled, "num_rejected": rejected}
-        return SamplerOutput(**{name: known.get(name) for name in _SAMPLER_FIELDS}), sampled, rejected
+        return (
+            SamplerOutput(**{name: known.get(name, it) for name, it in _EMPTY_SAMPLER_OUTPUT.items()}),
+            sampled,
+            rejected,
+        )
 
     def _verifiable(self, rows: list[Sampling]) -> list[Sampling]:
         """Drafts that pad the end of a prefill are always rejected."""
