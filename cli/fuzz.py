@@ -63,6 +63,8 @@ def fuzz(target: str, as_json: bool, **given: Any) -> int:
         if done.failures:
             rows = ((it.file, f"{it.cases:,}", it.actions, ", ".join(it.needs)) for it in done.failures)
             output.table(rows, header=("scenario", "cases", "actions", "needs"))
+        if done.refused:
+            output.line(f"{count(sum(done.refused.values()), 'case')} could not be run; the report says why.")
         for warning in done.warnings:
             output.line(("warning", "yellow"), f": {warning}")
         output.line(f"The report is {Path(target, 'report.md')}.")

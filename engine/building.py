@@ -7,11 +7,12 @@ from typing import Any
 
 import vllm
 
-from vllm_trace.engine.records import Setup
+from vllm_trace.engine.records import BuildFailed, Setup
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.seams import source
 from vllm_trace.engine.seams.header import describe, settings
 from vllm_trace.engine.standins import carry, invent, restore
+from vllm_trace.engine.standins.blame import is_a_lack_of_ours
 from vllm_trace.engine.standins.link import Link, environment
 from vllm_trace.engine.worker.build import default_facts
 from vllm_trace.traces.errors import CannotJudge, TraceError
@@ -19,6 +20,8 @@ from vllm_trace.traces.events import Fields
 from vllm_trace.traces.scenario import Scenario
 
 _KEPT_WHEN_CARRIED = ("reasoner", "data_parallel", "connector", "title", "steps_before", "redacted")
+_REFUSALS = (ValueError, NotImplementedError, AssertionError)
+"""How vLLM turns down a combination of settings."""
 
 
 @contextlib.contextmanager
@@ -91,4 +94,6 @@ def _explaining(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = " ".join(str(error).split("For further information")[0].split())[:500]
-        raise CannotJudge(f"vLLM {vllm.__version__} {what}: {type(error).__name__}: {cause}") from error
+        is_a_refusal = isinstance(error, _REFUSALS) and not is_a_lack_of_ours(error)
+        kind = CannotJudge if is_a_refusal else BuildFailed
+        raise kind(f"vLLM {vllm.__version__} {what}: {type(error).__name__}: {cause}") from error

@@ -181,6 +181,10 @@ class Probe:
         return [None if block.is_null else block.ref_cnt for block in self._pool.blocks]
 
     @property
+    def has_cached_blocks(self) -> bool:
+        return any(block.block_hash is not None for block in self._pool.blocks)
+
+    @property
     def num_free_blocks(self) -> int:
         return int(self._pool.get_num_free_blocks())
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.events import Action, Drafts, Fields, ModelOutput
 
 POOLED = "pooled"
@@ -25,11 +26,19 @@ class Lacking(Halt):
 
 
 class NoWorker(Halt):
-    """The model runner can't be replayed. The message says why."""
+    """The model runner can't be replayed with this engine's features. The message says which."""
 
 
-class NeedsTriton(NoWorker):
-    """It can, once Triton has been fetched."""
+class WorkerFailed(NoWorker):
+    """The model runner should have been replayed, but our stand-ins could not do it. Such a run is never clean."""
+
+
+class NeedsTriton(WorkerFailed):
+    """They can, once Triton has been fetched."""
+
+
+class BuildFailed(CannotJudge):
+    """An engine can't be built, and not because vLLM turns down its settings."""
 
 
 class RequestState(NamedTuple):

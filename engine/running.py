@@ -16,7 +16,7 @@ from vllm_trace.engine.seams import checkpoint
 from vllm_trace.engine.seams.tap import Tap
 from vllm_trace.engine.seams.unpack import unpack
 from vllm_trace.engine.standins import carry, invent
-from vllm_trace.engine.standins.blame import is_ours
+from vllm_trace.engine.standins.blame import is_ours, owning_up
 from vllm_trace.engine.standins.core import force_walk_order
 from vllm_trace.engine.standins.link import Link, environment, ours
 from vllm_trace.engine.standins.resume import Restored
@@ -117,6 +117,9 @@ class RunningEngine:
     def start(self, world: World, listener: Callable[[int, ev.Event], None]) -> None:
         self._link.world, self._link.core, self._link.deliver = world, self._core, self.deliver
         header = {**self.header, "worker": self._link.worker.facts if self._link.worker else None}
+        for name in calls.SCHEDULING_CALLS:
+            if hasattr(self._core, name):
+                setattr(self._core, name, owning_up(getattr(self._core, name)))
         self._link.tap = Tap(self._core, _Listening(listener), lambda core: header)
         force_walk_order(self._core.scheduler, self._link)
         self.probe.pins = self._link.tap.outside.pins

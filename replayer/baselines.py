@@ -12,7 +12,7 @@ from pathlib import Path
 from vllm_trace.engine import records
 from vllm_trace.engine.kit import own_code
 from vllm_trace.engine.provision import cache
-from vllm_trace.replayer import books, grammars, guided, jobs, model, parting, plan, race, results, transcript
+from vllm_trace.replayer import books, conduct, grammars, guided, jobs, model, parting, plan, race, results, transcript
 from vllm_trace.replayer.codec import Codec
 from vllm_trace.replayer.jobs import Job, Recording, Run
 from vllm_trace.traces import events, layout, raised, scenario, workload
@@ -21,6 +21,7 @@ from vllm_trace.traces.limits import STEP_SECONDS
 _MOST_BYTES = 200 * 2**20
 _CODEC = Codec(
     books,
+    conduct,
     events,
     grammars,
     guided,

@@ -18,6 +18,11 @@ _MOST_FINDINGS = 200
 class Rule(NamedTuple):
     kind: str
     words: str
+    form: str = ""
+
+    def broken_as(self, form: str) -> "Rule":
+        """For a rule that can break in ways which are different bugs. The form is a few words, with no numbers."""
+        return self._replace(form=form)
 
 
 class Situation(NamedTuple):
@@ -73,7 +78,7 @@ class Books:
         into = self.warnings if rule.kind == "warning" else self.findings
         if (rule, request) not in self._reported and len(into) < _MOST_FINDINGS:
             self._reported.add((rule, request))
-            into.append(Finding(rule.kind, rule.words, step or max(self.step, 1), request, message, others))
+            into.append(Finding(rule.kind, rule.words, step or max(self.step, 1), request, message, others, rule.form))
 
     def caveat(self, text: str) -> None:
         if text not in self.caveats:

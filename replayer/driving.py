@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from vllm_trace.engine.records import Halt, Lacking, NoWorker, StandInFailed
+from vllm_trace.engine.records import Halt, Lacking, NoWorker, StandInFailed, WorkerFailed
 from vllm_trace.engine.running import Crashed, RunningEngine
 from vllm_trace.engine.seams.crash import place_of
 from vllm_trace.replayer.books import Books, Observer
@@ -12,10 +12,11 @@ from vllm_trace.replayer.checks import all_checks
 from vllm_trace.replayer.checks.content import VALID_IDS, Content
 from vllm_trace.replayer.checks.ledger import Ledger
 from vllm_trace.replayer.checks.stall import RETURNS
+from vllm_trace.replayer.conduct import ConductObserver
 from vllm_trace.replayer.endings import Endings
 from vllm_trace.replayer.exact import Exact
 from vllm_trace.replayer.guided import Guided
-from vllm_trace.replayer.jobs import OUR_FAULT, Run
+from vllm_trace.replayer.jobs import Run
 from vllm_trace.replayer.monitor import Monitor
 from vllm_trace.replayer.race import Meetings
 from vllm_trace.replayer.results import INVALID_ID
@@ -37,8 +38,9 @@ class Drive:
         self._engine, self._books = engine, books
         self._ledger, self.content = Ledger(books, audit_steps), Content(books)
         self._meetings, self._endings = Meetings(books), Endings(books)
+        self._conduct = ConductObserver(books)
         checks = all_checks(books, self.content, self._ledger)
-        self._monitor = Monitor(books, [*checks, self._meetings, self._endings, *observers])
+        self._monitor = Monitor(books, [*checks, self._meetings, self._endings, self._conduct, *observers])
         self._halted = False
         self.debugger: Debugger | None = None
         self.on_event: Callable[[ev.Event], None] = lambda event: None
@@ -49,6 +51,7 @@ class Drive:
         run.obstacle = self._drive(run, worker, triton)
         if run.obstacle is None:
             self._monitor.end()
+            run.conduct = self._conduct.conduct()
         if isinstance(driver, Exact):
             run.recorded, run.divergence, run.gap = driver.recorded, driver.divergence, driver.gap
             run.explains_recorded = driver.stopped_at_crash and self._found_the_invalid_id(driver.recorded)
@@ -105,11 +108,12 @@ class Drive:
                 return self._our_fault(f"{type(error.__cause__).__name__}: {error.__cause__}")
             self._monitor.settle()
         except NoWorker as error:
-            run.no_worker = error
+            run.no_worker, run.is_refused = error, not isinstance(error, WorkerFailed)
             return f"{error}."
         except StandInFailed as error:
             return self._our_fault(str(error))
         except Lacking as error:
+            run.is_refused = True
             return f"This vLLM can't run the input: {error}."
         except Halt:
             pass
@@ -121,7 +125,8 @@ class Drive:
         """What the checks saw up to here may be our doing too."""
         self._monitor.raised = None
         self._books.findings.clear()
-        return f"{OUR_FAULT}: {cause}. Please report it, with the input."
+        failed = "vllm-trace's stand-ins failed on this code, which says nothing about vLLM"
+        return f"{failed}: {cause}. Please report it, with the input."
 
     def _collect(self, run: Run) -> None:
         books = self._books
@@ -129,7 +134,7 @@ class Drive:
         # A batch is judged only when it lands. Within its step it still comes before the count that it leaves behind.
         run.findings = tuple(sorted(books.findings, key=lambda finding: (finding.step, finding.kind == "ledger")))
         run.warnings, run.caveats = tuple(books.warnings), tuple(books.caveats)
-        run.meetings, run.unreported = self._meetings.met_as, frozenset(books.transfers.pending)
+        run.meetings = self._meetings.met_as
         run.last_clean_audit = self._ledger.last_clean_audit
         run.output_fields = books.probe.output_fields
         run.improper_ends = self._endings.improper()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_trace.engine.records import NoWorker, Setup
+from vllm_trace.replayer.conduct import Conduct
 from vllm_trace.replayer.parting import Snapshot
 from vllm_trace.replayer.plan import Plan
 from vllm_trace.replayer.race import Meeting, Occasion
@@ -13,9 +14,6 @@ from vllm_trace.traces.layout import Origin
 from vllm_trace.traces.lives import LifeKey
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.scenario import Scenario
-
-OUR_FAULT = "vllm-trace's stand-ins failed on this code, which says nothing about vLLM"
-"""How an obstacle begins that is our own doing."""
 
 CHECKPOINT_EVERY = 2000
 """Steps, in a run that is saved."""
@@ -43,6 +41,8 @@ class Job:
     """Where Triton lies, if a kernel has to be interpreted."""
     output: str | None = None
     checkpoint_every: int = CHECKPOINT_EVERY
+    quick: bool = False
+    """A scenario's engine may share its config with others. Its run can't be saved."""
     make_plan: bool = False
     transcribe: bool = False
     started: frozenset[Occasion] = frozenset()
@@ -101,6 +101,8 @@ class Run:
     """The model runner that was replayed."""
     no_worker: NoWorker | None = None
     """Why it could not be, though it was asked for. The run then ended early."""
+    worker_left_out: NoWorker | None = None
+    """Why an earlier try with the worker was given up, and this run has only the core."""
     raised: Raised | None = None
     findings: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
@@ -111,6 +113,8 @@ class Run:
     divergence: Divergence | None = None
     obstacle: str | None = None
     """Why the run could not go on. Nothing can be concluded from it."""
+    is_refused: bool = False
+    """The obstacle is a feature that this vLLM, or the replayed worker, doesn't offer. It is no fault of ours."""
     gap: str | None = None
     """Says so if it ended at one. What failed before that has failed all the same."""
     inherited: frozenset[str] = frozenset()
@@ -124,7 +128,7 @@ class Run:
     invented: int = 0
     last_clean_audit: int = 0
     meetings: dict[Occasion, Meeting] = field(default_factory=dict)
-    unreported: frozenset[tuple[str, str]] = frozenset()
+    conduct: Conduct = field(default_factory=Conduct)
     improper_ends: dict[LifeKey, str] = field(default_factory=dict)
     output_fields: frozenset[str] = frozenset()
     plan: Plan | None = None

@@ -11,7 +11,7 @@ from vllm_trace.engine.provision.names import EngineName
 from vllm_trace.replayer.bisect import Ran
 from vllm_trace.replayer.crew import Hand
 from vllm_trace.replayer.jobs import Job, Run
-from vllm_trace.replayer.outcomes import Baseline, against, alone
+from vllm_trace.replayer.outcomes import Baseline, alone
 from vllm_trace.replayer.results import Result
 from vllm_trace.replayer.trials import Options, Trial, trial_of
 from vllm_trace.traces.archive import write_zip
@@ -32,7 +32,7 @@ class Judged(NamedTuple):
 def judge(trial: Trial, name: EngineName, failing: Judged | None) -> Judged:
     """`failing` is an earlier member that failed. Raises `CannotJudge`."""
     ran, baseline = trial.in_a_range(name, failing and Baseline(failing.ran(trial)))
-    result = against(ran, baseline, bisect=False) if baseline else alone(ran, bisect=False)
+    result = trial.judged(ran, baseline, bisect=False) if baseline else alone(ran, bisect=False)
     return Judged(name, replace(result, baseline=None), ran.job, ran.run)
 
 

@@ -1,13 +1,23 @@
 """Put a run's `Result` together: its judgement, its baseline's, and what --bisect adds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from vllm_trace.engine.provision.releases import TESTED
+from vllm_trace.engine.records import NoWorker
 from vllm_trace.replayer import bisect as bisecting
 from vllm_trace.replayer.bisect import Ran
 from vllm_trace.replayer.jobs import Recording
 from vllm_trace.replayer.results import Bisection, Finding, Result
-from vllm_trace.replayer.verdict import Judgement, capitalized, judge_against, judge_alone, without_a_control
+from vllm_trace.replayer.verdict import (
+    Judgement,
+    capitalized,
+    does_less,
+    judge_against,
+    judge_alone,
+    with_the_worker_left_out,
+    without_a_control,
+)
 
 
 @dataclass(frozen=True)
@@ -26,14 +36,19 @@ def unknown(version: str | None, error: Exception, *, bisect: bool = False) -> R
 
 def alone(ran: Ran, *, bisect: bool) -> Result:
     judgement = judge_alone(ran.run, recording=ran.job.is_exact)
-    return _result(ran, judgement, bisecting.explain(ran) if bisect else None)
+    return _result(ran, judgement, bisecting.explain(ran) if bisect else None, ran.run.worker_left_out)
 
 
-def against(ran: Ran, baseline: Baseline, *, bisect: bool) -> Result:
+def against(ran: Ran, baseline: Baseline, *, bisect: bool, exercise: Callable[[], str | None] = lambda: None) -> Result:
+    """`exercise` is called if all else says `fixed`, and returns what the code has lost on healthy traffic."""
     control, exact = baseline.control, baseline.exact
     judgement = (exact and without_a_control((baseline.at_home or control).run, exact.run)) or judge_against(
         ran.run, control.run, exact.run if exact else None, ran.engine.unreplayed(ran.run.runner)
     )
+    runs = [it.run for it in (ran, control, baseline.at_home, exact) if it is not None]
+    left_out = None if ran.run.runner else next(filter(None, (it.worker_left_out for it in runs)), None)
+    if judgement.verdict == "fixed" and (lost := exercise()):
+        judgement = does_less(lost)
     shown = exact if exact and not baseline.at_home and (exact.run.failure or not control.run.failure) else control
     bisection = None
     if bisect:
@@ -41,16 +56,21 @@ def against(ran: Ran, baseline: Baseline, *, bisect: bool) -> Result:
         bisection = bisecting.explain(ran if ran.run.failure else shown)
         if ran.job.checksums:
             bisection = bisecting.compare(bisection, control, ran)
-    result = _result(ran, judgement, bisection)
+    result = _result(ran, judgement, bisection, left_out)
     return replace(result, baseline=alone(shown, bisect=False), truncated=exact.run.truncated if exact else None)
 
 
-def _result(ran: Ran, judgement: Judgement, bisection: Bisection | None) -> Result:
+def _result(ran: Ran, judgement: Judgement, bisection: Bisection | None, left_out: NoWorker | None) -> Result:
+    judgement = with_the_worker_left_out(judgement, left_out)
     run, name, recording = ran.run, ran.engine.name, isinstance(ran.job.input, Recording)
     untested = (
         f"vLLM {name} is not among the releases that this vllm-trace was tested with, {TESTED[0]} to {TESTED[-1]}"
     )
-    notice = Finding("warning", "The release is a tested one", 0, None, untested)
+    notices = []
+    if isinstance(name, str) and name not in TESTED:
+        notices.append(Finding("warning", "The release is a tested one", 0, None, untested))
+    if left_out is not None:
+        notices.append(Finding("warning", "The worker is replayed", 0, None, f"only the core was replayed: {left_out}"))
     return Result(
         vllm=ran.engine.version,
         outcome=judgement.outcome,
@@ -62,7 +82,7 @@ def _result(ran: Ran, judgement: Judgement, bisection: Bisection | None) -> Resu
         diverged_at=run.divergence.step if run.divergence else None,
         failure=run.failure,
         findings=run.findings,
-        warnings=(notice,) * (isinstance(name, str) and name not in TESTED) + run.warnings,
+        warnings=(*notices, *run.warnings),
         bisect=bisection,
         divergence=run.divergence,
         invented_answers=run.invented,

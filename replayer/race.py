@@ -43,7 +43,6 @@ class Meetings(Observer):
 def missed_meeting(
     baseline: Mapping[Occasion, Meeting],
     run: Mapping[Occasion, Meeting],
-    unreported: Collection[tuple[str, str]],
     requests: Collection[str],
     first_bad_step: int,
 ) -> str | None:
@@ -54,9 +53,7 @@ def missed_meeting(
             continue
         subject = f"the {_WORDS.get(what, what)} of {request_id!r}"
         if occasion not in run:
-            never_started = meeting.started and (what, request_id) not in unreported
-            if not never_started:
-                return f"{subject} never reached the engine"
-        elif run[occasion].situation != meeting.situation:
+            return f"{subject} never reached the engine"
+        if run[occasion].situation != meeting.situation:
             return f"{subject} met it as ({run[occasion].situation}), not as ({meeting.situation})"
     return None

@@ -25,6 +25,8 @@ class Finding:
     message: str
     others: tuple[str, ...] = ()
     """Other requests that had a part in it."""
+    form: str = ""
+    """Which way the rule was broken, if there are several: a count that is too high is not one that is negative."""
 
 
 Failure = Raised | Finding
@@ -36,10 +38,12 @@ class Signature:
 
     exception: tuple[str, str | None] | None
     rule: str | None
+    form: str = ""
 
     @classmethod
     def of(cls, raised: Raised | None, findings: tuple[Finding, ...] = ()) -> "Signature":
-        return cls((raised.type, raised.function) if raised else None, findings[0].rule if findings else None)
+        exception = (raised.type, raised.function) if raised else None
+        return cls(exception, findings[0].rule, findings[0].form) if findings else cls(exception, None)
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ _PROGRESS_EVERY = 200
 
 def run_job(job: Job, code: Sequence[Any], progress: Callable[[int], None]) -> Run:
     if isinstance(job.input, Scenario):
-        with scenario_engine(job.input) as engine:
+        with scenario_engine(job.input, quick=job.quick) as engine:
             for send in job.input.sends():
                 engine.submit_for(send, 0.0)  # a typo in the last line is reported before the first runs
             runner = _Runner(job, engine, progress)

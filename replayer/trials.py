@@ -2,21 +2,26 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from vllm_trace.engine.parts import RUNNERS
 from vllm_trace.engine.provision.checkouts import recorded_commit
 from vllm_trace.engine.provision.names import EngineName
 from vllm_trace.engine.provision.patch import Patch
 from vllm_trace.engine.provision.releases import parse_release
+from vllm_trace.engine.records import Setup
 from vllm_trace.replayer.attempts import attempt
 from vllm_trace.replayer.bisect import Ran
 from vllm_trace.replayer.engines import Engine, Engines
-from vllm_trace.replayer.jobs import CHECKPOINT_EVERY, Job, Recording
+from vllm_trace.replayer.exercises import exercises, relevant
+from vllm_trace.replayer.jobs import CHECKPOINT_EVERY, Job, Recording, Run
 from vllm_trace.replayer.origins import Origins
 from vllm_trace.replayer.outcomes import Baseline, against, alone
 from vllm_trace.replayer.results import Finding, Result
-from vllm_trace.replayer.verdict import without_a_control
+from vllm_trace.replayer.verdict import lost_in_an_exercise, without_a_control
 from vllm_trace.traces.errors import CannotJudge, InputError, UnknownSetting
 from vllm_trace.traces.reader import Trace
 from vllm_trace.traces.scenario import Scenario
@@ -96,6 +101,30 @@ class Trial(ABC):
             return ran, replace(baseline, control=without)
         return attempt(engine, job, "Replaying"), baseline
 
+    def judged(self, ran: Ran, baseline: Baseline, *, bisect: bool) -> Result:
+        return against(ran, baseline, bisect=bisect, exercise=lambda: self._lost_on_healthy_traffic(ran, baseline))
+
+    def _lost_on_healthy_traffic(self, ran: Ran, baseline: Baseline) -> str | None:
+        """Run the exercises of the features that the input uses, on the baseline and on the candidate."""
+        control, settings = baseline.control, self._settings(baseline)
+        names = relevant(settings, control.run.conduct.inputs | ran.run.conduct.inputs)
+        for name in names:
+            try:
+                expected = _exercised(self._engine_of(control), control, settings, name)
+            except (CannotJudge, InputError):
+                continue  # the baseline doesn't offer this
+            try:
+                lost = lost_in_an_exercise(_exercised(self.engine(ran.engine.name), ran, settings, name), expected)
+            except (CannotJudge, InputError) as error:
+                lost = str(error).rstrip(".")
+            if lost:
+                return f"in a healthy run with {name}, {lost}"
+        return None
+
+    @abstractmethod
+    def _settings(self, baseline: Baseline) -> Mapping[str, Any]:
+        """The input's engine, as vLLM's arguments."""
+
     def _engine_of(self, ran: Ran) -> Engine:
         """It may have been closed since."""
         if ran.engine.patched is None:
@@ -131,7 +160,7 @@ class ScenarioTrial(Trial):
             result = alone(self._run(engine), bisect=options.bisect)
             return replace(result, reason=f"{result.reason} There is no baseline: {error}")
         try:
-            return against(*self._beside(engine, job, Baseline(control)), bisect=options.bisect)
+            return self.judged(*self._beside(engine, job, Baseline(control)), bisect=options.bisect)
         except UnknownSetting as error:
             raise CannotJudge(f"vLLM {name} lacks a setting. {error}") from error
 
@@ -141,6 +170,9 @@ class ScenarioTrial(Trial):
             return self._beside(engine, self._job, failing) if failing else (self._run(engine), None)
         except UnknownSetting as error:
             raise CannotJudge(f"vLLM {name} lacks a setting. {error}") from error
+
+    def _settings(self, baseline: Baseline) -> Mapping[str, Any]:
+        return self._scenario.engine
 
     def _run(self, engine: Engine) -> Ran:
         job = self._options.for_the_judged_run(self._job)
@@ -187,7 +219,7 @@ class RecordingTrial(Trial):
             if unpatched.run.failure is not None or baseline.control.run.failure is None:
                 baseline = replace(baseline, control=unpatched, at_home=baseline.control)
         ran, baseline = self._beside(engine, job, baseline)
-        return self._noting(against(ran, baseline, bisect=options.bisect), ran)
+        return self._noting(self.judged(ran, baseline, bisect=options.bisect), ran)
 
     def in_a_range(self, name: EngineName, failing: Baseline | None) -> tuple[Ran, Baseline | None]:
         engine = self.started(name)
@@ -218,6 +250,11 @@ class RecordingTrial(Trial):
         if baseline.control is baseline.exact:
             raise CannotJudge(alone(baseline.control, bisect=False).reason)
         return attempt(engine, replace(job, transcribe=True), "Replaying", worker_is_optional=optional)
+
+    def _settings(self, baseline: Baseline) -> Mapping[str, Any]:
+        if baseline.exact is not None and isinstance(baseline.exact.run.setup, Setup):
+            return baseline.exact.run.setup.settings
+        return {"async_scheduling": "has several batches in flight" in baseline.control.run.conduct.features}
 
     def _home(self, name: EngineName) -> EngineName:
         return self._release or recorded_commit(self._trace.vllm, name) or name
@@ -271,6 +308,13 @@ def trial_of(engines: Engines, options: Options, source: Trace | Scenario) -> Tr
     if options.from_step is not None:
         raise InputError(f"{source.name} is a scenario, which has no checkpoints to start from. Drop --from.")
     return ScenarioTrial(engines, options, source)
+
+
+def _exercised(engine: Engine, ran: Ran, settings: Mapping[str, Any], name: str) -> Run:
+    """With the model runner that `ran` had."""
+    (scenario,) = exercises(settings, "V2" if ran.run.runner == RUNNERS["V2"] else None, [name])
+    job = Job(scenario, ran.job.code, worker=ran.job.worker, triton=ran.job.triton, quick=True)
+    return attempt(engine, job, f"Exercising {name}", quiet=True).run
 
 
 def _exactly(engine: Engine, job: Job, worker_is_optional: bool, recording: Recording) -> Ran:

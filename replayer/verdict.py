@@ -1,12 +1,16 @@
 """From runs to a result. A wrong `fixed` is the worst answer, so every doubt ends in `inconclusive`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from vllm_trace.engine.records import NoWorker, WorkerFailed
+from vllm_trace.replayer.conduct import lost_feature, shortfall
 from vllm_trace.replayer.jobs import Run
 from vllm_trace.replayer.race import missed_meeting
 from vllm_trace.replayer.results import Divergence, Finding, Outcome, Signature, Verdict
 from vllm_trace.traces.raised import Raised
+
+_CORE_ALONE = "--no-worker judges the engine core alone."
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ def judge_against(run: Run, control: Run, exact: Run | None, unreplayed: Sequenc
     if control.failure is None:
         if run.failure is not None:
             return Judgement("failed", None, f"The baseline is clean, but here {_failing(run)}.")
-        if problem := _improper_end(run, control):
+        if problem := _improper_end(run, control) or shortfall(run.conduct, control.conduct, (), whole=True):
             return Judgement("unknown", None, f"No check broke, but {problem}.")
         if exact is not None and (exact.truncated or exact.gap):
             return Judgement("unknown", None, "No check broke in the whole steps, but the rest is lost.")
@@ -91,9 +95,12 @@ def _judge_clean_run(run: Run, control: Run) -> Judgement:
             f"request {min(control.strangers)!r} had ended before step {control.first_step}, where the replay begins"
         )
         return Judgement("unknown", "inconclusive", f"Nothing failed, but {cause}, so its race was not offered again.")
-    missed = missed_meeting(
-        control.meetings, run.meetings, run.unreported, control.named_requests, control.first_bad.step
-    )
+    if lost := shortfall(run.conduct, control.conduct, control.named_requests or None, whole=control.raised is None):
+        return does_less(lost)
+    if run.worker_left_out is not None:
+        cause = f"the baseline's worker was replayed and this one's was not: {run.worker_left_out}"
+        return Judgement("unknown", "inconclusive", f"Nothing failed, but {cause}. {_CORE_ALONE}")
+    missed = missed_meeting(control.meetings, run.meetings, control.named_requests, control.first_bad.step)
     if missed is not None:
         return Judgement("unknown", "inconclusive", f"Nothing failed, but the race was not offered again: {missed}.")
     if problem := _improper_end(run, control) or next(iter(run.caveats), None):
@@ -101,8 +108,33 @@ def _judge_clean_run(run: Run, control: Run) -> Judgement:
     return Judgement(
         "clean",
         "fixed",
-        "The race was offered again, every request came to its proper end, and no check broke.",
+        "The race was offered again, the engine did all that the baseline did, and no check broke.",
     )
+
+
+def does_less(lost: str) -> Judgement:
+    return Judgement("unknown", "inconclusive", f"Nothing failed, but this code does less than the baseline: {lost}.")
+
+
+def lost_in_an_exercise(run: Run, control: Run) -> str | None:
+    """Both ran one of `exercises.py`. Nothing is owed where the baseline itself fails."""
+    if control.obstacle or control.failure:
+        return None
+    if run.obstacle or run.failure:
+        return run.obstacle.rstrip(".") if run.obstacle else _failing(run)
+    return (
+        _improper_end(run, control)
+        or shortfall(run.conduct, control.conduct, None, whole=True)
+        or lost_feature(run.conduct, control.conduct)
+    )
+
+
+def with_the_worker_left_out(judgement: Judgement, why: NoWorker | None) -> Judgement:
+    """A feature that the worker is known not to replay leaves a verdict on the core. A failure of ours doesn't."""
+    if judgement.outcome != "clean" or not isinstance(why, WorkerFailed):
+        return judgement
+    reason = f"No check broke in the engine core, but the worker could not be replayed: {why}. {_CORE_ALONE}"
+    return Judgement("unknown", "inconclusive" if judgement.verdict else None, reason)
 
 
 def _improper_end(run: Run, control: Run) -> str | None:
@@ -115,7 +147,8 @@ def _improper_end(run: Run, control: Run) -> str | None:
 def _control_holds(control: Run, exact: Run) -> bool:
     if exact.raised is not None:
         return control.signature == exact.signature
-    return control.signature.rule == exact.signature.rule  # the drain may go on to a crash that nobody recorded
+    # The drain may go on to a crash that nobody recorded.
+    return replace(control.signature, exception=None) == exact.signature
 
 
 def _same(run: Run, control: Run, recorded: Raised | None) -> bool:
@@ -131,7 +164,8 @@ def _failing(run: Run) -> str:
         return "nothing fails"
     if isinstance(failure, Finding):
         whose = f" for request {failure.request!r}" if failure.request else ""
-        return f"the {failure.kind} check breaks at step {failure.step}{whose}"
+        form = f" ({failure.form})" if failure.form else ""
+        return f"the {failure.kind} check breaks at step {failure.step}{whose}{form}"
     return f"vLLM raises {failure.summary} at step {failure.step}"
 
 

@@ -33,8 +33,8 @@ def stock_vllm_has_a_gpu():
 on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not stock_vllm_has_a_gpu(), reason="needs a GPU and a stock vLLM")]
 MULTIPROCESS = ["--distributed-executor-backend", "mp"]
 SERVERS = {
-    "0.35.0": (["--vllm", "0.35.0"], MULTIPROCESS, []),
-    "0.35.0-uniproc-sync": (["--vllm", "0.35.0"], ["--no-async-scheduling"], pytest.mark.matrix),
+    "0.36.0": (["--vllm", "0.36.0"], MULTIPROCESS, []),
+    "0.36.0-uniproc-sync": (["--vllm", "0.36.0"], ["--no-async-scheduling"], pytest.mark.matrix),
     "0.20.1": (["--vllm", "0.20.1"], MULTIPROCESS, pytest.mark.matrix),
     "0.17.1": (["--vllm", "0.17.1"], [], pytest.mark.matrix),
     "gpu": ([], [], on_gpu),

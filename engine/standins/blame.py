@@ -1,14 +1,27 @@
-"""Tell an exception that our stand-ins caused from one that a real device and a real executor would have met too."""
+"""Tell an exception that our stand-ins caused from one that a real device and a real executor would have met too.
 
+What vLLM's code raises is vLLM's failure. The exceptions to that rule are listed here, and each has a stand-in as its
+visible cause. This works because a stand-in answers None only where the real thing may.
+"""
+
+import functools
+import os
 import re
 import sys
 import traceback
+from collections.abc import Callable
+from typing import Any
 
+from vllm_trace.engine.records import StandInFailed
 from vllm_trace.engine.seams.source import OUR_FOLDERS, relative_to_vllm
 
 # Base classes of what we stand in for. Their own code runs only where a stand-in lacks a method.
 _STOOD_IN_FOR = ("vllm/v1/executor/", "vllm/platforms/", "vllm/distributed/")
 _OUR_OBJECTS = ("vllm_trace.", "types", "vllm.triton", "vllm.config")
+_DEVICE_LIBRARIES = re.compile(r"/(torch/(cuda|accelerator|distributed|_ops)|triton/)")
+_NO_DEVICE = re.compile("cuda|accelerator|pin_memory|pinned", re.IGNORECASE)
+# These only hand vLLM's arguments on to torch, so what torch says of the arguments is not their doing.
+_PASS_THROUGH = tuple(os.path.join(OUR_FOLDERS[0], it) for it in ("cpu/memory.py", "worker/device.py"))
 
 
 class Replayed(Exception):
@@ -17,17 +30,56 @@ class Replayed(Exception):
 
 def is_ours(error: Exception, *, unanswered: bool = False) -> bool:
     """`unanswered` says that vLLM has just asked the workers something for which we have no answer."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    file, message = frame.f_code.co_filename, str(error)
     if isinstance(error, Replayed):
         return False
-    if file.startswith(OUR_FOLDERS) or (relative_to_vllm(file) or "").startswith(_STOOD_IN_FOR):
+    return (
+        is_a_lack_of_ours(error)
+        or (relative_to_vllm(_origin(error)) or "").startswith(_STOOD_IN_FOR)
+        or (unanswered and "NoneType" in str(error))
+    )
+
+
+def is_a_lack_of_ours(error: Exception) -> bool:
+    """Our own code raised, or vLLM wanted something of a stand-in, a package or a device that isn't there."""
+    if isinstance(error, Replayed):
+        return False
+    if _origin(error).startswith(OUR_FOLDERS) or isinstance(error, ImportError):
         return True
     if isinstance(error, AttributeError) and type(error.obj).__module__.startswith(_OUR_OBJECTS):
         return True
-    if isinstance(error, TypeError) and (called := re.match(r"(\w+)[\w.<>]*\(\) ", message)):
+    if isinstance(error, TypeError) and (called := re.match(r"(\w+)[\w.<>]*\(\) ", str(error))):
         return _we_define(called[1])
-    return isinstance(error, ImportError) or (unanswered and "NoneType" in message)
+    return any(map(_DEVICE_LIBRARIES.search, _files(error)))
+
+
+def owning_up(call: Callable[..., Any]) -> Callable[..., Any]:
+    """For a utility call. vLLM hands its error to the caller and lives on, which would hide a lack of ours."""
+
+    @functools.wraps(call)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return call(*args, **kwargs)
+        except Exception as error:
+            if error.__traceback__ and error.__traceback__.tb_next and is_a_lack_of_ours(error):
+                raise StandInFailed(f"{call.__name__} raised {type(error).__name__}: {error}") from error
+            raise
+
+    return guarded
+
+
+def wants_a_device(error: Exception) -> bool:
+    """torch's compiled code leaves no frame, so there is only its message to go by."""
+    return bool(_NO_DEVICE.search(str(error)))
+
+
+def _files(error: Exception) -> list[str]:
+    return [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _origin(error: Exception) -> str:
+    """The innermost file of vLLM's or of ours. A library raises for whoever called it."""
+    callers = [it for it in _files(error) if it.startswith(OUR_FOLDERS) or relative_to_vllm(it) is not None]
+    return next((it for it in reversed(callers) if it not in _PASS_THROUGH), "")
 
 
 def _we_define(name: str) -> bool:

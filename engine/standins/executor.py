@@ -1,8 +1,9 @@
 """The executor: it feeds the worker, if there is one, and asks the world for each output that is waited for."""
 
 import dataclasses
+import linecache
 import re
-import traceback
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
@@ -13,11 +14,11 @@ from vllm.tasks import POOLING_TASKS
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
-from vllm_trace.engine.records import FAILED_LOADS, POOLED, Allowed, Moment, NoWorker, StandInFailed, anything
+from vllm_trace.engine.records import FAILED_LOADS, POOLED, Allowed, Moment, StandInFailed, WorkerFailed, anything
 from vllm_trace.engine.seams import capture
 from vllm_trace.engine.seams.order import WalkOrder
-from vllm_trace.engine.seams.source import relative_to_vllm
-from vllm_trace.engine.standins.blame import is_ours
+from vllm_trace.engine.standins import moved
+from vllm_trace.engine.standins.blame import is_ours, wants_a_device
 from vllm_trace.engine.standins.link import Link, ours
 from vllm_trace.engine.standins.thaw import thaw
 from vllm_trace.traces.events import REWRITTEN, Drafts, ModelOutput
@@ -54,7 +55,10 @@ class StandInExecutor(Executor):
     def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> list[Any]:
         if method == "compile_or_warm_up_model":
             return []
-        self.link.unanswered |= method not in self.worker_answers
+        if method not in self.worker_answers:
+            self.link.unanswered = True
+            if _has_a_result(method):
+                moved.note(f"Worker.{method}", "the engine asks the workers for this, and gets None")
         return [self.worker_answers.get(method)] * int(self.parallel_config.world_size)
 
     def check_health(self) -> None:
@@ -101,7 +105,9 @@ class StandInExecutor(Executor):
             try:
                 batch.produced = call()
             except Exception as error:
-                _blame(error, worker)
+                if is_ours(error) or wants_a_device(error):
+                    cause = f"{type(error).__name__}: {error}"
+                    raise WorkerFailed(f"the model runner needs more than its stand-ins offer ({cause})") from error
                 worker.failure = error
         batch.failure = worker.failure
         if worker.failure is not None and ours(self.link.world.worker_fails_now)():
@@ -122,19 +128,11 @@ class StandInExecutor(Executor):
                 self.link.deliver(action)
 
 
-def _blame(error: Exception, worker: "Worker") -> None:
-    """An exception that a GPU would not have caused is no finding about vLLM.
-
-    Many of the worker's stand-ins answer None. A runner that can't take that shows it with its first batch.
-    """
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    in_vllm = relative_to_vllm(frame.f_code.co_filename) is not None
-    if (
-        not in_vllm
-        or is_ours(error, unanswered=not worker.has_finished_a_batch)
-        or re.search("cuda|accelerator", str(error), re.I)
-    ):
-        raise NoWorker(f"the model runner needs more than its stand-ins offer ({type(error).__name__}: {error})")
+def _has_a_result(method: Any) -> bool:
+    """Whether vLLM's executor passes on what the workers answer. Most of its calls only tell them something."""
+    caller = sys._getframe(2)
+    statement = linecache.getline(caller.f_code.co_filename, caller.f_lineno).strip()
+    return isinstance(method, str) and not re.match(r"[\w.]*collective_rpc\(", statement)
 
 
 class _Launched(Future[Any]):

@@ -206,9 +206,11 @@ def _slot_mappings(k: Launch) -> None:
         slots[places[real]] = blocks * size + offset
 
 
-@_stands_for("7705ef4522bf")  # _get_num_sampled_and_rejected_kernel
+@_stands_for("7705ef4522bf", "56279d232624")  # _get_num_sampled_and_rejected_kernel
 def _sampled_and_rejected(k: Launch) -> None:
     count = k.grid[0]
+    if k.get("IS_SINGLE_TOKEN"):
+        k.num_sampled_ptr[:count] = 1
     past_prefill = k.seq_lens_ptr[:count] >= k.prefill_len_ptr[k.idx_mapping_ptr[:count]]
     k.num_sampled_ptr[:count] *= past_prefill
     k.num_rejected_ptr[:count] = (_spans(k.cu_num_logits_ptr, count)[1] - k.num_sampled_ptr[:count]) * past_prefill

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from vllm_trace.engine.parts import RUNNERS
-from vllm_trace.engine.records import KvGroup, NoWorker
+from vllm_trace.engine.records import KvGroup, NoWorker, WorkerFailed
 from vllm_trace.engine.seams.source import has_v1_runner
 from vllm_trace.engine.standins.link import Link
 from vllm_trace.engine.worker.config import obstacle
@@ -35,6 +35,6 @@ def build_worker(core: Any, link: Link, groups: tuple[KvGroup, ...], facts: Fiel
         return V2Worker(core, link, groups, facts)
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
-        raise NoWorker(
+        raise WorkerFailed(
             f"this {runner} model runner can't be built on the CPU ({type(error).__name__}: {cause})"
         ) from error

@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 from vllm.triton_utils import triton
 
 from vllm_trace.engine.records import NeedsTriton, StandInFailed
+from vllm_trace.engine.standins import moved
 from vllm_trace.engine.worker.arrays import VERSIONS, Launch
 
 
@@ -74,6 +75,8 @@ class Kernel:
             raise StandInFailed(f"the kernel {self.__name__} can't be run: {type(error).__name__}: {error}") from error
 
     def interpret(self, grid: tuple[int, ...], named: dict[str, Any]) -> None:
+        if self.digest not in VERSIONS:
+            moved.note(f"{self.__module__}.{self.__name__}", "this kernel is new or changed, and is interpreted slowly")
         if self.triton is None:
             raise NeedsTriton(f"the kernel {self.__name__} is new or changed, and needs Triton's interpreter")
         self._interpreted[grid](**named)

@@ -27,7 +27,6 @@ class Worker(ABC):
         self.model = Model(self.config, core.scheduler.kv_cache_config, groups, facts)
         self.on_input: Callable[[int, ModelInput], None] = lambda batch, given: None
         self.failure: Exception | None = None
-        self.has_finished_a_batch = False
         self._batch = 0
         self.inherited: dict[str, Inherited] = {}
         """The requests of a checkpoint that the runner has not met yet."""
@@ -111,9 +110,7 @@ class Worker(ABC):
         return self._resolved(self.runner.sample_tokens(grammar_output))
 
     def _resolved(self, output: Any) -> Any:
-        output = output.get_output() if isinstance(output, AsyncModelRunnerOutput) else output
-        self.has_finished_a_batch |= output is not None and self._input is not None
-        return output
+        return output.get_output() if isinstance(output, AsyncModelRunnerOutput) else output
 
     @ours
     def choose(self, logits: Any, counts: list[int], width: int, dtype: Any) -> tuple[Any, list[int]]:

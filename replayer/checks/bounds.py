@@ -23,7 +23,7 @@ class Bounds(Observer):
             if row.count <= len(row.drafts) or row.start < 0:
                 drafts = f", {len(row.drafts)} of them drafts," if row.drafts else ""
                 report(
-                    POSITIVE,
+                    POSITIVE.broken_as("a negative position" if row.start < 0 else "too few tokens"),
                     request_id,
                     f"it is scheduled {row.count} tokens{drafts} from position {row.start}",
                 )

@@ -157,14 +157,16 @@ class Content(Observer):
             if not tokens or not self._on:
                 continue
             if row is None:
-                self.books.report(SAMPLED, life.request_id, f"it got {tokens}, but was not in the batch")
+                message = f"it got {tokens}, but was not in the batch"
+                self.books.report(SAMPLED.broken_as("never sampled"), life.request_id, message)
             elif row.track.life is not life or row.turn != delivery.turn:
                 continue  # the lifetime checks say whose they were
             elif tokens != (row.sampled[: len(tokens)] if delivery.finish_reason else row.sampled):
-                self.books.report(SAMPLED, life.request_id, f"it got {tokens}, but {row.sampled} were sampled")
+                message = f"it got {tokens}, but {row.sampled} were sampled"
+                self.books.report(SAMPLED.broken_as("other tokens"), life.request_id, message)
             elif (meant := row.position - row.context.base) != (index := life.delivered - len(tokens)):
                 message = f"it got {tokens} as its token {index + 1}, but they were sampled as token {meant + 1}"
-                self.books.report(SAMPLED, life.request_id, message)
+                self.books.report(SAMPLED.broken_as("out of order"), life.request_id, message)
 
 
 def _by_position(inputs: list[tuple[int, object]]) -> dict[int, object]:

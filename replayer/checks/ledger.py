@@ -11,6 +11,7 @@ PLACEHOLDERS = Rule("ledger", "A running request's placeholders stand for tokens
 QUEUES = Rule("ledger", "A live request is in one queue, and a finished one in none")
 REFERENCES = Rule("ledger", "A block has a reference for each holder, and is free only when it has none")
 IDLE = Rule("ledger", "An idle engine holds no request and no block")
+_TOO_FEW_REFERENCES = REFERENCES.broken_as("too few references")
 
 AUDITED = (QUEUES.words, REFERENCES.words)
 """Rules that need a walk over all blocks and requests. In a large engine they are not checked at every step."""
@@ -64,9 +65,8 @@ class Ledger(Observer):
             due = sum(1 + len(row.drafts) for row in books.batches.rows_in_flight(tracks[request_id]) if row.samples)
             # While a request waits nobody reads its count, and it may yet be put right.
             if not 0 <= count <= due and (state := books.probe.state(request_id)) and state.status == "RUNNING":
-                books.report(
-                    PLACEHOLDERS, request_id, f"num_output_placeholders is {count}, with {due} tokens in flight"
-                )
+                rule = PLACEHOLDERS.broken_as("negative" if count < 0 else "too many")
+                books.report(rule, request_id, f"num_output_placeholders is {count}, with {due} tokens in flight")
 
     def audit(self) -> None:
         self._audit_queues()
@@ -79,9 +79,9 @@ class Ledger(Observer):
         for request_id, count in Counter(it for ids in probe.queues().values() for it in ids).items():
             state = probe.state(request_id)
             if state is None or state.finished:
-                self.books.report(QUEUES, request_id, "it is over, but still queued")
+                self.books.report(QUEUES.broken_as("finished but queued"), request_id, "it is over, but still queued")
             elif count > 1:
-                self.books.report(QUEUES, request_id, f"it is queued {count} times")
+                self.books.report(QUEUES.broken_as("queued twice"), request_id, f"it is queued {count} times")
 
     def _audit_blocks(self) -> None:
         probe = self.books.probe
@@ -89,23 +89,26 @@ class Ledger(Observer):
         claims = Counter(probe.pins)
         for request_id in sorted(probe.block_holders()):
             if request_id not in probe.held:
-                self.books.report(REFERENCES, request_id, "the scheduler has dropped it, but it still holds blocks")
+                message = "the scheduler has dropped it, but it still holds blocks"
+                self.books.report(REFERENCES.broken_as("leaked"), request_id, message)
             for block in probe.blocks_of(request_id):
                 claims[block] += 1
                 if claims[block] > (counts[block] or 0) and not self._reserved:
                     message = f"its block {block} has {claims[block]} holders, but a ref_cnt of {counts[block]}"
-                    self.books.report(REFERENCES, request_id, message)
+                    self.books.report(_TOO_FEW_REFERENCES, request_id, message)
         if (lowest := min(filter(None, counts), default=0)) < 0:
-            self.books.report(REFERENCES, None, f"block {counts.index(lowest)} has a ref_cnt of {lowest}")
+            self.books.report(_TOO_FEW_REFERENCES, None, f"block {counts.index(lowest)} has a ref_cnt of {lowest}")
         elif (unused := counts.count(0) - self._reserved) != probe.num_free_blocks:
-            self.books.report(
-                REFERENCES, None, f"{unused} blocks have no reference, but {probe.num_free_blocks} are free"
-            )
+            rule = REFERENCES.broken_as("leaked") if unused > probe.num_free_blocks else _TOO_FEW_REFERENCES
+            self.books.report(rule, None, f"{unused} blocks have no reference, but {probe.num_free_blocks} are free")
 
     def _check_idle(self) -> None:
         probe = self.books.probe
         for request_id in probe.held:
-            self.books.report(IDLE, request_id, "it is over and has no transfer pending, but is still held")
+            message = "it is over and has no transfer pending, but is still held"
+            self.books.report(IDLE.broken_as("a request is held"), request_id, message)
         missing = self._free_at_rest - len(probe.pins) - probe.num_free_blocks
         if missing > 0 and not probe.held:
-            self.books.report(IDLE, None, f"{missing} blocks never came back to the pool")
+            self.books.report(
+                IDLE.broken_as("blocks are missing"), None, f"{missing} blocks never came back to the pool"
+            )

@@ -12,6 +12,7 @@ OWN_TURN = Rule("lifetime", "Tokens sampled for a streaming turn that has stoppe
 OVER = Rule("lifetime", "A request that is over is not scheduled and gets no more tokens")
 OWN_TRANSFER = Rule("lifetime", "A transfer's completion affects only the request that it was started for")
 BLOCKS_IN_USE = Rule("lifetime", "No block is freed while a KV transfer still uses it")
+_STILL_SCHEDULED = OVER.broken_as("it is scheduled")
 
 
 class Lifetime(Observer):
@@ -22,10 +23,12 @@ class Lifetime(Observer):
 
     def scheduled(self, batch: Batch) -> None:
         for request_id in batch.strangers:
-            self.books.report(OVER, request_id, "it is scheduled, but is over or was never sent to the worker")
+            self.books.report(
+                _STILL_SCHEDULED, request_id, "it is scheduled, but is over or was never sent to the worker"
+            )
         for request_id in sorted(batch.rows.keys() - self.books.lives.open.keys()):
             reason = batch.rows[request_id].track.life.finish_reason
-            self.books.report(OVER, request_id, f"it is scheduled after its {reason}")
+            self.books.report(_STILL_SCHEDULED, request_id, f"it is scheduled after its {reason}")
 
     def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
         tracks = self.books.batches.tracks
@@ -45,7 +48,8 @@ class Lifetime(Observer):
                 made = f"batch {batch.step} was made for a turn that has since stopped"
                 self.books.report(OWN_TURN, request_id, f"{made}, but its {delivery.token_ids} went to the client")
             elif delivery.late:
-                self.books.report(OVER, request_id, f"it got {delivery.token_ids} after its end")
+                message = f"it got {delivery.token_ids} after its end"
+                self.books.report(OVER.broken_as("it gets tokens"), request_id, message)
 
     def seen(self, event: ev.Event) -> None:
         if self._successors and isinstance(event, ev.Schedule | ev.ModelOutput | ev.Output):
@@ -80,4 +84,4 @@ class Lifetime(Observer):
             if used := sorted(transfer.blocks.intersection(blocks)):
                 shown = f"{used[:8]}{' and more' * (len(used) > 8)}"
                 message = f"blocks {shown} were freed, but the connector has not yet reported their {direction}"
-                self.books.report(BLOCKS_IN_USE, request_id, message)
+                self.books.report(BLOCKS_IN_USE.broken_as(f"under a {direction}"), request_id, message)

@@ -45,7 +45,8 @@ class ModelInputs(Observer):
             if row.samples != bool(row.sampled) and not self.books.limits.pooling and row.is_wanted:
                 expected = "a token" if row.samples else "no token"
                 message = f"batch {batch.step} returns {row.sampled} for it, but the scheduler expects {expected}"
-                self.books.report(SAMPLES, request_id, message, step=batch.step)
+                rule = SAMPLES.broken_as("a token is missing" if row.samples else "a token too many")
+                self.books.report(rule, request_id, message, step=batch.step)
 
     def ended(self) -> None:
         """A batch that never landed may be what killed the device. Only of the oldest are the tokens known."""
@@ -110,14 +111,13 @@ class ModelInputs(Observer):
                 or lengths[number] != start + count
             ):
                 span = f"{positions[first]} to {positions[first + count - 1]} of {lengths[number]}"
-                self._report(
-                    OWN_IDS, batch, given, number, f"it is at positions {span}, not {start} to {start + count - 1}"
-                )
+                what = f"it is at positions {span}, not {start} to {start + count - 1}"
+                self._report(OWN_IDS.broken_as("wrong positions"), batch, given, number, what)
             elif ids[first : first + len(own)] != own and not row.missing:
                 wrong = next(n for n, token in enumerate(own) if ids[first + n] != token)
                 what = f"the model gets token {ids[first + wrong]} at position {start + wrong}, not its {own[wrong]}"
                 if ids[first + wrong] >= 0:
-                    self._report(OWN_IDS, batch, given, number, what)
+                    self._report(OWN_IDS.broken_as("a wrong token"), batch, given, number, what)
             drafts = ids[end : first + count]
             # Runners fill in zeros where no draft could be made.
             if any(drafts) and min(drafts) >= 0 and drafts != row.drafts:

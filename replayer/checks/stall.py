@@ -11,6 +11,7 @@ from vllm_trace.traces.lives import Delivery, Life
 LOST = Rule("stall", "The engine does not go idle while a request is unanswered")
 STUCK = Rule("stall", "An engine with live requests and nothing to wait for schedules one of them")
 LIVELOCK = Rule("stall", "Work that is done again and again leads somewhere")
+RESTS = Rule("stall", "An engine with no request and no transfer goes idle")
 RETURNS = Rule("stall", "A step comes to an end")
 
 PATIENCE = 16
@@ -64,11 +65,14 @@ class Stall(Observer):
 
     def settled(self, *, crashed: bool) -> None:
         books, probe = self.books, self.books.probe
-        if crashed or len(books.lives.open) == books.lives.num_idle or probe.paused:
+        if crashed or probe.paused:
             return
         # A transfer or an idle streaming session may rightly hold the blocks that the others wait for.
         excused = books.transfers.pending or probe.pins or books.lives.num_idle
-        if not probe.has_work:
+        if len(books.lives.open) == books.lives.num_idle:
+            if books.quiet_turns == PATIENCE and not excused and probe.has_work:
+                books.report(RESTS, None, f"after {PATIENCE} empty steps the scheduler still says that it has work")
+        elif not probe.has_work:
             self._report(LOST, "the engine has no work left, but this request has not ended")
         elif books.quiet_turns == PATIENCE and not excused:
             free = f"{probe.num_free_blocks} of {books.limits.num_blocks - 1} blocks are free"

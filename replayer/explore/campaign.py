@@ -7,15 +7,18 @@ number of pieces old. So a seed gives the same search however fast, and on howev
 import math
 import time
 from collections import Counter, deque
+from dataclasses import replace
 
 from vllm_trace.engine.provision.cache import Progress
+from vllm_trace.engine.provision.dependencies import triton_layer
 from vllm_trace.replayer.crew import Crew, Hand, Pending, Target
-from vllm_trace.replayer.explore.cases import Played, playing
+from vllm_trace.replayer.explore.cases import Minimal, Played, Rules, playing
+from vllm_trace.replayer.explore.doubts import Doubts
 from vllm_trace.replayer.explore.groups import Groups, Suspect
 from vllm_trace.replayer.explore.report import Fuzzed, Report
 from vllm_trace.replayer.explore.sources import Batch, Source
-from vllm_trace.replayer.jobs import OUR_FAULT
 from vllm_trace.traces.errors import CannotJudge
+from vllm_trace.traces.scenario import Scenario
 
 _UNDER_WAY = 32
 _MOST_REFUSED = 50
@@ -23,7 +26,11 @@ _MOST_REFUSED = 50
 
 
 class Campaign:
-    def __init__(self, crew: Crew, target: Target, source: Source, report: Report, progress: Progress) -> None:
+    def __init__(
+        self, crew: Crew, target: Target, source: Source, report: Report, doubts: Doubts, progress: Progress
+    ) -> None:
+        self._doubts = doubts
+        self._needs_triton = False
         self._crew, self._target, self._source, self._report, self._progress = crew, target, source, report, progress
         self._groups, self._began = Groups(), time.monotonic()
         self._pending: deque[tuple[Batch | Suspect, Pending]] = deque()
@@ -54,7 +61,7 @@ class Campaign:
                     self._report.keep(group)
                     self._write(interrupted=True)
             elif is_open or not pending.cancel():
-                self._take(work, pending.result())
+                self._take(work, *pending.result())
             rate, found = self._cases / (time.monotonic() - self._began), len(self._groups.all)
             self._progress(
                 f"{self._cases:,} cases, {rate:.0f} a second, {len(self._states):,} states, {found} failures"
@@ -63,16 +70,19 @@ class Campaign:
     def _give_out(self, cases: int) -> bool:
         work: Batch | Suspect | None = self._groups.to_shrink(samples=cases > self._promised)
         if isinstance(work, Suspect):
-            errand = playing("minimize", work.played, work.rules)
+            pending = self._crew.submit(_minimize, self._target, work, self._needs_triton)
         elif cases > self._promised and (work := self._source.batch(cases - self._promised)) is not None:
             self._promised += len(work.scenarios)
-            errand = playing("play_all", work.scenarios, work.rules)
+            pending = self._crew.submit(_play, self._target, work.scenarios, work.rules, self._needs_triton)
         else:
             return False
-        self._pending.append((work, self._crew.submit(Hand.do, self._target, errand)))
+        self._pending.append((work, pending))
         return True
 
-    def _take(self, batch: Batch, results: list[Played]) -> None:
+    def _take(self, batch: Batch, results: list[Played], needs_triton: bool) -> None:
+        self._needs_triton |= needs_triton
+        for played in results:
+            self._doubts.note(played)
         ran = [it for it in results if it.obstacle is None]
         self._refusals.update(it.obstacle[:200] for it in results if it.obstacle is not None)
         self._promised -= len(batch.scenarios) - len(ran)
@@ -89,10 +99,9 @@ class Campaign:
                 self._groups.add(Suspect(played, batch.rules, self._cases, time.monotonic() - self._began))
 
     def _write(self, *, interrupted: bool) -> Fuzzed:
-        ours = Counter({why: count for why, count in self._refusals.items() if why.startswith(OUR_FAULT)})
         return self._report.write(
             self._groups.all,
-            [f"{ours.total():,} of the cases can't be judged: {why}" for why, _ in ours.most_common(1)],
+            list(self._doubts),
             cases=self._cases,
             with_the_worker=self._with_the_worker,
             failed=self._failed,
@@ -103,3 +112,27 @@ class Campaign:
             refused=dict(self._refusals.most_common(20)),
             interrupted=interrupted,
         )
+
+
+def _play(
+    hand: Hand, target: Target, scenarios: list[Scenario], rules: Rules, needs_triton: bool
+) -> tuple[list[Played], bool]:
+    """The results, and whether they took Triton's interpreter."""
+    if needs_triton:
+        rules = _with_triton(hand, target, rules)
+    results: list[Played] = hand.do(target, playing("play_all", scenarios, rules))
+    if not needs_triton and any(it.needs_triton for it in results):
+        return _play(hand, target, scenarios, rules, True)
+    return results, needs_triton
+
+
+def _minimize(hand: Hand, target: Target, suspect: Suspect, needs_triton: bool) -> Minimal | None:
+    rules = _with_triton(hand, target, suspect.rules) if needs_triton else suspect.rules
+    minimal: Minimal | None = hand.do(target, playing("minimize", suspect.played, rules))
+    return minimal
+
+
+def _with_triton(hand: Hand, target: Target, rules: Rules) -> Rules:
+    """It is fetched on the machine that runs the cases."""
+    engine = hand.engine(target)
+    return replace(rules, triton=str(triton_layer(engine.installed.python, engine.progress)))

@@ -1,6 +1,6 @@
 """What the tool and an engine's process tell each other about machine-made scenarios."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm_trace.replayer.checks.content import VALID_IDS
 from vllm_trace.replayer.jobs import Errand, Run
@@ -13,7 +13,7 @@ DEVICE_ASSERT = ("device-side assert", None)
 def signature_of(run: Run) -> Signature:
     """An invalid token id counts as the crash that it is on a GPU. Else shrinking would keep only what led to it."""
     is_fatal = run.raised is None and any(it.rule == VALID_IDS.words for it in run.findings)
-    return Signature(DEVICE_ASSERT, run.signature.rule) if is_fatal else run.signature
+    return replace(run.signature, exception=DEVICE_ASSERT) if is_fatal else run.signature
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,12 @@ class Played:
     is_short_of_blocks: bool = False
     is_chunked: bool = False
     obstacle: str | None = None
+    is_refused: bool = False
+    """The obstacle is a combination of features that this vLLM, or the replayed worker, doesn't offer."""
+    needs_triton: bool = False
+    calls: tuple[tuple[str, str | None], ...] = ()
+    """Each utility call's name, and its error if it raised."""
+    runner: str | None = None
 
     @property
     def first_finding(self) -> Finding | None:

@@ -9,6 +9,7 @@ from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.replayer.crew import Crew, Hand, Target
 from vllm_trace.replayer.engines import Engines
 from vllm_trace.replayer.explore.campaign import Campaign
+from vllm_trace.replayer.explore.doubts import Doubts
 from vllm_trace.replayer.explore.generation import FEATURES, ON_REQUEST
 from vllm_trace.replayer.explore.report import Found, Fuzzed, Report
 from vllm_trace.replayer.explore.reproducers import release_of
@@ -58,13 +59,6 @@ def fuzz(order: Order, engines: Engines, crew: Crew, target: Target, options: Op
     crew.warm_up(target)
     report = Report(order.folder, str(target.name), release_of(target.name, order.around), seed, order.flags)
     report.on_found = order.on_found
-    unreplayed = set(engine.unreplayed(None))
-    for runner in ("V1", "V2") if options.worker is not False else ():
-        unreplayed &= set(engine.unreplayed(runner))
-    if unreplayed:
-        report.warnings = (
-            f"No case runs this changed code, so none says anything of it: {', '.join(sorted(unreplayed))}.",
-        )
     source: Source
     if order.around is None:
         features = set(FEATURES).difference(order.without, [ON_REQUEST] * (not order.reuse_ids))
@@ -73,7 +67,7 @@ def fuzz(order: Order, engines: Engines, crew: Crew, target: Target, options: Op
     else:
         source = _neighbours(order.around, engines, target, options, seed)
     minutes = MINUTES if order.cases is None and order.minutes is None else order.minutes
-    return Campaign(crew, target, source, report, progress).run(order.cases, minutes)
+    return Campaign(crew, target, source, report, Doubts(engine), progress).run(order.cases, minutes)
 
 
 def _neighbours(around: Trace | Scenario, engines: Engines, target: Target, options: Options, seed: int) -> Neighbours:

@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_trace.engine.building import scenario_engine
+from vllm_trace.engine.records import BuildFailed, NeedsTriton
 from vllm_trace.replayer.books import Books
 from vllm_trace.replayer.driving import Drive
 from vllm_trace.replayer.explore.cases import Minimal, Played, Rules, signature_of
-from vllm_trace.replayer.explore.lawful import Lawful
+from vllm_trace.replayer.explore.lawful import Endless, Lawful
 from vllm_trace.replayer.explore.shrinker import Shrinker
 from vllm_trace.replayer.explore.states import States
 from vllm_trace.replayer.jobs import Job, Run
@@ -30,7 +31,7 @@ def play(scenario: Scenario, rules: Rules) -> Played:
             )
             run = Drive(engine, books, [states]).run(director, worker=rules.worker, triton=rules.triton)
     except TraceError as error:
-        return Played(scenario, obstacle=str(error))
+        return Played(scenario, obstacle=str(error), is_refused=not isinstance(error, BuildFailed | Endless))
     played = replace(scenario, script=director.played.script())
     if played.needs_connector != scenario.needs_connector:
         played = replace(played, engine={**played.engine, "kv_transfer_config": {}})
@@ -65,6 +66,13 @@ def minimize(failing: Played, rules: Rules) -> Minimal | None:
 
 
 def _played(scenario: Scenario, run: Run) -> Played:
-    if run.obstacle is not None or run.failure is None:
-        return Played(scenario, steps=run.steps, obstacle=run.obstacle)
-    return Played(scenario, signature_of(run), run.failure, run.findings, run.steps)
+    if run.obstacle is not None:
+        needs_triton = isinstance(run.no_worker, NeedsTriton)
+        return Played(
+            scenario, steps=run.steps, obstacle=run.obstacle, is_refused=run.is_refused, needs_triton=needs_triton
+        )
+    calls = tuple((name, it.error) for (name, _), it in run.conduct.calls.items() if it.answered)
+    played = Played(scenario, steps=run.steps, calls=calls, runner=run.runner)
+    if run.failure is None:
+        return played
+    return replace(played, signature=signature_of(run), failure=run.failure, findings=run.findings)

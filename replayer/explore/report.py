@@ -69,7 +69,6 @@ class Report:
     def __init__(self, folder: Path, vllm: str, release: str | None, seed: int, flags: Sequence[str]) -> None:
         """`flags` are those that a replay of its scenarios needs."""
         self._folder, self._vllm, self._release, self._seed, self._flags = folder, vllm, release, seed, flags
-        self.warnings: tuple[str, ...] = ()
         self.on_found: Callable[[Found], None] = lambda found: None
         self._told: set[tuple[int, tuple[str, ...]]] = set()
 
@@ -114,7 +113,7 @@ class Report:
         )
 
     def write(self, groups: Sequence[Group], warnings: Sequence[str], **counts: Any) -> Fuzzed:
-        fuzzed = Fuzzed(self._vllm, self._seed, tuple(map(self._found, groups)), (*self.warnings, *warnings), **counts)
+        fuzzed = Fuzzed(self._vllm, self._seed, tuple(map(self._found, groups)), tuple(warnings), **counts)
         replace_text(self._folder / "report.json", json.dumps(fuzzed.to_json(), indent=1) + "\n")
         replace_text(self._folder / "report.md", _markdown(fuzzed))
         return fuzzed

@@ -109,7 +109,7 @@ class Beginning:
     def _is_the_same(self, found: Signature | None, wanted: Signature) -> bool:
         """A recording may end before the crash that its finding leads to."""
         may_go_on = isinstance(self._source, Trace) and wanted.exception is None
-        return found is not None and (found == wanted or (may_go_on and found.rule == wanted.rule))
+        return found is not None and (found == wanted or (may_go_on and replace(found, exception=None) == wanted))
 
     def _parts(self, named: Sequence[str]) -> Iterator[Scenario]:
         """The named requests, with twice as many others each time."""
