@@ -1,6 +1,7 @@
 """`trace engines`."""
 
 import shutil
+import sys
 
 import click
 
@@ -13,7 +14,7 @@ from vllm_trace.tui.text import count
 @options.as_json
 @click.pass_context
 def engines(context: click.Context, as_json: bool) -> None:
-    """List, fetch and remove cached engines. VLLMTRACE_CACHE moves the cache."""
+    """List, fetch, verify and remove cached engines. VLLMTRACE_CACHE moves the cache."""
     if context.invoked_subcommand is None:
         context.invoke(list_engines, as_json=as_json)
 
@@ -50,6 +51,42 @@ def fetch(names: tuple[str, ...]) -> None:
             provision(version, progress)
         output.line(f"vLLM {version} is ready.")
     output.next_command("replay", "INPUT", "--vllm", version)
+
+
+@engines.command()
+@click.argument("engine", metavar="ENGINE")
+@options.as_json
+def verify(engine: str, as_json: bool) -> int:
+    """Test whether recording and replaying work on a release, a checkout or a revision, and name what has moved.
+
+    \b
+      trace engines verify latest
+      trace engines verify ~/vllm
+
+    Exit codes: 0 every part works, 2 bad usage, 125 a part doesn't.
+    """
+    from vllm_trace.engine.provision.names import parse_engine, spelling_of
+    from vllm_trace.replayer.verify import selftest
+
+    name = parse_engine(engine)
+    with output.progress() as progress:
+        done = selftest.verify(
+            name, spelling_of(name), [sys.executable, "-Pm", "vllm_trace.cli.main", "record"], progress
+        )
+    if as_json:
+        output.print_json(done.to_json())
+        return done.exit_code
+    working = sum(problem is None for problem in done.parts.values())
+    word = ("WORKS", "bold green") if done.exit_code == 0 else ("BROKEN", "bold red")
+    output.line(word, f"  {working} of {len(done.parts)} parts work on vLLM {done.vllm} ({done.seconds:.0f} s).")
+    for part, problem in done.parts.items():
+        output.line(f"  {part:<12}", ("works", "green") if problem is None else (problem, "yellow"))
+    output.line("Seams that have moved:" if done.seams else "No seam has moved.")
+    for seam in done.seams:
+        output.line(f"  {seam.name}: {seam.problem}")
+    if done.exit_code == 0:
+        output.next_command("replay", "INPUT", "--vllm", engine)
+    return done.exit_code
 
 
 @engines.command()

@@ -69,3 +69,7 @@ def _fail(message: str, code: int) -> None:
         output.print_json({"error": message, **({"outcome": "unknown"} if code == CannotJudge.exit_code else {})})
     output.error(message)
     sys.exit(code)
+
+
+if __name__ == "__main__":
+    main()

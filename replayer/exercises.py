@@ -48,7 +48,7 @@ _SCRIPTS = {
     "a cache reset": f'{_DECODING} {{do="drain"}}, {{do="call", method="reset_prefix_cache"}},',
 }
 ALL = tuple(_SCRIPTS)
-_DRAFTER = {"method": "draft_model", "num_speculative_tokens": 2}
+_DRAFTER = {"method": "eagle", "num_speculative_tokens": 2}
 
 
 def exercises(settings: Mapping[str, Any], runner: str | None, names: Collection[str] = ALL) -> Iterator[Scenario]:

@@ -43,7 +43,7 @@ class Session:
 
     def __init__(self, progress: Progress | None = None) -> None:
         self._progress = progress or (lambda doing: None)
-        self._engines = Engines(self._progress)
+        self.engines = Engines(self._progress)
 
     def __enter__(self) -> Self:
         return self
@@ -52,11 +52,11 @@ class Session:
         self.close()
 
     def close(self) -> None:
-        self._engines.close()
+        self.engines.close()
 
     def replay(
         self,
-        input: PathLike | Trace,
+        input: PathLike | Trace | Scenario,
         *,
         vllm: PathLike | None = None,
         patches: Sequence[PathLike] = (),
@@ -78,7 +78,7 @@ class Session:
     ) -> Result:
         name = None
         with new_trace(Path(output)) if output is not None else contextlib.nullcontext() as folder:
-            trial = trial_of(self._engines, replace(options, output=str(folder.absolute()) if folder else None), source)
+            trial = trial_of(self.engines, replace(options, output=str(folder.absolute()) if folder else None), source)
             try:
                 name = parse_engine(os.fspath(vllm)) if vllm else trial.own_engine()
                 return trial.on(name)
@@ -103,7 +103,7 @@ class Session:
         """As `trace replay --vllm FIRST..LAST`. `on_run` gets each engine's result as it comes."""
         source = _opened(input, stream)
         options = replace(_options(patches, code, worker), from_step=from_step)
-        members = Range(trial_of(self._engines, options, source), parse_range(vllm), on_run)
+        members = Range(trial_of(self.engines, options, source), parse_range(vllm), on_run)
         if bisect:
             return members.bisect()
         with hire(jobs, ray, self._progress) as crew:
@@ -129,10 +129,10 @@ class Session:
         target = Target(self._engine_for(source, vllm, options), options.patches, options.code)
         with_the_fix = _options([*patches, *fixed_by], code, worker).patches
         fixed = Target(target.name, with_the_fix, options.code) if fixed_by else None
-        with hire(jobs, ray, self._progress, self._engines) as crew:
+        with hire(jobs, ray, self._progress, self.engines) as crew:
             for it in filter(None, (target, fixed)):
                 crew.warm_up(it)
-            beginning = Beginning(self._engines, target.name, source, options)
+            beginning = Beginning(self.engines, target.name, source, options)
             return shrink(beginning, crew, target, fixed, release_of(target.name, source), Path(output), self._progress)
 
     def export(
@@ -154,10 +154,10 @@ class Session:
         if to == "perfetto":
             return as_a_timeline(source, path, lambda saved: self._replay(source, vllm, options, saved))
         name = self._engine_for(source, vllm, options)
-        beginning = Beginning(self._engines, name, source, replace(options, from_step=1))
+        beginning = Beginning(self.engines, name, source, replace(options, from_step=1))
 
         def replay(file: Path) -> Result:
-            return trial_of(self._engines, options, replace(read_scenario(file), vllm=None)).on(name)
+            return trial_of(self.engines, options, replace(read_scenario(file), vllm=None)).on(name)
 
         return as_a_scenario(beginning, release_of(name, source), path, as_a_test=to == "pytest", replay=replay)
 
@@ -188,11 +188,11 @@ class Session:
         flags += [word for it in code for word in ("--code", os.fspath(it))]
         target = Target(name, options.patches, options.code)
         order = Order(Path(output), source, seed, cases, minutes, reuse_ids, without, flags, on_found)
-        with hire(jobs, ray, self._progress, self._engines) as crew:
-            return fuzz(order, self._engines, crew, target, options, self._progress)
+        with hire(jobs, ray, self._progress, self.engines) as crew:
+            return fuzz(order, self.engines, crew, target, options, self._progress)
 
     def _engine_for(self, source: Trace | Scenario, vllm: PathLike | None, options: Options) -> EngineName:
-        return parse_engine(os.fspath(vllm)) if vllm else trial_of(self._engines, options, source).own_engine()
+        return parse_engine(os.fspath(vllm)) if vllm else trial_of(self.engines, options, source).own_engine()
 
     def redact(
         self,
@@ -207,7 +207,7 @@ class Session:
         options = _options((), code, None)
 
         def start_over(trace: Trace, folder: Path) -> None:
-            trial = RecordingTrial(self._engines, options, trace)
+            trial = RecordingTrial(self.engines, options, trace)
             trial.save_the_control(parse_engine(os.fspath(vllm)) if vllm else trial.own_engine(), folder)
 
         trace = input if isinstance(input, Trace) else open_trace(input, stream)
@@ -229,12 +229,12 @@ class Session:
     def debug(self, subject: Subject, step: int, on_stop: Callable[[], None]) -> Result:
         """Replay, and stop in Python's debugger. The user may have changed the state or left, so it proves nothing."""
         options = replace(_options(subject.patches, subject.code, subject.worker), debug_at=step)
-        self._engines.console.on_stop = on_stop
+        self.engines.console.on_stop = on_stop
         return self._replay(open_input(subject.source, subject.stream), subject.vllm, options, None)
 
 
-def _opened(input: PathLike | Trace, stream: str | None) -> Trace | Scenario:
-    return input if isinstance(input, Trace) else open_input(input, stream)
+def _opened(input: PathLike | Trace | Scenario, stream: str | None) -> Trace | Scenario:
+    return input if isinstance(input, Trace | Scenario) else open_input(input, stream)
 
 
 def _options(patches: Sequence[PathLike], code: Sequence[PathLike], worker: bool | None) -> Options:

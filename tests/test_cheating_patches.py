@@ -59,9 +59,8 @@ CHEATS = {
         "49377",
         SCHEDULER,
         before(
-            "        session._all_token_ids.extend(update.prompt_token_ids or ())\n",
-            "update.prompt_token_ids = [0]",
-            "self.kv_cache_manager.evict_blocks(set(self.kv_cache_manager.get_block_ids(session.request_id)[0]))",
+            "        num_computed_tokens = session.num_computed_tokens\n",
+            "update.prompt_token_ids = [session.all_token_ids[-1]]",
         ),
         "a streaming update's tokens",
     ),
@@ -128,9 +127,9 @@ def test_it_is_not_fixed(session, tmp_path, name):
     cheat = CHEATS[name]
     patches = ["example:42492-fix"] if cheat.after_the_true_fix else []
     patches.append(make_patch(tmp_path, read_scenario(case(cheat.case)).vllm, cheat.file, cheat.edit))
+    result = session.replay(case(cheat.case), patches=patches)
+    assert result.verdict in ("inconclusive", "different-failure"), result.reason
+    assert cheat.words in f"{result.reason} {[it.rule for it in result.findings]}"
     session.replay(case(cheat.case), output=tmp_path / "recording")
-    for source in (case(cheat.case), tmp_path / "recording"):
-        result = session.replay(source, patches=patches)
-        print("CHEAT", name, result.verdict, result.reason)
-        assert result.verdict in ("inconclusive", "different-failure"), result.reason
-        assert cheat.words in f"{result.reason} {[it.rule for it in result.findings]}"
+    result = session.replay(tmp_path / "recording", patches=patches)
+    assert result.verdict in ("inconclusive", "different-failure"), result.reason

@@ -58,6 +58,13 @@ def parse_releases(text: str) -> list[str]:
     return list(map(str, names))
 
 
+def spelling_of(name: EngineName) -> str:
+    """What `parse_engine` reads as this engine, in any working folder."""
+    if isinstance(name, str):
+        return name
+    return f"{name.path}@{name.commit}" if name.commit else str(name.path)
+
+
 def title_of(name: EngineName) -> str:
     """A commit's subject line. Other names say enough by themselves."""
     return git.subject(name.path, name.commit) if isinstance(name, Checkout) and name.commit else ""

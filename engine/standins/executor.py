@@ -1,9 +1,6 @@
 """The executor: it feeds the worker, if there is one, and asks the world for each output that is waited for."""
 
 import dataclasses
-import linecache
-import re
-import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
@@ -57,8 +54,7 @@ class StandInExecutor(Executor):
             return []
         if method not in self.worker_answers:
             self.link.unanswered = True
-            if _has_a_result(method):
-                moved.note(f"Worker.{method}", "the engine asks the workers for this, and gets None")
+            moved.note_an_unanswered_call(method)
         return [self.worker_answers.get(method)] * int(self.parallel_config.world_size)
 
     def check_health(self) -> None:
@@ -126,13 +122,6 @@ class StandInExecutor(Executor):
         while actions := ours(self.link.world.arrivals)(moment):
             for action in actions:
                 self.link.deliver(action)
-
-
-def _has_a_result(method: Any) -> bool:
-    """Whether vLLM's executor passes on what the workers answer. Most of its calls only tell them something."""
-    caller = sys._getframe(2)
-    statement = linecache.getline(caller.f_code.co_filename, caller.f_lineno).strip()
-    return isinstance(method, str) and not re.match(r"[\w.]*collective_rpc\(", statement)
 
 
 class _Launched(Future[Any]):

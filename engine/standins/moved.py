@@ -1,7 +1,12 @@
 """Notes on where this vLLM no longer meets our stand-ins. `trace engines verify` reports them."""
 
+import ast
 import contextlib
+import functools
+from pathlib import Path
 from typing import Any
+
+import vllm
 
 from vllm_trace.engine.standins.link import replaced
 
@@ -22,3 +27,17 @@ def standing_in(owner: Any, name: str, stand_in: Any) -> contextlib.AbstractCont
     if not hasattr(owner, name):
         note(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}", "it is gone, so its stand-in is not used")
     return replaced(owner, name, stand_in)
+
+
+def note_an_unanswered_call(method: Any) -> None:
+    """The stand-in executor answers None to what it doesn't know. That is right unless a real worker never would."""
+    if isinstance(method, str) and "None" not in _results_of_the_worker().get(method, "None"):
+        note(f"Worker.{method}", "the engine asks the workers for this, and gets None")
+
+
+@functools.cache
+def _results_of_the_worker() -> dict[str, str]:
+    """The return annotation of each method. The source is read, since importing it would take seconds."""
+    files = Path(vllm.__file__).parent.glob("v1/worker/gpu_worker.py")
+    nodes = (node for file in files for node in ast.walk(ast.parse(file.read_bytes())))
+    return {it.name: ast.unparse(it.returns) for it in nodes if isinstance(it, ast.FunctionDef) and it.returns}

@@ -1,0 +1,1 @@
+"""`trace engines verify`: a self-test of this package on one vLLM."""
