@@ -13,6 +13,7 @@ from kernel_proofs import digests_with_an_array_version, prove_kernels
 from known_cases import CANNOT_RUN, HISTORY, ending_of, expected, moved_to
 from other_releases import assert_a_recorded_case_ends_as_its_scenario, assert_it_gives_the_recorded_tokens
 from random_scenarios import problem_from_checkpoints
+from real_size import FOUNDING_BUGS, MOST_BYTES, assert_the_bug_ends_as_on_a_small_engine, run_full
 from serving import crowd, recorded_server
 from support import (
     HERE,
@@ -63,6 +64,7 @@ class Release:
             source = moved_to(self.release, name, self.folder())
             result = record_and_replay(self.session, source, source.with_name("trace"))
             assert ending_of(result) == expected(name, self.release), (name, result.reason)
+            assert result.worker or "can't be replayed with" in result.warnings[0].message, name
         return str(len(names))
 
     def _features(self, settings_for, *, worker):
@@ -108,6 +110,13 @@ class Release:
     def v2(self):
         return self._worker("V2")
 
+    def real_size(self):
+        for name in FOUNDING_BUGS:
+            assert_the_bug_ends_as_on_a_small_engine(self.session, name, self.release, self.folder())
+        peak = max(run_full(self.session, self.release, runner, self.folder()) for runner in self.runners)
+        assert peak < MOST_BYTES
+        return f"{peak / 1e9:.1f} GB"
+
     def others(self):
         for name in HISTORY:
             assert_a_recorded_case_ends_as_its_scenario(self.session, self.recordings / name, name, self.release)
@@ -126,6 +135,7 @@ COLUMNS = {
     "V2 runner": Release.v2,
     "Kernels": Release.kernels,
     "Checkpoints": Release.checkpoints,
+    "Real size": Release.real_size,
     "Others' traces": Release.others,
 }
 
@@ -159,18 +169,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("releases", nargs="*")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--only", choices=COLUMNS, help="try one column, and write nothing")
+    parser.add_argument("--only", choices=COLUMNS, action="append", help="try these columns, and write nothing")
     options = parser.parse_args()
     if options.only:
         with ThreadPoolExecutor(options.jobs) as pool:
-            rows = pool.map(lambda it: row_of(it, None, [options.only])[0], options.releases or TESTED)
+            rows = pool.map(lambda it: row_of(it, None, options.only)[0], options.releases or TESTED)
             return any("**no**" in row for row in list(rows))
     with contextlib.ExitStack() as stack:
         record_for_the_others(recordings := Path(stack.enter_context(tempfile.TemporaryDirectory())))
         pool = stack.enter_context(ThreadPoolExecutor(options.jobs))
         rows, proven = zip(*pool.map(lambda it: row_of(it, recordings), options.releases or TESTED), strict=True)
     if options.releases:
-        return any(row not in PAGE.read_text() for row in rows)
+        return any("**no**" in row for row in rows)
     header = f"| Release | {' | '.join(COLUMNS)} |\n{'|---' * (len(COLUMNS) + 1)}|\n"
     PAGE.write_text(TABLE.sub(header + "\n".join(rows) + "\n", PAGE.read_text()))
     if unproven := digests_with_an_array_version() - set().union(*proven):

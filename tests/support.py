@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import vllm_trace
-from vllm_trace.engine.provision.releases import provision
+from vllm_trace.engine.provision.releases import TESTED, provision
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.inputs import EXAMPLES
 from vllm_trace.traces.writer import StreamWriter
@@ -24,7 +24,8 @@ CORE = "vllm/v1/engine/core.py"
 V1_RUNNER, V2_RUNNER = "vllm/v1/worker/gpu_model_runner.py", "vllm/v1/worker/gpu/model_runner.py"
 WATCHED_WORKER = "watched_worker.WatchedWorker"
 
-SAMPLE = ("0.17.1", "0.20.1", "0.35.0")
+NEWEST = TESTED[-1]
+SAMPLE = ("0.17.1", "0.20.1", NEWEST)
 """The releases that the usual run of the tests uses. matrix.py has all."""
 
 every_release = pytest.mark.parametrize("release", SAMPLE)

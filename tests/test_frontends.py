@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import assert_the_replayed_model_gets_what_the_live_one_got, in_matrix, record_script, watching
+from support import NEWEST, assert_the_replayed_model_gets_what_the_live_one_got, in_matrix, record_script, watching
 
 import vllm_trace
 
@@ -12,13 +12,13 @@ IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 WAYS = [
     ("0.17.1", "AsyncLLM", "async", FORK),
     ("0.20.1", "LLM", "sync", SPAWN),
-    ("0.35.0", "LLM", "async", IN_PROCESS),
+    (NEWEST, "LLM", "async", IN_PROCESS),
     in_matrix("0.17.1", "LLM", "sync", IN_PROCESS),
     in_matrix("0.17.1", "LLM", "async", SPAWN),
     in_matrix("0.20.1", "AsyncLLM", "async", FORK),
     in_matrix("0.20.1", "LLM", "async", IN_PROCESS),
-    in_matrix("0.35.0", "AsyncLLM", "sync", SPAWN),
-    in_matrix("0.35.0", "LLM", "async", FORK),
+    in_matrix(NEWEST, "AsyncLLM", "sync", SPAWN),
+    in_matrix(NEWEST, "LLM", "async", FORK),
 ]
 
 
@@ -37,9 +37,9 @@ def test_the_run_replays_exactly_and_shows_the_callers_tokens(session, tmp_path,
 
 
 PARALLEL = [
-    ("0.35.0", "data"),
-    in_matrix("0.35.0", "tensor"),
-    in_matrix("0.35.0", "pipeline"),
+    (NEWEST, "data"),
+    in_matrix(NEWEST, "tensor"),
+    in_matrix(NEWEST, "pipeline"),
     *(in_matrix("0.17.1", it) for it in ("data", "tensor", "pipeline")),
 ]
 

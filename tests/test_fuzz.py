@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import SCHEDULER, TRACE, assert_refused, make_patch, trace
+from support import NEWEST, SCHEDULER, TRACE, assert_refused, make_patch, trace
 
 from vllm_trace.traces.scenario_file import read_scenario
 
 TROUBLED = ["streaming", "connector", "drafts", "pauses", "resets", "structured", "priorities", "pipeline"]
-"""The features in which 0.35.0 has bugs, or which take long."""
+"""The features in which the newest release has bugs, or which take long."""
 
 
 def essence(told):
@@ -50,12 +50,12 @@ def test_a_seed_gives_one_search_on_any_cores_and_through_a_lost_engine_and_what
 
 
 def test_healthy_code_is_clean_and_a_planted_race_is_found(session, tmp_path):
-    options = {"vllm": "0.35.0", "seed": 1, "cases": 400, "without": TROUBLED, "jobs": 1}
+    options = {"vllm": NEWEST, "seed": 1, "cases": 400, "without": TROUBLED, "jobs": 1}
     clean = session.fuzz(tmp_path / "clean", **options)
     assert (clean.exit_code, clean.failed) == (0, 0)
     assert 0 < clean.with_the_worker < clean.cases
     reset = "RequestStatus.PREEMPTED\n        request.num_computed_tokens = "
-    patch = make_patch(tmp_path, "0.35.0", SCHEDULER, (reset + "0", reset + "1"))
+    patch = make_patch(tmp_path, NEWEST, SCHEDULER, (reset + "0", reset + "1"))
     planted = session.fuzz(tmp_path / "planted", patches=[patch], **{**options, "cases": 800, "worker": False})
     assert any("a tight block pool" in it.needs for it in planted.failures)
     assert "--patch" in planted.failures[0].command
@@ -77,8 +77,8 @@ def test_the_neighbours_of_a_race_show_a_patch_that_only_fits_the_recording(sess
 
 def test_a_patch_to_code_that_no_case_runs_is_not_called_clean(session, tmp_path):
     edit = ("class AsyncLLM(EngineClient):", "class AsyncLLM(EngineClient):\n    patched = True\n")
-    patch = make_patch(tmp_path, "0.35.0", "vllm/v1/engine/async_llm.py", edit)
-    done = session.fuzz(tmp_path / "it", vllm="0.35.0", patches=[patch], seed=1, cases=10, without=TROUBLED, jobs=1)
+    patch = make_patch(tmp_path, NEWEST, "vllm/v1/engine/async_llm.py", edit)
+    done = session.fuzz(tmp_path / "it", vllm=NEWEST, patches=[patch], seed=1, cases=10, without=TROUBLED, jobs=1)
     assert done.exit_code == 125
     assert "async_llm.py" in done.warnings[0]
 
@@ -86,8 +86,8 @@ def test_a_patch_to_code_that_no_case_runs_is_not_called_clean(session, tmp_path
 def test_a_search_in_which_our_stand_ins_failed_is_not_called_clean(session, tmp_path):
     """Only the cases that preempt ask the config for something that it lacks."""
     reset = "RequestStatus.PREEMPTED\n        request.num_computed_tokens = "
-    patch = make_patch(tmp_path, "0.35.0", SCHEDULER, (reset + "0", reset + "self.vllm_config.missing"))
-    options = {"vllm": "0.35.0", "seed": 1, "cases": 400, "without": TROUBLED, "worker": False, "jobs": 1}
+    patch = make_patch(tmp_path, NEWEST, SCHEDULER, (reset + "0", reset + "self.vllm_config.missing"))
+    options = {"vllm": NEWEST, "seed": 1, "cases": 400, "without": TROUBLED, "worker": False, "jobs": 1}
     done = session.fuzz(tmp_path / "it", patches=[patch], **options)
     assert (done.cases, done.failed, done.exit_code) == (400, 0, 125), done.refused
     assert "missing" in done.warnings[0]

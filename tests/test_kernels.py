@@ -2,9 +2,10 @@
 
 import pytest
 from kernel_proofs import digests_with_an_array_version, prove_kernels
+from support import NEWEST
 
 
-@pytest.mark.parametrize(("release", "runners"), [("0.20.1", ["V1", "V2"]), ("0.36.0", ["V2"])])
+@pytest.mark.parametrize(("release", "runners"), [("0.20.1", ["V1", "V2"]), (NEWEST, ["V2"])])
 def test_each_kernel_that_runs_equals_its_array_version(session, tmp_path, release, runners):
     proven = prove_kernels(session, release, runners, tmp_path)
     assert len(proven) >= 10

@@ -7,6 +7,7 @@ import pytest
 from other_releases import assert_it_gives_the_recorded_tokens
 from serving import API_KEY, crowd, recorded_server
 from support import (
+    NEWEST,
     SCHEDULER,
     altered,
     assert_the_replayed_model_gets_what_the_live_one_got,
@@ -33,8 +34,8 @@ def stock_vllm_has_a_gpu():
 on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not stock_vllm_has_a_gpu(), reason="needs a GPU and a stock vLLM")]
 MULTIPROCESS = ["--distributed-executor-backend", "mp"]
 SERVERS = {
-    "0.36.0": (["--vllm", "0.36.0"], MULTIPROCESS, []),
-    "0.36.0-uniproc-sync": (["--vllm", "0.36.0"], ["--no-async-scheduling"], pytest.mark.matrix),
+    "newest": (["--vllm", NEWEST], MULTIPROCESS, []),
+    "newest-uniproc-sync": (["--vllm", NEWEST], ["--no-async-scheduling"], pytest.mark.matrix),
     "0.20.1": (["--vllm", "0.20.1"], MULTIPROCESS, pytest.mark.matrix),
     "0.17.1": (["--vllm", "0.17.1"], [], pytest.mark.matrix),
     "gpu": ([], [], on_gpu),

@@ -1,7 +1,7 @@
 """Code that we have never seen. Where it outgrows our stand-ins, the outcome is `unknown`, and never vLLM's failure."""
 
 import pytest
-from support import CORE, SCHEDULER, V2_RUNNER, make_patch, scenario
+from support import CORE, NEWEST, SCHEDULER, V2_RUNNER, make_patch, scenario
 
 import vllm_trace
 
@@ -25,7 +25,7 @@ NOVELTIES = {
         ("\nclass Scheduler(", "\ndel MultiModalBudget, EventPublisherFactory\nclass Scheduler("),
     ),
     "a new use of the sampler": (
-        "0.35.0",
+        NEWEST,
         V2_RUNNER,
         (SAMPLES, f"        self.sampler.apply_staged_writes().wait()\n{SAMPLES}"),
     ),
@@ -40,7 +40,7 @@ def test_what_our_stand_ins_lack_cannot_be_judged(session, tmp_path, novelty):
 
 
 def test_a_setting_that_the_release_lacks_is_named(session, tmp_path):
-    source = scenario(tmp_path, "0.35.0", SCRIPT, "[engine]\nwatermark = 0.1")
+    source = scenario(tmp_path, NEWEST, SCRIPT, "[engine]\nwatermark = 0.1")
     assert session.replay(source, output=tmp_path / "trace").outcome == "clean"
     for form in (source, tmp_path / "trace"):
         result = session.replay(form, vllm="0.17.1")
@@ -50,7 +50,7 @@ def test_a_setting_that_the_release_lacks_is_named(session, tmp_path):
 
 @pytest.mark.matrix
 def test_a_renamed_setting_is_carried_over(session, tmp_path):
-    source = scenario(tmp_path, "0.35.0", SCRIPT, "[engine]\nprefix_match_unit = 8\n[model]\nmamba = true")
+    source = scenario(tmp_path, NEWEST, SCRIPT, "[engine]\nprefix_match_unit = 8\n[model]\nmamba = true")
     assert session.replay(source, output=tmp_path / "trace").outcome == "clean"
     result = session.replay(tmp_path / "trace", vllm="0.24.0", output=tmp_path / "carried")
     assert result.outcome == "clean", result.reason

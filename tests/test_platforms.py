@@ -4,10 +4,12 @@ import sys
 import tomllib
 
 import pytest
-from support import HERE
+from support import HERE, NEWEST, source_of
 
-from vllm_trace.engine.provision.dependencies import TORCH
+from vllm_trace.engine.provision import requirements
+from vllm_trace.engine.provision.dependencies import TORCH, pinned_set_for
 from vllm_trace.engine.provision.installer import run_uv
+from vllm_trace.engine.provision.releases import requirements_of
 
 ROOT = HERE.parent
 
@@ -26,9 +28,14 @@ def test_every_package_has_a_wheel(monkeypatch, platform, python):
     for pins in sorted(ROOT.glob("engine/provision/*.txt")):
         resolved = resolve(f"{pins.read_text()}\ntorch=={TORCH}", "--no-deps")
         assert "\nxgrammar==" in resolved and f"\ntorch=={TORCH}" in resolved
+    for release in ("0.17.1", NEWEST):
+        lines = requirements_of(source_of(release))
+        pins = requirements.versions_in(pinned_set_for(source_of(release), lines).read_text(), python)
+        own = requirements.unmet(requirements.needed(lines, python), pins)
+        assert len(resolve("\n".join(map(str, own)), "--no-deps").split("==")) == len(own) + 1
 
 
-@pytest.mark.parametrize("release", ["0.17.1", "0.35.0"])
+@pytest.mark.parametrize("release", ["0.17.1", NEWEST])
 def test_a_replay_has_no_triton_even_with_the_worker(session, tmp_path, release):
     code = tmp_path / "no_triton.py"
     code.write_text("import importlib.util\nassert importlib.util.find_spec('triton') is None\n")

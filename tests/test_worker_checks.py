@@ -1,7 +1,7 @@
 """Each rule on the worker fires when a small fault is patched into a real model runner."""
 
 import pytest
-from support import V1_RUNNER, V2_RUNNER, in_matrix, make_patch, scenario
+from support import NEWEST, V1_RUNNER, V2_RUNNER, in_matrix, make_patch, scenario
 
 from vllm_trace.replayer.checks import content
 from vllm_trace.replayer.checks import model_input as rules
@@ -58,13 +58,13 @@ V2_FAULTS = {
     "a finished request is kept": (rules.HELD, V2_RUNNER, "req_id in sorted(finished_req_ids):", "req_id in ():"),
     "drafts are changed": (rules.DRAFTS, V2_RUNNER, V2_DRAFTS, f"{V2_DRAFTS} + 1"),
 }
-FAULTS = {"0.20.1": V1_FAULTS, "0.35.0": V2_FAULTS}
+FAULTS = {"0.20.1": V1_FAULTS, NEWEST: V2_FAULTS}
 
 
 @pytest.mark.parametrize(
     ("release", "fault"),
     [("0.20.1", it) for it in V1_FAULTS]
-    + [(pytest.param if number < 2 else in_matrix)("0.35.0", it) for number, it in enumerate(V2_FAULTS)],
+    + [(pytest.param if number < 2 else in_matrix)(NEWEST, it) for number, it in enumerate(V2_FAULTS)],
 )
 def test_a_fault_breaks_its_rule(session, tmp_path, release, fault):
     rule, file, *edit = FAULTS[release][fault]

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 
-from support import HERE, V2_RUNNER, case, make_patch, scenario, source_of, trace
+from support import HERE, NEWEST, V2_RUNNER, case, make_patch, scenario, source_of, trace
 
 from vllm_trace.replayer.checks import stall
 from vllm_trace.replayer.checks.content import VALID_IDS
@@ -69,15 +69,15 @@ def test_a_runner_that_raises_fails_as_a_patch_as_a_checkout_and_in_a_search(ses
 def test_a_worker_that_our_stand_ins_cannot_start_is_clean_in_no_verb(session, tmp_path):
     line = "        self.vllm_config = vllm_config\n"
     checkout = tmp_path / "checkout"
-    shutil.copytree(source_of("0.36.0") / "vllm", checkout / "vllm")
-    patch = make_patch(tmp_path, "0.36.0", V2_RUNNER, (line, f"{line}        torch.cuda.get_device_properties(0)\n"))
+    shutil.copytree(source_of(NEWEST) / "vllm", checkout / "vllm")
+    patch = make_patch(tmp_path, NEWEST, V2_RUNNER, (line, f"{line}        torch.cuda.get_device_properties(0)\n"))
     subprocess.run(["git", "apply", patch], cwd=checkout, check=True)
-    healthy = scenario(tmp_path, "0.36.0", HEALTHY)
+    healthy = scenario(tmp_path, NEWEST, HEALTHY)
     result = session.replay(healthy, vllm=checkout, worker=False)
     assert result.exit_code == 0
     result = session.replay(case("42760"), vllm=checkout)
     assert result.exit_code == 125
-    healthy.write_text(healthy.read_text().replace('vllm = "0.36.0"', ""))
+    healthy.write_text(healthy.read_text().replace(f'vllm = "{NEWEST}"', ""))
     result = session.replay(healthy, vllm=checkout)
     assert (result.exit_code, result.worker) == (125, False)
     assert "the worker could not be replayed" in result.reason
@@ -103,6 +103,6 @@ def test_a_count_that_is_too_high_is_not_the_failure_in_which_it_was_negative(se
 
 
 def test_a_worker_that_the_baseline_left_out_is_named_on_other_code_too(session, tmp_path):
-    result = session.replay(scenario(tmp_path, "0.17.1", HEALTHY, "[model]\nmamba = true"), vllm="0.36.0")
+    result = session.replay(scenario(tmp_path, "0.17.1", HEALTHY, "[model]\nmamba = true"), vllm=NEWEST)
     assert (result.outcome, result.worker) == ("clean", False)
     assert "only the core was replayed" in result.warnings[0].message

@@ -13,7 +13,7 @@ from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.names import Checkout, EngineName
 from vllm_trace.engine.provision.patch import COMPILED, Patched, text_in
 from vllm_trace.engine.provision.patch_scope import Changed, changes_outside_the_core
-from vllm_trace.engine.provision.releases import Installed, is_needed, provision, with_dependencies
+from vllm_trace.engine.provision.releases import Installed, is_needed, provision, requirements_of, with_dependencies
 
 _REQUIREMENTS = "requirements/common.txt"
 
@@ -34,7 +34,9 @@ def provided(name: EngineName, progress: Progress) -> Iterator[Installed]:
             git.export(name.path, name.commit, "vllm", source)
             requirements = git.read(name.path, name.commit, _REQUIREMENTS)
         _generate(source, _version_of(name))
-        yield with_dependencies(str(name), source, (requirements or "").splitlines(), progress)
+        yield with_dependencies(
+            str(name), source, requirements.splitlines() if requirements else requirements_of(name.path), progress
+        )
 
 
 def state_of(name: EngineName) -> str:

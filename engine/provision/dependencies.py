@@ -106,11 +106,11 @@ def _resolve_what_can_be_had(
     wanted: list[Requirement], lacking: list[Requirement], preferred: dict[str, str]
 ) -> tuple[dict[str, str], list[Requirement]]:
     """Versions by package, and the requirements left out. A fork may list a package that only its owner can get."""
-    if (resolved := resolve(wanted, preferred)) is not None:
+    if (resolved := _resolve(wanted, preferred)) is not None:
         return resolved, []
     kept, left_out, resolved = [it for it in wanted if it not in lacking], [], {}
     for requirement in lacking:
-        if (with_it := resolve([*kept, requirement], preferred)) is None:
+        if (with_it := _resolve([*kept, requirement], preferred)) is None:
             left_out.append(requirement)
         else:
             kept.append(requirement)
@@ -118,14 +118,14 @@ def _resolve_what_can_be_had(
     return resolved, left_out
 
 
-def resolve(wanted: Sequence[Requirement], preferred: Mapping[str, str], *options: str) -> dict[str, str] | None:
+def _resolve(wanted: Sequence[Requirement], preferred: Mapping[str, str]) -> dict[str, str] | None:
     """Versions that meet the requirements, the preferred ones wherever they do. None if no wheels can meet them."""
     with tempfile.TemporaryDirectory() as folder:
         # uv keeps to the versions that its output file already holds.
         locked, excluded = Path(folder, "locked.txt"), Path(folder, "excluded.txt")
         locked.write_text("".join(f"{name}=={version}\n" for name, version in preferred.items()))
         excluded.write_text("\n".join(requirements.NEVER_INSTALLED))
-        arguments = ("--python", _INTERPRETER, "--only-binary=:all:", "--excludes", excluded, "-o", locked, *options)
+        arguments = ("--python", _INTERPRETER, "--only-binary=:all:", "--excludes", excluded, "-o", locked)
         try:
             run_uv("pip", "compile", "-", *arguments, stdin="\n".join(map(str, wanted)))
         except InstallFailed as error:

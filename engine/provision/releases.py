@@ -73,8 +73,13 @@ def provision(version: str, progress: Progress) -> Installed:
         source = cache.ensure(RELEASES, version, lambda entry: _unpack(version, entry, progress), progress)
     except InstallFailed as error:
         raise _unavailable(f"vLLM {version}", error) from error
-    metadata = email.message_from_bytes(next(source.glob("vllm-*.dist-info/METADATA")).read_bytes())
-    return with_dependencies(version, source, metadata.get_all("Requires-Dist", []), progress)
+    return with_dependencies(version, source, requirements_of(source), progress)
+
+
+def requirements_of(source: Path) -> list[str]:
+    """By the wheel's metadata, which lies beside the `vllm` package. Empty if there is none."""
+    files = source.glob("vllm-*.dist-info/METADATA")
+    return [it for file in files for it in email.message_from_bytes(file.read_bytes()).get_all("Requires-Dist", [])]
 
 
 def with_dependencies(version: str, source: Path, requirements: Sequence[str], progress: Progress) -> Installed:
