@@ -15,7 +15,7 @@ from vllm_trace.traces.scenario_edits import with_sends
 
 ANY_TEXT = {"regex": "[a-z ]*"}
 """Stands for a recorded grammar, which was written for another tokenizer."""
-_UNCOMPILABLE = {"regex": "("}
+UNCOMPILABLE = {"regex": "("}
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed"),
     *("min_tokens", "logprobs", "prompt_logprobs"),
@@ -208,7 +208,7 @@ class Transcriber(Observer):
         }
         says = tuple(learned.says.get(it, s.EOS_TOKEN_ID + 1) for it in range(max(learned.says, default=-1) + 1))
         if "structured_outputs" in (sampling := send.sampling or {}):
-            keys["sampling"] = {**sampling, "structured_outputs": _UNCOMPILABLE if learned.grammar_fails else ANY_TEXT}
+            keys["sampling"] = {**sampling, "structured_outputs": UNCOMPILABLE if learned.grammar_fails else ANY_TEXT}
             keys["max_tokens"] = says.index(s.EOS_TOKEN_ID) + 1 if s.EOS_TOKEN_ID in says else send.max_tokens
             says = ()
         return replace(send, says=says, drafts=tuple(it for it in learned.drafts.values() if it.at >= 0), **keys)

@@ -5,13 +5,15 @@ import string
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from vllm_trace.traces import scenario as s
-from vllm_trace.traces.scenario_edits import with_ids, with_sends
+from vllm_trace.traces.scenario_edits import with_actions, with_ids, with_sends
 
 _ROUND = 100
 """Runs of new tokens start at multiples of this."""
-_HOLDING_TEXT = ("stop", "bad_words", "allowed_token_ids", "logit_bias", "extra_args")
+_CALL_WORDS = ("abort", "wait", "keep", "weights", "kv_cache", "scheduling")
+"""The pause modes and wake-up tags that vLLM knows. Any other word in a call is the user's."""
 
 
 def tokens_of(scenario: s.Scenario) -> set[int]:
@@ -20,7 +22,7 @@ def tokens_of(scenario: s.Scenario) -> set[int]:
 
 def renamed(scenario: s.Scenario, avoid: Set[int]) -> s.Scenario:
     """A new token depends only on where its text parts from others. None is in `avoid`, if the vocabulary has room."""
-    ids, salts, loras, images = (defaultdict[str, str](_names().__next__) for _ in range(4))
+    ids, salts, loras, images, words = (defaultdict[str, str](_names().__next__) for _ in range(5))
     texts = _Texts(scenario.model.vocab_size, avoid)
 
     def change(send: s.Send) -> s.Send:
@@ -31,7 +33,31 @@ def renamed(scenario: s.Scenario, avoid: Set[int]) -> s.Scenario:
             images=tuple(replace(it, name=images[it.name]) for it in send.images),
         )
 
-    return with_ids(with_sends(scenario, change), ids.__getitem__)
+    def argument(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {argument(key): argument(it) for key, it in value.items()}
+        if isinstance(value, list):
+            return [argument(it) for it in value]
+        return value if _is_a_number(value) or value in _CALL_WORDS else words[str(value)]
+
+    def change_call(line: s.Line) -> s.Line:
+        return replace(line, args=tuple(map(argument, line.args))) if isinstance(line, s.Utility) else line
+
+    return with_ids(with_actions(with_sends(scenario, change), change_call), ids.__getitem__)
+
+
+def _is_a_number(value: Any) -> bool:
+    return isinstance(value, bool | int | float)
+
+
+def _harmless(sampling: dict[str, Any]) -> dict[str, Any]:
+    """Numbers and flags, but no token id and no seed of the user's. The caller answers for the grammar."""
+    kept = {key: it for key, it in sampling.items() if _is_a_number(it) and "token_id" not in key}
+    if "seed" in kept:
+        kept["seed"] = 1
+    if "structured_outputs" in sampling:
+        kept["structured_outputs"] = sampling["structured_outputs"]
+    return kept
 
 
 def _names() -> Iterator[str]:
@@ -57,8 +83,10 @@ class _Texts:
     def rewritten(self, send: s.Send) -> s.Send:
         if send.do == "close":
             return send
-        sampling = {key: it for key, it in (send.sampling or {}).items() if key not in _HOLDING_TEXT}
-        stops = {*sampling.pop("stop_token_ids", ()), *[s.EOS_TOKEN_ID] * (not sampling.pop("ignore_eos", False))}
+        sampling = _harmless(send.sampling or {})
+        stops = set((send.sampling or {}).get("stop_token_ids", ()))
+        if not sampling.pop("ignore_eos", False):
+            stops.add(s.EOS_TOKEN_ID)
         start = self._sessions.get(send.id, self._root) if send.do == "update" else self._root
         prompt = self._walk(start, send.prompt, len(send.says))
         # Under a grammar the tokens are its bytes, and the stand-in finds others that obey it.

@@ -14,6 +14,7 @@ from vllm_trace.replayer.attempts import attempt
 from vllm_trace.replayer.bisect import Ran
 from vllm_trace.replayer.engines import Engine, Engines
 from vllm_trace.replayer.explore.cases import Played, Rules, playing, signature_of
+from vllm_trace.replayer.explore.private_text import without_private_text
 from vllm_trace.replayer.jobs import Job, Recording, Run
 from vllm_trace.replayer.plan import Plan
 from vllm_trace.replayer.results import Finding, Signature
@@ -83,6 +84,7 @@ class Beginning:
             raise CannotJudge(
                 "it fails only with its own tokens, which are never given away. `trace export` keeps them."
             )
+        played = without_private_text(played, lambda it: self.play(it, start.rules))
         return replace(start, played=played, old_tokens=tokens)
 
     def _narrowed(self) -> Start:
