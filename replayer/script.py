@@ -1,5 +1,6 @@
 """Direct a guided run from a scenario, line by line."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Collection
 from dataclasses import replace
@@ -10,6 +11,7 @@ from vllm_trace.replayer.books import Books, Rule
 from vllm_trace.replayer.guided import Completion, Guided
 from vllm_trace.replayer.model import Speech, StandInModel
 from vllm_trace.replayer.race import Occasion
+from vllm_trace.replayer.waiting import EmptyTurns
 from vllm_trace.traces import events as ev
 from vllm_trace.traces import scenario as s
 from vllm_trace.traces.lives import LifeKey
@@ -42,6 +44,9 @@ class Script(Guided):
         self._reported: Counter[tuple[str, str]] = Counter()
         self._asked: Counter[tuple[str, LifeKey]] = Counter()
         self._failed: set[str] = set()
+        self._empty_turns = EmptyTurns(scenario.name, self._shortest_delay)
+        self._delays: dict[tuple[str, LifeKey], int] = {}
+        """How many more times each question of this turn will be answered with "not yet"."""
 
     def direct(self) -> None:
         for line in self._scenario.script:
@@ -86,13 +91,24 @@ class Script(Guided):
 
     def _step(self, line: s.Step) -> None:
         self._during = list(line.during)
-        for _ in range(line.times):
+        for done in range(line.times):
+            self._empty_turns.turns_left = line.times - done - 1
             if self.books.probe.has_work:
                 self.turn(ready=line.ready)
             # If the engine didn't wait in that turn, they arrive as it ends.
             self.act(*self.arrivals("wait"))
             if not self.books.probe.has_work:
                 break
+        self._empty_turns.turns_left = math.inf
+
+    def turn(self, *, ready: bool = False) -> None:
+        before = self.books.tokens_scheduled
+        self._delays.clear()
+        super().turn(ready=ready)
+        self._empty_turns.count(empty=self.books.tokens_scheduled == before)
+
+    def _shortest_delay(self) -> float:
+        return min((it for it in self._delays.values() if it >= 0), default=math.inf)
 
     def _load(self, line: s.Load) -> None:
         limits, now = self.books.limits, 0.0
@@ -141,6 +157,9 @@ class Script(Guided):
             return {}
         send = self._sends[life.key]
         self._asked[name, life.key] += 1
+        if name in (ev.GRAMMAR_READY, ev.LOOKUP):
+            delay = send.grammar_delay if name == ev.GRAMMAR_READY else send.kv_lookup_delay
+            self._delays[name, life.key] = delay - self._asked[name, life.key]
         if name == ev.GRAMMAR_READY:
             return {"value": self._asked[name, life.key] > send.grammar_delay}
         if name == ev.REQUEST_FINISHED:

@@ -15,10 +15,19 @@ ZIP_RATIO = 200
 NESTING = 100
 PROMPT_TOKENS = 10_000_000
 SCENARIO_TOKENS = 50_000_000
+SCENARIO_REQUESTS = 1_000_000
+WORKLOAD_HASHES = 20_000_000
+WORKLOAD_TOKENS = 1_000_000_000
+OUTPUT_TOKENS = 10_000_000
+SCENARIO_OUTPUT_TOKENS = 200_000_000
+EMPTY_TURNS = 1_000_000
+BATCH_TOKENS = 2**34
+"""max_num_seqs times max_model_len, or times the vocabulary: the model runner has tables of those sizes."""
+WHOLE_NUMBER = 2**63 - 1
 STEP_SECONDS = "VLLMTRACE_STEP_SECONDS"
 SETTINGS = {
     **dict.fromkeys(["num_blocks", "num_gpu_blocks", "num_gpu_blocks_override", "vocab_size"], 20_000_000),
-    **dict.fromkeys(["max_model_len", "max_num_batched_tokens"], 100_000_000),
+    **dict.fromkeys(["max_model_len", "max_num_batched_tokens", "block_size"], 100_000_000),
     "max_num_seqs": 1_000_000,
     **dict.fromkeys(["num_speculative_tokens", "batch_queue_size", "pipeline_parallel_size"], 1024),
     **dict.fromkeys(["tensor_parallel_size", "world_size"], 65_536),

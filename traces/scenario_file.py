@@ -3,7 +3,8 @@
 import difflib
 import re
 import tomllib
-from collections.abc import Callable, Collection, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from vllm_trace.traces import limits
 from vllm_trace.traces import scenario as s
 from vllm_trace.traces.calls import SCHEDULING_CALLS
 from vllm_trace.traces.errors import InputError
+from vllm_trace.traces.scenario_sizes import check_sizes, too_many
 from vllm_trace.traces.text import read_text
-from vllm_trace.traces.workload import read_workload
+from vllm_trace.traces.workload import Arrival, read_workload
 
 _Reader = Callable[[Any, str], Any]
 
@@ -48,6 +50,13 @@ def _at_least(lowest: int) -> _Reader:
     return read
 
 
+def _recorded_count(value: Any, place: str) -> int:
+    """One that goes into the trace as it is."""
+    if _at_least(1)(value, place) > limits.WHOLE_NUMBER:
+        raise InputError(f"{place} is {value:,}, past the limit of {limits.WHOLE_NUMBER:,}. Lower it.")
+    return int(value)
+
+
 def _ids(value: Any, place: str) -> tuple[str, ...]:
     return tuple(_text(item, place) for item in _list(value, place))
 
@@ -57,10 +66,15 @@ def _tokens(value: Any, place: str) -> tuple[int, ...]:
     words = map(str, value) if isinstance(value, list) else str(value).replace(",", " ").split()
     tokens: list[int] = []
     for word in words:
-        match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", word)
+        match = re.fullmatch(r"(\d{1,100})(?:-(\d{1,100}))?", word)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not span or len(tokens) + len(span) > limits.PROMPT_TOKENS:
+        if not span:
             raise InputError(f'{place}: {word!r} is not a token id or a rising range, as in "100-107 7".')
+        if (length := len(tokens) + span.stop - span.start) > limits.PROMPT_TOKENS:
+            raise InputError(
+                f"{place}: with {word!r} it has {length:,} tokens, past the limit of {limits.PROMPT_TOKENS:,}. "
+                "Shorten it."
+            )
         tokens += span
     if not tokens:
         raise InputError(f"{place} holds no token.")
@@ -89,7 +103,7 @@ def _drafts(value: Any, place: str) -> tuple[s.Draft, ...]:
     return tuple(s.Draft(**_read_table(_table(it, place), keys, place)) for it in _list(value, place))
 
 
-_TURN = {"id": _text, "prompt": _tokens, "max_tokens": _at_least(1), "sampling": _table}
+_TURN = {"id": _text, "prompt": _tokens, "max_tokens": _recorded_count, "sampling": _table}
 _KEYS: dict[str, Mapping[str, _Reader]] = {
     "submit": {
         **_TURN,
@@ -123,10 +137,9 @@ _TOP = {"title": _text, "vllm": _text, "script": _list, "engine": _table, "model
 _MODEL = {
     "vocab_size": _at_least(512),
     "mamba": _flag,
+    "reorder_batch_threshold": _recorded_count,
     "runner": _runner,
-    **dict.fromkeys(
-        ["sliding_window", "wrong_draft_every", "reorder_batch_threshold", "kernel_block_size"], _at_least(1)
-    ),
+    **dict.fromkeys(["sliding_window", "wrong_draft_every", "kernel_block_size"], _at_least(1)),
 }
 
 
@@ -146,17 +159,17 @@ class _Script:
     def __init__(self, path: Path, text: str) -> None:
         self._path = path
         self._submitted: dict[str, bool] = {}
-        self._loads = self._tokens = 0
+        self._loads = self._tokens = self._loaded_requests = self._loaded_hashes = 0
         # TOML parsers don't keep positions, so find each action by its `do` key.
-        self._line_numbers = [
+        self._line_numbers = deque(
             number
             for number, line in enumerate(text.split("\n"), 1)
             for _ in re.findall(r"""(?:^|[{,])\s*["']?do["']?\s*=""", line.partition("#")[0])
-        ]
+        )
 
     def read(self, entry: Any, where: str, allowed: Collection[str] = _KEYS) -> s.Line:
         has_do = isinstance(entry, dict) and "do" in entry
-        line = f", line {self._line_numbers.pop(0)}" if has_do and self._line_numbers else ""
+        line = f", line {self._line_numbers.popleft()}" if has_do and self._line_numbers else ""
         place = f"{self._path}{line}, {where}"
         table = dict(_table(entry, place))
         if not has_do:
@@ -175,7 +188,7 @@ class _Script:
             self._submitted[values["id"]] = values.get("resumable", False)
         self._tokens += len(values.get("prompt", ())) + len(values.get("says", ()))
         if self._tokens > limits.SCENARIO_TOKENS:
-            raise InputError(f"{place}: the script is past the limit of {limits.SCENARIO_TOKENS:,} tokens.")
+            raise too_many(place, "the script has", self._tokens, "tokens", limits.SCENARIO_TOKENS)
         named = [values["id"]] if "id" in values else []
         for request_id in named + [it for key in ("finished", *_KEYS["kv_done"]) for it in values.get(key, ())]:
             if request_id not in self._submitted:
@@ -194,6 +207,7 @@ class _Script:
             self._loads += 1
             prefix = "load-" if self._loads == 1 else f"load{self._loads}-"
             arrivals = read_workload(self._path.parent / values["file"], values.get("requests"))
+            self._count_workload(arrivals, place)
             self._submitted.update({f"{prefix}{number}": False for number in range(len(arrivals))})
             return s.Load(prefix, arrivals)
         simple: dict[str, Callable[..., s.Line]] = {
@@ -205,6 +219,15 @@ class _Script:
         }
         return simple[do](**values)
 
+    def _count_workload(self, arrivals: Sequence[Arrival], place: str) -> None:
+        """Line by line, since a short script can load one large file many times."""
+        self._loaded_requests += len(arrivals)
+        if self._loaded_requests > limits.SCENARIO_REQUESTS:
+            raise too_many(place, "the script loads", self._loaded_requests, "requests", limits.SCENARIO_REQUESTS)
+        self._loaded_hashes += sum(len(it.hash_ids) for it in arrivals)
+        if self._loaded_hashes > limits.WORKLOAD_HASHES:
+            raise too_many(place, "the script loads", self._loaded_hashes, "hash ids", limits.WORKLOAD_HASHES)
+
 
 def read_scenario(path: Path) -> s.Scenario:
     return parse_scenario(read_text(path, "scenario"), path)
@@ -215,6 +238,10 @@ def parse_scenario(text: str, path: Path) -> s.Scenario:
         document = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
+    except ValueError as error:
+        raise InputError(
+            f"{path} has a number of thousands of digits. The limit is {limits.WHOLE_NUMBER:,}."
+        ) from error
     if limits.is_too_deep(document):
         raise InputError(f"{path} is nested more than {limits.NESTING} deep, which no scenario needs.")
     if excess := limits.excessive_setting(document):
@@ -233,6 +260,7 @@ def parse_scenario(text: str, path: Path) -> s.Scenario:
         model=s.Model(**_read_table(top.get("model", {}), _MODEL, f"{path}, [model]")),
     )
     check_requests(scenario)
+    check_sizes(scenario)
     return scenario
 
 
