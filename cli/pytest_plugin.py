@@ -6,6 +6,7 @@ pytest loads it wherever the package is installed, so it imports little, and col
 import contextlib
 import os
 import re
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,10 +15,12 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    pass
+    from vllm_trace.cli.vllm_at_hand import Choice
 
 _OWN = "own"
 _SESSION = pytest.StashKey[Any]()
+_CHOICE = pytest.StashKey["Choice"]()
+_TESTED = "vllm-trace tested"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -65,7 +68,7 @@ class _Input(pytest.File):
 
 class _Replay(pytest.Item):
     def runtest(self) -> None:
-        _require_clean(self.config, self.path.parent if self.path.suffix == ".json" else self.path)
+        _require_clean(self, self.path.parent if self.path.suffix == ".json" else self.path)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, os.path.relpath(self.path, self.config.rootpath)
@@ -80,27 +83,53 @@ def replay_cleanly(request: pytest.FixtureRequest, tmp_path: Path) -> Callable[.
         if isinstance(source, str) and "\n" in source:
             (tmp_path / "scenario.toml").write_text(source, "utf-8")
             source = tmp_path / "scenario.toml"
-        _require_clean(request.config, source, **options)
+        _require_clean(request.node, source, **options)
 
     return replay
 
 
-def _require_clean(config: pytest.Config, source: str | os.PathLike[str], **options: Any) -> None:
+def _choice(config: pytest.Config) -> "Choice":
+    """The engine that was named, else the vLLM at hand, else each input's own release."""
+    from vllm_trace.cli.vllm_at_hand import Choice, vllm_at_hand
+
+    engine = _engine(config)
+    if engine is not None:
+        return Choice(None, "the input's own release") if engine == _OWN else Choice(engine, "as named")
+    scratch = tempfile.TemporaryDirectory(prefix="installed-vllm-")
+    config.add_cleanup(scratch.cleanup)
+    found = vllm_at_hand([config.invocation_params.dir, config.rootpath], Path(scratch.name))
+    return found or Choice(None, "the input's own release, since no vLLM is at hand; name yours with --trace-vllm")
+
+
+def pytest_terminal_summary(terminalreporter: Any) -> None:
+    """The reports carry it, so that it also comes back from the workers of pytest-xdist."""
+    reports = (report for outcome in terminalreporter.stats.values() for report in outcome)
+    properties = (it for report in reports for it in getattr(report, "user_properties", ()))
+    for tested in sorted({value for name, value in properties if name == _TESTED}):
+        terminalreporter.write_line(f"{_TESTED} {tested}")
+
+
+def _require_clean(item: pytest.Item, source: str | os.PathLike[str], **options: Any) -> None:
     from vllm_trace.cli import output
     from vllm_trace.cli.report import print_report
     from vllm_trace.replayer.session import Session
     from vllm_trace.traces.errors import TraceError
 
     __tracebackhide__ = True
+    config = item.config
     if _SESSION not in config.stash:
+        config.stash[_CHOICE] = _choice(config)
         config.stash[_SESSION] = Session()
         config.add_cleanup(config.stash[_SESSION].close)
-    engine, patches = _engine(config), config.getoption("trace_patch")
-    options = {"vllm": None if engine == _OWN else engine, "patches": patches, "bisect": True, **options}
+    choice, patches = config.stash[_CHOICE], config.getoption("trace_patch")
+    why = "as the test says" if "vllm" in options else choice.description
+    options = {"vllm": choice.engine, "patches": patches, "bisect": True, **options}
     try:
         result = config.stash[_SESSION].replay(source, **options)
     except TraceError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
+    patched = "".join(f" + {it}" for it in options["patches"])
+    item.user_properties.append((_TESTED, f"vLLM {result.vllm or options['vllm']}{patched} ({why})"))
     if result.outcome == "unknown" and config.getoption("trace_skip_inconclusive"):
         pytest.skip(result.reason)
     if result.outcome != "clean":
