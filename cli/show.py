@@ -12,16 +12,25 @@ from vllm_trace.traces.errors import InputError
 @click.command()
 @click.argument("source", metavar="TRACE")
 @click.option("--step", type=int, metavar="N", help="One step: its actions, its batch and its outputs.")
-@click.option("--request", metavar="ID", help="One request's tokens and history. The API client's id works too.")
+@click.option(
+    "--request", metavar="ID", help="One request's tokens and history. A response's id or an X-Request-Id works too."
+)
 @click.option(
     "--state/--no-state",
     default=None,
     help="With either, add what changed in the scheduler and the worker. This replays. [default: if that is quick]",
 )
 @options.stream
+@options.code
 @options.as_json
 def show(
-    source: str, step: int | None, request: str | None, state: bool | None, stream: str | None, as_json: bool
+    source: str,
+    step: int | None,
+    request: str | None,
+    state: bool | None,
+    stream: str | None,
+    code: tuple[str, ...],
+    as_json: bool,
 ) -> int:
     """Print what a trace holds. Only the state needs an engine."""
     from vllm_trace.cli import views
@@ -35,7 +44,8 @@ def show(
         raise click.UsageError("--step and --request don't go together.")
     if state and step is None and request is None:
         raise click.UsageError("--state goes with --step or --request.")
-    trace, subject = open_trace(source, stream), Subject(source, stream)
+    trace, subject = open_trace(source, stream), Subject(source, stream, code=code)
+    subject.check()
     found: Summary | StepEvents | RequestHistory
     if request is not None:
         found = find_request(trace, request)

@@ -45,6 +45,12 @@ def print_request(view: RequestHistory, journal: Journal | None) -> None:
         ]
         table([(it[0], it[2]) for it in _ends_of(rows)] or [(why_no_state(journal),)])
         line()
+    if view.siblings:
+        line(f"That id also stands for {count(len(view.siblings), 'other request')}: {_first_ids(view.siblings)}")
+
+
+def _first_ids(ids: Sequence[str]) -> str:
+    return ", ".join(ids[:_MOST_IDS]) + (", ..." if len(ids) > _MOST_IDS else "")
 
 
 def _ends_of(rows: Sequence[tuple[str, ...]]) -> Sequence[tuple[str, ...]]:
@@ -55,7 +61,7 @@ def _ends_of(rows: Sequence[tuple[str, ...]]) -> Sequence[tuple[str, ...]]:
 
 
 def print_summary(summary: Summary, source: str) -> None:
-    ids = ", ".join(summary.requests[:_MOST_IDS]) + ", ..." * (len(summary.requests) > _MOST_IDS)
+    ids = _first_ids(summary.requests)
     line(
         (source, "bold"),
         f"  vLLM {summary.vllm}, {summary.model}, format {summary.format}",

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.client_ids import external_id_of, names_of, response_id
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.lives import Life, Lives, max_tokens_of
 from vllm_trace.traces.raised import Raised
@@ -53,6 +54,8 @@ class RequestHistory:
     history: list[dict[str, Any]]
     earlier: list["RequestHistory"] = field(default_factory=list)
     """Requests that bore this id before."""
+    siblings: list[str] = field(default_factory=list)
+    """The engine's ids of the other requests that the client's id stands for."""
 
 
 @dataclass
@@ -125,15 +128,17 @@ def find_step(trace: Trace, step: int) -> StepEvents:
 
 
 def find_request(trace: Trace, request_id: str) -> RequestHistory:
-    """The last request with this id: the engine's own, or the one that the API client saw."""
-    own = _engine_id(trace, request_id)
+    """The last request with this id: the engine's own, or one that the API client saw or sent."""
+    external_ids = _external_ids(trace)
+    *siblings, own = _engine_ids(trace, external_ids, request_id)
     lives, found = Lives(), dict[Life, RequestHistory]()
     for _, step, event in by_step(trace.events()):
         life = None
         for entry in _entries(event, own, lives):
             life = lives.latest[own]
             if life not in found:
-                client_id = life.submit.fields.get("external_req_id")
+                external = life.submit.fields.get("external_req_id") or external_ids[own]
+                client_id = external and response_id(external)
                 found[life] = RequestHistory(own, client_id, life.prompt, life.output, None, [])
                 if earlier_output := life.submit.fields.get(ev.INHERITED):
                     life.output += life.prompt[-earlier_output:]
@@ -143,6 +148,7 @@ def find_request(trace: Trace, request_id: str) -> RequestHistory:
             found[life].finish_reason = life.finish_reason
     *earlier, latest = found.values()
     latest.earlier = earlier
+    latest.siblings = siblings
     return latest
 
 
@@ -194,21 +200,26 @@ def _entries(event: ev.Event, own: str, lives: Lives) -> Iterator[dict[str, Any]
         yield {"event": "crash", "message": Raised.of(event).summary}
 
 
-def _engine_id(trace: Trace, wanted: str) -> str:
-    """The frontend adds a random suffix to an id, and the API server an index for each prompt and choice."""
-    client_ids: dict[str, str] = {}
+def _external_ids(trace: Trace) -> dict[str, str | None]:
+    """By the engine's id, in the order of arrival. A request that never passed vLLM's frontend has none."""
+    found: dict[str, str | None] = {}
     for _, _, event in trace.events():
         if isinstance(event, ev.Submit) or (isinstance(event, ev.Note) and event.name == ev.REJECTED):
             request_id = event.request_id or ""
-            client_ids[request_id] = event.fields.get("external_req_id") or client_ids.get(request_id, request_id)
-    if wanted in client_ids:
-        return wanted
-    matches = [own for own, seen in client_ids.items() if seen == wanted]
-    matches = matches or [own for own, seen in client_ids.items() if seen.rpartition("-")[0] == wanted]
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        raise InputError(f"{wanted!r} stands for {len(matches)} requests. Choose one: {', '.join(matches[:8])}.")
-    nearest = difflib.get_close_matches(wanted, client_ids, n=1)
+            found[request_id] = event.fields.get("external_req_id") or found.get(request_id)
+    return found
+
+
+def _engine_ids(trace: Trace, external_ids: dict[str, str | None], wanted: str) -> list[str]:
+    """Those that the id stands for: several if the client sent several prompts, asked for n > 1, or sent it again."""
+    if wanted in external_ids:
+        return [wanted]
+    names = {own: names_of(external or external_id_of(own)) for own, external in external_ids.items()}
+    ranks = {own: it.index(wanted) for own, it in names.items() if wanted in it}
+    if ranks:
+        surest = min(ranks.values())
+        return [own for own, rank in ranks.items() if rank == surest]
+    known = {*external_ids, *(name for it in names.values() for name in it[:2])}
+    nearest = difflib.get_close_matches(wanted, known, n=1)
     advice = f"Did you mean {nearest[0]!r}?" if nearest else f"`trace show {trace.path} --json` lists the ids."
     raise InputError(f"{trace.path} has no request {wanted!r}. {advice}")
