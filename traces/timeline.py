@@ -8,6 +8,7 @@ from typing import IO, Any
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.lives import Life, Lives
+from vllm_trace.traces.prefills import Prefills
 
 _ENGINE, _REQUESTS = 1, 2
 """Perfetto groups tracks by process."""
@@ -27,6 +28,7 @@ class _Timeline:
     def __init__(self, marks: Sequence[Mark]) -> None:
         self._lives, self._tracks, self._steps = Lives(), dict[str, _Track](), _Track(0)
         self._marks, self._made, self._now, self._step = sorted(marks, key=lambda it: -it[0]), 0, 0, 0
+        self._prefills = Prefills()
         self.out: list[dict[str, Any]] = [
             *(_named("process", pid, 0, name) for pid, name in ((_ENGINE, "Engine"), (_REQUESTS, "Requests"))),
             _named("thread", _ENGINE, 1, "Steps"),
@@ -65,6 +67,7 @@ class _Timeline:
 
     def _submit(self, event: ev.Submit) -> None:
         what, life = self._lives.submit(event)
+        self._prefills.submit(event, what, life)
         if what == "submit":
             self._made += 1
             self._tracks[event.request_id] = _Track(self._made)
@@ -89,12 +92,10 @@ class _Timeline:
             )
         for request_id in event.preempted_req_ids:
             self._enter(request_id, "preempted")
-        fresh = {*event.new_req_ids, *event.resumed_req_ids}
-        rows = zip(event.req_ids, event.num_scheduled_tokens, event.num_output_tokens, strict=False)
-        for request_id, count, outputs in rows:
-            if (
-                track := self._enter(request_id, "decode" if outputs and request_id not in fresh else "prefill")
-            ) is not None:
+        prefilling = self._prefills.in_batch(event)
+        for request_id, count in zip(event.req_ids, event.num_scheduled_tokens, strict=False):
+            track = self._enter(request_id, "prefill" if request_id in prefilling else "decode")
+            if track is not None:
                 track.details.update(last_step=self._step, tokens=track.details.get("tokens", 0) + count)
 
     def _landed(self, event: ev.ModelOutput) -> None:

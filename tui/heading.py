@@ -29,6 +29,14 @@ def _run(journal: Journal, letter: str, room: int, main: Journal) -> Text:
     return joined((letter, "bold cyan"), (name, "bold"), (release, "dim"), "  ", status)
 
 
+def _why_no_difference(journals: list[Journal]) -> str:
+    if not all(it.is_whole and it.result and it.result.outcome != "unknown" for it in journals):
+        return "The runs have not parted so far."
+    if not all(it.has_state(it.first_step) for it in journals):
+        return "The runs put out the same. Their states were not compared before the checkpoint that a replay began at."
+    return "The runs never part."
+
+
 def banner(position: Position) -> Text:
     sides = zip(position.sides(), "AB", strict=False)
     here = [(run, it) for (journal, step), run in sides for it in journal.failures if it.step == step]
@@ -39,8 +47,7 @@ def banner(position: Position) -> Text:
         whose = f"In {run}: " * position.compares
         return joined((parting, "bold red"), whose, headline(failure), (f".{more} 4 tells how it came about.", "dim"))
     if position.compares and position.difference is None:
-        is_over = all(it.is_whole and it.result and it.result.outcome != "unknown" for it in position.journals)
-        return text("The runs never part." if is_over else "The runs have not parted so far.", "dim")
+        return text(_why_no_difference(position.journals), "dim")
     if position.compares:
         return (
             text(parting, "bold red") if parting else text(f"The runs part at step {position.difference:,}: x", "dim")

@@ -9,7 +9,9 @@ from vllm_trace.replayer.journal.phases import ENGINE, Phase
 from vllm_trace.replayer.journal.store import BUCKET, OPEN, Holdings, Store
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.client_ids import response_id
 from vllm_trace.traces.lives import Life, Lives
+from vllm_trace.traces.prefills import Prefills
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.reader import Trace
 from vllm_trace.traces.seek import by_step, following
@@ -21,17 +23,18 @@ class _Lane:
     life: Life
     client_id: str | None
     first: int
-    prompt_length: int
     phase: Phase = Phase.WAITING
     in_flight: int = 0
     loads_async: bool = False
     saving: bool = False
+    input_checksum: int = 0
     written: tuple[Phase, bool] | None = None
 
 
 class Indexer:
     def __init__(self, store: Store) -> None:
         self._store, self._holdings, self._lives = store, Holdings(store), Lives()
+        self._prefills = Prefills()
         self._latest: dict[str, _Lane] = {}
         self._alive: set[_Lane] = set()
         self._touched: set[_Lane] = set()
@@ -59,7 +62,7 @@ class Indexer:
         self._store.write(through=self._step, lives=self._serial, crash=self._crash)
 
     def _take(self, event: ev.Event) -> None:
-        if isinstance(event, ev.Schedule | ev.Output | ev.Crash):
+        if isinstance(event, ev.Schedule | ev.Rewrite | ev.Output | ev.Crash):
             self._checksum = zlib.crc32(repr(comparable(in_common(event))).encode(), self._checksum)
         match event:
             case ev.Schedule():
@@ -103,14 +106,17 @@ class Indexer:
 
     def _submit(self, event: ev.Submit) -> None:
         what, life = self._lives.submit(event)
+        self._prefills.submit(event, what, life)
         if what == "submit":
             self._serial += 1
-            client_id = event.fields.get("external_req_id")
-            lane = self._latest[event.request_id] = _Lane(self._serial, life, client_id, self._step, len(life.prompt))
+            external_id = event.fields.get("external_req_id")
+            client_id = external_id and response_id(external_id)
+            lane = self._latest[event.request_id] = _Lane(self._serial, life, client_id, self._step)
             self._alive.add(lane)
             self._list(lane, OPEN)
             life.forget_tokens()
-        self._mark(event.request_id, what)
+        if submitted := self._mark(event.request_id, what):
+            submitted.input_checksum = zlib.crc32(repr(event.prompt_token_ids).encode(), submitted.input_checksum)
 
     def _schedule(self, event: ev.Schedule) -> None:
         for victim in filter(None, map(self._latest.get, event.preempted_req_ids)):
@@ -118,13 +124,12 @@ class Indexer:
             self._holdings.keep(self._step, victim.life.key, ())
             self._touched.add(victim)
         batch = self._batches[self._made] = []
+        prefilling = self._prefills.in_batch(event)
         for row, request_id in enumerate(event.req_ids):
             if lane := self._latest.get(request_id):
-                count = event.num_scheduled_tokens[row] - len(
-                    event.draft_token_ids[row] if event.draft_token_ids else ()
-                )
-                decodes = count == 1 and event.num_computed_tokens[row] >= lane.prompt_length
-                lane.phase = Phase.DECODE if decodes else Phase.PREFILL
+                lane.phase = Phase.PREFILL if request_id in prefilling else Phase.DECODE
+                if lane.phase == Phase.PREFILL:  # a Schedule doesn't hold the prompts that it runs
+                    self._checksum = zlib.crc32(lane.input_checksum.to_bytes(4), self._checksum)
                 lane.in_flight += 1
                 batch.append(lane)
                 if tables := event.block_ids[row]:

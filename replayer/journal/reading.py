@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vllm_trace.replayer.journal.changes import Chunk, State
+from vllm_trace.replayer.journal.checksums import COUNTS, first_in_outputs, first_in_states
 from vllm_trace.replayer.journal.store import BUCKET, LANES, OPEN, STATES, Store
 from vllm_trace.replayer.journal.subject import SAVED_RUN, Subject, journal_folder
 from vllm_trace.replayer.results import Failure, Finding, Result
@@ -187,15 +188,24 @@ class Journal:
         return {it[0]: it[1:] for store in (self._lanes, self._states) for it in store.select(query)}
 
     def first_difference(self, other: "Journal") -> int | None:
-        """As far as both are known: in what the engines put out, or in the state of a request."""
-        found: list[int] = []
-        for mine, theirs in ((self._lanes, other._lanes), (self._states, other._states)):
-            steps = range(1, min(it.facts().get("through", 0) for it in (mine, theirs)) + 1)
-            differs = functools.partial(_differs, mine, theirs)
-            found += steps[bisect.bisect_left(steps, True, key=differs) :][:1]
-        if self.is_whole and other.is_whole and self.last_step != other.last_step:
-            found.append(min(self.last_step, other.last_step) + 1)
-        return min(found, default=None)
+        """As far as both are known: in what the engines put out, in a request's fields, or in what went wrong.
+
+        Releases keep their books in different ways, so between two, most fields count only if nothing else differs.
+        """
+        found = [first_in_outputs(self._lanes, other._lanes), first_in_states(self._states, other._states, COUNTS)]
+        if self.is_whole and other.is_whole:
+            found += [step for step, *_ in self._failure_keys() ^ other._failure_keys()]
+            if self.last_step != other.last_step:
+                found.append(min(self.last_step, other.last_step) + 1)
+        releases = {it.trace.vllm for it in (self, other) if it.trace}
+        if len(releases) < 2 or not any(found):
+            found.append(first_in_states(self._states, other._states, None))
+        return min(filter(None, found), default=None)
+
+    def _failure_keys(self) -> set[tuple[int, str, str | None]]:
+        return {
+            (max(it.step, 1), it.rule if isinstance(it, Finding) else it.summary, it.request) for it in self.failures
+        }
 
     # Lives.
 
@@ -284,11 +294,6 @@ class Journal:
 
 
 _BOTH_WAYS = (("<=", "DESC"), (">", "ASC"))
-
-
-def _differs(one: Store, other: Store, step: int) -> bool:
-    query = "checksum FROM steps WHERE step <= ? ORDER BY step DESC LIMIT 1"
-    return bool(one.select(query, step).fetchone() != other.select(query, step).fetchone())
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:

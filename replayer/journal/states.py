@@ -1,18 +1,19 @@
 """Write down each request's state after each step. This runs in the engine's process, during a replay."""
 
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 
+from vllm_trace.replayer.batches import Batch
 from vllm_trace.replayer.books import Books, Observer
 from vllm_trace.replayer.journal.changes import MOST_TOKENS, Chunk, State
+from vllm_trace.replayer.journal.checksums import FREE_BLOCKS, MODEL_INPUT, FieldChecksums
 from vllm_trace.replayer.journal.store import Holdings, Store
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.lives import LifeKey
 from vllm_trace.traces.raised import Raised
 
-_IN_ALL_RELEASES = ("num_computed_tokens", "num_output_placeholders", "num_tokens")
 _MISSING = object()
+_NOBODY = ("", 0)
 
 
 class StateWriter(Observer):
@@ -26,13 +27,20 @@ class StateWriter(Observer):
         self._unwritten: set[LifeKey] = set()
         self._fields: dict[str, None] = {}
         self._raised: Raised | None = None
-        self._step = self._checksum = self._checksum_before = 0
+        self._step = 0
+        self._checksums = FieldChecksums()
         self._turned, self._since = False, books.step + 1
 
     def seen(self, event: ev.Event) -> None:
         self._turned |= isinstance(event, ev.Turn)
         if isinstance(event, ev.Crash):
             self._raised = Raised.of(event)
+
+    def fed(self, batch: Batch) -> None:
+        if (given := batch.given) is not None:
+            self._checksums.note(
+                batch.step, MODEL_INPUT, _NOBODY, (given.req_ids, given.ids, given.positions, given.slots)
+            )
 
     def settled(self, *, crashed: bool) -> None:
         turned, self._turned = self._turned, False
@@ -44,19 +52,19 @@ class StateWriter(Observer):
         for life, state in (*((it, {}) for it in self._states.keys() - states.keys()), *states.items()):
             if state != (before := self._states.get(life, {})):
                 self._change(step, life, before, state)
-        if step != self._step:
-            self._step, self._checksum_before = step, self._checksum
+        self._step = step
         self._states, free = states, books.probe.num_free_blocks
-        held = sorted((life, *map(it.get, _IN_ALL_RELEASES)) for life, it in states.items() if "status" in it)
-        self._checksum = zlib.crc32(repr((held, free)).encode(), self._checksum_before)
+        self._checksums.note(step, FREE_BLOCKS, _NOBODY, free)
         used = books.limits.num_blocks - 1 - free  # the null block is nobody's
-        self._store.rows["steps"].append((step, self._checksum, used, len(books.batches.in_flight)))
+        self._store.rows["steps"].append((step, self._checksums.packed(), used, len(books.batches.in_flight)))
         if self._store.is_due:
             self.write()
 
     def _change(self, step: int, life: LifeKey, before: State, state: State) -> None:
         changed = {name: value for name, value in state.items() if before.get(name, _MISSING) != value}
         removed = list(before.keys() - state.keys())
+        for name in (*changed, *removed):
+            self._checksums.note(step, name, life, state.get(name))
         chunk = self._chunks.get(life)
         if chunk is None or not chunk.has_room_for(step):
             self._store_chunk(life)
@@ -84,6 +92,8 @@ class StateWriter(Observer):
             since=self._since,
             through=self._step,
             fields=list(self._fields),
+            checksummed=self._checksums.fields,
+            runner=type(self.books.probe.worker).__name__,
             findings=self.books.findings,
             sources={(it.file, it.line): self._source_around(it.file, it.line) for it in frames},
         )
