@@ -42,6 +42,7 @@ class Prefills:
             request = self._requests.get(request_id)
             drafts = len(event.draft_token_ids[row]) if event.draft_token_ids else 0
             is_chunk = event.num_scheduled_tokens[row] - drafts > 1
-            if is_chunk or (request and event.num_computed_tokens[row] < request.prefill_end):
+            is_last_token = request and not drafts and event.num_computed_tokens[row] < request.prefill_end
+            if is_chunk or is_last_token:
                 prefilling.add(request_id)
         return prefilling
