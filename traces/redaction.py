@@ -1,20 +1,20 @@
 """Take all text out of a stream's events, one at a time and in order. docs/redact.md says what is left.
 
-Only listed fields are kept, so one that we have never heard of is dropped. In those, every string that is not one of
-vLLM's own words becomes a keyed pseudonym, which keeps what equalled what.
+Only listed fields are kept, so one that we have never heard of is dropped. In those, `masking.py` replaces every
+string and number that is not known to be harmless.
 """
 
 import functools
-import hashlib
 import math
 import os
 import re
-from collections.abc import Collection
 from typing import Any
 
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.harmless import is_measure
 from vllm_trace.traces.lives import Lives, sampling_fields
+from vllm_trace.traces.masking import Masker, emptied
 from vllm_trace.traces.pseudotokens import EOS, STOP, Pseudotokens, Text
 
 _HEADER = (
@@ -36,14 +36,8 @@ _MODEL_OUTPUT = (
     *("num_drafted_tokens_per_req", "num_verified_tokens_per_req"),
 )
 _REPORT = ("invalid_block_ids", "failed_recving", "expected_finished_count")
-_WORDS = re.compile(
-    r"dtype|^(name|policy|speculative_token_tree|method|task|runner|runner_type|convert|convert_type|modality|mode|kv_role|model_type|_backend"
-    r"|backend|architectures?|_architecture|quantization|attn_type|layer_types|device|device_type|all2all_backend"
-    r"|distributed_executor_backend|data_parallel_backend|\w*_(policy|algo|mode|layout|method|pooling_type))$"
-)
-"""The names of the settings whose values vLLM chooses from a list of its own."""
-_WORD = re.compile(r"[\w.+-]{0,48}|[\[\](), 0-9]*")
-_FREE_FORM = re.compile(r"extra|_kwargs$|_args$|overrides?|^additional_config$|^data$|label|^seed$|token_ids$|tag_id$")
+_COUNTING_ANSWERS = (ev.LOOKUP, ev.ALLOCATED, ev.REQUEST_FINISHED)
+"""Their arguments and values are numbers of tokens and ids of blocks."""
 _DEVICE_ERRORS = re.compile(
     "device-side assert|index out of range in self|illegal memory access|out of memory|NCCL error|timed out"
 )
@@ -57,10 +51,8 @@ class Redactor:
         self._tokens = Pseudotokens(self._key, 2**15, 1)
         self._lives, self._texts = Lives(), dict[str, Text]()
         self._over: dict[str, None] = {}
-        self._name = functools.lru_cache(8192)(self._pseudonym)
-
-    def _pseudonym(self, text: str) -> str:
-        return "x" + hashlib.blake2s(text.encode(errors="replace"), key=self._key, digest_size=6).hexdigest()
+        self._masker = Masker(self._key)
+        self._name, self._of, self._masked = self._masker.pseudonym, self._masker.only, self._masker.masked
 
     def _names(self, ids: list[str]) -> list[str]:
         return list(map(self._name, ids))
@@ -107,55 +99,24 @@ class Redactor:
                 return ev.Gap(event.message.partition(":")[0])
         return event
 
-    def _of(self, fields: ev.Fields, kept: Collection[str]) -> ev.Fields:
-        return {name: self._masked(value, name) for name, value in fields.items() if name in kept}
-
-    def _masked(self, data: Any, name: str = "") -> Any:
-        """Numbers and the names of records' fields stay. A table's keys are data, like its values."""
-        if isinstance(data, list):
-            return [self._masked(item, name) for item in data]
-        if isinstance(data, str):
-            is_class = re.fullmatch(r"vllm(_trace)?\.[\w.]+:[\w.]+", data) and name in ("class", *_HEADER, "runner")
-            return data if is_class or (_WORDS.search(name) and _WORD.fullmatch(data)) else self._name(data)
-        if not isinstance(data, dict):
-            return data
-        if "$" not in data:
-            own_keys = name in ("fields", "connector", "traits", "worker")
-            return {
-                key if own_keys else self._name(key): _emptied(it)
-                if own_keys and _FREE_FORM.search(key)
-                else self._masked(it, key * own_keys)
-                for key, it in data.items()
-            }
-        if str(data.get("class")).endswith(":IrOpPriorityConfig"):  # for each kernel, the providers to try
-            providers = {kernel: self._masked(it, "backend") for kernel, it in data["fields"].items()}
-            return {"$": data["$"], "class": self._masked(data["class"], "class"), "fields": providers}
-        if data["$"] == "bytes":
-            return {"$": "bytes", "hex": self._name(data["hex"])[1:]}
-        masked = {
-            key: self._masked(data[key], key) for key in data.keys() & ("class", "name", "fields", "dtype", "shape")
-        }
-        if data["$"] in ("float", "int"):
-            masked["value"] = data["value"]
-        if "items" in data:
-            masked["items"] = self._masked(data["items"], name)
-        if data.get("dtype") == "bool" and "values" in data:
-            masked["values"] = data["values"]
-        return {"$": data["$"], **masked}
-
     def _header(self, header: ev.Fields) -> ev.Fields:
         sizes = [it for name, it in header.get("settings", {}).items() if name.endswith("block_size")]
         self._tokens = Pseudotokens(self._key, _vocab_size(header), math.gcd(*sizes) or 1)
-        switches = header.get("environment", {}).items()
         return {
             **self._of(header, _HEADER),
-            **{name: header[name] for name in ("vllm", "fingerprint", "settings") if name in header},
-            "derived": {section: self._of(it, it) for section, it in header.get("derived", {}).items()},
-            "environment": {name: it for name, it in switches if re.fullmatch("[0-9]{1,6}", it) and "KEY" not in name},
+            **{name: header[name] for name in ("vllm", "fingerprint") if name in header},
+            "settings": _measures(header.get("settings", {})),
+            "derived": {section: self._derived(it) for section, it in header.get("derived", {}).items()},
+            "environment": _switches(header.get("environment", {})),
             "foreign_code": {name: self._name(module) for name, module in header.get("foreign_code", {}).items()},
             "none_hash": "00" * (len(header.get("none_hash", "")) // 2),
             "redacted": True,
         }
+
+    def _derived(self, values: ev.Fields) -> ev.Fields:
+        """A property that is left out is computed again in a replay."""
+        kept = [name for name, it in values.items() if not isinstance(it, int | float) or is_measure(name, it)]
+        return self._of(values, kept)
 
     def _submit(self, event: ev.Submit) -> ev.Submit:
         open_before = self._lives.open.get(event.request_id)
@@ -214,9 +175,10 @@ class Redactor:
     def _call(self, event: ev.Call) -> ev.Fields:
         def own(value: Any) -> Any:
             words = ("abort", "keep", "wait", "weights", "kv_cache", "scheduling")
-            return (
-                list(map(own, value)) if isinstance(value, list) else value if value in words else self._masked(value)
-            )
+            if isinstance(value, list):
+                return list(map(own, value))
+            is_sleep_level = value == 2
+            return value if value in words or is_sleep_level else self._masked(value)
 
         fields = self._of(event.fields, ["client"]) | {"args": own(event.fields.get("args", []))}
         kwargs = event.fields.get("kwargs", {}) if event.name in (*calls.SCHEDULING_CALLS, *calls.CHORES) else {}
@@ -264,7 +226,9 @@ class Redactor:
 
     def _answer(self, event: ev.Answer) -> ev.Fields:
         fields, value = event.fields, event.fields.get("value")
-        kept = self._of(fields, ["args"] if event.name.startswith("connector.") else [])
+        kept: ev.Fields = {}
+        if event.name in _COUNTING_ANSWERS and "args" in fields:
+            kept["args"] = self._masked(fields["args"], "counts")
         if event.name.startswith("grammar."):
             own = functools.partial(self._tokens.repeated, self._text(event.request_id))
             kept["args"] = [own(it) if isinstance(it, list) else it for it in fields.get("args", ())]
@@ -272,15 +236,17 @@ class Redactor:
                 return kept | {"value": kept["args"][0][: len(value)]}
         if event.name == ev.REQUEST_FINISHED and value:
             kept["value"] = [value[0], None]
+        elif event.name in _COUNTING_ANSWERS and "value" in fields:
+            kept["value"] = self._masked(value, "counts")
         elif "value" in fields:
             is_tokens = event.name.startswith("reasoner.") and isinstance(value, list | dict)
-            kept["value"] = _emptied(value) if is_tokens else self._masked(value)
+            kept["value"] = emptied(value) if is_tokens else self._masked(value, event.name.rpartition(".")[2])
         if "raised" in fields:
             kept["raised"] = {"type": fields["raised"]["type"], "message": ""}
         if "edits" in fields:
             kept["edits"] = self._of(fields["edits"], fields["edits"])
         if "effects" in fields:
-            kept["effects"] = [[name, *self._masked(arguments)] for name, *arguments in fields["effects"]]
+            kept["effects"] = [[name, *self._masked(arguments, "block_ids")] for name, *arguments in fields["effects"]]
         return kept
 
     def _crash(self, event: ev.Crash) -> ev.Crash:
@@ -300,23 +266,20 @@ class Redactor:
         )
 
 
+def _measures(settings: ev.Fields) -> ev.Fields:
+    return {name: it for name, it in settings.items() if is_measure(name.rpartition(".")[2], it)}
+
+
+def _switches(environment: ev.Fields) -> ev.Fields:
+    numbers = {name: it for name, it in environment.items() if re.fullmatch("[0-9]{1,12}", it)}
+    return {name: it for name, it in numbers.items() if is_measure(name, int(it))}
+
+
 def _zeroed(data: Any) -> Any:
     """Logprobs name tokens. vLLM has them in tensors, of which only the shape is known, but a fork may use lists."""
     if isinstance(data, dict):
         return {key: it if key == "shape" or key.startswith("cu_num") else _zeroed(it) for key, it in data.items()}
     return list(map(_zeroed, data)) if isinstance(data, list) else 0 if type(data) in (int, float) else data
-
-
-def _emptied(value: Any) -> Any:
-    if isinstance(value, dict):
-        return (
-            {"$": value["$"], "items": []}
-            if value.get("$") in ("set", "tuple", "dict")
-            else None
-            if "$" in value
-            else {}
-        )
-    return type(value)() if isinstance(value, list | str | int) else None
 
 
 def _vocab_size(header: ev.Fields) -> int:

@@ -20,7 +20,7 @@ import msgspec
 import numpy as np
 import torch
 
-from vllm_trace.engine.seams.secrets import HIDDEN, is_secret, scrub
+from vllm_trace.engine.seams.secrets import CREDENTIAL, HIDDEN, PUBLIC, excluded_fields, scrub, secrecy
 
 TAG = "$"
 _MAX_DEPTH = 24
@@ -47,11 +47,11 @@ def opaque(value: object) -> dict[str, Any]:
 
 def freeze(value: Any, *, contents: bool = False) -> Any:
     """With `contents`, host tensors keep a digest, and small masks and indices their values."""
-    return _freeze(value, contents, False, ())
+    return _freeze(value, contents, PUBLIC, ())
 
 
 def freeze_fields(fields: Mapping[str, Any], *, contents: bool = False) -> dict[str, Any]:
-    return {name: _freeze(value, contents, is_secret(name), ()) for name, value in fields.items()}
+    return {name: _freeze(value, contents, secrecy(name), ()) for name, value in fields.items()}
 
 
 def digest_rows(tensor: Any) -> Any:
@@ -97,10 +97,12 @@ def is_record_class(cls: type) -> bool:
     )
 
 
-def _freeze(value: Any, contents: bool, secret: bool, parents: tuple[int, ...]) -> Any:
+def _freeze(value: Any, contents: bool, secret: int, parents: tuple[int, ...]) -> Any:
     kind = type(value)
     if value is None or kind is bool:
         return value
+    if secret == CREDENTIAL and kind in (int, float):
+        return kind()
     if kind is int:
         return value if -(2**63) <= value < 2**63 else {TAG: "int", "value": hex(value)}
     if kind is str:
@@ -111,7 +113,7 @@ def _freeze(value: Any, contents: bool, secret: bool, parents: tuple[int, ...]) 
         return []
     if isinstance(value, msgspec.Struct) and len(parents) < _MAX_DEPTH:  # every request has several
         parents = (*parents, id(value))
-        fields = {name: _freeze(it, contents, secret or is_secret(name), parents) for name, it in record_fields(value)}
+        fields = {name: _freeze(it, contents, max(secret, secrecy(name)), parents) for name, it in record_fields(value)}
         return {TAG: "object", "class": class_name(kind), "fields": fields}
     leaf = NotImplemented if kind in (list, dict, set, tuple) else _freeze_leaf(value, contents, secret)
     if leaf is not NotImplemented:
@@ -121,7 +123,7 @@ def _freeze(value: Any, contents: bool, secret: bool, parents: tuple[int, ...]) 
     parents = (*parents, id(value))
 
     def inner(item: Any, name: Any = None) -> Any:
-        return _freeze(item, contents, secret or (isinstance(name, str) and is_secret(name)), parents)
+        return _freeze(item, contents, max(secret, secrecy(name)) if isinstance(name, str) else secret, parents)
 
     if isinstance(value, (set, frozenset)):
         return {TAG: "set", "items": sorted(map(inner, value), key=repr)}
@@ -134,7 +136,8 @@ def _freeze(value: Any, contents: bool, secret: bool, parents: tuple[int, ...]) 
         fields.setdefault("model_type", inner(getattr(value, "model_type", "")))
         return {TAG: "hf_config", "class": class_name(kind), "fields": fields}
     if is_record_class(kind):
-        fields = {name: inner(item, name) for name, item in record_fields(value)}
+        excluded = excluded_fields(value.__class__)
+        fields = {name: inner(item, "secret" if name in excluded else name) for name, item in record_fields(value)}
         return {TAG: "object", "class": class_name(kind), "fields": fields}
     if isinstance(value, Mapping):
         if all(type(key) is str and key != TAG for key in value):
@@ -145,11 +148,11 @@ def _freeze(value: Any, contents: bool, secret: bool, parents: tuple[int, ...]) 
     return opaque(value)
 
 
-def _freeze_leaf(value: Any, contents: bool, secret: bool) -> Any:
+def _freeze_leaf(value: Any, contents: bool, secret: int) -> Any:
     if isinstance(value, enum.Enum):
         return {TAG: "enum", "class": class_name(type(value)), "name": value.name}
     if isinstance(value, torch.Tensor | np.ndarray):
-        return _freeze_tensor(value, contents)
+        return _freeze_tensor(value, contents and secret != CREDENTIAL)
     if isinstance(value, np.generic):
         return _freeze(value.item(), contents, secret, ())
     if isinstance(value, bytes):

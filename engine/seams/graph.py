@@ -183,6 +183,8 @@ def _special(name: str, value: Any) -> Any:
     if name == "prompt_embeds":
         return [FROZEN, None if value is None else digest_rows(value)]
     if is_secret(name) or name.endswith(("transfer_params", "_kwargs", *_SET_UP_NAMES)):
+        if type(value) in (bool, int):
+            return value  # the scheduler's own count, whatever it is called
         return [FROZEN, freeze_fields({name: value})[name]]
     return NotImplemented
 

@@ -9,10 +9,11 @@ import os
 from typing import Any
 
 import vllm
+from vllm import envs
 
 from vllm_trace.engine.seams import source
 from vllm_trace.engine.seams.freeze import class_name, freeze, freeze_fields
-from vllm_trace.engine.seams.secrets import is_secret
+from vllm_trace.engine.seams.secrets import HIDDEN, is_secret
 from vllm_trace.traces.events import Fields
 
 _SCALAR = (bool, int, float, str, type(None))
@@ -80,7 +81,10 @@ def _connector(connector: Any) -> Fields | None:
 
 
 def _environment() -> Fields:
-    return freeze_fields({name: it for name, it in os.environ.items() if name.startswith("VLLM_")})
+    """A variable that vLLM neither defines nor reads is somebody else's, and may hold anything."""
+    known = source.names_read().union(envs.environment_variables)
+    own = {name: it for name, it in os.environ.items() if name.startswith("VLLM_")}
+    return freeze_fields({name: it if name in known else HIDDEN for name, it in own.items()})
 
 
 def _derived_values(config: Any) -> dict[str, Fields]:
