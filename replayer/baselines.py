@@ -12,6 +12,7 @@ from pathlib import Path
 from vllm_trace.engine import records
 from vllm_trace.engine.kit import own_code
 from vllm_trace.engine.provision import cache
+from vllm_trace.engine.provision.dependencies import TORCH
 from vllm_trace.replayer import books, conduct, grammars, guided, jobs, model, parting, plan, race, results, transcript
 from vllm_trace.replayer.codec import Codec
 from vllm_trace.replayer.jobs import Job, Recording, Run
@@ -56,7 +57,7 @@ def remembered(engine: str, job: Job, compute: Callable[[], Run]) -> Run:
 
 
 def _key(engine: str, job: Job) -> str:
-    digest = hashlib.sha256(_CODEC.pack([own_code(), engine, os.environ.get(STEP_SECONDS), job]))
+    digest = hashlib.sha256(_CODEC.pack([own_code(), engine, TORCH, os.environ.get(STEP_SECONDS), job]))
     if isinstance(job.input, Recording):
         trace = Path(job.input.path)
         for file in [trace] if trace.is_file() else sorted(trace.rglob("*")):

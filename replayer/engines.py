@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_trace.engine import parts
@@ -52,6 +52,13 @@ class Engine:
 
     def takes_the_config_of(self, other: "Engine") -> bool:
         return parts.config_fingerprint(self.installed.source) == parts.config_fingerprint(other.installed.source)
+
+    def as_a_change_to(self, baseline: "Engine") -> "Engine":
+        """So that a checkout and a patch with the same code get the same verdict."""
+        if self.name == baseline.name:
+            return self
+        changes = checkouts.changes_from(baseline.installed.source, self.name, self.installed.source)
+        return replace(self, outside_the_core=list(dict.fromkeys([*self.outside_the_core, *changes])))
 
     @property
     def patches_the_worker(self) -> bool:

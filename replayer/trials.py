@@ -81,6 +81,7 @@ class Trial(ABC):
     def _beside(self, engine: Engine, job: Job, baseline: Baseline, *, saved: bool = True) -> tuple[Ran, Baseline]:
         """Run as the baseline ran. Where the worker can't be had, a failure that needs none is still judged."""
         control = baseline.control
+        engine = engine.as_a_change_to(control.engine)
         started = frozenset(occasion for occasion, meeting in control.run.meetings.items() if meeting.started)
         job = replace(
             job,
@@ -141,7 +142,7 @@ class ScenarioTrial(Trial):
     def own_engine(self) -> EngineName:
         if self._scenario.vllm is None:
             raise InputError(
-                f'{self._scenario.name} names no release. Add a line like vllm = "0.35.0", or pass --vllm.'
+                f'{self._scenario.name} names no release. Add a line like vllm = "0.36.0", or pass --vllm.'
             )
         return parse_release(self._scenario.vllm)
 

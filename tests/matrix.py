@@ -29,7 +29,10 @@ from support import (
 )
 
 import vllm_trace
+from vllm_trace.engine.provision.imports import missing_imports
 from vllm_trace.engine.provision.releases import TESTED
+from vllm_trace.replayer.exercises import exercises
+from vllm_trace.replayer.jobs import Errand
 
 PAGE = HERE.parent / "docs/releases.md"
 TABLE = re.compile(r"(?m)^\| Release .*\n(\|.*\n)+")
@@ -117,6 +120,16 @@ class Release:
         assert peak < MOST_BYTES
         return f"{peak / 1e9:.1f} GB"
 
+    def exercises(self):
+        for runner in self.runners:
+            for exercise in exercises({"async_scheduling": True}, runner):
+                result = self.session.replay(exercise, vllm=self.release, worker=True)
+                assert result.outcome == "clean", (exercise.name, runner, result.reason)
+        engine = self.session.engines.get(self.release)
+        assert not missing_imports(engine.installed.source)
+        assert not (moved := engine.do(Errand("vllm_trace.engine.standins.moved:notes", ()))), moved
+        return "yes"
+
     def others(self):
         for name in HISTORY:
             assert_a_recorded_case_ends_as_its_scenario(self.session, self.recordings / name, name, self.release)
@@ -136,6 +149,7 @@ COLUMNS = {
     "Kernels": Release.kernels,
     "Checkpoints": Release.checkpoints,
     "Real size": Release.real_size,
+    "Exercises": Release.exercises,
     "Others' traces": Release.others,
 }
 

@@ -24,7 +24,7 @@ def fork(folder, *edits):
 
 @pytest.mark.matrix
 def test_every_part_works_on_the_newest_tested_release():
-    """The matrix runs this on every release, and CI prints it for the latest."""
+    """CI prints this for the latest release."""
     code, told = trace_json("engines", "verify", NEWEST)
     assert (code, told["parts"], told["seams"]) == (0, dict.fromkeys(PARTS), [])
 

@@ -16,6 +16,14 @@ PLAIN = ["connector", "streaming", "structured", "pipeline", "drafts", "pauses",
 """The features to leave out of a search that must be clean on 0.17.1."""
 
 
+def checkout_of(release, folder, *patches):
+    checkout = folder / "checkout"
+    shutil.copytree(source_of(release), checkout, ignore=shutil.ignore_patterns("__pycache__"))
+    for patch in patches:
+        subprocess.run(["git", "apply", "-C1", patch], cwd=checkout, check=True)
+    return checkout
+
+
 def test_the_v1_worker_runs_at_an_ordinary_size(session):
     result = session.replay(FAULTS / "production-size.toml")
     assert (result.exit_code, result.worker) == (1, True)
@@ -48,14 +56,12 @@ def test_an_engine_with_no_request_must_go_idle(session):
 
 
 def test_a_runner_that_raises_fails_as_a_patch_as_a_checkout_and_in_a_search(session, tmp_path):
-    checkout, patches = tmp_path / "checkout", [tmp_path / "both.patch"]
-    shutil.copytree(source_of("0.17.1") / "vllm", checkout / "vllm")
-    for patch in (ITS_FIX, FAULTS / "runner-raises.patch"):
-        subprocess.run(["git", "apply", "-C1", patch], cwd=checkout, check=True)
+    checkout = checkout_of("0.17.1", tmp_path, ITS_FIX, FAULTS / "runner-raises.patch")
+    patches = [tmp_path / "both.patch"]
     (tmp_path / "a").symlink_to(source_of("0.17.1"))
     (tmp_path / "b").symlink_to(checkout)
     with patches[0].open("w") as diff:
-        subprocess.run(["diff", "-ru", "a/vllm", "b/vllm"], cwd=tmp_path, stdout=diff)
+        subprocess.run(["diff", "-ru", "--exclude=__pycache__", "a/vllm", "b/vllm"], cwd=tmp_path, stdout=diff)
     for code in ({"patches": patches}, {"vllm": checkout}):
         result = session.replay(REUSED_ID, **code)
         assert (result.exit_code, result.verdict) == (1, "different-failure"), result.reason
@@ -68,16 +74,13 @@ def test_a_runner_that_raises_fails_as_a_patch_as_a_checkout_and_in_a_search(ses
 
 def test_a_worker_that_our_stand_ins_cannot_start_is_clean_in_no_verb(session, tmp_path):
     line = "        self.vllm_config = vllm_config\n"
-    checkout = tmp_path / "checkout"
-    shutil.copytree(source_of(NEWEST) / "vllm", checkout / "vllm")
     patch = make_patch(tmp_path, NEWEST, V2_RUNNER, (line, f"{line}        torch.cuda.get_device_properties(0)\n"))
-    subprocess.run(["git", "apply", patch], cwd=checkout, check=True)
+    checkout = checkout_of(NEWEST, tmp_path, patch)
     healthy = scenario(tmp_path, NEWEST, HEALTHY)
-    result = session.replay(healthy, vllm=checkout, worker=False)
-    assert result.exit_code == 0
-    result = session.replay(case("42760"), vllm=checkout)
-    assert result.exit_code == 125
+    for source in (healthy, case("42760")):
+        assert session.replay(source, vllm=checkout).exit_code == 125
     healthy.write_text(healthy.read_text().replace(f'vllm = "{NEWEST}"', ""))
+    assert session.replay(healthy, vllm=checkout, worker=False).exit_code == 0
     result = session.replay(healthy, vllm=checkout)
     assert (result.exit_code, result.worker) == (125, False)
     assert "the worker could not be replayed" in result.reason
@@ -106,3 +109,11 @@ def test_a_worker_that_the_baseline_left_out_is_named_on_other_code_too(session,
     result = session.replay(scenario(tmp_path, "0.17.1", HEALTHY, "[model]\nmamba = true"), vllm=NEWEST)
     assert (result.outcome, result.worker) == ("clean", False)
     assert "only the core was replayed" in result.warnings[0].message
+
+
+def test_a_change_to_code_that_is_not_replayed_is_inconclusive_in_a_checkout_too(session, tmp_path):
+    edit = ("class AsyncLLM(EngineClient):", "class AsyncLLM(EngineClient):\n    patched = True\n")
+    patches = [ITS_FIX, make_patch(tmp_path, "0.17.1", "vllm/v1/engine/async_llm.py", edit)]
+    result = session.replay(REUSED_ID, vllm=checkout_of("0.17.1", tmp_path, *patches))
+    assert (result.exit_code, result.verdict) == (125, "inconclusive")
+    assert "async_llm.py" in result.reason

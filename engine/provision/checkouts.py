@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import re
 import shutil
@@ -16,6 +17,8 @@ from vllm_trace.engine.provision.patch_scope import Changed, changes_outside_the
 from vllm_trace.engine.provision.releases import Installed, is_needed, provision, requirements_of, with_dependencies
 
 _REQUIREMENTS = "requirements/common.txt"
+_VERSION = "vllm/_version.py"
+_FILES_IN_A_PATCH = 30
 
 
 @contextlib.contextmanager
@@ -57,6 +60,23 @@ def edits_outside_the_core(name: EngineName) -> list[Changed]:
     return changes_outside_the_core(edits, lambda file: git.read(name.path, "HEAD", file))
 
 
+def changes_from(baseline: Path, name: EngineName, source: Path) -> list[Changed]:
+    """A checkout that is only a small change to the baseline's source is judged as that patch would be.
+
+    One that has moved further is other code, like another release. So is a detached HEAD, which `git bisect run`
+    would else have to skip for a change to any other part of vLLM.
+    """
+    if isinstance(name, str) or name.commit is not None or git.is_detached(name.path):
+        return []
+    shared = (file for file in _files(source) if file != _VERSION and (baseline / file).is_file())
+    differing = (file for file in shared if (source / file).read_bytes() != (baseline / file).read_bytes())
+    files = list(itertools.islice(differing, _FILES_IN_A_PATCH + 1))
+    if len(files) > _FILES_IN_A_PATCH:
+        return []
+    edits = Patched({file: text_in(source, file) for file in files})
+    return changes_outside_the_core(edits, lambda file: text_in(baseline, file))
+
+
 def recorded_commit(version: str, name: EngineName) -> Checkout | None:
     """The commit that a build such as 0.21.1.dev14+g1a2b3c4 was made from, if this checkout has it."""
     found = re.search(r"\+g([0-9a-f]{7,40})", version)
@@ -85,7 +105,7 @@ def _version_of(name: Checkout) -> str:
 
 def _generate(source: Path, version: str) -> None:
     numbers = tuple(map(int, version.split(".")[:3]))
-    (source / "vllm/_version.py").write_text(
+    (source / _VERSION).write_text(
         f"__version__ = version = {version!r}\n__version_tuple__ = version_tuple = {numbers!r}\n"
     )
     (metadata := source / f"vllm-{version}.dist-info").mkdir()

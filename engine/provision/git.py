@@ -35,6 +35,10 @@ def is_repository(folder: Path) -> bool:
     return _git(folder, "rev-parse", "--show-prefix") == b"\n"
 
 
+def is_detached(folder: Path) -> bool:
+    return is_repository(folder) and _git(folder, "symbolic-ref", "--quiet", "HEAD") is None
+
+
 def find_commit(folder: Path, revision: str) -> str | None:
     return _text(folder, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}") or None
 
