@@ -74,7 +74,7 @@ def test_a_fault_breaks_its_rule(session, tmp_path, fault):
     source = scenario(tmp_path, RELEASE, SCRIPT, ENGINE)
     result = session.replay(source, patches=[make_patch(tmp_path, RELEASE, file, edit)], bisect=True)
     assert (result.baseline.outcome, result.exit_code, result.verdict) == ("clean", 1, None), result.reason
-    assert (result.findings[0].kind, result.findings[0].rule) == rule
+    assert (result.findings[0].kind, result.findings[0].rule) == (rule.kind, rule.words)
     assert result.bisect.first_bad_step == result.findings[0].step
 
 
@@ -127,5 +127,6 @@ def test_starvation_is_only_a_warning(session, tmp_path):
 
 def test_the_docs_list_exactly_the_rules():
     modules = (bounds, content, ledger, lifetime, model_input, script, stall)
-    rules = {it for module in modules for it in vars(module).values() if isinstance(it, Rule) and it.kind != "warning"}
+    defined = [it for module in modules for it in vars(module).values() if isinstance(it, Rule)]
+    rules = {(it.kind, it.words) for it in defined if it.kind != "warning"}
     assert set(re.findall(r"(?m)^\| `(\w+)` \| (.*) \|$", (HERE.parent / "docs/checks.md").read_text())) == rules

@@ -27,7 +27,7 @@ NOVELTIES = {
     "a new use of the sampler": (
         NEWEST,
         V2_RUNNER,
-        (SAMPLES, f"        self.sampler.apply_staged_writes().wait()\n{SAMPLES}"),
+        (SAMPLES, f"        self.sampler.sampling_states.temperature.gpu[0]\n{SAMPLES}"),
     ),
 }
 

@@ -72,7 +72,7 @@ def test_a_fault_breaks_its_rule(session, tmp_path, release, fault):
     patch = make_patch(tmp_path, release, file, edit)
     result = session.replay(source, patches=[patch], bisect=True)
     assert (result.baseline.outcome, result.exit_code, result.worker) == ("clean", 1, True), result.reason
-    assert (result.findings[0].kind, result.findings[0].rule) == rule
+    assert (result.findings[0].kind, result.findings[0].rule) == (rule.kind, rule.words)
     assert result.bisect.first_bad_step == result.findings[0].step
 
     unseen = session.replay(source, patches=[patch], worker=False)
