@@ -47,6 +47,9 @@ def record_engine(core: Any, trace: Path) -> None:
 
         settings = read_settings(lambda complaint: say(f"{complaint} The safe value is used."))
         sink, notes = Handover(trace, settings.buffer), WorkerNotes(trace)
-        atexit.register(Tap(core, sink, lambda core: describe(core, notes.facts(core)), notes.cause_of).log.end)
+        tap = Tap(core, sink, lambda core: describe(core, notes.facts(core)), notes.cause_of)
+        atexit.register(tap.log.end)
+        if unrecorded := ", ".join(tap.header.get("unrecorded", ())):
+            say(f"these parts of this vLLM are not recorded, so a replay may diverge where they act: {unrecorded}.")
     except Exception as error:
         say(f"this engine is not recorded: {type(error).__name__}: {error}. vLLM carries on.")

@@ -98,7 +98,7 @@ class Origins:
     def _part_by_part(self, index: int, exactly: Callable[[Recording], Ran]) -> Ran:
         """A gap keeps it from being clean, but not from failing later."""
         first = ran = exactly(self._recording(index))
-        while (ran.run.gap or ran.run.truncated) and not (ran.run.failure or ran.run.divergence or ran.run.obstacle):
+        while _may_go_on(ran.run):
             later = (n for n, it in enumerate(self._all) if n > index and it.steps_before >= ran.run.last_step)
             if not (index := next(later, 0)):
                 break
@@ -109,6 +109,9 @@ class Origins:
         """What the user has to know about where this run began."""
         assert isinstance(ran.job.input, Recording)
         origin, run, first = ran.job.input.origin, ran.run, self._all[0]
+        if unrecorded := ", ".join(self._trace.header.get("unrecorded", ())):
+            words = f"the recorded vLLM has parts that were not recorded, so a replay may diverge: {unrecorded}"
+            yield Finding("warning", "Every input of the engine is recorded", 0, None, words)
         if origin.is_checkpoint:
             rebuilt = "the worker was rebuilt from" if ran.job.is_exact else "other code starts over with"
             words = f"the replay began at the checkpoint before step {run.first_step:,}: KV from before is trusted"
@@ -122,3 +125,10 @@ class Origins:
         for it in [it for it in self._noted if not run.first_step <= it.step <= run.last_step][:1]:
             words = f"while the server ran, a check broke here too: {it.rule}. See it with --from {it.step}"
             yield Finding("warning", "One failure is replayed at a time", it.step, it.request, words)
+
+
+def _may_go_on(run: Run) -> bool:
+    """Whether the run stopped at a gap, or at a fault outside the replayed code, which the engine may have survived."""
+    if run.failure or run.divergence:
+        return False
+    return run.recorded is not None if run.obstacle else bool(run.gap or run.truncated)

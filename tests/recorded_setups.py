@@ -8,7 +8,10 @@ from support import record_script
 import vllm_trace
 
 NEWEST = "0.36.0"
-SETUPS = ["credentials"]
+SETUPS = [
+    *("credentials", "kv_events", "junction", "multi_connector", "nixl_producer", "prefill_hold", "early_resume"),
+    *("logprobs", "kv_checksums", "deliberate_pause", "survived_fault"),
+]
 
 
 @functools.cache

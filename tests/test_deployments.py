@@ -54,6 +54,7 @@ def test_what_a_connector_does_besides_answering_is_recorded(story):
     assert {name for it in answers for name in it.get("edits", ())} == {
         "num_prompt_tokens",
         "max_tokens",
+        "lengths",
         "finished_sending",
     }
     assert [None, False] in [it.get("value") for it in answers]

@@ -214,6 +214,17 @@ GRAMMAR_ACCEPT = "grammar.accept_tokens"
 GRAMMAR_VALIDATE = "grammar.validate_tokens"
 GRAMMAR_TERMINATED = "grammar.is_terminated"
 GRAMMAR_ROLLBACK = "grammar.rollback"
+PREFILL_HOLD = "data_parallel.prefill_hold"
+MAY_RESUME = "data_parallel.may_resume"
+
+PACKED_LOGPROBS = "packed_logprobs"
+"""In an output's `fields`, the logprobs of all its requests."""
+
+OPTIONAL = (PREFILL_HOLD, MAY_RESUME, PACKED_LOGPROBS)
+"""Not every trace holds these. The header's `records` lists those that were looked for."""
+
+LENGTHS = "lengths"
+"""In the `edits` of a request: by attribute, how long it was left by a connector that cut it."""
 
 UNCOMPARED = "uncompared"
 """In `fields`, holds the parts of an output that a replay doesn't rebuild."""

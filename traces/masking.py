@@ -6,12 +6,12 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from vllm_trace.traces.events import Fields
+from vllm_trace.traces.events import LENGTHS, Fields
 from vllm_trace.traces.harmless import is_free_form, is_measure, is_word
 
 _CLASS = re.compile(r"vllm(_trace)?\.[\w.]+:[\w.]+")
 _HOLDING_A_CLASS = ("class", "runner", "platform", "executor", "scheduler", "encoder_cache", "other_connectors")
-_RECORDS = ("fields", "connector", "traits", "worker")
+_RECORDS = ("fields", "traits", "worker")
 """Tables whose keys are the names of fields. The keys of any other table are data."""
 
 
@@ -44,6 +44,8 @@ class Masker:
             return None
         if "$" in data:
             return self._tagged(data, name)
+        if name == LENGTHS:
+            return {key: self.masked(it, "length") for key, it in data.items()}
         if name in _RECORDS:
             return {key: emptied(it) if is_free_form(key) else self.masked(it, key) for key, it in data.items()}
         return {self.pseudonym(key): self._table_value(it, name) for key, it in data.items()}

@@ -8,6 +8,7 @@ import functools
 import math
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from vllm_trace.traces import calls
@@ -18,7 +19,7 @@ from vllm_trace.traces.masking import Masker, emptied
 from vllm_trace.traces.pseudotokens import EOS, STOP, Pseudotokens, Text
 
 _HEADER = (
-    *("platform", "executor", "scheduler", "encoder_cache", "connector", "other_connectors", "worker", "reasoner"),
+    *("platform", "executor", "scheduler", "encoder_cache", "other_connectors", "worker", "reasoner"),
     *("has_loop", "data_parallel", "data_parallel_rank", "collects_stats", "reports_finished", "batch_queue_size"),
     *("encoder_budget", "config", "kv_cache_config", "steps_before", "vocab_size"),
 )
@@ -105,6 +106,9 @@ class Redactor:
         return {
             **self._of(header, _HEADER),
             **{name: header[name] for name in ("vllm", "fingerprint") if name in header},
+            "connector": self._connector(header.get("connector")),
+            "records": [it for it in header.get("records", ()) if it in ev.OPTIONAL],
+            "unrecorded": _names_in_code(header.get("unrecorded", ())),
             "settings": _measures(header.get("settings", {})),
             "derived": {section: self._derived(it) for section, it in header.get("derived", {}).items()},
             "environment": _switches(header.get("environment", {})),
@@ -112,6 +116,14 @@ class Redactor:
             "none_hash": "00" * (len(header.get("none_hash", "")) // 2),
             "redacted": True,
         }
+
+    def _connector(self, connector: ev.Fields | None) -> ev.Fields | None:
+        if connector is None:
+            return None
+        kept = self._of(connector, ("class", "traits"))
+        if "methods" in connector:
+            kept["methods"] = _names_in_code(connector["methods"])
+        return kept
 
     def _derived(self, values: ev.Fields) -> ev.Fields:
         """A property that is left out is computed again in a replay."""
@@ -264,6 +276,11 @@ class Redactor:
         return ev.Crash(
             event.name, message, event.request_id and self._name(event.request_id), {**place, "traceback": frames}
         )
+
+
+def _names_in_code(names: Iterable[str]) -> list[str]:
+    """For lists that the tap read from vLLM's classes."""
+    return [it for it in names if re.fullmatch(r"[\w.()]{1,100}", it)]
 
 
 def _measures(settings: ev.Fields) -> ev.Fields:

@@ -7,6 +7,7 @@ from vllm_trace.traces import limits
 
 _NONE = type(None)
 _FRAME = {"file!": str, "line!": int, "function!": str, "source!": str}
+_EDITS = {ev.LENGTHS: {"*": int}}
 _RECORD = {"fields": dict}
 # A dict lists keys, which may be absent unless they end in "!"; "*" is any key. A list stands for a list of such.
 _FIELDS: dict[type, Any] = {
@@ -17,6 +18,8 @@ _FIELDS: dict[type, Any] = {
         "config": _RECORD,
         "kv_cache_config": {"fields": {"num_blocks": int}},
         "worker": (dict, _NONE),
+        "records": [str],
+        "unrecorded": [str],
     },
     ev.Submit: {
         "max_tokens": (int, _NONE),
@@ -26,7 +29,7 @@ _FIELDS: dict[type, Any] = {
     },
     ev.ModelOutput: {"req_id_to_index": {"*": int}, "kv_connector_output": dict},
     ev.Call: {"args": list, "kwargs": dict},
-    ev.Answer: {"args": (list, tuple), "edits": dict, "effects": [list], "raised": {"type!": str, "message!": str}},
+    ev.Answer: {"args": (list, tuple), "edits": _EDITS, "effects": [list], "raised": {"type!": str, "message!": str}},
     ev.Crash: {"step": int, "file": str, "line": int, "function": str, "traceback": [_FRAME]},
 }
 

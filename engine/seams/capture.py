@@ -14,7 +14,7 @@ import msgspec
 
 from vllm_trace.engine.seams.freeze import digest_rows, freeze, freeze_fields, opaque, record_fields
 from vllm_trace.engine.seams.secrets import disguise
-from vllm_trace.traces.events import REWRITTEN, UNCOMPARED, Fields, Submit
+from vllm_trace.traces.events import PACKED_LOGPROBS, REWRITTEN, UNCOMPARED, Fields, Submit
 
 _SCHEDULE_COLUMNS = {
     *("scheduled_new_reqs", "scheduled_cached_reqs", "num_scheduled_tokens", "total_num_scheduled_tokens"),
@@ -126,7 +126,8 @@ class Launched(NamedTuple):
 class Capture:
     """For what passes at every step. Each method gives the values of one frame."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_packed_logprobs: bool = False) -> None:
+        self._with_packed_logprobs = with_packed_logprobs
         self._schedule = _Rest(_SCHEDULE_COLUMNS, "_metadata").of
         self._cached = _Rest(_CACHED_COLUMNS).of
         self._model_output = _Rest(_MODEL_OUTPUT_COLUMNS).of
@@ -167,7 +168,7 @@ class Capture:
             # The scheduler walks these sets in hash order, which decides the order in which blocks are freed.
             loaded, saved = list(transfers.finished_recving or ()), list(transfers.finished_sending or ())
             rest = _others(transfers, {"finished_recving", "finished_sending"}).items()
-            report = {name: opaque(value) if name.endswith("_meta") else freeze(value) for name, value in rest}
+            report = {name: opaque(it) if name.endswith("_meta") else freeze(it, contents=True) for name, it in rest}
             fields = {**fields, "kv_connector_output": report}
         number, scheduled, shape, own_ids, encoded_ids = batch
         if batch_shape(scheduled) != shape:  # a worker that shares the object has changed it
@@ -188,11 +189,12 @@ class Capture:
         elif not rows:
             return None
         ids, (landed_ids, encoded_ids) = [row.request_id for row in rows], self._landed
-        special = (
-            rows
-            if self._has_more_than_tokens
-            else [it for it in rows if it.finish_reason is not None or it.stop_reason is not None]
-        )
+        if self._has_more_than_tokens:
+            special = rows
+            if self._with_packed_logprobs and (logprobs := getattr(message, PACKED_LOGPROBS, None)) is not None:
+                fields[PACKED_LOGPROBS] = freeze(logprobs)
+        else:
+            special = [it for it in rows if it.finish_reason is not None or it.stop_reason is not None]
         tokens = [row.new_token_ids for row in rows]
         return encoded_ids if ids == landed_ids else ids, tokens, special and _describe(special, rows, ids), fields
 

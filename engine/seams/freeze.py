@@ -174,7 +174,8 @@ def _freeze_tensor(value: Any, contents: bool) -> dict[str, Any]:
     frozen: dict[str, Any] = {TAG: "tensor" if is_torch else "ndarray", "dtype": dtype, "shape": list(value.shape)}
     readable = (value.device.type == "cpu" and value.layout == torch.strided) if is_torch else dtype != "object"
     if contents and readable:
-        if dtype == "bool" or ("int" in dtype and math.prod(value.shape) <= _MAX_KEPT_INTEGERS):
+        # Only checksums of KV blocks are uint64.
+        if dtype in ("bool", "uint64") or ("int" in dtype and math.prod(value.shape) <= _MAX_KEPT_INTEGERS):
             frozen["values"] = value.reshape(-1).tolist()
         else:
             frozen["crc32"] = zlib.crc32(_bytes_of(value) if is_torch else value.tobytes())

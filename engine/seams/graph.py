@@ -29,9 +29,11 @@ from vllm_trace.engine.seams.secrets import disguise, is_secret
 STATE_MODULES = (
     *("vllm.v1.core.", "vllm.v1.request", "vllm.v1.structured_output.request", "vllm.v1.token_buffer"),
     *("vllm.v1.utils", "vllm.v1.metrics.stats", "vllm.v1.spec_decode.metrics"),
+    "vllm.distributed.kv_transfer.kv_checksum.",
 )
 """The only classes that a checkpoint can name are defined in these."""
 CONTAINERS = {it.__name__: it for it in (defaultdict, OrderedDict, dict, list, deque, set, array)}
+WEAK_TABLES = {it.__name__: it for it in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)}
 FACTORIES = {it.__name__: it for it in (list, dict, set, int, deque)}
 KEPT, TUPLE, FROZEN_SET, ENUM = "kept", "tuple", "frozenset", "enum"
 INTEGER, WEAK, HASHER, GRAMMAR = "int", "weak", "hasher", "grammar"
@@ -69,6 +71,14 @@ def is_set_up(name: str, value: Any) -> bool:
     module = type(value).__module__
     is_fixed = module.startswith(_SET_UP_MODULES) and not module.startswith(STATE_MODULES)
     return is_fixed or isinstance(value, _CODE) or name.endswith(_SET_UP_NAMES)
+
+
+def can_hold(name: str, value: Any) -> bool:
+    """Whether a checkpoint knows what to do with an attribute. What the value holds in turn is not looked at."""
+    cls = type(value)
+    containers = (*CONTAINERS.values(), *WEAK_TABLES.values(), tuple, frozenset, np.ndarray)
+    is_data = cls in _SCALARS or isinstance(value, (*containers, enum.Enum))
+    return is_data or is_state_class(cls) or is_record_class(cls) or is_set_up(name, value)
 
 
 class _Walk:
@@ -122,6 +132,9 @@ class _Walk:
                 return self._object(value)
             if not isinstance(value, (msgspec.Struct, tuple)):
                 return self._container(value)
+        if cls in WEAK_TABLES.values():
+            table = dict(value)
+            return [cls.__name__, None, [self._values(table), self._values(table.values())]]
         if cls is np.ndarray and value.dtype.kind in "biuf":
             return [NUMPY, value.dtype.str, [value.shape, value.tobytes()]]
         if is_record_class(cls) or cls is Opaque or isinstance(value, torch.Tensor):

@@ -12,12 +12,13 @@ import vllm
 from vllm import envs
 
 from vllm_trace.engine.seams import source
+from vllm_trace.engine.seams.connector import describe_connector
 from vllm_trace.engine.seams.freeze import class_name, freeze, freeze_fields
 from vllm_trace.engine.seams.secrets import HIDDEN, is_secret
-from vllm_trace.traces.events import Fields
+from vllm_trace.engine.seams.unknown import unrecorded_inputs
+from vllm_trace.traces.events import OPTIONAL, Fields
 
 _SCALAR = (bool, int, float, str, type(None))
-_CONNECTOR_TRAITS = ("requires_kv_delivery", "supports_divergent_local_hybrid_hits")
 
 
 def describe(core: Any, worker: Fields | None = None) -> Fields:
@@ -32,6 +33,8 @@ def describe(core: Any, worker: Fields | None = None) -> Fields:
         "vllm": vllm.__version__,
         "fingerprint": source.fingerprint(),
         "foreign_code": source.foreign_code(core),
+        "records": list(OPTIONAL),
+        "unrecorded": unrecorded_inputs(core),
         "has_loop": isinstance(core, EngineCoreProc),
         "data_parallel": isinstance(core, DPEngineCoreProc),
         "data_parallel_rank": getattr(core, "engine_index", None),
@@ -41,7 +44,7 @@ def describe(core: Any, worker: Fields | None = None) -> Fields:
         "worker": worker,
         "scheduler": class_name(type(scheduler)),
         "encoder_cache": class_name(type(encoder_cache)),
-        "connector": _connector(scheduler.connector),
+        "connector": describe_connector(scheduler.connector),
         "other_connectors": [
             class_name(type(value))
             for name, value in vars(scheduler).items()
@@ -71,13 +74,6 @@ def settings(core: Any) -> Fields:
         for name, value in vars(instance).items()
         if type(value) in (bool, int)
     }
-
-
-def _connector(connector: Any) -> Fields | None:
-    if connector is None:
-        return None
-    traits = {name: bool(getattr(connector, name, False)) for name in _CONNECTOR_TRAITS}
-    return {"class": class_name(type(connector)), "traits": traits}
 
 
 def _environment() -> Fields:

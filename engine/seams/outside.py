@@ -8,27 +8,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from vllm_trace.engine.seams.connector import FIRST_METHODS, connector_question
 from vllm_trace.engine.seams.crash import message_of
+from vllm_trace.engine.seams.edits import REPORTS, edits_since, reports_in, snapshot
 from vllm_trace.engine.seams.freeze import freeze, opaque
 from vllm_trace.engine.seams.log import Log
 from vllm_trace.traces import events
 from vllm_trace.traces.events import Answer, Fields
 
-CONNECTOR_QUESTIONS = (
-    "get_num_new_matched_tokens",
-    "update_state_after_alloc",
-    "request_finished",
-    "request_finished_all_groups",
-    "register_finished_partial_tail",
-    "build_connector_meta",
-    "update_connector_output",
-    "on_new_request",
-    "may_load_async",
-    "get_loaded_kv_cache_group_ids",
-    "has_pending_block_frees",
-    "has_pending_push_work",
-    "reset_cache",
-)
 GRAMMAR_QUESTIONS = ("accept_tokens", "validate_tokens", "is_terminated", "rollback")
 POOL_EFFECTS = (
     "touch",
@@ -39,22 +26,7 @@ POOL_EFFECTS = (
     "get_new_blocks",
 )
 _PINS = {"touch": 1, "get_new_blocks": 1, "free_blocks": -1, "unpin_blocks": -1}
-REPORTS = ("finished_recving", "finished_sending")
-
-
-def connector_question(method: str, args: tuple[Any, ...]) -> tuple[str, str | None, list[Any]]:
-    """The answer's name, the request that it is about, and those arguments that are worth keeping."""
-    name = f"connector.{method.removesuffix('_all_groups')}"
-    request_id = getattr(args[0], "request_id", None) if args else None
-    if name == events.LOOKUP:
-        return name, request_id, [args[1]]
-    if name == events.ALLOCATED:
-        blocks = [list(group) for group in args[1].get_block_ids()] if args[2] else []
-        return name, request_id, [blocks, args[2]]
-    if name == events.REQUEST_FINISHED:
-        groups = args[1] if method.endswith("_all_groups") else [args[1]]
-        return name, request_id, [[list(group) for group in groups]]
-    return name, request_id, []
+_NONE_IS_LEFT_OUT = {f"connector.{name}" for name in FIRST_METHODS}
 
 
 def grammar_args(args: tuple[Any, ...]) -> list[Any]:
@@ -64,15 +36,6 @@ def grammar_args(args: tuple[Any, ...]) -> list[Any]:
 
 def raised(error: BaseException) -> Fields:
     return {"raised": {"type": type(error).__name__, "message": message_of(error)}}
-
-
-def editable(subject: Any) -> Fields:
-    """The parts of a request, or of the workers' report, that connectors are known to change."""
-    if hasattr(subject, "finished_sending"):
-        return {name: list(getattr(subject, name) or ()) for name in REPORTS}
-    if hasattr(subject, "num_prompt_tokens"):
-        return {"num_prompt_tokens": subject.num_prompt_tokens, "max_tokens": subject.max_tokens}
-    return {}
 
 
 class OutsideTap:
@@ -85,6 +48,8 @@ class OutsideTap:
         self.transfers: dict[tuple[str, str | None], list[Answer]] = {}
         """By the report that will end each, the answers that began it. A checkpoint inherits them."""
         self._lookup: Answer | None = None
+        self.connector_methods: list[str] = []
+        """Those whose answers are recorded."""
 
     def _ask(self, method: Callable[..., Any], question: Callable[[tuple[Any, ...]], Any]) -> Any:
         log = self._log
@@ -92,9 +57,9 @@ class OutsideTap:
         def asked(*args: Any, **kwargs: Any) -> Any:
             if self._effects is not None or not log.inside:
                 return method(*args, **kwargs)
-            subject = args[0] if args else None
+            subject = args[0] if args else next(iter(kwargs.values()), None)
             about = log.attempt(question, (*args, *kwargs.values()))
-            before = log.attempt(editable, subject)
+            before = log.attempt(snapshot, subject)
             effects: list[Any] = []
             self._effects = effects
             try:
@@ -134,7 +99,7 @@ class OutsideTap:
         def note_ranks(outputs: Any) -> None:
             for rank, output in enumerate(outputs):
                 report = getattr(output, "kv_connector_output", None)
-                if sets := {name: ids for name, ids in editable(report).items() if ids}:
+                if sets := {name: ids for name, ids in reports_in(report).items() if ids}:
                     self._log.emit(events.Note, events.RANK_REPORT, None, {"rank": rank, **sets})
 
         def aggregate(outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -143,9 +108,10 @@ class OutsideTap:
 
         aggregator.aggregate = aggregate
 
-    def tap_connector(self, connector: Any, pool: Any) -> None:
-        for name in CONNECTOR_QUESTIONS:
-            if hasattr(connector, name):
+    def tap_connector(self, connector: Any, pool: Any, methods: list[str]) -> None:
+        self.connector_methods = methods
+        for name in methods:
+            if callable(getattr(connector, name, None)):
                 question = _bind(connector_question, name)
                 setattr(connector, name, self._ask(getattr(connector, name), question))
         for name in POOL_EFFECTS:
@@ -215,6 +181,26 @@ class OutsideTap:
         with contextlib.suppress(AttributeError):
             setattr(owner, method, self._ask(getattr(owner, method), lambda args: (name, None, [])))
 
+    def tap_attribute(self, owner: Any, attribute: str, name: str) -> None:
+        """Record the value whenever the engine reads it."""
+        inherited = getattr(type(owner), attribute, None)
+
+        def read() -> Any:
+            return inherited.__get__(owner) if isinstance(inherited, property) else vars(owner)[attribute]
+
+        read_through(owner, attribute, self._ask(read, lambda args: (name, None, [])))
+
+
+def read_through(owner: Any, attribute: str, read: Callable[[], Any]) -> None:
+    """Have `read` give one object's attribute from now on. The object's class keeps its name."""
+
+    def write(instance: Any, value: Any) -> None:
+        vars(instance)[attribute] = value
+
+    cls = type(owner)
+    members = {attribute: property(lambda instance: read(), write), "__module__": cls.__module__}
+    owner.__class__ = type(cls.__name__, (cls,), members)
+
 
 class _Reasoner:
     """Passes everything on to the parser, and records what comes back."""
@@ -241,13 +227,13 @@ def _grammar_question(about: tuple[str, str], args: tuple[Any, ...]) -> tuple[st
 def _answer(about: Any, value: Any, effects: list[Any], before: Fields, subject: Any) -> Answer:
     name, request_id, args = about
     fields: Fields = {"args": args} if args else {}
-    if name == "connector.build_connector_meta":
+    if name.endswith(("_meta", "_metadata")):
         fields["value"] = None if value is None else opaque(value)
     elif name in (events.LOOKUP, events.REQUEST_FINISHED):
         fields["value"] = freeze(list(value))
-    elif value is not None:
+    elif value is not None or (name.startswith("connector.") and name not in _NONE_IS_LEFT_OUT):
         fields["value"] = freeze(value)
-    if edits := {key: it for key, it in editable(subject).items() if it != before[key]}:
+    if edits := edits_since(before, subject):
         fields["edits"] = edits
     if effects:
         fields["effects"] = effects

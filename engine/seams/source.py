@@ -80,11 +80,11 @@ def _classes(module: ModuleType) -> list[type]:
     return [it for it in vars(module).values() if isinstance(it, type) and it.__module__ == module.__name__]
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 def names_read() -> set[str]:
@@ -93,7 +93,7 @@ def names_read() -> set[str]:
     functions = [inspect.unwrap(function) for owner in owners for _, function in _functions(owner)]
     codes = [function.__code__ for function in functions if hasattr(function, "__code__")]
     replayed = [code for code in codes if is_replayed(relative_to_vllm(code.co_filename) or "")]
-    return {name for code in replayed for name in _names_in(code)}
+    return {name for code in replayed for name in names_in(code)}
 
 
 def _is_foreign(function: Any) -> bool:

@@ -18,11 +18,13 @@ from typing import Any
 
 from vllm_trace.engine.parts import is_worker
 from vllm_trace.engine.seams import capture, checkpoint, unpack
+from vllm_trace.engine.seams.connector import recorded_methods
 from vllm_trace.engine.seams.crash import crash, message_of
+from vllm_trace.engine.seams.edits import reports_in
 from vllm_trace.engine.seams.freeze import freeze
 from vllm_trace.engine.seams.log import Log, Sink
 from vllm_trace.engine.seams.order import walk_order
-from vllm_trace.engine.seams.outside import OutsideTap, editable
+from vllm_trace.engine.seams.outside import OutsideTap
 from vllm_trace.engine.seams.unpack import IN_A_TURN, WANTS_CHECKPOINT
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
@@ -34,6 +36,7 @@ _CORE_SEAMS = ("add_request", "preprocess_add_request", "abort_requests", "_proc
 _LOOP_SEAMS = ("_process_engine_step", "_handle_client_request")
 _SCHEDULER_SEAMS = ("schedule", "update_from_output", "finish_requests")
 
+_FAULT_TOLERANCE = "vllm.v1.fault_tolerance"
 _ORIGINAL = "_vllm_trace_original"
 _TURN, _ACTION, _ABORTS = "turn", "action", "aborts"
 _Method = Callable[..., Any]
@@ -48,16 +51,18 @@ class Tap:
         cause_of: Callable[[ev.Crash], ev.Crash] = lambda crash: crash,
     ) -> None:
         self.log, self._flags = Log(sink), sink.flags
-        self.outside, self._capture = OutsideTap(self.log), capture.Capture()
+        self.outside = OutsideTap(self.log)
         self._cause_of = cause_of
         self._core = core
         self._batches: dict[int, capture.Launched] = {}
         self._calls: dict[int, str] = {}
         self._scheduling = False
-        self._crashed: int | None = None
+        self._crashed: Exception | None = None
         self._interrupted: str | None = None
         self._fallback = checkpoint.Fallback(core, self)
         self.header: ev.Fields = self.log.attempt(describe, core) or {}
+        self._optional = self.header.get("records", ())
+        self._capture = capture.Capture(with_packed_logprobs=ev.PACKED_LOGPROBS in self._optional)
         self.log.steps = self.header.get("steps_before", 0)
         self.log.emit(ev.Start, self.header)
         self.log.attempt(self._attach)
@@ -85,6 +90,8 @@ class Tap:
         self._wrap(core, "add_request", self._add_request)
         self._wrap(core, "abort_requests", self._abort_requests)
         self._wrap(core, "_process_aborts_queue", self._aborts_queue)
+        if hasattr(core, "dp_group") and ev.MAY_RESUME in self._optional:
+            self._wrap(core, calls.RESUME, self._resume_with_peers)
         for name in (*calls.SCHEDULING_CALLS, *calls.CHORES):
             self._wrap(core, name, self._call, name)
         self._wrap(core, "run_busy_loop", self._busy_loop)
@@ -95,6 +102,8 @@ class Tap:
             self._wrap(core, "_has_global_unfinished_reqs", self._data_parallel_sync)
             for name in DATA_PARALLEL_QUESTIONS:
                 self.outside.tap_method(core, name, f"data_parallel.{name}")
+        if getattr(scheduler, "prefill_hold", None) is not None and ev.PREFILL_HOLD in self._optional:
+            self.outside.tap_attribute(scheduler.prefill_hold, "hold", ev.PREFILL_HOLD)
         self._wrap(scheduler, "schedule", self._schedule)
         self._wrap(scheduler, "update_from_output", self._update_from_output)
         self._wrap(scheduler, "update_draft_token_ids_in_output", self._rewrite)
@@ -105,7 +114,8 @@ class Tap:
         if (aggregator := getattr(core.model_executor, "kv_output_aggregator", None)) is not None:
             self.outside.tap_ranks(aggregator)
         if scheduler.connector is not None:
-            self.outside.tap_connector(scheduler.connector, scheduler.kv_cache_manager.block_pool)
+            pool = scheduler.kv_cache_manager.block_pool
+            self.outside.tap_connector(scheduler.connector, pool, recorded_methods(self.header))
 
     @staticmethod
     def _wrap(owner: Any, name: str, handler: _Method, *bound: Any) -> None:
@@ -140,8 +150,13 @@ class Tap:
             log.stack.pop()
 
     def report_crash(self, error: Exception) -> None:
-        if id(error) != self._crashed:
-            self._crashed = id(error)
+        """Fault tolerance pauses an engine by raising, which is no crash unless it leaves the busy loop."""
+        if not type(error).__module__.startswith(_FAULT_TOLERANCE):
+            self._emit_crash(error)
+
+    def _emit_crash(self, error: Exception) -> None:
+        if error is not self._crashed:
+            self._crashed = error
             self.log.emit_last(lambda: self._crash(error))
 
     def _crash(self, error: Exception) -> ev.Crash:
@@ -153,11 +168,20 @@ class Tap:
         return event
 
     def _busy_loop(self, method: _Method) -> Any:
+        """An engine gets its fault-tolerance sentinel only after it was tapped."""
+        self.log.attempt(self._wrap, getattr(self._core, "ft_sentinel", None), "on_fault", self._fault)
         try:
             return method()
         except Exception as error:
-            self.report_crash(error)
+            self._emit_crash(error)
             raise
+
+    def _fault(self, method: _Method, error: Exception, *args: Any, **kwargs: Any) -> Any:
+        """Recovery changes the scheduler from outside, on two threads. The trace goes on from a checkpoint after it."""
+        self.report_crash(error)
+        self._scheduling = False
+        self.log.break_off(f"fault tolerance took over after {type(error).__name__}, which can't be replayed")
+        return method(error, *args, **kwargs)
 
     def _shutdown(self, method: _Method, *args: Any, **kwargs: Any) -> Any:
         self.log.end()
@@ -207,9 +231,9 @@ class Tap:
     def _update_from_output(self, method: _Method, scheduler_output: Any, model_runner_output: Any) -> Any:
         log = self.log
         try:
-            batch = self._batches.pop(id(scheduler_output))
             if self.outside.transfers:
-                self.outside.note_reports(editable(model_runner_output.kv_connector_output))
+                self.outside.note_reports(reports_in(model_runner_output.kv_connector_output))
+            batch = self._batches.pop(id(scheduler_output))
             if log.is_on:
                 values = self._capture.model_output(batch, model_runner_output)
                 log.write(log.encode(("model_output", log.steps, monotonic_ns(), values)))
@@ -342,6 +366,17 @@ class Tap:
         if running != self._core.engines_running:
             self.log.emit(ev.Note, "engines_running", None, {"value": running})
         return running
+
+    def _resume_with_peers(self, method: _Method) -> Any:
+        """A data-parallel engine refuses while its peers have yet to agree to the pause."""
+        has_resumed = False
+        try:
+            result = method()
+            has_resumed = True
+            return result
+        finally:
+            if self.log.inside:
+                self.log.emit(ev.Answer, ev.MAY_RESUME, None, {"value": has_resumed})
 
     def _guarded(self, name: str, method: _Method, *args: Any, **kwargs: Any) -> Any:
         if not self.log.stack:

@@ -1,15 +1,19 @@
 """The scheduler's side of a KV connector. It moves nothing, and says what the world tells it to."""
 
+import functools
 from typing import Any
 
+import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
+from vllm_trace.engine.seams import connector as seam
+from vllm_trace.engine.seams.edits import CUTTABLE, REPORTS, SETTABLE
 from vllm_trace.engine.seams.freeze import Opaque
 from vllm_trace.engine.seams.order import WalkOrder
-from vllm_trace.engine.seams.outside import CONNECTOR_QUESTIONS, POOL_EFFECTS, REPORTS, connector_question
-from vllm_trace.engine.standins.link import Link, ours
+from vllm_trace.engine.seams.outside import POOL_EFFECTS
+from vllm_trace.engine.standins.link import Link, ours, subclass_with
 from vllm_trace.engine.standins.thaw import thaw
-from vllm_trace.traces.events import Fields
+from vllm_trace.traces.events import LENGTHS, LOOKUP, REQUEST_FINISHED, Fields
 
 _NEUTRAL: dict[str, Any] = {
     "get_num_new_matched_tokens": (0, False),
@@ -20,30 +24,45 @@ _NEUTRAL: dict[str, Any] = {
 
 
 class StandInConnector(KVConnectorBase_V1, SupportsHMA):
-    def connect(self, link: Link, traits: dict[str, bool]) -> None:
-        self._link, self._traits = link, traits
+    _is_replying = False
 
-    @property
-    def requires_kv_delivery(self) -> bool:
-        return self._traits.get("requires_kv_delivery", False)
+    def connect(self, link: Link, traits: Fields) -> None:
+        """A trait that the recording lacks is left to vLLM's base class."""
+        self._link = link
+        values = {"requires_kv_delivery": False, **thaw(traits)}
+        members = {name: values[name] for name in seam.traits() if name in values}
+        members |= {name: functools.partialmethod(StandInConnector.reply, name) for name in seam.methods()}
+        self.__class__ = subclass_with(type(self), members)
 
-    @property
-    def supports_divergent_local_hybrid_hits(self) -> bool:
-        return self._traits.get("supports_divergent_local_hybrid_hits", False)
+    def reply(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """A method that isn't recorded is vLLM's own default, which may forward to one that is."""
+        tap = self._link.tap
+        if self._is_replying or tap is None or method not in tap.outside.connector_methods:
+            return self._default(method, args, kwargs)
+        self._is_replying = True
+        try:
+            return self._recorded(method, args, kwargs)
+        finally:
+            self._is_replying = False
+
+    def _default(self, method: str, args: tuple[Any, ...], kwargs: Fields) -> Any:
+        if method in _NEUTRAL:
+            return _NEUTRAL[method]
+        return getattr(super(), method)(*args, **kwargs)
 
     @ours
-    def reply(self, method: str, args: tuple[Any, ...]) -> Any:
-        fields = self._link.ask(*connector_question(method, args))
-        for name, *arguments in fields.get("effects", ()):
-            self._affect_pool(name, *arguments)
+    def _recorded(self, method: str, args: tuple[Any, ...], kwargs: Fields) -> Any:
+        arguments = (*args, *kwargs.values())
+        name, request_id, kept = seam.connector_question(method, arguments)
+        fields = self._link.ask(name, request_id, kept)
+        for effect in fields.get("effects", ()):
+            self._affect_pool(*effect)
         if "edits" in fields:
-            _edit(args[0], fields["edits"])
-        if "value" in fields:
-            value = thaw(fields["value"])
-            return tuple(value) if isinstance(value, list) else value
-        if method in ("may_load_async", "get_loaded_kv_cache_group_ids"):
-            return getattr(KVConnectorBase_V1, method)(self, *args)
-        return _NEUTRAL.get(method)
+            _edit(arguments[0], fields["edits"])
+        if "value" not in fields:
+            return self._default(method, args, kwargs)
+        value = thaw(fields["value"])
+        return tuple(value) if name in (LOOKUP, REQUEST_FINISHED) else value
 
     def _affect_pool(self, name: str, ids: Any, *flags: bool) -> None:
         if name not in POOL_EFFECTS:
@@ -56,29 +75,37 @@ class StandInConnector(KVConnectorBase_V1, SupportsHMA):
             extra = [lambda block: None] if name == "unpin_blocks" else flags
             getattr(pool, name)(set(ids) if name == "evict_blocks" else blocks, *extra)
 
-    def _worker_side(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError("the scheduler has no business with the worker's side of a connector")
-
-    start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _worker_side
-
 
 def _edit(subject: Any, edits: Fields) -> None:
-    for name in REPORTS:
-        if name in edits:
+    if not hasattr(subject, "num_prompt_tokens"):
+        for name in edits.keys() & REPORTS:
             setattr(subject, name, WalkOrder(edits[name]) or None)
-    if "num_prompt_tokens" in edits:
-        length = edits["num_prompt_tokens"]
-        del subject.prompt_token_ids[length:], subject._all_token_ids[length:]
-        subject.num_prompt_tokens = length
-    if "max_tokens" in edits:
-        subject.max_tokens = edits["max_tokens"]
+        return
+    attributes = vars(subject)
+    for name, length in _lengths(edits).items():
+        if isinstance(attributes.get(name), CUTTABLE):
+            attributes[name] = _cut(attributes[name], length)
+    for name, value in thaw(edits).items():
+        if name in attributes and isinstance(attributes[name], SETTABLE) and isinstance(value, SETTABLE):
+            attributes[name] = value
 
 
-def _asking(method: str) -> Any:
-    return lambda self, *args, **kwargs: self.reply(method, (*args, *kwargs.values()))
+def _lengths(edits: Fields) -> Fields:
+    """Older traces tell of a cut prompt by its new number of tokens alone."""
+    if LENGTHS in edits or "num_prompt_tokens" not in edits:
+        return dict(edits.get(LENGTHS, {}))
+    return dict.fromkeys(("prompt_token_ids", "prompt_embeds", "_all_token_ids"), edits["num_prompt_tokens"])
 
 
-for _method in CONNECTOR_QUESTIONS:
-    if hasattr(StandInConnector, _method):
-        setattr(StandInConnector, _method, _asking(_method))
+def _cut(value: Any, length: int) -> Any:
+    """In place where that can be, since the request has views of its lists."""
+    if isinstance(value, torch.Tensor):
+        return value[:length]
+    if not isinstance(value, dict):
+        del value[length:]
+    elif not length:
+        value.clear()
+    return value
+
+
 StandInConnector.__abstractmethods__ = frozenset()

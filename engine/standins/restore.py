@@ -15,13 +15,15 @@ from vllm.v1.core.sched import scheduler as vllm_scheduler
 from vllm.v1.engine import core as vllm_core
 
 from vllm_trace.engine.seams import source
+from vllm_trace.engine.seams.outside import read_through
 from vllm_trace.engine.seams.tap import DATA_PARALLEL_QUESTIONS
+from vllm_trace.engine.standins.blame import Replayed
 from vllm_trace.engine.standins.core import Blueprint, build_core
 from vllm_trace.engine.standins.grammar import RecordedBackend, RecordedReasoner
 from vllm_trace.engine.standins.link import Link, ours, subclass_with
 from vllm_trace.engine.standins.thaw import thaw, vllm_class
 from vllm_trace.traces.errors import CannotJudge, InputError
-from vllm_trace.traces.events import Fields
+from vllm_trace.traces.events import MAY_RESUME, PREFILL_HOLD, Fields
 
 # Settings that would load code, read model files or talk to other processes, and don't bear on scheduling.
 _TURNED_OFF = {
@@ -85,6 +87,11 @@ def restore_core(header: Fields, link: Link, code: Sequence[ModuleType], carried
     _stand_in_for_grammars(core.structured_output_manager, link, header["reasoner"])
     if header["data_parallel"]:
         _stand_in_for_other_engines(core, link)
+    optional = header.get("records", ())
+    if header["data_parallel"] and MAY_RESUME in optional:
+        _resume_as_the_peers_allowed(core, link)
+    if getattr(core.scheduler, "prefill_hold", None) is not None and PREFILL_HOLD in optional:
+        _hold_prefills_as_the_peers_decided(core.scheduler.prefill_hold, link)
     missing = header["foreign_code"].keys() - source.foreign_code(core).keys()
     if missing:
         named = ", ".join(f"{name} (by {header['foreign_code'][name]})" for name in sorted(missing))
@@ -159,3 +166,18 @@ def _stand_in_for_other_engines(core: Any, link: Link) -> None:
     for name in DATA_PARALLEL_QUESTIONS:
         if hasattr(core, name):
             setattr(core, name, asking(name, getattr(core, name)))
+
+
+def _resume_as_the_peers_allowed(core: Any, link: Link) -> None:
+    resume = core.resume_scheduler
+
+    def resume_if_allowed() -> Any:
+        if not ours(link.ask)(MAY_RESUME, None, []).get("value", True):
+            raise Replayed("the recorded engine refused to resume")
+        return resume()
+
+    core.resume_scheduler = resume_if_allowed
+
+
+def _hold_prefills_as_the_peers_decided(hold: Any, link: Link) -> None:
+    read_through(hold, "hold", lambda: bool(ours(link.ask)(PREFILL_HOLD, None, []).get("value")))

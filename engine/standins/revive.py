@@ -59,6 +59,8 @@ class _Revival:
                     self._fill_object(target, layout, content)
                 elif kind in graph.CONTAINERS and not wanted:
                     self._fill_container(target, content)
+                elif kind in graph.WEAK_TABLES and not wanted:
+                    target.update(zip(self._values(content[0], ()), self._values(content[1], ()), strict=True))
         return self._value(self._top, _ABSENT)
 
     def _match(self, root: int, scheduler: Any) -> None:
@@ -95,6 +97,8 @@ class _Revival:
             return thaw(content)
         if kind == graph.NUMPY:
             return np.frombuffer(content[1], np.dtype(name)).reshape(content[0]).copy()
+        if kind in graph.WEAK_TABLES:
+            return graph.WEAK_TABLES[kind]()
         base = graph.CONTAINERS[kind]
         shell: Any = array.__new__(_class(name), content[0]) if base is array else base.__new__(_class(name))  # type: ignore[call-overload]
         if base is deque:
