@@ -123,8 +123,10 @@ class Release:
     def exercises(self):
         for runner in self.runners:
             for exercise in exercises({"async_scheduling": True}, runner):
-                result = self.session.replay(exercise, vllm=self.release, worker=True)
+                trace = self.folder() / "trace"
+                result = self.session.replay(exercise, vllm=self.release, worker=True, output=trace)
                 assert result.outcome == "clean", (exercise.name, runner, result.reason)
+                assert not vllm_trace.open_trace(trace).header["unrecorded"]
         engine = self.session.engines.get(self.release)
         assert not missing_imports(engine.installed.source)
         assert not (moved := engine.do(Errand("vllm_trace.engine.standins.moved:notes", ()))), moved

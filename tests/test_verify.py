@@ -45,12 +45,14 @@ def test_a_worker_that_has_outgrown_its_stand_ins_is_told_from_the_parts_that_wo
     edits = [(V2_RUNNER, samples, f"        self.sampler.warm_up()\n{samples}")]
     edits += [(CORE, "import (\n    freeze_gc_heap,", "import (\n    freeze_gc_heap as keep_heap,")]
     edits += [(CORE, "freeze_gc_heap()", "keep_heap()")]
+    edits += [("vllm/v1/engine/__init__.py", '    ABORT = b"', '    MIGRATE = b"m"\n    ABORT = b"')]
     done = trace("engines", "verify", fork(tmp_path, *edits))
     said = " ".join(done.stdout.split())
     assert done.returncode == 125
     assert "record works replay works worker a healthy run" in said
     assert "checkpoint works" in said
     assert "vllm.v1.engine.core.freeze_gc_heap: it is gone" in said
+    assert "EngineCoreRequestType.MIGRATE: the tap doesn't know" in said
     assert "warm_up: the part worker misses it" in said
 
 

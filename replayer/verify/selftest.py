@@ -174,9 +174,11 @@ class _SelfTest:
             raise CannotJudge("the server answered, but none of its steps was recorded")
 
     def moved_seams(self) -> dict[str, str]:
+        unknown = (name for path in self._traces.values() for name in Trace(path).header.get("unrecorded", ()))
+        seams = dict.fromkeys(unknown, "the tap doesn't know this input, so a replay may diverge where it acts")
         with contextlib.suppress(TraceError):  # its process doesn't start, as the parts say
-            return dict(self._ask("engine.standins.moved:notes"))
-        return {}
+            seams |= self._ask("engine.standins.moved:notes")
+        return seams
 
     def _ask(self, function: str) -> Any:
         return self._engines.get(self._name).do(Errand(f"vllm_trace.{function}", ()))
