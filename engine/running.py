@@ -92,9 +92,9 @@ class RunningEngine:
         self.inherited, self.probe.is_restored = saved.inherited, True
 
     def checkpoint(self) -> list[Any] | None:
-        """At rest. The values for `unpack_checkpoint`, or None during a pause. Raises `CannotJudge`."""
+        """At rest. The values for `unpack_checkpoint`, or None during a shutdown. Raises `CannotJudge`."""
         assert self._link.tap is not None
-        if not checkpoint.can_take(self._core):
+        if not checkpoint.can_take(self._core, self._link.tap):
             return None
         try:
             return list(msgspec.msgpack.decode(self._link.tap.log.encode(checkpoint.take(self._core, self._link.tap))))

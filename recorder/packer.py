@@ -28,6 +28,7 @@ from vllm_trace.traces import events as ev
 from vllm_trace.traces import layout, spools
 from vllm_trace.traces.checkpoints import pack_checkpoint
 from vllm_trace.traces.redaction import Redactor
+from vllm_trace.traces.state_redaction import UnknownState
 
 _POLL_SECONDS, _RETRY_SECONDS, _LAST_TRIES = 0.02, 0.25, 4
 _BYTES_A_ROUND = 2**20
@@ -40,6 +41,7 @@ class Packer:
         self._store = Store(stream, Budget(stream, settings.keep))
         self._watch = Watch(self._store, ring, settings, server, self._notices)
         self._redactor = Redactor() if settings.redact else None
+        ring.flags[unpack.REDACTS] = settings.redact
         self._read = max(ring.tail, self._store.position)
         self._unpacker = msgpack.Unpacker(max_buffer_size=ring.size, strict_map_key=False)
         self._fed = self._began = self._read
@@ -47,8 +49,7 @@ class Packer:
         """The position after each frame, its event and what is to be stored. No event stands for a checkpoint."""
         self._last = ev.Stamped(0, 0, ev.End())
         self._in_a_gap = self._has_crashed = False
-        if self._redactor is not None and not is_first and self._read:
-            self._break_off("the packer died, and with it the key that the tokens were redacted with")
+        self._has_lost_the_key = self._redactor is not None and not is_first and self._read > 0
 
     @property
     def is_done(self) -> bool:
@@ -75,6 +76,10 @@ class Packer:
         self._fed = stop
         for kind, step, nanoseconds, values in self._unpacker:
             self._read, time_us = self._began + self._unpacker.tell(), (nanoseconds - self._ring.started_ns) // 1000
+            if self._has_lost_the_key:  # only now is it known at which step
+                self._has_lost_the_key = False
+                self._last = ev.Stamped(step - (kind == unpack.SCHEDULE), time_us, ev.End())
+                self._break_off("the packer died, and with it the key that the tokens were redacted with")
             try:
                 self._take(kind, step, time_us, values)
             except Exception as error:
@@ -82,8 +87,7 @@ class Packer:
 
     def _take(self, kind: str, step: int, time_us: int, values: list[Any]) -> None:
         if kind == unpack.CHECKPOINT:
-            self._in_a_gap = False
-            self._pending.append((self._read, None, pack_checkpoint(unpack.unpack_checkpoint(step, time_us, values))))
+            self._take_checkpoint(unpack.unpack_checkpoint(step, time_us, values))
         elif not self._in_a_gap or kind in ("crash", "end"):
             event = unpack.unpack(kind, values)
             if self._redactor is not None:
@@ -93,6 +97,18 @@ class Packer:
             stamped = ev.Stamped(step, self._last.time_us if is_timeless else time_us, event)
             self._pending.append((self._read, stamped, spools.frame(stamped)))
             self._last = stamped
+
+    def _take_checkpoint(self, checkpoint: ev.Checkpoint) -> None:
+        if self._redactor is not None:
+            try:
+                checkpoint, self._redactor = self._redactor.redact_checkpoint(checkpoint)
+            except Exception as error:
+                why = f"it holds numbers in {error}" if isinstance(error, UnknownState) else type(error).__name__
+                self._notices.once("redact", f"a checkpoint could not be redacted ({why}), and is not stored.")
+                self._watch.ask_again_later()
+                return
+        self._in_a_gap = False
+        self._pending.append((self._read, None, pack_checkpoint(checkpoint)))
 
     def _break_off(self, why: str) -> None:
         if not self._in_a_gap:

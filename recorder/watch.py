@@ -19,6 +19,7 @@ _DELAY_SECONDS = 3.0
 _PAUSE_SECONDS = 30.0
 """Between checkpoints that are taken only to let the follower go on. It doubles each time."""
 _MOST_LAG, _MOST_DEATHS, _MOST_TOLD = 16, 5, 20
+_MOST_DOUBLINGS = 9
 
 
 class Watch:
@@ -28,6 +29,8 @@ class Watch:
         self._start_at = time.monotonic() + _DELAY_SECONDS if settings.follow else math.inf
         self._deaths = self._step = self._head = self._unproven = self._rescues = 0
         self._moved_at, self._rescue_at, self._is_lost = time.monotonic(), 0.0, False
+        self._ask_at: float | None = None
+        self._refusals = 0
         self._handlers: dict[str, Callable[..., None]] = {
             "checkpoint": self._saved,
             "finding": self._found,
@@ -46,6 +49,9 @@ class Watch:
         while self._follower is not None and not self._follower.messages.empty():
             kind, *values = self._follower.messages.get()
             self._handlers[kind](*values)
+        if self._ask_at is not None and now > self._ask_at:
+            self._ask_at = None
+            self.ask_for_a_checkpoint()
         is_behind = self._follower is not None and store.number - self._follower.segment > _MOST_LAG
         if store.since_a_start > 2.5 * store.window_bytes:
             self._fall_back("the follower is behind" if self._follower else "no follower runs")
@@ -56,13 +62,18 @@ class Watch:
         self._look_for_a_hang(now)
 
     def _fall_back(self, why: str) -> None:
-        if not self._settings.redact and not self._is_lost and self._settings.follow:
+        if not self._is_lost and self._settings.follow:
             self._notices.once("behind", f"{why}, so the server takes checkpoints, and some steps go unchecked.")
         self.ask_for_a_checkpoint()
 
     def ask_for_a_checkpoint(self) -> None:
-        """The server's own would hold the users' tokens."""
-        self._ring.flags[WANTS_CHECKPOINT] = not self._settings.redact
+        if self._ask_at is None:
+            self._ring.flags[WANTS_CHECKPOINT] = 1
+
+    def ask_again_later(self) -> None:
+        """The server's checkpoint was of no use. It stops the engine, so the pause doubles each time."""
+        self._ask_at = time.monotonic() + 2**self._refusals
+        self._refusals = min(self._refusals + 1, _MOST_DOUBLINGS)
 
     def took_checkpoint(self, size: int) -> None:
         """The server did, before the newest segment."""
@@ -117,8 +128,7 @@ class Watch:
 
     def _lost(self, why: str, is_final: bool) -> None:
         """Its last checkpoint may be to blame, so no window will start there."""
-        instead = "The trace ends when it is full." if self._settings.redact else "The server takes the checkpoints."
-        self._notices.once("lost", f"the follower can't go on: {why.rstrip('.')}. {instead}")
+        self._notices.once("lost", f"the follower can't go on: {why.rstrip('.')}. The server takes the checkpoints.")
         self._store.remove_checkpoint(self._unproven)
         self._is_lost, self._unproven = not is_final, 0
         if is_final:

@@ -6,6 +6,7 @@ rest again. The replayed engine is tapped as the live one was, so it must emit e
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from vllm_trace.engine.parts import is_worker
@@ -28,6 +29,9 @@ class Exact:
         self.gap: str | None = None
         self._expected: deque[ev.Stamped] = deque()
         self._handed_over: set[int] = set()
+        self._hashes: dict[str | None, dict[int, str]] = {}
+        """By request and number, the server's hashes of the blocks that fill in this episode."""
+        self._next_hashes: dict[str | None, dict[int, str]] = {}
         self._is_last = self._ended = self._executor_failed = False
         self._step = 0
         self.recorded: Raised | None = None
@@ -39,6 +43,7 @@ class Exact:
     def run(self, engine: "RunningEngine", settle: Callable[[], None]) -> None:
         for episode in self._episodes():
             self._expected = deque(episode)
+            self._hashes, self._next_hashes = self._next_hashes, {}
             self._handed_over.clear()
             entry = episode[0].event
             if isinstance(entry, ev.Action | ev.Turn):
@@ -58,6 +63,9 @@ class Exact:
             event = stamped.event
             if isinstance(event, ev.Note):
                 self._executor_failed |= event.name == "executor_failed"
+                if event.name == ev.BLOCK_HASHES:
+                    hashes = enumerate(event.fields.get("hashes", ()), event.fields.get("first", 0))
+                    self._next_hashes.setdefault(event.request_id, {}).update(hashes)
             elif isinstance(event, ev.Gap):
                 self.gap = f"The recording has a gap after step {stamped.step}: {event.message}."
                 break
@@ -82,6 +90,8 @@ class Exact:
     def expect(self, step: int, event: ev.Event) -> None:
         """Raises `Halt` unless the event is the next one in the recording."""
         self._step = step
+        if isinstance(event, ev.Note):
+            return
         if self._is_redacted and self._expected and isinstance(event, ev.Schedule | ev.Output):
             event = with_fields_of(self._expected[0].event, event)
         if not self._expected:
@@ -167,6 +177,10 @@ class Exact:
         return upcoming if isinstance(upcoming, ev.Drafts) else None
 
     def answer(self, name: str, request_id: str | None, args: list[Any]) -> ev.Fields:
+        if name == ev.BLOCK_HASHES:
+            first, count = args
+            known = self._hashes.get(request_id, {})
+            return {"value": [known[it] for it in takewhile(known.__contains__, range(first, first + count))]}
         upcoming = self._expected[0].event if self._expected else None
         if not isinstance(upcoming, ev.Answer) or (upcoming.name, upcoming.request_id) != (name, request_id):
             self._lacks(ev.Answer(name, request_id, {}))

@@ -26,7 +26,8 @@ class Saver:
 
     def add(self, event: ev.Event) -> None:
         if isinstance(event, ev.Start) and self._origin is not None:
-            self._writer.add_checkpoint(self._origin._replace(header=event.fields, time_us=0))
+            header = {**event.fields, ev.AT_CHECKPOINT: self._origin.header.get(ev.AT_CHECKPOINT, {})}
+            self._writer.add_checkpoint(self._origin._replace(header=header, time_us=0))
         else:
             self._writer.add(ev.Stamped(self._books.step, self._now(), event))
 

@@ -10,7 +10,7 @@ import vllm_trace
 NEWEST = "0.36.0"
 SETUPS = [
     *("credentials", "kv_events", "junction", "multi_connector", "nixl_producer", "prefill_hold", "early_resume"),
-    *("logprobs", "kv_checksums", "deliberate_pause", "survived_fault"),
+    *("logprobs", "kv_checksums", "deliberate_pause", "survived_fault", "salts_and_embeddings", "asleep", "draining"),
 ]
 
 

@@ -16,6 +16,8 @@ SCHEDULING_CALLS = (
 )
 """Utility calls that bear on scheduling."""
 
+PAUSE = "pause_scheduler"
+PAUSING_CALLS = (PAUSE, "pause_generation", "sleep")
 RESUME = "resume_scheduler"
 
 POST_STEP = "post_step"

@@ -235,6 +235,14 @@ REWRITTEN = "rewritten_batch"
 RANK_REPORT = "rank_report"
 """The note for what one rank's connector reported, before the ranks' reports were merged."""
 
+BLOCK_HASHES = "block_hashes"
+"""The note for a request's `hashes` from number `first` on, in hex, where a replay can't compute them."""
+
+AT_CHECKPOINT = "at_checkpoint"
+"""In a checkpoint's header: `waiting_calls`, `sleeping_tags`, and which `block_hashes` are noted from here on."""
+SALTED_HASHES = "salted"
+ALL_HASHES = "all"
+
 REJECTED = "rejected"
 """The note for a request that failed preprocessing, and so never reached the scheduler."""
 

@@ -5,6 +5,7 @@ string and number that is not known to be harmless.
 """
 
 import functools
+import hashlib
 import math
 import os
 import re
@@ -17,6 +18,7 @@ from vllm_trace.traces.harmless import is_measure
 from vllm_trace.traces.lives import Lives, sampling_fields
 from vllm_trace.traces.masking import Masker, emptied
 from vllm_trace.traces.pseudotokens import EOS, STOP, Pseudotokens, Text
+from vllm_trace.traces.state_redaction import Replacements, redact_state
 
 _HEADER = (
     *("platform", "executor", "scheduler", "encoder_cache", "other_connectors", "worker", "reasoner"),
@@ -37,6 +39,7 @@ _MODEL_OUTPUT = (
     *("num_drafted_tokens_per_req", "num_verified_tokens_per_req"),
 )
 _REPORT = ("invalid_block_ids", "failed_recving", "expected_finished_count")
+_CALL_WORDS = ("abort", "keep", "wait", "weights", "kv_cache", "scheduling")
 _COUNTING_ANSWERS = (ev.LOOKUP, ev.ALLOCATED, ev.REQUEST_FINISHED)
 """Their arguments and values are numbers of tokens and ids of blocks."""
 _DEVICE_ERRORS = re.compile(
@@ -47,8 +50,10 @@ _DEVICE_ERRORS = re.compile(
 class Redactor:
     """Nothing that it remembers outlives a request by long, so it can run beside a server for ever."""
 
-    def __init__(self) -> None:
-        self._key = os.urandom(16)
+    def __init__(self, key: bytes | None = None) -> None:
+        self._key = key or os.urandom(16)
+        self._hash_size: int | None = None
+        """Known once a checkpoint was redacted. Only a replay from one needs the server's block hashes."""
         self._tokens = Pseudotokens(self._key, 2**15, 1)
         self._lives, self._texts = Lives(), dict[str, Text]()
         self._over: dict[str, None] = {}
@@ -60,6 +65,56 @@ class Redactor:
 
     def _text(self, request_id: str | None) -> Text:
         return self._texts.get(request_id or "") or Text(os.urandom(16))
+
+    def redact_checkpoint(self, checkpoint: ev.Checkpoint) -> tuple[ev.Checkpoint, "Redactor"]:
+        """For one that the server took. With the redactor for the events after it. Raises `UnknownState`."""
+        successor = Redactor(self._key)
+        return successor._begin_with(checkpoint), successor
+
+    def _begin_with(self, checkpoint: ev.Checkpoint) -> ev.Checkpoint:
+        header = self._header(checkpoint.header)
+        header[ev.AT_CHECKPOINT] = self._at_checkpoint(checkpoint.header[ev.AT_CHECKPOINT])
+        self._hash_size = len(header["none_hash"]) // 2 or 32
+        inherited = [it._replace(event=self.redact(it.event)) for it in checkpoint.inherited]
+        submits: dict[str | None, list[tuple[ev.Submit, ev.Submit]]] = {}
+        for (_, _, real), (_, _, made) in zip(checkpoint.inherited, inherited, strict=True):
+            if isinstance(real, ev.Submit) and isinstance(made, ev.Submit):
+                submits.setdefault(real.request_id, []).append((real, made))
+
+        def tokens(request_id: str | None, name: str, real: list[int]) -> list[int]:
+            found = _among_inherited(submits.get(request_id, []), real, is_the_end="output" in name)
+            return self._tokens.next_tokens(self._text(request_id), real) if found is None else found
+
+        def embeddings(request_id: str | None) -> Any:
+            return submits[request_id][0][1].fields.get("prompt_embeds") if request_id in submits else None
+
+        state = redact_state(checkpoint.state, Replacements(self._in_the_state, self._block_hash, tokens, embeddings))
+        return checkpoint._replace(header=header, inherited=inherited, state=state)
+
+    def _at_checkpoint(self, extras: ev.Fields) -> ev.Fields:
+        waiting = [
+            {"name": it["name"], "queued": it["queued"], **self._call(ev.Call(it["name"], ev.QUEUE, it))}
+            for it in extras["waiting_calls"]
+        ]
+        asleep = [it for it in extras["sleeping_tags"] if it in _CALL_WORDS]
+        return {"waiting_calls": waiting, "sleeping_tags": asleep, ev.BLOCK_HASHES: ev.ALL_HASHES}
+
+    def _in_the_state(self, data: Any, name: str) -> Any:
+        cls = data.get("class", "") if isinstance(data, dict) else ""
+        if cls.endswith(":SamplingParams"):
+            return self._sampling(data, data["fields"], _stops(data["fields"]))
+        return self._grammar(data) if cls.endswith(":StructuredOutputsParams") else self._masked(data, name)
+
+    def _block_hash(self, value: bytes) -> bytes:
+        """vLLM appends the number of a KV cache group to a hash, in four bytes."""
+        size = self._hash_size if len(value) - 4 == self._hash_size else len(value)
+        return hashlib.shake_256(self._key + value[:size]).digest(size) + value[size:]
+
+    def _note(self, event: ev.Note) -> ev.Fields:
+        if event.name == ev.BLOCK_HASHES and self._hash_size is not None:
+            hashes = [self._block_hash(bytes.fromhex(it)).hex() for it in event.fields["hashes"]]
+            return {"first": event.fields["first"], "hashes": hashes}
+        return self._of(event.fields, ("rank", "finished_recving", "finished_sending"))
 
     def redact(self, event: ev.Event) -> ev.Event:
         names, tokens = self._names, self._tokens
@@ -90,10 +145,7 @@ class Redactor:
             case ev.Reply():
                 return event._replace(message=event.message and "")
             case ev.Note():
-                kept = ("rank", "finished_recving", "finished_sending")
-                return ev.Note(
-                    event.name, event.request_id and self._name(event.request_id), self._of(event.fields, kept)
-                )
+                return ev.Note(event.name, event.request_id and self._name(event.request_id), self._note(event))
             case ev.Crash():
                 return self._crash(event)
             case ev.Gap():
@@ -143,9 +195,7 @@ class Redactor:
         elif what != "submit":  # where it will go is not known yet
             text = Text(text.digest, text.length)
         params, fields = sampling_fields(event), self._of(event.fields, _SUBMIT)
-        stops = dict.fromkeys(params.get("stop_token_ids") or (), STOP)
-        if params.get("_eos_token_id") is not None:
-            stops[params["_eos_token_id"]] = EOS
+        stops = _stops(params)
         own = self._text(event.request_id)
         own.stops = {**own.stops, **stops}
         if "sampling_params" in event.fields:
@@ -169,12 +219,12 @@ class Redactor:
         if params.get("seed") is not None:
             kept["seed"] = 0
         if grammar := params.get("structured_outputs"):
-            backend = self._of(grammar["fields"], ["_backend"])
-            kept["structured_outputs"] = {
-                **self._masked({**grammar, "fields": {}}),
-                "fields": {"regex": "x", **backend},
-            }
+            kept["structured_outputs"] = self._grammar(grammar)
         return {**self._masked({**record, "fields": {}}), "fields": kept}
+
+    def _grammar(self, record: ev.Fields) -> ev.Fields:
+        backend = self._of(record["fields"], ["_backend"])
+        return {**self._masked({**record, "fields": {}}), "fields": {"regex": "x", **backend}}
 
     def _retire(self, request_id: str) -> None:
         """Batches in flight may still bring it tokens."""
@@ -186,11 +236,10 @@ class Redactor:
 
     def _call(self, event: ev.Call) -> ev.Fields:
         def own(value: Any) -> Any:
-            words = ("abort", "keep", "wait", "weights", "kv_cache", "scheduling")
             if isinstance(value, list):
                 return list(map(own, value))
             is_sleep_level = value == 2
-            return value if value in words or is_sleep_level else self._masked(value)
+            return value if value in _CALL_WORDS or is_sleep_level else self._masked(value)
 
         fields = self._of(event.fields, ["client"]) | {"args": own(event.fields.get("args", []))}
         kwargs = event.fields.get("kwargs", {}) if event.name in (*calls.SCHEDULING_CALLS, *calls.CHORES) else {}
@@ -276,6 +325,26 @@ class Redactor:
         return ev.Crash(
             event.name, message, event.request_id and self._name(event.request_id), {**place, "traceback": frames}
         )
+
+
+def _stops(params: ev.Fields) -> dict[int, int]:
+    """The tokens that stop a request, with their stand-ins."""
+    stops = dict.fromkeys(params.get("stop_token_ids") or (), STOP)
+    if params.get("_eos_token_id") is not None:
+        stops[params["_eos_token_id"]] = EOS
+    return stops
+
+
+def _among_inherited(
+    submits: list[tuple[ev.Submit, ev.Submit]], tokens: list[int], *, is_the_end: bool
+) -> list[int] | None:
+    """The stand-ins of tokens that begin, or end, one of a request's inherited submits: the real and the redacted."""
+    for real, made in submits:
+        whole = real.prompt_token_ids or []
+        start = max(len(whole) - len(tokens), 0) if is_the_end else 0
+        if whole[start : start + len(tokens)] == tokens:
+            return (made.prompt_token_ids or [])[start : start + len(tokens)]
+    return None
 
 
 def _names_in_code(names: Iterable[str]) -> list[str]:

@@ -19,6 +19,7 @@ _FIELDS: dict[type, Any] = {
         "kv_cache_config": {"fields": {"num_blocks": int}},
         "worker": (dict, _NONE),
         "records": [str],
+        ev.AT_CHECKPOINT: dict,
         "unrecorded": [str],
     },
     ev.Submit: {
@@ -28,6 +29,7 @@ _FIELDS: dict[type, Any] = {
         "sampling_params": {"fields": {"stop_token_ids": (list, _NONE)}},
     },
     ev.ModelOutput: {"req_id_to_index": {"*": int}, "kv_connector_output": dict},
+    ev.Note: {"first": int, "hashes": [str]},
     ev.Call: {"args": list, "kwargs": dict},
     ev.Answer: {"args": (list, tuple), "edits": _EDITS, "effects": [list], "raised": {"type!": str, "message!": str}},
     ev.Crash: {"step": int, "file": str, "line": int, "function": str, "traceback": [_FRAME]},

@@ -12,21 +12,22 @@ from typing import TYPE_CHECKING, Any
 from vllm_trace.engine.seams import capture, graph, unpack
 from vllm_trace.engine.seams.freeze import freeze
 from vllm_trace.engine.seams.log import describe_failure
+from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 
 if TYPE_CHECKING:
     from vllm_trace.engine.seams.tap import Tap
 
-CORE_STATE = ("num_executed_steps",)
+CORE_STATE = ("num_executed_steps", "reject_new_requests", "_kv_cache_reclaimable")
 CLIENT_ID = "_vllm_trace_client_id"
 _FIRST_PAUSE, _LONGEST_PAUSE, _RATION = 0.5, 600.0, 50
 """Seconds between two checkpoints in the server, doubled after each that fails; and at least so many times its cost."""
 
 
-def can_take(core: Any) -> bool:
-    """A pause or a shutdown keeps callbacks, which are code."""
-    is_running = getattr(getattr(core, "shutdown_state", None), "name", "RUNNING") == "RUNNING"
-    return is_running and not core.is_scheduler_paused() and not getattr(core, "_idle_state_callbacks", None)
+def can_take(core: Any, tap: Tap) -> bool:
+    """Not during a shutdown, nor while vLLM saves or restores its whole process."""
+    states = (getattr(core, name, None) for name in ("shutdown_state", "_checkpoint_state"))
+    return all(it is None or it.name == "RUNNING" for it in states) and tap.pauses.can_describe()
 
 
 def take(core: Any, tap: Tap) -> tuple[Any, ...]:
@@ -46,7 +47,7 @@ def take(core: Any, tap: Tap) -> tuple[Any, ...]:
         if was_collecting:
             gc.enable()
     return (
-        tap.header,
+        {**tap.header, ev.AT_CHECKPOINT: {**tap.pauses.describe(), ev.BLOCK_HASHES: tap.hashes.scope}},
         [*frames, *((unpack.SCHEDULE, n, capture.Capture().schedule(capture.launched(n, it))) for n, it in batches)],
         state,
     )
@@ -61,9 +62,10 @@ class Fallback:
 
     def take(self) -> None:
         log, began = self._tap.log, time.monotonic()
-        if log.is_closed or began < self._next or not log.attempt(can_take, self._core):
+        if log.is_closed or began < self._next or not log.attempt(can_take, self._core, self._tap):
             return
         try:
+            self._tap.hashes.start(ev.ALL_HASHES if log.sink.flags[unpack.REDACTS] else ev.SALTED_HASHES)
             log.write(log.encode((unpack.CHECKPOINT, log.steps, time.monotonic_ns(), take(self._core, self._tap))))
         except Exception as error:
             log.sink.report(f"no checkpoint could be taken: {describe_failure(error)}", is_a_gap=False)
@@ -99,6 +101,9 @@ def _inherited(scheduler: Any, tap: Tap, via: str) -> Iterator[ev.Event]:
                 )
         if request.is_finished():
             yield ev.Abort([request_id], via, False)
+    pause = scheduler.pause_state.name
+    if pause == "PAUSED_ALL" or (pause != "UNPAUSED" and not scheduler.running):
+        yield ev.Call(calls.PAUSE, via, {"args": ["keep", False]})
 
 
 def _submit(request: Any, via: str, params: Any, max_tokens: int, prompt: Any, generated: int) -> ev.Submit:

@@ -25,6 +25,7 @@ import torch
 
 from vllm_trace.engine.seams.freeze import Opaque, class_name, digest_rows, freeze_fields, is_record_class
 from vllm_trace.engine.seams.secrets import disguise, is_secret
+from vllm_trace.traces import state_tags as tags
 
 STATE_MODULES = (
     *("vllm.v1.core.", "vllm.v1.request", "vllm.v1.structured_output.request", "vllm.v1.token_buffer"),
@@ -35,9 +36,6 @@ STATE_MODULES = (
 CONTAINERS = {it.__name__: it for it in (defaultdict, OrderedDict, dict, list, deque, set, array)}
 WEAK_TABLES = {it.__name__: it for it in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary)}
 FACTORIES = {it.__name__: it for it in (list, dict, set, int, deque)}
-KEPT, TUPLE, FROZEN_SET, ENUM = "kept", "tuple", "frozenset", "enum"
-INTEGER, WEAK, HASHER, GRAMMAR = "int", "weak", "hasher", "grammar"
-OBJECT, FROZEN, NUMPY = "object", "frozen", "numpy"
 
 _SCALARS = {type(None), bool, int, float, str, bytes}
 _SET_UP_MODULES = (
@@ -98,23 +96,23 @@ class _Walk:
     def _value(self, value: Any) -> Any:
         kind = type(value)
         if kind in _SCALARS:
-            return value if kind is not int or -(2**63) <= value < 2**64 else [INTEGER, hex(value)]
+            return value if kind is not int or -(2**63) <= value < 2**64 else [tags.INTEGER, hex(value)]
         if (known := self._references.get(id(value))) is not None:
             return known
         if isinstance(value, (tuple, frozenset)):
-            tag = TUPLE if isinstance(value, tuple) else FROZEN_SET
+            tag = tags.TUPLE if isinstance(value, tuple) else tags.FROZEN_SET
             if kind in (tuple, frozenset) or is_state_class(kind):
                 return [tag, class_name(kind), self._values(value)]
         elif isinstance(value, enum.Enum):
-            return [ENUM, class_name(kind), value.name]
+            return [tags.ENUM, class_name(kind), value.name]
         elif kind is weakref.ref:
-            return [WEAK, self._value(value())]
+            return [tags.WEAK, self._value(value())]
         elif isinstance(value, np.generic):
             return value.item()
         elif value is self._hasher:
-            return [HASHER]
+            return [tags.HASHER]
         elif not is_state_class(kind) and value is not self._scheduler and is_set_up("", value):
-            return [KEPT]
+            return [tags.KEPT]
         known = self._references[id(value)] = [len(self._found)]
         self._found.append(value)
         return known
@@ -136,16 +134,16 @@ class _Walk:
             table = dict(value)
             return [cls.__name__, None, [self._values(table), self._values(table.values())]]
         if cls is np.ndarray and value.dtype.kind in "biuf":
-            return [NUMPY, value.dtype.str, [value.shape, value.tobytes()]]
+            return [tags.NUMPY, value.dtype.str, [value.shape, value.tobytes()]]
         if is_record_class(cls) or cls is Opaque or isinstance(value, torch.Tensor):
-            return [FROZEN, None, freeze_fields({"": value}, contents=True)[""]]
+            return [tags.FROZEN, None, freeze_fields({"": value}, contents=True)[""]]
         raise TypeError(f"the scheduler holds a {class_name(cls)}, which a checkpoint can't")
 
     def _container(self, value: Any) -> list[Any]:
         base = next(name for name, it in CONTAINERS.items() if isinstance(value, it))
         if isinstance(value, dict):
             factory = getattr(value, "default_factory", None)
-            name = factory and (factory.__name__ if factory in FACTORIES.values() else KEPT)
+            name = factory and (factory.__name__ if factory in FACTORIES.values() else tags.KEPT)
             content = [name, self._values(value), self._values(value.values())]
         elif isinstance(value, array):
             content = [value.typecode, value.tobytes()]
@@ -169,7 +167,7 @@ class _Walk:
         encoded = [it if type(it) in _SCALARS else known(id(it)) or self._value(it) for it in values]
         for n, replacement in replaced:
             encoded[n] = replacement
-        return [OBJECT, number, encoded]
+        return [tags.OBJECT, number, encoded]
 
 
 def _never_read(scheduler: Any) -> list[list[int]]:
@@ -184,21 +182,21 @@ def _special(name: str, value: Any) -> Any:
     """What an attribute of this name is stored as, if it isn't walked."""
     if name == "_grammar":
         failure = [type(value).__name__] if isinstance(value, Exception) else []
-        return [GRAMMAR, isinstance(value, Future), *failure]
+        return [tags.GRAMMAR, isinstance(value, Future), *failure]
     if name == "reasoner":
         return None  # the manager builds it again
     if name.endswith(_SET_UP_NAMES) and type(value) not in (bool, int):
-        return [KEPT]
+        return [tags.KEPT]
     if name.endswith("connector_metadata"):
         return None
     if name == "cache_salt":
         return value and disguise(value)
     if name == "prompt_embeds":
-        return [FROZEN, None if value is None else digest_rows(value)]
+        return [tags.FROZEN, None if value is None else digest_rows(value)]
     if is_secret(name) or name.endswith(("transfer_params", "_kwargs", *_SET_UP_NAMES)):
         if type(value) in (bool, int):
             return value  # the scheduler's own count, whatever it is called
-        return [FROZEN, freeze_fields({name: value})[name]]
+        return [tags.FROZEN, freeze_fields({name: value})[name]]
     return NotImplemented
 
 

@@ -22,9 +22,11 @@ from vllm_trace.engine.seams.connector import recorded_methods
 from vllm_trace.engine.seams.crash import crash, message_of
 from vllm_trace.engine.seams.edits import reports_in
 from vllm_trace.engine.seams.freeze import freeze
+from vllm_trace.engine.seams.hashes import HashNotes
 from vllm_trace.engine.seams.log import Log, Sink
 from vllm_trace.engine.seams.order import walk_order
 from vllm_trace.engine.seams.outside import OutsideTap
+from vllm_trace.engine.seams.pauses import Pauses
 from vllm_trace.engine.seams.unpack import IN_A_TURN, WANTS_CHECKPOINT
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
@@ -52,6 +54,8 @@ class Tap:
     ) -> None:
         self.log, self._flags = Log(sink), sink.flags
         self.outside = OutsideTap(self.log)
+        self.hashes = HashNotes(core.scheduler, self.log)
+        self.pauses = Pauses(core, self.log)
         self._cause_of = cause_of
         self._core = core
         self._batches: dict[int, capture.Launched] = {}
@@ -75,6 +79,9 @@ class Tap:
     def note_batch(self, number: int, scheduler_output: Any) -> None:
         self._batches[id(scheduler_output)] = capture.launched(number, scheduler_output)
 
+    def expect_reply(self, call_id: int, name: str) -> None:
+        self._calls[call_id] = name
+
     def _attach(self) -> None:
         core, scheduler = self._core, self._core.scheduler
         needed = [(core, _CORE_SEAMS + _LOOP_SEAMS * hasattr(core, "output_queue")), (scheduler, _SCHEDULER_SEAMS)]
@@ -94,6 +101,8 @@ class Tap:
             self._wrap(core, calls.RESUME, self._resume_with_peers)
         for name in (*calls.SCHEDULING_CALLS, *calls.CHORES):
             self._wrap(core, name, self._call, name)
+        for name in calls.PAUSING_CALLS:
+            self._wrap(core, name, self.pauses.watch, name)
         self._wrap(core, "run_busy_loop", self._busy_loop)
         self._wrap(core, "shutdown", self._shutdown)
         if hasattr(core, "output_queue"):
@@ -285,6 +294,8 @@ class Tap:
         return ev.Abort([ids] if isinstance(ids, str) else list(ids), via, bool(self.log.stack))
 
     def _client_request(self, method: _Method, request_type: Any, request: Any) -> Any:
+        if self._flags[WANTS_CHECKPOINT] and not self.log.stack and not self._interrupted:
+            self._fallback.take()  # a paused engine has no turns
         if self.log.stack[-1:] != [_ACTION]:
             if request_type.name == "ADD":
                 self.log.attempt(lambda: self._submit(request[0], ev.QUEUE))
@@ -301,7 +312,7 @@ class Tap:
         if name not in calls.SCHEDULING_CALLS:
             # Its arguments may be code, weights or credentials, and the scheduler never sees them.
             return ev.Note("utility", None, {"method": freeze(name)})
-        self._calls[call_id] = name
+        self.expect_reply(call_id, name)
         return ev.Call(name, ev.QUEUE, {"args": freeze(list(args)), "client": client})
 
     def _is_direct(self) -> bool:

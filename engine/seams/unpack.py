@@ -15,7 +15,7 @@ from vllm_trace.traces.events import KINDS, Checkpoint, Event, Fields, Output, S
 
 SCHEDULE, OUTPUT, CHECKPOINT = "SchedulerOutput", "EngineCoreOutputs", "checkpoint"
 """The kinds of frame that are not yet events."""
-WANTS_CHECKPOINT, IN_A_TURN = 0, 1
+WANTS_CHECKPOINT, IN_A_TURN, REDACTS = range(3)
 """The flags that the tap shares with the other side."""
 
 

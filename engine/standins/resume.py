@@ -1,28 +1,56 @@
 """Make a fresh engine go on from a checkpoint: its scheduler, its grammars, its batches in flight and its worker."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
+
+from vllm.v1.engine import EngineCoreRequestType
 
 from vllm_trace.engine.records import Inherited
 from vllm_trace.engine.seams.checkpoint import CORE_STATE
 from vllm_trace.engine.standins.blame import Replayed
 from vllm_trace.engine.standins.grammar import RecordedGrammar
-from vllm_trace.engine.standins.link import Link
+from vllm_trace.engine.standins.link import Link, ours, replaced
 from vllm_trace.engine.standins.revive import SavedGrammar, revive
+from vllm_trace.engine.standins.thaw import thaw
+from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
+
+_FIRST_CALL_ID = 2**62
 
 
 class Restored:
     def __init__(self, core: Any, link: Link, saved: ev.Checkpoint) -> None:
         """Before the engine is tapped."""
         self._core, self._link = core, link
+        extras = saved.header.get(ev.AT_CHECKPOINT, {})
+        self._waiting_calls = extras.get("waiting_calls", [])
+        self._hash_scope = extras.get(ev.BLOCK_HASHES)
+        self._repeat_waiting_calls()
+        _fall_asleep(core.model_executor, extras.get("sleeping_tags", ()))
+        if self._hash_scope and core.request_block_hasher is not None:
+            core.request_block_hasher = _with_recorded_hashes(core.request_block_hasher, link)
         _, self._batches, self._has_deferred, counters, self._pins = revive(
             saved.state, core.scheduler, core.request_block_hasher
         )
-        vars(core).update({name: int(counters[name]) for name in CORE_STATE if name in counters})
+        for name in counters.keys() & CORE_STATE:
+            setattr(core, name, type(getattr(core, name))(counters[name]))
         self._answers = [it.event for it in saved.inherited if isinstance(it.event, ev.Answer)]
         self._structured = [it for it in core.scheduler.requests.values() if it.structured_output_request is not None]
         for request in self._structured:
             self._give_grammar(request)
+
+    def _repeat_waiting_calls(self) -> None:
+        """The engine is still empty, and passes for busy. So all that a pause does is to leave its callback."""
+        core = self._core
+        with replaced(core, "has_work", lambda: True):
+            for call_id, call in enumerate(self._waiting_calls, _FIRST_CALL_ID):
+                name, args = call["name"], thaw(call["args"])
+                if name not in calls.PAUSING_CALLS:
+                    raise ValueError(f"{name!r} is no call that pauses")
+                if call["queued"]:
+                    core._handle_client_request(EngineCoreRequestType.UTILITY, (0, call_id, name, args))
+                else:
+                    getattr(core, name)(*args, **thaw(call["kwargs"]))
 
     def _give_grammar(self, request: Any) -> None:
         structured, saved = request.structured_output_request, request.structured_output_request._grammar
@@ -34,10 +62,15 @@ class Restored:
             structured._grammar = RecordedGrammar(self._link, request.request_id)
 
     def resume(self) -> None:
-        """Once it is."""
+        """Once the engine is tapped: tell the tap what it would know by now, and requeue the batches in flight."""
         core, tap = self._core, self._link.tap
         assert tap is not None
         tap.outside.pins.update(self._pins)
+        tap.pauses.adopt(self._waiting_calls)
+        for call_id, call in enumerate(self._waiting_calls, _FIRST_CALL_ID):
+            tap.expect_reply(call_id, call["name"])
+        if self._hash_scope:
+            tap.hashes.start(self._hash_scope)
         for answer in self._answers:
             tap.outside.note(answer)
         for request in self._structured:
@@ -61,3 +94,32 @@ class Restored:
             tables = scheduler.kv_cache_manager.get_block_ids(request_id)
             found[request_id] = Inherited(request, request.num_prompt_tokens, tokens, tables)
         return found
+
+
+def _fall_asleep(executor: Any, tags: Iterable[str]) -> None:
+    executor.sleeping_tags = set(map(str, tags))
+    if "is_sleeping" in vars(executor):  # newer releases derive it
+        executor.is_sleeping = bool(executor.sleeping_tags)
+
+
+def _with_recorded_hashes(hasher: Callable[[Any], list[bytes]], link: Link) -> Callable[[Any], list[bytes]]:
+    """vLLM's hasher decides when a block gets its hash. Where the server's is known, that takes its place."""
+
+    @ours
+    def recorded(request: Any, first: int, count: int) -> list[bytes]:
+        known = link.world.answer(ev.BLOCK_HASHES, request.request_id, [first, count])["value"]
+        return list(map(bytes.fromhex, known))
+
+    def hash_new_blocks(request: Any) -> list[bytes]:
+        first = len(request.block_hashes)
+        own = hasher(request)
+        known = recorded(request, first, len(own)) if own else []
+        if not known:
+            return own
+        request.block_hashes.extend(known)
+        try:
+            return known + hasher(request)
+        finally:
+            del request.block_hashes[first:]
+
+    return hash_new_blocks

@@ -18,6 +18,7 @@ import numpy as np
 from vllm_trace.engine.seams import graph
 from vllm_trace.engine.seams.freeze import class_name
 from vllm_trace.engine.standins.thaw import thaw, vllm_class
+from vllm_trace.traces import state_tags as tags
 
 _ABSENT = object()
 _BUILT_IN = {class_name(it): it for it in (*graph.CONTAINERS.values(), tuple, frozenset)}
@@ -55,7 +56,7 @@ class _Revival:
         # Objects first: a container may hash them by their attributes.
         for wanted in (True, False):
             for (kind, layout, content), target in zip(self._nodes, self._objects, strict=True):
-                if kind == graph.OBJECT and wanted:
+                if kind == tags.OBJECT and wanted:
                     self._fill_object(target, layout, content)
                 elif kind in graph.CONTAINERS and not wanted:
                     self._fill_container(target, content)
@@ -70,7 +71,7 @@ class _Revival:
             for saved, own in self._side_by_side(self._nodes[number], self._objects[number]):
                 if id(own) not in taken and self._objects[saved] is _ABSENT:
                     kind, name, _ = self._nodes[saved]
-                    name = self._layouts[name][0] if kind == graph.OBJECT else name
+                    name = self._layouts[name][0] if kind == tags.OBJECT else name
                     if name == class_name(type(own)) and _class(name) and kind != "array":
                         self._objects[saved] = own
                         taken.add(id(own))
@@ -78,7 +79,7 @@ class _Revival:
 
     def _side_by_side(self, node: list[Any], own: Any) -> Iterator[tuple[int, Any]]:
         kind, layout, content = node
-        if kind == graph.OBJECT:
+        if kind == tags.OBJECT:
             pairs = [(it, getattr(own, name, None)) for name, it in zip(self._layouts[layout][1], content, strict=True)]
         elif isinstance(own, dict):
             pairs = [(it, own.get(key)) for key, it in zip(*content[1:3], strict=True) if type(key) is not list]
@@ -87,15 +88,15 @@ class _Revival:
         for saved, mine in pairs:
             if type(saved) is list and type(saved[0]) is int:
                 yield saved[0], mine
-            elif type(saved) is list and saved[0] == graph.TUPLE and isinstance(mine, tuple):
+            elif type(saved) is list and saved[0] == tags.TUPLE and isinstance(mine, tuple):
                 pairs += zip(saved[2], mine, strict=False)
 
     def _shell(self, kind: str, name: Any, content: Any) -> Any:
-        if kind == graph.OBJECT:
+        if kind == tags.OBJECT:
             return object.__new__(_class(self._layouts[name][0]))
-        if kind == graph.FROZEN:
+        if kind == tags.FROZEN:
             return thaw(content)
-        if kind == graph.NUMPY:
+        if kind == tags.NUMPY:
             return np.frombuffer(content[1], np.dtype(name)).reshape(content[0]).copy()
         if kind in graph.WEAK_TABLES:
             return graph.WEAK_TABLES[kind]()
@@ -109,7 +110,7 @@ class _Revival:
         slots, attributes = graph.slots_of(type(target)), getattr(target, "__dict__", {})
         for name, saved in zip(self._layouts[layout][1], values, strict=True):
             own = getattr(target, name, _ABSENT) if name in slots else attributes.get(name, _ABSENT)
-            if saved != [graph.KEPT] and (own is _ABSENT or not graph.is_set_up(name, own)):
+            if saved != [tags.KEPT] and (own is _ABSENT or not graph.is_set_up(name, own)):
                 value = self._value(saved, own)
                 if name in slots:
                     object.__setattr__(target, name, value)
@@ -124,9 +125,9 @@ class _Revival:
             items = [(key, self._value(it, target.get(key, _ABSENT))) for key, it in zip(keys, content[2], strict=True)]
             target.clear()
             target.update(items)
-            if content[0] == graph.KEPT and not getattr(target, "default_factory", None):
+            if content[0] == tags.KEPT and not getattr(target, "default_factory", None):
                 raise ValueError("a fresh engine has no counterpart to a defaultdict of the checkpoint")
-            if content[0] not in (None, graph.KEPT):
+            if content[0] not in (None, tags.KEPT):
                 target.default_factory = graph.FACTORIES[content[0]]  # type: ignore[attr-defined]
         else:
             values = self._values(content[1], list(target))
@@ -145,21 +146,21 @@ class _Revival:
             return saved
         if type(tag := saved[0]) is int:
             return self._objects[tag]
-        if tag in (graph.TUPLE, graph.FROZEN_SET):
+        if tag in (tags.TUPLE, tags.FROZEN_SET):
             items = self._values(saved[2], own if isinstance(own, tuple) else ())
-            return tuple.__new__(_class(saved[1]), items) if tag == graph.TUPLE else frozenset(items)
-        if tag == graph.ENUM and (cls := vllm_class(saved[1])) and issubclass(cls, enum.Enum):
+            return tuple.__new__(_class(saved[1]), items) if tag == tags.TUPLE else frozenset(items)
+        if tag == tags.ENUM and (cls := vllm_class(saved[1])) and issubclass(cls, enum.Enum):
             return cls[saved[2]]
-        if tag == graph.KEPT and own is not _ABSENT:
+        if tag == tags.KEPT and own is not _ABSENT:
             return own
-        if tag == graph.WEAK:
+        if tag == tags.WEAK:
             return weakref.ref(self._value(saved[1], _ABSENT))
-        if tag == graph.GRAMMAR:
+        if tag == tags.GRAMMAR:
             return SavedGrammar(*saved[1:])
-        if tag == graph.HASHER:
+        if tag == tags.HASHER:
             return self._hasher
-        if tag == graph.FROZEN:
+        if tag == tags.FROZEN:
             return thaw(saved[1])
-        if tag == graph.INTEGER:
+        if tag == tags.INTEGER:
             return int(saved[1], 16)
         raise ValueError(f"a fresh engine has no counterpart to a part of the checkpoint ({tag})")

@@ -215,6 +215,60 @@ def survived_fault():
     loop_core.drain(core)
 
 
+def make_a_gap(core):
+    """The engine's next turn, or request from its frontend, begins with a checkpoint of the server's own."""
+    tap_of(core).log.break_off("a test made it")
+    wait_until_a_checkpoint_is_wanted(core)
+
+
+def salts_and_embeddings():
+    """Each request after the checkpoint hits blocks from before it, of a finished request or a live one."""
+    core = build(async_scheduling=True)
+    embeds = torch.rand(40, 8)
+
+    def send(suffix):
+        submit(core, f"salted {suffix}", range(100, 150), 3, cache_salt="the tenant's own")
+        submit(core, f"embeds {suffix}", None, 3, prompt_embeds=embeds)
+
+    send("before")
+    drain(core)
+    submit(core, "short", range(200, 210), 12, cache_salt="the tenant's own")
+    short = core.scheduler.requests["short"]
+    step(core, 3)
+    make_a_gap(core)
+    drain(core)
+    send("after")
+    submit(core, "next turn", [*short.all_token_ids, 7], cache_salt="the tenant's own")
+    submit(core, "other tenant", range(100, 150), 3, cache_salt="another")
+    drain(core)
+
+
+def asleep():
+    core = loop_core.build(async_scheduling=True)
+    submit(core, "a", range(10, 30), 9)
+    loop_core.turn(core, 3)
+    loop_core.call(core, "sleep", 1, "keep")
+    loop_core.turn(core, 3)
+    make_a_gap(core)
+    loop_core.call(core, "wake_up", ["weights"])
+    loop_core.turn(core, 2)
+    loop_core.call(core, "wake_up", ["kv_cache"])
+    loop_core.drain(core)
+
+
+def draining():
+    """The pause returns, and clears the cache, only once the running request has finished."""
+    core = loop_core.build()
+    submit(core, "a", range(10, 50), 9)
+    loop_core.turn(core, 2)
+    loop_core.call(core, "pause_scheduler", "wait", True)
+    make_a_gap(core)
+    loop_core.turn(core, 10)
+    loop_core.call(core, "resume_scheduler")
+    submit(core, "misses", range(10, 50), 2)
+    loop_core.drain(core)
+
+
 def next_release():
     """It changes vLLM's classes, so it needs a process of its own."""
     importlib.import_module("next_release")
