@@ -1,6 +1,11 @@
 """`show --request` knows a request by every id that its client saw or sent."""
 
+import contextlib
+import http.client
+import json
+
 import pytest
+from serving import API_KEY, MODEL, recorded_server
 from support import events_of, scenario, trace, write_trace
 
 import vllm_trace
@@ -55,3 +60,39 @@ def test_an_id_with_several_prompts_or_choices_names_them_all(served):
     shown = trace("show", served, "--request", "cmpl-batch", "--no-state").stdout
     assert "(the client saw cmpl-batch)" in shown
     assert "1 other request: cmpl-batch-0-0badcafe" in shown
+
+
+def post(port, path, body, header):
+    """Returns the id of the response."""
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {API_KEY}"}
+    if header:
+        headers["X-Request-Id"] = header
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
+        connection.request("POST", f"/v1/{path}", json.dumps({"model": MODEL, **body}), headers)
+        return json.load(connection.getresponse())["id"]
+
+
+@pytest.mark.live
+@pytest.mark.matrix
+@pytest.mark.parametrize("release", ["0.17.1", "0.36.0"])
+def test_the_ids_of_a_live_server(tmp_path, release):
+    completion = {"prompt": "Hi", "max_tokens": 2}
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    calls = [
+        # The endpoint, the body, the X-Request-Id, and how many requests the engine gets.
+        ("completions", completion, None, 1),
+        ("completions", completion, "job-7", 1),
+        ("completions", completion | {"request_id": "in-the-body"}, None, 1),
+        ("completions", completion | {"prompt": ["Hi", "Ho"], "n": 2}, "four", 4),
+        ("chat/completions", chat, None, 1),
+        ("chat/completions", chat | {"n": 2}, "talk_2", 2),
+        ("responses", {"input": "Hi", "max_output_tokens": 2}, None, 1),
+        ("responses", {"input": "Hi", "max_output_tokens": 2, "request_id": "mine"}, None, 1),
+    ]
+    with recorded_server(tmp_path / "run", ["--vllm", release], []) as port:
+        seen = [post(port, *call[:3]) for call in calls]
+    recorded = vllm_trace.open_trace(tmp_path / "run")
+    for response_id, (_, body, header, requests) in zip(seen, calls, strict=True):
+        for wanted in filter(None, (response_id, header, body.get("request_id"))):
+            found = vllm_trace.find_request(recorded, wanted)
+            assert (found.client_id, 1 + len(found.siblings)) == (response_id, requests)

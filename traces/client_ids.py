@@ -17,9 +17,15 @@ _NUMBERED = (
 )
 
 
-def response_id(external_req_id: str) -> str:
-    """The `id` of the server's response. A number that may be part of an id that the client chose is left on."""
+def response_id(external_req_id: str, known_name: str | None = None) -> str:
+    """The `id` of the server's response.
+
+    A last number that may be part of an id that the client chose is left on, unless `known_name` shows that it isn't.
+    """
     name = _BEAM.sub("", external_req_id)
+    unnumbered = _ANY_NUMBER.sub("", name)
+    if known_name in (unnumbered, _PREFIX.sub("", unnumbered)):
+        return unnumbered
     for pattern in _NUMBERED:
         if match := pattern.fullmatch(name):
             return match[1]

@@ -138,7 +138,7 @@ def find_request(trace: Trace, request_id: str) -> RequestHistory:
             life = lives.latest[own]
             if life not in found:
                 external = life.submit.fields.get("external_req_id") or external_ids[own]
-                client_id = external and response_id(external)
+                client_id = external and response_id(external, request_id)
                 found[life] = RequestHistory(own, client_id, life.prompt, life.output, None, [])
                 if earlier_output := life.submit.fields.get(ev.INHERITED):
                     life.output += life.prompt[-earlier_output:]
