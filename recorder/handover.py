@@ -117,14 +117,17 @@ class Handover:
 
     def _start_packer(self, stream: Path, is_first: bool) -> socket.socket:
         """The shell ends at once. So the packer is no child of ours, and outlives a kill of our tree or group."""
-        if not os.environ.get(settings.PACKER) and not all(map(importlib.util.find_spec, ("msgpack", "pyarrow"))):
+        given = json.loads(os.environ.get(settings.PACKER) or "null")
+        if given is not None and not os.path.exists(given[0]):  # a Ray actor on another node
+            given = None
+        if given is None and not all(map(importlib.util.find_spec, ("msgpack", "pyarrow"))):
             raise ImportError("the packer needs msgpack and pyarrow, so install them beside this package")
         ours, theirs = socket.socketpair()
         self._lifeline = ours
         own = [sys.executable, [it for it in sys.path if os.path.isabs(it)]]
         if (root := Path(vllm_trace.__file__).parent).name == vllm_trace.__name__:
             own[1] = [*own[1], str(root.parent)]
-        python, path = json.loads(os.environ.get(settings.PACKER) or json.dumps(own))
+        python, path = given or own
         handles = [self._ring.descriptor, theirs.fileno()]
         arguments = [str(stream), json.dumps([*handles, is_first, *own])]
         with theirs:

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import atexit
 import os
+import socket
 from pathlib import Path
 from typing import Any
 
 from vllm_trace.engine.seams import hook
 from vllm_trace.recorder.notice import say
-from vllm_trace.recorder.settings import DIRECTORY, read_settings
+from vllm_trace.recorder.ray_actors import carry_into_actors
+from vllm_trace.recorder.settings import CREATOR, DIRECTORY, read_settings
 
 _registered = False
 
@@ -24,15 +26,37 @@ def register() -> None:
         _registered = True
         trace = Path(os.environ[DIRECTORY]).absolute()
         hook.on_engine_built(lambda core: record_engine(core, trace))
-        hook.on_worker_class(lambda cls: _listen_to_workers(cls, trace))
-        hook.on_ray_engines(lambda: say("engines that start as Ray actors are not recorded."))
+        creator = _Creator(os.environ.pop(CREATOR, ""))
+        hook.on_worker_class(lambda cls: _listen_to_workers(cls, trace, creator))
+        hook.on_ray_actor_class(lambda cls: _follow_into_ray(cls, trace))
 
 
-def _listen_to_workers(process_class: Any, trace: Path) -> None:
+class _Creator:
+    """The process that asked for this one, which for a worker is its engine."""
+
+    def __init__(self, of_an_actor: str) -> None:
+        self._host, _, self._pid = of_an_actor.rpartition(" ")
+        self._actor_pid = os.getpid()
+
+    def local_pid(self) -> int | None:
+        """None if it runs on another host. A process that an actor has forked is no actor."""
+        if not self._pid or os.getpid() != self._actor_pid:
+            return os.getppid()
+        return int(self._pid) if self._host == socket.gethostname() else None
+
+
+def _follow_into_ray(actor_class: Any, trace: Path) -> None:
+    try:
+        carry_into_actors(actor_class, trace)
+    except Exception as error:
+        say(f"Ray actors are not recorded: {type(error).__name__}: {error}. vLLM carries on.")
+
+
+def _listen_to_workers(process_class: Any, trace: Path, creator: _Creator) -> None:
     try:
         from vllm_trace.engine.seams.worker import tap_worker_processes
 
-        tap_worker_processes(process_class, trace)
+        tap_worker_processes(process_class, trace, creator.local_pid)
     except Exception as error:
         say(f"worker processes are not recorded: {type(error).__name__}: {error}. vLLM carries on.")
 
@@ -49,6 +73,7 @@ def record_engine(core: Any, trace: Path) -> None:
         sink, notes = Handover(trace, settings.buffer), WorkerNotes(trace)
         tap = Tap(core, sink, lambda core: describe(core, notes.facts(core)), notes.cause_of)
         atexit.register(tap.log.end)
+        atexit.register(notes.discard)
         if unrecorded := ", ".join(tap.header.get("unrecorded", ())):
             say(f"these parts of this vLLM are not recorded, so a replay may diverge where they act: {unrecorded}.")
     except Exception as error:

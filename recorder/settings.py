@@ -10,6 +10,9 @@ from typing import NamedTuple, TypeVar
 DIRECTORY, KEEP, REDACT, FOLLOW, BUFFER = (f"VLLMTRACE_{it}" for it in ("DIR", "KEEP", "REDACT", "FOLLOW", "BUFFER"))
 PACKER = "VLLMTRACE_PACKER"
 """Set by `trace record`, whose own Python has pyarrow: JSON of that Python and its module path."""
+CARRIED = (KEEP, REDACT, FOLLOW, BUFFER, PACKER)
+CREATOR = "VLLMTRACE_CREATOR"
+"""Set for a Ray actor: the host and the id of the process that asked for it, with a space between."""
 DEFAULT_KEEP, UNLIMITED = 2 * 10**9, 2**62
 _DEFAULT_BUFFER, _SMALLEST_BUFFER = 64 * 2**20, 2**18
 _T = TypeVar("_T")

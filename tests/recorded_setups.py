@@ -3,11 +3,10 @@
 import functools
 
 import pytest
-from support import record_script
+from support import NEWEST, record_script
 
 import vllm_trace
 
-NEWEST = "0.36.0"
 SETUPS = [
     *("credentials", "kv_events", "junction", "multi_connector", "nixl_producer", "prefill_hold", "early_resume"),
     *("logprobs", "kv_checksums", "deliberate_pause", "survived_fault", "salts_and_embeddings", "asleep", "draining"),

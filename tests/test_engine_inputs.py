@@ -1,8 +1,8 @@
 """Inputs and outputs of the engine beyond requests and batches: each is recorded, or named as unrecorded."""
 
 import pytest
-from recorded_setups import NEWEST, assert_replays_exactly, setup_trace_fixture  # noqa: F401
-from support import HERE, altered, make_patch, record_script, scenario
+from recorded_setups import assert_replays_exactly, setup_trace_fixture  # noqa: F401
+from support import HERE, NEWEST, altered, make_patch, record_script, scenario
 
 import vllm_trace
 from vllm_trace.traces import events as ev

@@ -6,9 +6,9 @@ import signal
 import msgpack
 import pytest
 from random_scenarios import random_scenario
-from recorded_setups import NEWEST, assert_replays_exactly, setup_trace_fixture  # noqa: F401
+from recorded_setups import assert_replays_exactly, setup_trace_fixture  # noqa: F401
 from steady_server import steady_server, wait_for
-from support import events_of, in_matrix, record_script
+from support import NEWEST, events_of, in_matrix, record_script
 
 import vllm_trace
 from vllm_trace.traces import events as ev

@@ -14,7 +14,7 @@ from typing import Any
 
 _CORE = "vllm.v1.engine.core"
 _EXECUTOR = "vllm.v1.executor.multiproc_executor"
-_RAY = "vllm.ray.ray_env"
+_RAY = "ray.actor"
 _HOOKED = "_vllm_trace_hooked"
 
 
@@ -97,18 +97,6 @@ def on_worker_class(callback: Callable[[Any], None]) -> None:
     _after_import(_EXECUTOR, hook)
 
 
-def on_ray_engines(callback: Callable[[], None]) -> None:
-    """Call back when engines are about to start as Ray actors, which don't inherit our environment."""
-
-    def hook(module: Any) -> None:
-        list_variables = getattr(module, "get_env_vars_to_copy", None)
-
-        def list_and_call(*args: Any, **kwargs: Any) -> Any:
-            if "Actor" in str(kwargs.get("destination")):
-                callback()
-            return list_variables(*args, **kwargs)  # type: ignore[misc]
-
-        if list_variables is not None:
-            module.get_env_vars_to_copy = list_and_call
-
-    _after_import(_RAY, hook)
+def on_ray_actor_class(callback: Callable[[Any], None]) -> None:
+    """Call back with Ray's `ActorClass`, if this process ever imports Ray."""
+    _after_import(_RAY, lambda module: callback(getattr(module, "ActorClass", None)))

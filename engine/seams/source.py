@@ -23,7 +23,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(parts.__file__))
 OUR_FOLDERS = tuple(os.path.join(_PACKAGE, room, "") for room in ("engine", "recorder", "replayer", "traces"))
 _SITE = os.path.dirname(os.path.dirname(vllm.__file__)) + os.sep
 _STDLIB = sysconfig.get_path("stdlib")
-_DECORATOR_LIBRARIES = ("typing_extensions", "pydantic", "opentelemetry", "torch")
+_DECORATOR_LIBRARIES = ("typing_extensions", "pydantic", "opentelemetry", "torch", "ray.")
 
 
 def relative_to_vllm(path: str) -> str | None:

@@ -1,8 +1,8 @@
 """Learn from a live worker what the engine core never sees: how its runner was set up, and why it failed.
 
-Under the multiprocess executor a worker is a child of the engine, and its exception arrives as a string. So it
-leaves notes in shared memory, named for its parent, which the engine reads and removes. They may quote a user's
-text, and the trace's disk may hang, so they never go there.
+A worker in a process of its own, a child or a Ray actor, sends its exception as a string. So it leaves notes in
+shared memory, named for its engine's process, which the engine reads and removes. They may quote a user's text,
+and the trace's disk may hang, so they never go there.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import os
 import socket
 import tempfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,24 +38,51 @@ def _facts(worker: Any, shares_objects: bool) -> Fields | None:
     }
 
 
-def tap_worker_processes(process_class: Any, trace: Path) -> None:
-    """Every answer of a worker's process passes through this method."""
+def tap_worker_processes(process_class: Any, trace: Path, engine_pid: Callable[[], int | None]) -> None:
+    """Every answer of a worker's process passes through `handle_output`. `engine_pid` gives None on another host."""
     handle = process_class.handle_output
     described = False
+    seen: set[type] = set()
+
+    def leave(note: Fields) -> None:
+        if (pid := engine_pid()) is not None:
+            with open(_notes_file(trace, pid), "a", opener=_open_own) as file:
+                file.write(json.dumps(note) + "\n")
 
     @functools.wraps(handle)
     def note_and_handle(self: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal described
-        if not described or isinstance(output, Exception):
+        if not described or type(output) not in seen:
             with contextlib.suppress(Exception):
                 if isinstance(output, Exception):
-                    _leave(trace, {"crash": crash(output, 0)})
-                elif facts := _facts(self.worker, shares_objects=False):
+                    leave({"crash": crash(output, 0)})
+                elif type(output) not in seen:
+                    seen.add(type(output))
+                    _note_late_errors(type(output), leave)
+                if not described and (facts := _facts(self.worker, shares_objects=False)):
                     described = True
-                    _leave(trace, {"facts": facts})
+                    leave({"facts": facts})
         return handle(self, output, *args, **kwargs)
 
     process_class.handle_output = note_and_handle
+
+
+def _note_late_errors(output_class: Any, leave: Callable[[Fields], None]) -> None:
+    """An asynchronous output waits for the device in `get_output`, so that is where a device's fault surfaces."""
+    get_output = getattr(output_class, "get_output", None)
+    if get_output is None:
+        return
+
+    @functools.wraps(get_output)
+    def get_or_note(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return get_output(*args, **kwargs)
+        except Exception as error:
+            with contextlib.suppress(Exception):
+                leave({"crash": crash(error, 0)})
+            raise
+
+    output_class.get_output = get_or_note
 
 
 def _notes_file(trace: Path, engine_pid: int) -> Path:
@@ -72,11 +100,6 @@ def _open_own(path: str, flags: int) -> int:
     return descriptor
 
 
-def _leave(trace: Path, note: Fields) -> None:
-    with open(_notes_file(trace, os.getppid()), "a", opener=_open_own) as file:
-        file.write(json.dumps(note) + "\n")
-
-
 class WorkerNotes:
     """The engine's side."""
 
@@ -91,6 +114,11 @@ class WorkerNotes:
             return [note[kind] for note in map(json.loads, lines) if kind in note]
         except (OSError, ValueError):
             return []
+
+    def discard(self) -> None:
+        """Notes of errors that the engine lived through are never asked for."""
+        with contextlib.suppress(OSError):
+            self._path.unlink()
 
     def facts(self, core: Any) -> Fields | None:
         """None for an executor that runs none of vLLM's workers on this host."""
