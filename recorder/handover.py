@@ -18,6 +18,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import vllm_trace
 from vllm_trace.engine.seams.unpack import Full
@@ -124,7 +125,7 @@ class Handover:
             raise ImportError("the packer needs msgpack and pyarrow, so install them beside this package")
         ours, theirs = socket.socketpair()
         self._lifeline = ours
-        own = [sys.executable, [it for it in sys.path if os.path.isabs(it)]]
+        own: list[Any] = [sys.executable, [it for it in sys.path if os.path.isabs(it)]]
         if (root := Path(vllm_trace.__file__).parent).name == vllm_trace.__name__:
             own[1] = [*own[1], str(root.parent)]
         python, path = given or own

@@ -98,7 +98,7 @@ class _Walk:
         if place.name == "counters":  # by the names of the engine's attributes
             return node
         if cls is None:  # a weak table
-            return [kind, None, self._table(*content, place)]
+            return [kind, None, self._table(content[0], content[1], place)]
         attributes = content[-1] and self._object(content[-1], place)
         if kind in _TABLES:
             return [kind, cls, [content[0], *self._table(content[1], content[2], place), attributes]]

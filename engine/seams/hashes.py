@@ -41,7 +41,8 @@ class HashNotes:
         if self.scope == ev.ALL_HASHES:
             return math.inf
         if request.prompt_embeds is not None:
-            return math.ceil(len(request.prompt_embeds) / self._scheduler.kv_cache_manager.block_pool.hash_block_size)
+            block_size: int = self._scheduler.kv_cache_manager.block_pool.hash_block_size
+            return math.ceil(len(request.prompt_embeds) / block_size)
         return bool(request.cache_salt)
 
     def _add_request(self, method: Callable[..., Any], request: Any) -> Any:
