@@ -111,6 +111,10 @@ class RunningEngine:
         worker.on_input = on_input
 
     @property
+    def pipeline_stages(self) -> int:
+        return int(self._core.vllm_config.parallel_config.pipeline_parallel_size)
+
+    @property
     def runner(self) -> str | None:
         return self._link.worker.facts["runner"] if self._link.worker else None
 

@@ -19,7 +19,7 @@ from vllm_trace.replayer.guided import Guided
 from vllm_trace.replayer.jobs import Run
 from vllm_trace.replayer.monitor import Monitor
 from vllm_trace.replayer.race import Meetings
-from vllm_trace.replayer.results import INVALID_ID
+from vllm_trace.replayer.results import INVALID_ID, Finding
 from vllm_trace.replayer.watchdog import Hung, watchdog
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.limits import STEP_SECONDS
@@ -91,6 +91,9 @@ class Drive:
             if worker:
                 self._engine.add_worker(self._monitor.on_model_input, triton)
                 run.runner = self._engine.runner
+                if (stages := self._engine.pipeline_stages) > 1:
+                    message = f"one model runner stood for all {stages}; the hand-over between them was not replayed"
+                    self._books.warnings.append(Finding("warning", "Each pipeline stage is replayed", 0, None, message))
             self._engine.start(self._driver, self._on_event)
             with contextlib.nullcontext() if self.debugger else watchdog(lambda: self._monitor.rests, place_of):
                 self._driver.run(self._engine, self._settle)

@@ -3,7 +3,9 @@
 import re
 
 from packaging.version import Version
-from support import case
+from support import NEWEST, case
+
+from vllm_trace.engine.parts import RUNNERS
 
 CLEAN, WARNING, CANNOT_RUN = "clean", "warning", "can't run"
 
@@ -29,7 +31,7 @@ HISTORY = {
         "0.25": "_update_from_kv_xfer_finished",
     },
     "49439-sessions-deadlock": {"0.17": "stall"},
-    "52071-drafts-outrun-their-token": {"0.17": "bounds"},
+    "52071-drafts-outrun-their-token": {"0.17": "bounds", "0.34": "bounds, prepare_inputs"},
     "load-is-never-admitted": {"0.17": CLEAN, "0.31": "stall"},
     "session-keeps-its-worker-slot": {"0.17": CLEAN, "0.34": "add_request"},
     "window-loses-its-first-token": {"0.17": "_update_waiting_for_remote_kv", "0.18": "content"},
@@ -40,8 +42,13 @@ HISTORY = {
     "healthy-speculation": {"0.17": CLEAN},
 }
 
+# A recording keeps its V2 runner on a release that offers it, while a scenario gets V1 wherever that exists.
+ON_THE_V2_RUNNER = ("session-keeps-its-worker-slot", "52071-drafts-outrun-their-token")
 
-def expected(name, release):
+
+def expected(name, release, runner=None):
+    if runner == RUNNERS["V2"] and name in ON_THE_V2_RUNNER:
+        release = NEWEST
     return [ending for since, ending in HISTORY[name].items() if Version(since) <= Version(release)][-1]
 
 

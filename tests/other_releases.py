@@ -1,5 +1,8 @@
 """What a trace must do on another release than its own."""
 
+import tempfile
+from pathlib import Path
+
 from known_cases import CANNOT_RUN, ending_of, expected
 
 import vllm_trace
@@ -19,8 +22,10 @@ def assert_it_gives_the_recorded_tokens(session, recording, release, target):
 
 
 def assert_a_recorded_case_ends_as_its_scenario(session, recording, name, release):
-    result = session.replay(recording, vllm=release)
-    assert ending_of(result) == expected(name, release), (name, result.reason)
+    with tempfile.TemporaryDirectory() as folder:
+        result = session.replay(recording, vllm=release, output=Path(folder, "trace"))
+        runner = vllm_trace.open_trace(Path(folder, "trace")).header["worker"]["runner"] if result.worker else None
+    assert ending_of(result) == expected(name, release, runner), (name, result.reason)
     if result.outcome == "clean" and result.baseline and result.baseline.failure:
         assert result.verdict == "fixed"
     assert (result.exit_code == 125) == (expected(name, release) == CANNOT_RUN)

@@ -4,7 +4,9 @@ import pytest
 from known_cases import CANNOT_RUN, HISTORY, ending_of, expected, moved_to
 from other_releases import assert_a_recorded_case_ends_as_its_scenario
 from random_scenarios import comment_patch, problem_with, random_scenario
-from support import SAMPLE, every_release, record_and_replay
+from support import NEWEST, SAMPLE, every_release, record_and_replay
+
+from vllm_trace.traces.inputs import EXAMPLES
 
 
 @pytest.mark.parametrize("name", HISTORY)
@@ -29,3 +31,9 @@ def test_random_runs_raise_no_false_alarm_and_replay_both_ways(session, tmp_path
         (folder := tmp_path / str(seed)).mkdir()
         text = random_scenario(seed, release, risky=risky)
         assert problem_with(session, text, folder, patch, risky=risky) is None, text
+
+
+@pytest.mark.parametrize("name", [it.stem for it in sorted(EXAMPLES.glob("*.toml"))])
+def test_every_bundled_scenario_runs_with_the_worker_on_the_newest_release(session, tmp_path, name):
+    result = session.replay(moved_to(NEWEST, name, tmp_path))
+    assert (ending_of(result), result.worker) == (expected(name, NEWEST), True), result.reason

@@ -44,7 +44,8 @@ def obstacle(config: Any, groups: tuple[KvGroup, ...], runner: str) -> str | Non
         "a KV cache with other layers than full or sliding-window attention": not all(it.positional for it in groups),
         "a model without a KV cache": not groups,
         "context parallelism": context_parallel > 1,
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        # The V2 runner's last stage keeps the books as a lone runner does. The V1 runner gets other batches.
+        "pipeline parallelism on the V1 runner": runner == "V1" and parallel.pipeline_parallel_size > 1,
         "prompt embeddings": model.enable_prompt_embeds,
         "a diffusion model": getattr(model, "is_diffusion", False),
         f"the drafter {method!r}": runner == "V1" and drafter is not None and method not in _V1_DRAFTERS,
