@@ -29,6 +29,7 @@ def test_redaction_cleans_a_trace_that_was_written_with_them(session, setup_trac
     config["parallel_config"]["fields"]["ray_runtime_env"]["env_vars"]["DB_PASS"] = "in-clear"
     large = {"$": "int", "value": hex(KEY * 2**32)}
     unheard_of = {"licence": KEY, "tenant": float(KEY), "badge": large, "banned_tokens": [KEY], "codes": {"a": KEY}}
+    unheard_of["input_ids"] = [KEY]
     config["model_config"]["fields"]["hf_config"]["fields"].update(unheard_of)
     header["derived"]["cache_config"]["tenant"] = header["settings"]["scheduler.tenant"] = KEY
     header["environment"]["VLLM_TENANT"] = "867530"

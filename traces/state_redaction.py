@@ -17,6 +17,7 @@ from vllm_trace.traces import state_tags as tags
 from vllm_trace.traces.harmless import is_free_form, is_measure
 
 _TOKENS = re.compile(r"token_ids$|^scheduled_spec_decode_tokens$|reasoning_end_ids$")
+_MAYBE_TOKENS = re.compile(r"token_ids?$|(?<!^_cached_)tokens$")
 _DROPPED = ("stop_reason", "trace_headers", "kv_hints", "session_id")
 _BOOKKEEPING = re.compile(
     r"block|group|encoder|offload|checkpoint|queries|hits?$|requests|_reqs$|_lookup$|^(freeable|freed|cached|total)$"
@@ -162,5 +163,5 @@ class _Walk:
     def _require_harmless(self, number: int, place: _Place) -> None:
         if is_measure(place.name, number, in_a_container=place.in_a_container):
             return
-        if _TOKENS.search(place.name) or not _BOOKKEEPING.search(place.name):
+        if _MAYBE_TOKENS.search(place.name) or not _BOOKKEEPING.search(place.name):
             raise UnknownState(place.name)

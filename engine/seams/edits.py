@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from array import array
+from operator import is_, length_hint
 from typing import Any
 
 import torch
@@ -25,26 +26,30 @@ def reports_in(output: Any) -> Fields:
     return {name: list(getattr(output, name) or ()) for name in REPORTS}
 
 
-def snapshot(subject: Any) -> Fields:
-    """All that is compared. It is empty for anything but a request or a report."""
+def snapshot(subject: Any) -> Any:
+    """For `edits_since`. A pending lookup is asked at every step, so this leaves all that it can to Python's C code."""
     if not hasattr(subject, "num_prompt_tokens"):
         return reports_in(subject)
-    values: Fields = {}
-    lengths: Fields = {}
-    for name, value in vars(subject).items():
-        if isinstance(value, SETTABLE):
-            values[name] = value
-        elif isinstance(value, CUTTABLE):
-            lengths[name] = len(value)
-    values[LENGTHS] = lengths
-    return values
+    attributes = vars(subject)
+    return attributes.copy(), list(map(length_hint, attributes.values()))
 
 
-def edits_since(before: Fields, subject: Any) -> Fields:
-    if not before or (after := snapshot(subject)) == before:
+def edits_since(before: Any, subject: Any) -> Fields:
+    """Empty for anything but a request or a report."""
+    if not before:
         return {}
-    if LENGTHS not in before:
-        return {name: it for name, it in after.items() if it != before[name]}
-    lengths = {name: it for name, it in after.pop(LENGTHS).items() if it < before[LENGTHS].get(name, 0)}
-    edits = {name: freeze(it) for name, it in after.items() if it != before.get(name, it)}
+    if isinstance(before, dict):
+        return {name: it for name, it in reports_in(subject).items() if it != before[name]}
+    values, sizes = before
+    now = vars(subject)
+    if all(map(is_, values.values(), now.values())) and sizes == list(map(length_hint, now.values())):
+        return {}
+    edits: Fields = {}
+    lengths: Fields = {}
+    for (name, old), size in zip(values.items(), sizes, strict=True):
+        new = now.get(name, old)
+        if isinstance(old, SETTABLE) and isinstance(new, SETTABLE) and new != old:
+            edits[name] = freeze(new)
+        elif isinstance(new, CUTTABLE) and length_hint(new) < size:
+            lengths[name] = len(new)
     return {**edits, LENGTHS: lengths} if edits or lengths else {}
