@@ -56,7 +56,7 @@ def exercises(settings: Mapping[str, Any], runner: str | None, names: Collection
     shared = {name: settings[name] for name in _SWITCHES if name in settings}
     if shared.get("enable_chunked_prefill", True):
         shared["max_num_batched_tokens"] = 32
-    special = {
+    special: dict[str, dict[str, Any]] = {
         "preemption": {"num_gpu_blocks_override": 6, "max_model_len": 64},
         "drafts": {"speculative_config": settings.get("speculative_config") or _DRAFTER},
     }

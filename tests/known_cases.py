@@ -3,9 +3,7 @@
 import re
 
 from packaging.version import Version
-from support import NEWEST, case
-
-from vllm_trace.engine.parts import RUNNERS
+from support import case
 
 CLEAN, WARNING, CANNOT_RUN = "clean", "warning", "can't run"
 
@@ -42,13 +40,14 @@ HISTORY = {
     "healthy-speculation": {"0.17": CLEAN},
 }
 
-# A recording keeps its V2 runner on a release that offers it, while a scenario gets V1 wherever that exists.
-ON_THE_V2_RUNNER = ("session-keeps-its-worker-slot", "52071-drafts-outrun-their-token")
+# A scenario gets the V1 runner wherever that exists. A recording keeps its V2 runner, or its lack of a worker.
+BY_RUNNER = {
+    ("session-keeps-its-worker-slot", "V2"): "add_request",
+    ("52071-drafts-outrun-their-token", None): "bounds",
+}
 
 
-def expected(name, release, runner=None):
-    if runner == RUNNERS["V2"] and name in ON_THE_V2_RUNNER:
-        release = NEWEST
+def expected(name, release):
     return [ending for since, ending in HISTORY[name].items() if Version(since) <= Version(release)][-1]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from features import FEATURES
 from kernel_proofs import digests_with_an_array_version, prove_kernels
-from known_cases import CANNOT_RUN, HISTORY, ending_of, expected, moved_to
+from known_cases import BY_RUNNER, CANNOT_RUN, HISTORY, ending_of, expected, moved_to
 from other_releases import assert_a_recorded_case_ends_as_its_scenario, assert_it_gives_the_recorded_tokens
 from random_scenarios import problem_from_checkpoints
 from real_size import FOUNDING_BUGS, MOST_BYTES, assert_the_bug_ends_as_on_a_small_engine, run_full
@@ -164,7 +164,8 @@ def record_for_the_others(folder):
     with ThreadPoolExecutor(1) as pool, vllm_trace.Session() as session:
         served = pool.map(serve, SERVERS)
         for name in HISTORY:
-            assert session.replay(case(name), output=folder / name).outcome != "unknown"
+            worker = False if (name, None) in BY_RUNNER else None  # else only some releases could replay it
+            assert session.replay(case(name), output=folder / name, worker=worker).outcome != "unknown"
         list(served)
 
 

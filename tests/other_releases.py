@@ -3,9 +3,10 @@
 import tempfile
 from pathlib import Path
 
-from known_cases import CANNOT_RUN, ending_of, expected
+from known_cases import BY_RUNNER, CANNOT_RUN, ending_of, expected
 
 import vllm_trace
+from vllm_trace.engine.parts import RUNNERS
 
 
 def assert_it_gives_the_recorded_tokens(session, recording, release, target):
@@ -25,7 +26,8 @@ def assert_a_recorded_case_ends_as_its_scenario(session, recording, name, releas
     with tempfile.TemporaryDirectory() as folder:
         result = session.replay(recording, vllm=release, output=Path(folder, "trace"))
         runner = vllm_trace.open_trace(Path(folder, "trace")).header["worker"]["runner"] if result.worker else None
-    assert ending_of(result) == expected(name, release, runner), (name, result.reason)
+    runner = next((short for short, cls in RUNNERS.items() if cls == runner), None)
+    assert ending_of(result) == BY_RUNNER.get((name, runner), expected(name, release)), (name, result.reason)
     if result.outcome == "clean" and result.baseline and result.baseline.failure:
         assert result.verdict == "fixed"
     assert (result.exit_code == 125) == (expected(name, release) == CANNOT_RUN)

@@ -4,7 +4,7 @@ import json
 import zipfile
 
 import pytest
-from support import assert_refused, scenario, trace, trace_json
+from support import NEWEST, assert_refused, scenario, trace, trace_json
 
 import vllm_trace
 from vllm_trace.traces.inputs import EXAMPLES
@@ -62,7 +62,7 @@ def test_show_names_what_exists():
 
 @pytest.mark.parametrize("release", ["0.99.0", "0.2.0", "newest", "0.17.1 --index-url x"])
 def test_an_unknown_release(release):
-    assert_refused(trace("replay", "example:42492-reused-id-silent", "--vllm", release), repr(release), "0.35.0")
+    assert_refused(trace("replay", "example:42492-reused-id-silent", "--vllm", release), repr(release), NEWEST)
 
 
 TYPOS = [

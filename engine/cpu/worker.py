@@ -12,7 +12,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker import gpu_worker, utils, worker_base
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from vllm_trace.engine.cpu import host, sampling, streams
+from vllm_trace.engine.cpu import collectives, host, sampling, streams
 from vllm_trace.engine.standins.link import replaced
 
 MIN_KV_CACHE_TOKENS = 8192
@@ -38,6 +38,8 @@ class _AsCpu:
 class CpuDeviceWorker(gpu_worker.Worker):
     def init_device(self) -> None:
         _install_stand_ins()
+        if self.parallel_config.pipeline_parallel_size > 1:
+            collectives.install()
         if "OMP_NUM_THREADS" not in os.environ:
             # OpenMP's threads spin against the frontend for small machines' cores, and can hang after a fork.
             torch.set_num_threads(1)
