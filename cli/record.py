@@ -39,7 +39,7 @@ def record(
 
     \b
       trace record -o run -- vllm serve Qwen/Qwen3-32B -tp 8
-      trace record --vllm 0.35.0 -- vllm serve HuggingFaceTB/SmolLM2-135M-Instruct
+      trace record --vllm latest -- vllm serve HuggingFaceTB/SmolLM2-135M-Instruct
 
     Signals are passed on, and the exit code is COMMAND's.
     """

@@ -49,6 +49,8 @@ def test_a_pause_by_fault_tolerance_is_no_crash_and_the_recording_goes_on(sessio
 def test_a_replay_goes_on_behind_a_fault_that_the_engine_survived(session, setup_trace):
     trace = setup_trace("survived_fault")
     assert [it.name for it in events(trace, ev.Crash)] == ["RuntimeError"]
+    summary = vllm_trace.summarize(trace)
+    assert (summary.ended, summary.failure.type) == ("clean", "RuntimeError")
     result = session.replay(trace)
     assert (result.exact, result.failure.kind, result.failure.request) == (True, "lifetime", "reused")
 

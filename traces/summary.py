@@ -80,6 +80,7 @@ def summarize(trace: Trace) -> Summary:
         match event:
             case ev.Resume():
                 lives.resume()
+                summary.ended = "killed"  # fault tolerance has outlived any crash before this
             case ev.Submit():
                 ids[event.request_id] = None
                 lives.submit(event)[1].forget_tokens()
@@ -94,9 +95,9 @@ def summarize(trace: Trace) -> Summary:
                 summary.generated_tokens += sum(map(len, event.token_ids))
                 for delivery in lives.output(event):
                     delivery.life.output.clear()
-            case ev.Crash() if summary.failure is None:
+            case ev.Crash() if summary.ended != "crashed":
                 summary.ended, summary.failure = "crashed", Raised.of(event)
-            case ev.End() if summary.failure is None:
+            case ev.End() if summary.ended != "crashed":
                 summary.ended = "clean"
             case ev.Gap():
                 summary.gap = summary.gap or event.message
