@@ -21,7 +21,7 @@ _MEASURE = re.compile(
     r"|dim|dimensions|window|interval|threshold|budget|limit|boundary|start|end|unit|padded|replicas|layers|experts"
     r"|timeout|time|timestamp|ts|seconds|step|steps|seq|epoch|wave|stagger|uses|priority|watermark|logprobs)$"
     r"|_per_|_size_|_rank_|(block|group|lora_int)_id$|^(n|level|client|temperature|nnodes|sample_rate)$"
-    r"|^(kv_cache_metrics_sample|prefill_hold_ttft_weight|mrope_position_delta|num_nans_in_logits)$"
+    r"|^(kv_cache_metrics_sample|prefill_hold_ttft_weight|mrope_position_delta|num_nans_in_logits|steps_before)$"
 )
 _MEASURES = re.compile(
     r"(^|_)(num|max|min)_|(^|_)(shapes?|sizes|ratios|section|budget|counts|endpoints|indices|blocks)$"
