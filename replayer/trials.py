@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from vllm_trace.engine.parts import RUNNERS
+from vllm_trace.engine.process import ProcessDied
 from vllm_trace.engine.provision.checkouts import recorded_commit
 from vllm_trace.engine.provision.names import EngineName
 from vllm_trace.engine.provision.patch import Patch
 from vllm_trace.engine.provision.releases import parse_release
-from vllm_trace.engine.records import Setup
+from vllm_trace.engine.records import BuildFailed, Setup
 from vllm_trace.replayer.attempts import attempt
 from vllm_trace.replayer.bisect import Ran
 from vllm_trace.replayer.engines import Engine, Engines
@@ -112,6 +113,8 @@ class Trial(ABC):
         for name in names:
             try:
                 expected = _exercised(self._engine_of(control), control, settings, name)
+            except (BuildFailed, ProcessDied) as error:
+                return f"a healthy run with {name} can't be compared: {str(error).rstrip('.')}"
             except (CannotJudge, InputError):
                 continue  # the baseline doesn't offer this
             try:
@@ -315,7 +318,7 @@ def _exercised(engine: Engine, ran: Ran, settings: Mapping[str, Any], name: str)
     """With the model runner that `ran` had."""
     (scenario,) = exercises(settings, "V2" if ran.run.runner == RUNNERS["V2"] else None, [name])
     job = Job(scenario, ran.job.code, worker=ran.job.worker, triton=ran.job.triton, quick=True)
-    return attempt(engine, job, f"Exercising {name}", quiet=True).run
+    return attempt(engine, job, f"Exercising {name}", worker_is_optional=True, quiet=True).run
 
 
 def _exactly(engine: Engine, job: Job, worker_is_optional: bool, recording: Recording) -> Ran:

@@ -113,13 +113,17 @@ def _judge_clean_run(run: Run, control: Run) -> Judgement:
 
 
 def does_less(lost: str) -> Judgement:
-    return Judgement("unknown", "inconclusive", f"Nothing failed, but this code does less than the baseline: {lost}.")
+    return Judgement("unknown", "inconclusive", f"Nothing failed, but this code may do less than the baseline: {lost}.")
 
 
 def lost_in_an_exercise(run: Run, control: Run) -> str | None:
-    """Both ran one of `exercises.py`. Nothing is owed where the baseline itself fails."""
-    if control.obstacle or control.failure:
+    """Both ran one of `exercises.py`. Nothing is owed where the baseline itself fails, or refuses the features."""
+    if control.failure or control.is_refused:
         return None
+    if control.obstacle or isinstance(control.worker_left_out, WorkerFailed):
+        return f"the two can't be compared: {str(control.obstacle or control.worker_left_out).rstrip('.')}"
+    if run.worker_left_out is not None and control.worker_left_out is None:
+        return str(run.worker_left_out)
     if run.obstacle or run.failure:
         return run.obstacle.rstrip(".") if run.obstacle else _failing(run)
     return (

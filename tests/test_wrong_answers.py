@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 
-from support import HERE, NEWEST, V2_RUNNER, case, make_patch, scenario, source_of, trace
+from support import HERE, NEWEST, SCHEDULER, V2_RUNNER, case, make_patch, scenario, source_of, trace
 
 from vllm_trace.replayer.checks import stall
 from vllm_trace.replayer.checks.content import VALID_IDS
@@ -117,3 +117,12 @@ def test_a_change_to_code_that_is_not_replayed_is_inconclusive_in_a_checkout_too
     result = session.replay(REUSED_ID, vllm=checkout_of("0.17.1", tmp_path, *patches))
     assert (result.exit_code, result.verdict) == (125, "inconclusive")
     assert "async_llm.py" in result.reason
+
+
+def test_a_healthy_run_in_which_our_stand_ins_fail_on_both_sides_is_no_evidence_of_a_fix(session, tmp_path):
+    """Only preemption, which the input lacks, asks the config for something that it doesn't have."""
+    edit = ("request.num_preemptions += 1", "request.num_preemptions += self.vllm_config.missing")
+    checkout = checkout_of("0.17.1", tmp_path, make_patch(tmp_path, "0.17.1", SCHEDULER, edit))
+    result = session.replay(REUSED_ID, vllm=checkout, patches=[ITS_FIX])
+    assert (result.exit_code, result.verdict) == (125, "inconclusive")
+    assert "with preemption, the two can't be compared" in result.reason
