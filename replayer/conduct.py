@@ -16,6 +16,8 @@ from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.lives import Life, LifeKey
 
+OVERLAPS_BATCHES = "has several batches in flight"
+
 _PAUSED, _RUNNING = "the scheduler is paused", "the scheduler is not paused"
 _NO_REQUESTS = "no request is left"
 _HELD_BACK = "nothing is scheduled until the next call"
@@ -134,7 +136,7 @@ class ConductObserver(Observer):
         if len(batch.rows) > 1:
             yield "runs several requests in one batch"
         if sum(bool(it.rows) for it in self.books.batches.in_flight.values()) > 1:
-            yield "has several batches in flight"
+            yield OVERLAPS_BATCHES
         if batch.event.draft_token_ids and any(batch.event.draft_token_ids):
             yield "schedules drafts"
         for request_id in batch.rows.keys() & {*batch.event.new_req_ids, *batch.event.resumed_req_ids}:

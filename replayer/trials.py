@@ -16,6 +16,7 @@ from vllm_trace.engine.provision.releases import parse_release
 from vllm_trace.engine.records import BuildFailed, Setup
 from vllm_trace.replayer.attempts import attempt
 from vllm_trace.replayer.bisect import Ran
+from vllm_trace.replayer.conduct import OVERLAPS_BATCHES
 from vllm_trace.replayer.engines import Engine, Engines
 from vllm_trace.replayer.exercises import exercises, relevant
 from vllm_trace.replayer.jobs import CHECKPOINT_EVERY, Job, Recording, Run
@@ -258,7 +259,7 @@ class RecordingTrial(Trial):
     def _settings(self, baseline: Baseline) -> Mapping[str, Any]:
         if baseline.exact is not None and isinstance(baseline.exact.run.setup, Setup):
             return baseline.exact.run.setup.settings
-        return {"async_scheduling": "has several batches in flight" in baseline.control.run.conduct.features}
+        return {"async_scheduling": OVERLAPS_BATCHES in baseline.control.run.conduct.features}
 
     def _home(self, name: EngineName) -> EngineName:
         return self._release or recorded_commit(self._trace.vllm, name) or name

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import functools
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import vllm
 from vllm_trace.engine.standins.link import replaced
 
 _notes: dict[str, str] = {}
+_unanswered: set[str] = set()
 
 
 def note(seam: str, consequence: str) -> None:
@@ -19,7 +19,10 @@ def note(seam: str, consequence: str) -> None:
 
 def notes() -> dict[str, str]:
     """By seam, for all engines that this process has built."""
-    return dict(_notes)
+    results = _results_of_the_worker()
+    # None is the right answer unless a real worker would never give it.
+    wrongly_none = (f"Worker.{it}" for it in sorted(_unanswered) if "None" not in results.get(it, "None"))
+    return _notes | dict.fromkeys(wrongly_none, "the engine asks the workers for this, and gets None")
 
 
 def standing_in(owner: Any, name: str, stand_in: Any) -> contextlib.AbstractContextManager[None]:
@@ -30,12 +33,11 @@ def standing_in(owner: Any, name: str, stand_in: Any) -> contextlib.AbstractCont
 
 
 def note_an_unanswered_call(method: Any) -> None:
-    """The stand-in executor answers None to what it doesn't know. That is right unless a real worker never would."""
-    if isinstance(method, str) and "None" not in _results_of_the_worker().get(method, "None"):
-        note(f"Worker.{method}", "the engine asks the workers for this, and gets None")
+    """The stand-in executor answers None to what it doesn't know."""
+    if isinstance(method, str):
+        _unanswered.add(method)
 
 
-@functools.cache
 def _results_of_the_worker() -> dict[str, str]:
     """The return annotation of each method. The source is read, since importing it would take seconds."""
     files = Path(vllm.__file__).parent.glob("v1/worker/gpu_worker.py")

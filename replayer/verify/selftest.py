@@ -146,11 +146,11 @@ class _SelfTest:
     def checkpoint(self) -> None:
         """Each trace goes on exactly from its first checkpoint."""
         for name, path in self._recordings().items():
-            steps = summarize(Trace(path)).checkpoints
-            if not steps and summarize(Trace(path)).steps > 2 * _CHECKPOINT_EVERY:
+            summary = summarize(Trace(path))
+            if not summary.checkpoints and summary.steps > 2 * _CHECKPOINT_EVERY:
                 why = "".join(f" {it.message}" for it in self._warnings[name])
                 raise CannotJudge(f"no checkpoint was taken in a run with {name}.{why}")
-            for step in steps[:1]:
+            for step in summary.checkpoints[:1]:
                 _require_clean(self._replayed(path, from_step=step), f"the replay of {name} from step {step}")
 
     def redact(self) -> None:
