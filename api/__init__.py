@@ -9,16 +9,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from vllm_trace.replayer.explore.report import Fuzzed
-    from vllm_trace.replayer.explore.shrinking import Shrunk
-    from vllm_trace.replayer.exporting import Exported
-    from vllm_trace.replayer.ranges import RangeResult
-    from vllm_trace.replayer.redacting import Redacted
+    from vllm_trace.replayer.compare.ranges import RangeResult
+    from vllm_trace.replayer.export import Exported
+    from vllm_trace.replayer.fuzz.report import Fuzzed
+    from vllm_trace.replayer.redact import Redacted
     from vllm_trace.replayer.results import Result
     from vllm_trace.replayer.session import Session, replay
+    from vllm_trace.replayer.shrink.command import Shrunk
     from vllm_trace.traces.errors import InputError, TraceError
+    from vllm_trace.traces.format.reader import Trace
     from vllm_trace.traces.inputs import open_trace
-    from vllm_trace.traces.reader import Trace
     from vllm_trace.traces.summary import find_request, summarize
 
 __all__ = [
@@ -39,15 +39,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Exported": "replayer.exporting",
-    "Fuzzed": "replayer.explore.report",
+    "Exported": "replayer.export",
+    "Fuzzed": "replayer.fuzz.report",
     "InputError": "traces.errors",
-    "RangeResult": "replayer.ranges",
-    "Redacted": "replayer.redacting",
+    "RangeResult": "replayer.compare.ranges",
+    "Redacted": "replayer.redact",
     "Result": "replayer.results",
     "Session": "replayer.session",
-    "Shrunk": "replayer.explore.shrinking",
-    "Trace": "traces.reader",
+    "Shrunk": "replayer.shrink.command",
+    "Trace": "traces.format.reader",
     "TraceError": "traces.errors",
     "find_request": "traces.summary",
     "open_trace": "traces.inputs",

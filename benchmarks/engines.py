@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-from vllm_trace.engine.kit import kit
-from vllm_trace.engine.process import replay_environment
+from vllm_trace.engine.process.launch import replay_environment
+from vllm_trace.engine.process.package_copy import kit
 from vllm_trace.engine.provision.releases import TESTED, provision
 
 CASES = Path(__file__).parent.parent / "tests/cases"

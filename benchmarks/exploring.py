@@ -15,8 +15,8 @@ from known_cases import moved_to
 from support import TRACE
 
 import vllm_trace
-from vllm_trace.replayer.explore.ingredients import TIMING, WORKER
-from vllm_trace.traces.scenario_file import read_scenario
+from vllm_trace.replayer.cases.ingredients import TIMING, WORKER
+from vllm_trace.traces.scenario.reader import read_scenario
 
 
 def shrink(session: vllm_trace.Session, folder: Path, options: argparse.Namespace) -> None:

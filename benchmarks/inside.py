@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from vllm_trace.engine.kit import kit
-from vllm_trace.engine.process import replay_environment
+from vllm_trace.engine.process.launch import replay_environment
+from vllm_trace.engine.process.package_copy import kit
 from vllm_trace.engine.provision.releases import parse_release, provision
 
 

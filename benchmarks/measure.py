@@ -16,9 +16,9 @@ kernels.install()
 from recorded import sizes  # noqa: E402
 from server import Server  # noqa: E402
 
-from vllm_trace.replayer.child import GC_THRESHOLDS  # noqa: E402
-from vllm_trace.replayer.jobs import Job, Recording  # noqa: E402
-from vllm_trace.replayer.runner import run_job  # noqa: E402
+from vllm_trace.replayer.protocol import Job, Recording  # noqa: E402
+from vllm_trace.replayer.run.job import run_job  # noqa: E402
+from vllm_trace.replayer.run.main import GC_THRESHOLDS  # noqa: E402
 
 
 def bare_scheduler(running: int, steps: int, workload: str) -> float:

@@ -14,11 +14,11 @@ from server import Server
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.outputs import KVConnectorOutput
 
-from vllm_trace.engine.seams.tap import Tap
+from vllm_trace.engine.tap.core import Tap
 from vllm_trace.recorder import settings
 from vllm_trace.recorder.handover import Handover
-from vllm_trace.traces import layout
-from vllm_trace.traces.scenario import Send
+from vllm_trace.traces.format import layout
+from vllm_trace.traces.scenario.schema import Send
 
 _STEPS_A_TURN = 25
 

@@ -11,11 +11,11 @@ from typing import Any
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_trace.engine.standins.invent import invent_core, submit_for
+from vllm_trace.engine.config.scenario import invent_core, submit_for
+from vllm_trace.engine.serde.thaw import engine_core_request
 from vllm_trace.engine.standins.link import Link
-from vllm_trace.engine.standins.thaw import engine_core_request
-from vllm_trace.traces.scenario import Model, Scenario, Send
-from vllm_trace.traces.workload import TOKENS_A_HASH, read_workload
+from vllm_trace.traces.scenario.schema import Model, Scenario, Send
+from vllm_trace.traces.scenario.workload import TOKENS_A_HASH, read_workload
 
 TOKENS = range(3, 128_000)
 

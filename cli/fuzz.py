@@ -9,7 +9,7 @@ from vllm_trace.cli import options, output
 from vllm_trace.tui.text import count
 
 if TYPE_CHECKING:
-    from vllm_trace.replayer.explore.report import Found
+    from vllm_trace.replayer.fuzz.report import Found
 
 
 @click.command()

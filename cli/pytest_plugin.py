@@ -47,7 +47,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 def _is_an_input(path: Path) -> bool:
     """A folder that is a trace goes by its manifest."""
-    from vllm_trace.traces.layout import MANIFEST
+    from vllm_trace.traces.format.layout import MANIFEST
 
     with contextlib.suppress(OSError, zipfile.BadZipFile):
         if path.suffix.lower() == ".toml":

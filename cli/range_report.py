@@ -3,7 +3,7 @@
 import re
 
 from vllm_trace.cli.output import heading, line
-from vllm_trace.replayer.ranges import RangeResult
+from vllm_trace.replayer.compare.ranges import RangeResult
 from vllm_trace.replayer.results import Finding, Result
 from vllm_trace.tui.text import COLOURS
 

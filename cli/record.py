@@ -47,7 +47,7 @@ def record(
     from vllm_trace.engine.provision.names import parse_engine
     from vllm_trace.engine.provision.serving import serving_environment
     from vllm_trace.recorder import command as recording
-    from vllm_trace.traces.writer import new_trace
+    from vllm_trace.traces.format.writer import new_trace
 
     own = _settings(keep, redact=redact, follow=not no_follow)
     target = target or Path(time.strftime("trace-%Y%m%d-%H%M%S"))
@@ -82,7 +82,7 @@ def _settings(keep: str | None, *, redact: bool, follow: bool) -> dict[str, str]
 
 
 def _report(target: Path, program: str) -> None:
-    from vllm_trace.traces.reader import Trace
+    from vllm_trace.traces.format.reader import Trace
 
     if not (target.is_file() or any(target.glob("engine-*"))):
         output.line(

@@ -13,8 +13,8 @@ from vllm_trace.traces.errors import InputError
 @click.option("-o", "--output", "target", required=True, type=Path, metavar="COPY", help="A new folder or .zip.")
 def snapshot(source: Path, target: Path) -> None:
     """Copy a trace while it is being recorded. The server is not disturbed, and nothing is dropped from the copy."""
-    from vllm_trace.traces.reader import Trace
-    from vllm_trace.traces.writer import copy_trace
+    from vllm_trace.traces.format.reader import Trace
+    from vllm_trace.traces.format.writer import copy_trace
 
     Trace(source)
     if not source.is_dir():

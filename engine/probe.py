@@ -8,7 +8,7 @@ from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, Schedul
 from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.engine import EngineCoreOutput
 
-from vllm_trace.engine.records import KvGroup, Limits, RequestState
+from vllm_trace.engine.interface import KvGroup, Limits, RequestState
 from vllm_trace.engine.standins.link import ours
 
 if TYPE_CHECKING:

@@ -10,23 +10,24 @@ import vllm
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine import core as vllm_core
 
+from vllm_trace.engine.config import carry
+from vllm_trace.engine.config import scenario as invent
+from vllm_trace.engine.config.core import force_walk_order
+from vllm_trace.engine.interface import Lacking, ModelInput, Setup, StandInFailed, World
 from vllm_trace.engine.probe import Probe
-from vllm_trace.engine.records import Lacking, ModelInput, Setup, StandInFailed, World
-from vllm_trace.engine.seams import checkpoint
-from vllm_trace.engine.seams.tap import Tap
-from vllm_trace.engine.seams.unpack import unpack
-from vllm_trace.engine.standins import carry, invent
+from vllm_trace.engine.serde.thaw import engine_core_request, lacking_in, thaw
 from vllm_trace.engine.standins.blame import is_ours, owning_up
-from vllm_trace.engine.standins.core import force_walk_order
 from vllm_trace.engine.standins.link import Link, environment, ours
 from vllm_trace.engine.standins.resume import Restored
-from vllm_trace.engine.standins.thaw import engine_core_request, lacking_in, thaw
+from vllm_trace.engine.tap import checkpoint
+from vllm_trace.engine.tap.core import Tap
+from vllm_trace.engine.tap.unpack import unpack
 from vllm_trace.engine.worker.build import build_worker, default_facts
 from vllm_trace.engine.worker.kernels import Kernel
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import CannotJudge
-from vllm_trace.traces.scenario import Model, Send
+from vllm_trace.traces.scenario.schema import Model, Send
 
 _STEPS = ("step", "step_with_batch_queue")
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vllm_trace.recorder.settings import DEFAULT_KEEP
-from vllm_trace.traces import layout
+from vllm_trace.traces.format import layout
 
 _PAGE, _LEAST_BY_DEFAULT = 4096, 2**25
 _MARKS = 8 * _PAGE

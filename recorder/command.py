@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 
-from vllm_trace.engine.kit import kit
+from vllm_trace.engine.process.package_copy import kit
 from vllm_trace.recorder import settings
-from vllm_trace.traces import layout
 from vllm_trace.traces.errors import InputError
+from vllm_trace.traces.format import layout
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)

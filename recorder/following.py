@@ -18,15 +18,15 @@ from typing import IO, Any
 
 import msgpack
 
-from vllm_trace.engine.kit import NO_DEVICE
-from vllm_trace.traces import layout, spools
+from vllm_trace.engine.process.package_copy import NO_DEVICE
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.events import KIND_OF
+from vllm_trace.traces.format import layout, spools
+from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.limits import Damaged
-from vllm_trace.traces.reader import Trace
 
 DIED = "died"
-_ENTRY_POINT = "vllm_trace.replayer.follower"
+_ENTRY_POINT = "vllm_trace.replayer.run.follower"
 _POLL_SECONDS = 0.1
 
 

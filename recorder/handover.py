@@ -21,11 +21,11 @@ from pathlib import Path
 from typing import Any
 
 import vllm_trace
-from vllm_trace.engine.seams.unpack import Full
+from vllm_trace.engine.tap.unpack import Full
 from vllm_trace.recorder import settings
 from vllm_trace.recorder.notice import Notices, say
 from vllm_trace.recorder.ring import Ring
-from vllm_trace.traces import layout
+from vllm_trace.traces.format import layout
 
 _START_SECONDS, _LAST_WORDS_SECONDS, _LONGEST_PAUSE = 5.0, 3.0, 60.0
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import msgpack
 
-from vllm_trace.engine.seams import unpack
+from vllm_trace.engine.tap import unpack
 from vllm_trace.recorder.budget import Budget, NoRoom
 from vllm_trace.recorder.notice import Notices, say
 from vllm_trace.recorder.ring import Ring
@@ -25,10 +25,10 @@ from vllm_trace.recorder.settings import read_settings
 from vllm_trace.recorder.store import Store
 from vllm_trace.recorder.watch import Watch
 from vllm_trace.traces import events as ev
-from vllm_trace.traces import layout, spools
-from vllm_trace.traces.checkpoints import pack_checkpoint
-from vllm_trace.traces.redaction import Redactor
-from vllm_trace.traces.state_redaction import UnknownState
+from vllm_trace.traces.format import layout, spools
+from vllm_trace.traces.format.checkpoints import pack_checkpoint
+from vllm_trace.traces.redaction.redactor import Redactor
+from vllm_trace.traces.redaction.scheduler_state import UnknownState
 
 _POLL_SECONDS, _RETRY_SECONDS, _LAST_TRIES = 0.02, 0.25, 4
 _BYTES_A_ROUND = 2**20

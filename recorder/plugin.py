@@ -12,7 +12,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from vllm_trace.engine.seams import hook
+from vllm_trace.engine.tap import hook
 from vllm_trace.recorder.notice import say
 from vllm_trace.recorder.ray_actors import carry_into_actors
 from vllm_trace.recorder.settings import CREATOR, DIRECTORY, read_settings
@@ -54,7 +54,7 @@ def _follow_into_ray(actor_class: Any, trace: Path) -> None:
 
 def _listen_to_workers(process_class: Any, trace: Path, creator: _Creator) -> None:
     try:
-        from vllm_trace.engine.seams.worker import tap_worker_processes
+        from vllm_trace.engine.tap.worker import tap_worker_processes
 
         tap_worker_processes(process_class, trace, creator.local_pid)
     except Exception as error:
@@ -64,9 +64,9 @@ def _listen_to_workers(process_class: Any, trace: Path, creator: _Creator) -> No
 def record_engine(core: Any, trace: Path) -> None:
     try:
         # These import torch, which a process without an engine should not pay for.
-        from vllm_trace.engine.seams.header import describe
-        from vllm_trace.engine.seams.tap import Tap
-        from vllm_trace.engine.seams.worker import WorkerNotes
+        from vllm_trace.engine.tap.core import Tap
+        from vllm_trace.engine.tap.header import describe
+        from vllm_trace.engine.tap.worker import WorkerNotes
         from vllm_trace.recorder.handover import Handover
 
         settings = read_settings(lambda complaint: say(f"{complaint} The safe value is used."))

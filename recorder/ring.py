@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 
-from vllm_trace.engine.seams.unpack import Full
+from vllm_trace.engine.tap.unpack import Full
 from vllm_trace.recorder.settings import BUFFER, format_size
 
 _HEAD, _TAIL, _STARTED = range(3)

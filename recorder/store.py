@@ -11,11 +11,11 @@ from itertools import pairwise
 from pathlib import Path
 
 from vllm_trace.recorder.budget import Budget, NoRoom, on_disk
-from vllm_trace.traces import layout, spools
 from vllm_trace.traces.events import Fields
+from vllm_trace.traces.format import layout, spools
+from vllm_trace.traces.format.prompts import PromptIndex
+from vllm_trace.traces.format.segments import pack
 from vllm_trace.traces.limits import Damaged
-from vllm_trace.traces.prompts import PromptIndex
-from vllm_trace.traces.segments import pack
 
 _SMALLEST_SEGMENT, _LARGEST_SEGMENT, _LARGEST_WINDOW = 2**14, 2**23, 2**29
 _MOST_FINDINGS = 8

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vllm_trace.engine.seams.unpack import IN_A_TURN, WANTS_CHECKPOINT, unpack_checkpoint
+from vllm_trace.engine.tap.unpack import IN_A_TURN, WANTS_CHECKPOINT, unpack_checkpoint
 from vllm_trace.recorder.following import DIED, Follower
 from vllm_trace.recorder.notice import Notices, say
 from vllm_trace.recorder.ring import Ring
 from vllm_trace.recorder.settings import Settings, format_size
 from vllm_trace.recorder.store import Store
-from vllm_trace.traces.checkpoints import pack_checkpoint
+from vllm_trace.traces.format.checkpoints import pack_checkpoint
 from vllm_trace.traces.limits import step_seconds
 
 _DELAY_SECONDS = 3.0

@@ -10,30 +10,30 @@ from typing import Any, Self
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.names import EngineName, parse_engine, parse_range
 from vllm_trace.engine.provision.patch import read_patch
-from vllm_trace.replayer.crew import Target, hire
-from vllm_trace.replayer.engines import Engines
-from vllm_trace.replayer.explore.fuzzing import Order, fuzz
-from vllm_trace.replayer.explore.report import Found, Fuzzed
-from vllm_trace.replayer.explore.reproducers import release_of
-from vllm_trace.replayer.explore.shrinking import Shrunk, shrink
-from vllm_trace.replayer.explore.starts import Beginning
-from vllm_trace.replayer.exporting import FORMATS, Exported, as_a_scenario, as_a_timeline
-from vllm_trace.replayer.jobs import CHECKPOINT_EVERY
+from vllm_trace.replayer.cases.reproducers import release_of
+from vllm_trace.replayer.compare.course import Options, RecordingTrial, trial_of
+from vllm_trace.replayer.compare.members import Parcel
+from vllm_trace.replayer.compare.outcomes import unknown
+from vllm_trace.replayer.compare.ranges import Range, RangeResult
+from vllm_trace.replayer.export import FORMATS, Exported, as_a_scenario, as_a_timeline
+from vllm_trace.replayer.fuzz.command import Order, fuzz
+from vllm_trace.replayer.fuzz.report import Found, Fuzzed
 from vllm_trace.replayer.journal.filling import States, filled, states_in
 from vllm_trace.replayer.journal.subject import Subject
-from vllm_trace.replayer.members import Parcel
-from vllm_trace.replayer.outcomes import unknown
-from vllm_trace.replayer.ranges import Range, RangeResult
-from vllm_trace.replayer.redacting import Redacted, redact
+from vllm_trace.replayer.pool.engines import Engines
+from vllm_trace.replayer.pool.local import Target, hire
+from vllm_trace.replayer.protocol import CHECKPOINT_EVERY
+from vllm_trace.replayer.redact import Redacted, redact
 from vllm_trace.replayer.results import Result
-from vllm_trace.replayer.trials import Options, RecordingTrial, trial_of
+from vllm_trace.replayer.shrink.command import Shrunk, shrink
+from vllm_trace.replayer.shrink.start import Beginning
 from vllm_trace.traces.errors import CannotJudge
+from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.format.writer import new_trace
 from vllm_trace.traces.inputs import locate, locate_code, open_input, open_trace
-from vllm_trace.traces.reader import Trace
-from vllm_trace.traces.scenario import Scenario
-from vllm_trace.traces.scenario_file import read_scenario, unknown_word
+from vllm_trace.traces.scenario.reader import read_scenario, unknown_word
+from vllm_trace.traces.scenario.schema import Scenario
 from vllm_trace.traces.text import require_new
-from vllm_trace.traces.writer import new_trace
 
 PathLike = str | os.PathLike[str]
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from support import case
 
-from vllm_trace.traces import scenario as s
-from vllm_trace.traces.scenario_edits import num_drafts, with_ids, with_sends
-from vllm_trace.traces.scenario_file import read_scenario
-from vllm_trace.traces.scenario_text import scenario_text
+from vllm_trace.traces.scenario import schema as s
+from vllm_trace.traces.scenario.edits import num_drafts, with_ids, with_sends
+from vllm_trace.traces.scenario.reader import read_scenario
+from vllm_trace.traces.scenario.writer import scenario_text
 
 FOUNDING = {
     "42492": "42492-reused-id-assert",

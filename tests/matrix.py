@@ -31,8 +31,8 @@ from support import (
 import vllm_trace
 from vllm_trace.engine.provision.imports import missing_imports
 from vllm_trace.engine.provision.releases import TESTED
-from vllm_trace.replayer.exercises import exercises
-from vllm_trace.replayer.jobs import Errand
+from vllm_trace.replayer.compare.exercises import exercises
+from vllm_trace.replayer.protocol import Errand
 
 PAGE = HERE.parent / "docs/releases.md"
 TABLE = re.compile(r"(?m)^\| Release .*\n(\|.*\n)+")

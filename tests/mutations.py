@@ -13,12 +13,12 @@ from support import HERE, write_trace
 
 import vllm_trace
 from vllm_trace.traces import events as ev
-from vllm_trace.traces import layout, spools
-from vllm_trace.traces.archive import write_zip
-from vllm_trace.traces.checkpoints import pack_checkpoint
+from vllm_trace.traces.format import layout, spools
+from vllm_trace.traces.format.archive import write_zip
+from vllm_trace.traces.format.checkpoints import pack_checkpoint
+from vllm_trace.traces.format.seek import Steps
 from vllm_trace.traces.inputs import EXAMPLES
-from vllm_trace.traces.scenario_file import read_scenario
-from vllm_trace.traces.seek import Steps
+from vllm_trace.traces.scenario.reader import read_scenario
 from vllm_trace.traces.summary import find_step
 
 SEEDS = [*sorted(HERE.glob("samples/*.zip")), EXAMPLES / "43226.zip"]

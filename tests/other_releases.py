@@ -6,7 +6,7 @@ from pathlib import Path
 from known_cases import BY_RUNNER, CANNOT_RUN, ending_of, expected
 
 import vllm_trace
-from vllm_trace.engine.parts import RUNNERS
+from vllm_trace.engine.replayed_code import RUNNERS
 
 
 def assert_it_gives_the_recorded_tokens(session, recording, release, target):

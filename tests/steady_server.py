@@ -11,9 +11,9 @@ from pathlib import Path
 from support import HERE
 
 import vllm_trace
-from vllm_trace.engine.kit import kit
+from vllm_trace.engine.process.package_copy import kit
 from vllm_trace.engine.provision.releases import provision
-from vllm_trace.traces import layout
+from vllm_trace.traces.format import layout
 
 UNFOLLOWED = {"VLLMTRACE_FOLLOW": "0"}
 
@@ -100,7 +100,7 @@ class Run:
         return wait_for(lambda: self._helper("-m\0vllm_trace.recorder.packer"))
 
     def follower(self):
-        return wait_for(lambda: self._helper("vllm_trace.replayer.follower"))
+        return wait_for(lambda: self._helper("vllm_trace.replayer.run.follower"))
 
 
 def wait_for(condition, seconds=240):

@@ -13,8 +13,8 @@ import pytest
 import vllm_trace
 from vllm_trace.engine.provision.releases import TESTED, provision
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.format.writer import StreamWriter
 from vllm_trace.traces.inputs import EXAMPLES
-from vllm_trace.traces.writer import StreamWriter
 
 HERE = Path(__file__).parent
 TRACE = str(Path(sysconfig.get_path("scripts"), "trace"))

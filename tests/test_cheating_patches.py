@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pytest
 from support import CORE, SCHEDULER, case, in_matrix, make_patch
 
-from vllm_trace.traces.scenario_file import read_scenario
+from vllm_trace.traces.scenario.reader import read_scenario
 
 KV_CACHE_MANAGER, STOPS = "vllm/v1/core/kv_cache_manager.py", "vllm/v1/core/sched/utils.py"
 

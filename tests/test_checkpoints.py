@@ -7,7 +7,7 @@ from support import SAMPLE, SCHEDULER, case, make_patch, scenario, trace
 from viewing import LARGE, press, until, viewing
 
 import vllm_trace
-from vllm_trace.traces.checkpoints import pack_checkpoint
+from vllm_trace.traces.format.checkpoints import pack_checkpoint
 
 BUSY = ", ".join(f'{{do="submit", id="r{n}", prompt="{n}00-{n}20", max_tokens=40}}' for n in range(1, 7))
 

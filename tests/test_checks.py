@@ -5,9 +5,9 @@ import re
 import pytest
 from support import ASYNC_SCHEDULER, HERE, SCHEDULER, make_patch, scenario, trace_json
 
-from vllm_trace.replayer import script
-from vllm_trace.replayer.books import Rule
 from vllm_trace.replayer.checks import bounds, content, heuristics, ledger, lifetime, model_input, stall
+from vllm_trace.replayer.drivers import scripted as script
+from vllm_trace.replayer.state.run_state import Rule
 
 RELEASE = "0.20.1"
 KV_UTILS, POOL = "vllm/v1/core/kv_cache_utils.py", "vllm/v1/core/block_pool.py"

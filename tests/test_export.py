@@ -13,12 +13,12 @@ from random_scenarios import random_scenario
 from support import HERE, assert_refused, case, events_of, trace, trace_json
 
 from vllm_trace.traces import events as ev
-from vllm_trace.traces import scenario as s
 from vllm_trace.traces.inputs import EXAMPLES
-from vllm_trace.traces.renaming import renamed, tokens_of
-from vllm_trace.traces.scenario_edits import with_sends
-from vllm_trace.traces.scenario_file import read_scenario
-from vllm_trace.traces.scenario_text import scenario_text
+from vllm_trace.traces.scenario import schema as s
+from vllm_trace.traces.scenario.edits import with_sends
+from vllm_trace.traces.scenario.reader import read_scenario
+from vllm_trace.traces.scenario.renaming import renamed, tokens_of
+from vllm_trace.traces.scenario.writer import scenario_text
 
 TOKENS = st.lists(st.integers(3, 9), min_size=1, max_size=12).map(tuple)
 

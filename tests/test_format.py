@@ -14,11 +14,11 @@ import vllm_trace
 from vllm_trace.recorder.budget import Budget
 from vllm_trace.recorder.store import Store
 from vllm_trace.traces import events as ev
-from vllm_trace.traces import layout, segments, spools
-from vllm_trace.traces.columns import SCHEMA
+from vllm_trace.traces.format import layout, segments, spools
+from vllm_trace.traces.format.columns import SCHEMA
+from vllm_trace.traces.format.prompts import PromptIndex, Prompts
+from vllm_trace.traces.format.spools import read_spool
 from vllm_trace.traces.limits import Damaged
-from vllm_trace.traces.prompts import PromptIndex, Prompts
-from vllm_trace.traces.spools import read_spool
 
 SAMPLES = HERE / "samples"
 SAMPLE = SAMPLES / f"format-{ev.FORMAT}.zip"

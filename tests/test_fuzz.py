@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import NEWEST, SCHEDULER, TRACE, assert_refused, make_patch, trace
 
-from vllm_trace.traces.scenario_file import read_scenario
+from vllm_trace.traces.scenario.reader import read_scenario
 
 TROUBLED = ["streaming", "connector", "drafts", "pauses", "resets", "structured", "priorities", "pipeline"]
 """The features in which the newest release has bugs, or which take long."""

@@ -12,10 +12,10 @@ from vllm_trace.replayer.journal.filling import filled
 from vllm_trace.replayer.journal.reading import Journal
 from vllm_trace.replayer.journal.subject import Subject
 from vllm_trace.traces import events as ev
-from vllm_trace.traces import layout
-from vllm_trace.traces.prompts import PromptIndex
-from vllm_trace.traces.seek import Steps, by_step
-from vllm_trace.traces.segments import pack
+from vllm_trace.traces.format import layout
+from vllm_trace.traces.format.prompts import PromptIndex
+from vllm_trace.traces.format.seek import Steps, by_step
+from vllm_trace.traces.format.segments import pack
 
 NINE = ", ".join(f'{{do="submit", id="r{n}", prompt="{n}00-{n}20", max_tokens=150}}' for n in range(1, 10))
 

@@ -4,7 +4,7 @@ import pytest
 from support import HERE, assert_refused, scenario, trace
 
 import vllm_trace
-from vllm_trace.replayer.explore.generation import FEATURES
+from vllm_trace.replayer.fuzz.generation import FEATURES
 
 CODE = HERE / "programs/careless_scheduler.py"
 SCRIPT = ",".join(f'{{do="submit", id="r{n}", prompt="{100 * n}-{100 * n + 9}"}}' for n in range(1, 5))

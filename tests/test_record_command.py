@@ -10,7 +10,7 @@ from importlib.metadata import distribution
 from support import HERE, TRACE, assert_refused, record_script, trace
 
 import vllm_trace
-from vllm_trace.engine.kit import kit
+from vllm_trace.engine.process.package_copy import kit
 from vllm_trace.engine.provision.releases import provision
 
 

@@ -11,7 +11,7 @@ from support import altered, assert_refused, case, events_of, scenario, trace, t
 
 import vllm_trace
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.pseudotokens import Pseudotokens
+from vllm_trace.traces.redaction.pseudotokens import Pseudotokens
 
 PRIVATE = """
 {do="submit", id="alice@example.org", prompt="100-140", max_tokens=9, says="501 502 777", lora="alice-adapter",

@@ -6,7 +6,7 @@ import os
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_trace.engine.seams.unpack import Full
+from vllm_trace.engine.tap.unpack import Full
 from vllm_trace.recorder.ring import Ring
 
 SIZE = 2**17

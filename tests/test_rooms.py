@@ -47,7 +47,7 @@ def test_the_tap_needs_only_the_standard_library_and_what_vllm_brings():
             reached.add(name)
             if name in SOURCES:
                 queue += [*imports_of(SOURCES[name]), name.rpartition(".")[0]]
-    assert "vllm_trace.engine.seams.tap" in reached
+    assert "vllm_trace.engine.tap.core" in reached
     assert {it.split(".")[0] for it in reached} - sys.stdlib_module_names - VLLM_AND_ITS_PACKAGES == {"vllm_trace"}
 
 

@@ -7,7 +7,7 @@ from support import HERE, assert_refused, scenario, trace
 
 import vllm_trace
 from vllm_trace.traces import limits
-from vllm_trace.traces.scenario_file import read_scenario
+from vllm_trace.traces.scenario.reader import read_scenario
 
 BILLION = 10**9
 LONG = "[engine]\nmax_model_len = 100000000"

@@ -5,7 +5,7 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vllm_trace.replayer.search import find_change
+from vllm_trace.replayer.compare.search import find_change
 
 SKIP = "can't be judged"
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)

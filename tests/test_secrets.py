@@ -6,7 +6,7 @@ from recorded_setups import assert_replays_exactly, setup_trace_fixture  # noqa:
 from support import events_of, write_trace
 
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.redaction import Redactor
+from vllm_trace.traces.redaction.redactor import Redactor
 
 KEY = 8_675_309_421
 

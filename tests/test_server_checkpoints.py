@@ -12,8 +12,8 @@ from support import NEWEST, events_of, in_matrix, record_script
 
 import vllm_trace
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.redaction import Redactor
-from vllm_trace.traces.state_redaction import UnknownState
+from vllm_trace.traces.redaction.redactor import Redactor
+from vllm_trace.traces.redaction.scheduler_state import UnknownState
 
 
 def last_start(trace):

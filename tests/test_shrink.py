@@ -10,8 +10,8 @@ from support import SCHEDULER, TRACE, assert_refused, case, events_of, make_patc
 import vllm_trace
 from vllm_trace.replayer.results import Signature
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.renaming import tokens_of
-from vllm_trace.traces.scenario_file import read_scenario
+from vllm_trace.traces.scenario.reader import read_scenario
+from vllm_trace.traces.scenario.renaming import tokens_of
 
 NEEDS = {
     "42492": {"async scheduling", "an abort", "a reused id", "a chunked prompt"},

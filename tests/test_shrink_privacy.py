@@ -3,7 +3,7 @@
 import pytest
 from support import HERE, scenario
 
-from vllm_trace.replayer.explore import shrinking
+from vllm_trace.replayer.shrink import command as shrinking
 
 SAMPLING = 'seed=987654, stop=["secret"], extra_args={secret="x"}, allowed_token_ids=[4321], logit_bias={4321=1.0}'
 SCRIPT = f"""

@@ -12,7 +12,7 @@ from viewing import LARGE, SMALL, press, screen_of, until, viewing, with_its_fix
 from vllm_trace.replayer.journal.reading import Journal
 from vllm_trace.replayer.journal.subject import Subject
 from vllm_trace.traces import events as ev
-from vllm_trace.traces import layout, spools
+from vllm_trace.traces.format import layout, spools
 from vllm_trace.tui.app import TraceApp
 from vllm_trace.tui.keys import KEYS
 from vllm_trace.tui.position import Position

@@ -12,7 +12,7 @@ from support import HERE, NEWEST, events_of, record_script
 from test_ray import ON_LOOPBACK
 
 import vllm_trace
-from vllm_trace.engine.kit import kit
+from vllm_trace.engine.process.package_copy import kit
 from vllm_trace.engine.provision.releases import provision
 from vllm_trace.engine.provision.serving import serving_environment
 from vllm_trace.traces import events as ev
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.matrix
 
 # vLLM places its actors by accelerator, so Ray is told that it has one, and the CPU platform asks for that.
 POSING_AS_AN_ACCELERATOR = """
-from vllm_trace.engine.seams.hook import _after_import
+from vllm_trace.engine.tap.hook import _after_import
 
 _after_import("vllm_trace.engine.cpu.platform", lambda it: setattr(it.CpuDevicePlatform, "ray_device_key", "NPU"))
 """

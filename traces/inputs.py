@@ -5,9 +5,9 @@ import zipfile
 from pathlib import Path
 
 from vllm_trace.traces.errors import InputError
-from vllm_trace.traces.reader import Trace
-from vllm_trace.traces.scenario import Scenario
-from vllm_trace.traces.scenario_file import read_scenario, unknown_word
+from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.scenario.reader import read_scenario, unknown_word
+from vllm_trace.traces.scenario.schema import Scenario
 
 EXAMPLE = "example:"
 EXAMPLES = Path(__file__).parent / "examples"

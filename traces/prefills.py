@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.lives import Life
+from vllm_trace.traces.requests import Life
 
 
 @dataclass(slots=True)

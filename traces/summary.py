@@ -9,10 +9,10 @@ from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.client_ids import external_id_of, names_of, response_id
 from vllm_trace.traces.errors import InputError
-from vllm_trace.traces.lives import Life, Lives, max_tokens_of
+from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.format.seek import Steps, by_step
 from vllm_trace.traces.raised import Raised
-from vllm_trace.traces.reader import Trace
-from vllm_trace.traces.seek import Steps, by_step
+from vllm_trace.traces.requests import Life, Lives, max_tokens_of
 
 Ending = Literal["clean", "crashed", "killed", "recording"]
 

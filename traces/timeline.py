@@ -7,8 +7,8 @@ from typing import IO, Any
 
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.lives import Life, Lives
 from vllm_trace.traces.prefills import Prefills
+from vllm_trace.traces.requests import Life, Lives
 
 _ENGINE, _REQUESTS = 1, 2
 """Perfetto groups tracks by process."""

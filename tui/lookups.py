@@ -10,7 +10,7 @@ from vllm_trace.replayer.journal.conditions import Condition
 from vllm_trace.replayer.journal.reading import Journal
 from vllm_trace.replayer.journal.store import OPEN
 from vllm_trace.traces.errors import InputError
-from vllm_trace.traces.lives import LifeKey
+from vllm_trace.traces.requests import LifeKey
 from vllm_trace.tui.position import Filter, Place, Position
 from vllm_trace.tui.state_text import Column
 from vllm_trace.tui.text import joined, name_of, text

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from vllm_trace.replayer.journal.changes import WORKER
 from vllm_trace.replayer.journal.reading import Journal, Lane
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.lives import LifeKey
+from vllm_trace.traces.requests import LifeKey
 from vllm_trace.tui.state_text import Column, change_of, fields_of, scheduler_and_worker
 
 Place = tuple[int, LifeKey | None]

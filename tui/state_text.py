@@ -7,7 +7,7 @@ from rich.text import Text
 
 from vllm_trace.replayer.journal.changes import WORKER, State
 from vllm_trace.replayer.journal.reading import Journal
-from vllm_trace.traces.lives import LifeKey
+from vllm_trace.traces.requests import LifeKey
 from vllm_trace.tui.text import brief, fitted, joined, name_of, shortened, text
 
 CHANGED = "bold yellow"

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.lives import max_tokens_of
 from vllm_trace.traces.raised import Raised
+from vllm_trace.traces.requests import max_tokens_of
 from vllm_trace.tui.text import Part, brief, count, joined, shortened, text
 
 _ROUTINE_ANSWERS = ("connector.build_connector_meta", ev.CONNECTOR_OUTPUT, ev.WALK_ORDER, ev.GRAMMAR_TERMINATED)

@@ -6,7 +6,7 @@ from typing import Any
 from rich.cells import chop_cells
 from rich.text import Text
 
-from vllm_trace.traces.lives import LifeKey
+from vllm_trace.traces.requests import LifeKey
 from vllm_trace.traces.text import printable
 
 COLOURS = {"clean": "bold green", "failed": "bold red", "unknown": "bold yellow"}

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from vllm_trace.engine.parts import RUNNERS
 from vllm_trace.engine.provision.patch import text_in
+from vllm_trace.engine.replayed_code import RUNNERS
 
 _ENGINE = Path(__file__).parent.parent
 _ONLY_FOR_THE_V1_RUNNER = "worker/v1.py"

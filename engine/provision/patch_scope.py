@@ -4,8 +4,8 @@ import ast
 from collections.abc import Callable
 from typing import NamedTuple
 
-from vllm_trace.engine.parts import is_replayed
 from vllm_trace.engine.provision.patch import Patched
+from vllm_trace.engine.replayed_code import is_replayed
 from vllm_trace.traces.errors import CannotJudge
 
 _TOP_LEVEL = ""

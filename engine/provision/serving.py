@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_trace.engine import cpu
-from vllm_trace.engine.kit import declare_platform
+from vllm_trace.engine.process.package_copy import declare_platform
 from vllm_trace.engine.provision import dependencies
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.releases import Installed

@@ -12,9 +12,9 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from vllm_trace.engine.records import StandInFailed
-from vllm_trace.engine.seams.source import OUR_FOLDERS, relative_to_vllm
-from vllm_trace.engine.standins import supplied
+from vllm_trace.engine.interface import StandInFailed
+from vllm_trace.engine.source import OUR_FOLDERS, relative_to_vllm
+from vllm_trace.engine.standins import user_code
 
 # Base classes of what we stand in for. Their own code runs only where a stand-in lacks a method.
 _STOOD_IN_FOR = ("vllm/v1/executor/", "vllm/platforms/", "vllm/distributed/")
@@ -79,7 +79,7 @@ def _files(error: Exception) -> list[str]:
 
 def _origin(error: Exception) -> str:
     """The innermost file of vLLM's, of the user's `--code` or of ours. A library raises for whoever called it."""
-    known = (*OUR_FOLDERS, *(str(module.__file__) for module in supplied.modules))
+    known = (*OUR_FOLDERS, *(str(module.__file__) for module in user_code.modules))
     callers = [it for it in _files(error) if it.startswith(known) or relative_to_vllm(it) is not None]
     return next((it for it in reversed(callers) if it not in _PASS_THROUGH), "")
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 
-from vllm_trace.engine.seams import connector as seam
-from vllm_trace.engine.seams.edits import CUTTABLE, REPORTS, SETTABLE
-from vllm_trace.engine.seams.freeze import Opaque
-from vllm_trace.engine.seams.order import WalkOrder
-from vllm_trace.engine.seams.outside import POOL_EFFECTS
+from vllm_trace.engine.serde.freeze import Opaque
+from vllm_trace.engine.serde.thaw import thaw
 from vllm_trace.engine.standins.link import Link, ours, subclass_with
-from vllm_trace.engine.standins.thaw import thaw
+from vllm_trace.engine.tap import connector as seam
+from vllm_trace.engine.tap.edits import CUTTABLE, REPORTS, SETTABLE
+from vllm_trace.engine.tap.order import WalkOrder
+from vllm_trace.engine.tap.outside import POOL_EFFECTS
 from vllm_trace.traces.events import LENGTHS, LOOKUP, REQUEST_FINISHED, Fields
 
 _NEUTRAL: dict[str, Any] = {

@@ -11,13 +11,13 @@ from vllm.tasks import POOLING_TASKS
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
-from vllm_trace.engine.records import FAILED_LOADS, POOLED, Allowed, Moment, StandInFailed, WorkerFailed, anything
-from vllm_trace.engine.seams import capture
-from vllm_trace.engine.seams.order import WalkOrder
+from vllm_trace.engine.interface import FAILED_LOADS, POOLED, Allowed, Moment, StandInFailed, WorkerFailed, anything
+from vllm_trace.engine.serde.thaw import thaw
 from vllm_trace.engine.standins import moved
 from vllm_trace.engine.standins.blame import is_ours, wants_a_device
 from vllm_trace.engine.standins.link import Link, ours
-from vllm_trace.engine.standins.thaw import thaw
+from vllm_trace.engine.tap import capture
+from vllm_trace.engine.tap.order import WalkOrder
 from vllm_trace.traces.events import REWRITTEN, Drafts, ModelOutput
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ import torch
 from vllm.reasoning import ReasoningParser
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
-from vllm_trace.engine.seams.outside import grammar_args
+from vllm_trace.engine.serde.thaw import thaw
 from vllm_trace.engine.standins.blame import Replayed
 from vllm_trace.engine.standins.link import Link, ours
-from vllm_trace.engine.standins.thaw import thaw
+from vllm_trace.engine.tap.outside import grammar_args
 from vllm_trace.traces.events import GRAMMAR_READY
 
 

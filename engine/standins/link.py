@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from vllm_trace.engine.records import StandInFailed, World
-from vllm_trace.engine.seams.tap import Tap
+from vllm_trace.engine.interface import StandInFailed, World
+from vllm_trace.engine.tap.core import Tap
 from vllm_trace.traces.events import Action, Fields
 
 if TYPE_CHECKING:

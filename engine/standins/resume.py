@@ -5,13 +5,13 @@ from typing import Any
 
 from vllm.v1.engine import EngineCoreRequestType
 
-from vllm_trace.engine.records import Inherited
-from vllm_trace.engine.seams.checkpoint import CORE_STATE
+from vllm_trace.engine.interface import Inherited
+from vllm_trace.engine.serde.revive import SavedGrammar, revive
+from vllm_trace.engine.serde.thaw import thaw
 from vllm_trace.engine.standins.blame import Replayed
 from vllm_trace.engine.standins.grammar import RecordedGrammar
 from vllm_trace.engine.standins.link import Link, ours, replaced
-from vllm_trace.engine.standins.revive import SavedGrammar, revive
-from vllm_trace.engine.standins.thaw import thaw
+from vllm_trace.engine.tap.checkpoint import CORE_STATE
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from vllm_trace.engine.parts import RUNNERS
-from vllm_trace.engine.records import KvGroup, NoWorker, WorkerFailed
-from vllm_trace.engine.seams.source import has_v1_runner
+from vllm_trace.engine.interface import KvGroup, NoWorker, WorkerFailed
+from vllm_trace.engine.replayed_code import RUNNERS
+from vllm_trace.engine.source import has_v1_runner
 from vllm_trace.engine.standins.link import Link
 from vllm_trace.engine.worker.config import obstacle
 from vllm_trace.traces.events import Fields

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode
 
-from vllm_trace.engine.records import KvGroup
+from vllm_trace.engine.interface import KvGroup
 from vllm_trace.engine.standins.link import subclass_with
 
 _V1_DRAFTERS = ("ngram", "draft_model", "eagle", "eagle3", "mtp")

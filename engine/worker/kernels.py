@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 from vllm.triton_utils import triton
 
-from vllm_trace.engine.records import NeedsTriton, StandInFailed
+from vllm_trace.engine.interface import NeedsTriton, StandInFailed
 from vllm_trace.engine.standins import moved
 from vllm_trace.engine.worker.arrays import VERSIONS, Launch
 

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.pooler import PoolingParamsUpdate
 from vllm.tasks import POOLING_TASKS
 from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
 
-from vllm_trace.engine.records import KvGroup, ModelInput
+from vllm_trace.engine.interface import KvGroup, ModelInput
 from vllm_trace.engine.standins.link import ours
 from vllm_trace.traces.events import Fields
 

@@ -11,7 +11,7 @@ import inspect
 import textwrap
 from typing import Any, NoReturn
 
-from vllm_trace.engine.records import StandInFailed
+from vllm_trace.engine.interface import StandInFailed
 from vllm_trace.engine.standins.link import nothing
 
 

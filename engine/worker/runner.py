@@ -11,7 +11,7 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
-from vllm_trace.engine.records import Allowed, Inherited, KvGroup, ModelInput, Sampling, anything
+from vllm_trace.engine.interface import Allowed, Inherited, KvGroup, ModelInput, Sampling, anything
 from vllm_trace.engine.standins.link import Link, ours
 from vllm_trace.engine.worker import device
 from vllm_trace.engine.worker.config import for_one_worker

@@ -11,7 +11,7 @@ from vllm.v1.structured_output import utils as grammar_utils
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
-from vllm_trace.engine.records import Inherited
+from vllm_trace.engine.interface import Inherited
 from vllm_trace.engine.standins.link import nothing, replaced
 from vllm_trace.engine.worker.device import DEVICE
 from vllm_trace.engine.worker.runner import Worker

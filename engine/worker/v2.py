@@ -15,7 +15,7 @@ from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from vllm_trace.engine.cpu import host
-from vllm_trace.engine.records import Inherited, Sampling
+from vllm_trace.engine.interface import Inherited, Sampling
 from vllm_trace.engine.standins.link import nothing, replaced
 from vllm_trace.engine.standins.moved import standing_in
 from vllm_trace.engine.worker.device import DEVICE

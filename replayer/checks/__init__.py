@@ -1,6 +1,5 @@
 """The rules that every step must keep. A check judges an effect, never a mere race, and knows no release or bug."""
 
-from vllm_trace.replayer.books import Books, Observer
 from vllm_trace.replayer.checks.bounds import Bounds
 from vllm_trace.replayer.checks.content import Content
 from vllm_trace.replayer.checks.heuristics import Heuristics
@@ -8,6 +7,7 @@ from vllm_trace.replayer.checks.ledger import Ledger
 from vllm_trace.replayer.checks.lifetime import Lifetime
 from vllm_trace.replayer.checks.model_input import ModelInputs
 from vllm_trace.replayer.checks.stall import Stall
+from vllm_trace.replayer.state.run_state import Books, Observer
 
 
 def all_checks(books: Books, content: Content, ledger: Ledger) -> list[Observer]:

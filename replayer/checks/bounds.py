@@ -2,9 +2,9 @@
 
 from operator import add
 
-from vllm_trace.replayer.batches import Batch
-from vllm_trace.replayer.books import Observer, Rule
-from vllm_trace.traces.lives import Delivery, max_tokens_of
+from vllm_trace.replayer.state.batches import Batch
+from vllm_trace.replayer.state.run_state import Observer, Rule
+from vllm_trace.traces.requests import Delivery, max_tokens_of
 
 POSITIVE = Rule("bounds", "A scheduled request gets a positive number of tokens, from a position that exists")
 TOKEN_BUDGET = Rule("bounds", "A step schedules no more tokens than max_num_batched_tokens")

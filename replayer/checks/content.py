@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 
-from vllm_trace.replayer.batches import Batch, Context, Row
-from vllm_trace.replayer.books import Books, Observer, Rule
 from vllm_trace.replayer.checks.shadow import BadRead, Reader, ShadowCache
-from vllm_trace.replayer.transfers import Direction, Transfer, failures
+from vllm_trace.replayer.state.batches import Batch, Context, Row
+from vllm_trace.replayer.state.run_state import Books, Observer, Rule
+from vllm_trace.replayer.state.transfers import Direction, Transfer, failures
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.lives import Delivery
+from vllm_trace.traces.requests import Delivery
 
 VALID_IDS = Rule("content", "The model gets a valid token id at every position that it computes")
 OWN_TOKENS = Rule("content", "A request is sent to the worker as its prompt and the tokens that its client got")

@@ -1,10 +1,10 @@
 """Warnings: behaviour that is legal, but that an operator would want to know of."""
 
-from vllm_trace.replayer.batches import Batch
-from vllm_trace.replayer.books import Books, Observer, Rule, Situation
+from vllm_trace.replayer.state.batches import Batch
+from vllm_trace.replayer.state.run_state import Books, Observer, Rule, Situation
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.lives import Life
+from vllm_trace.traces.requests import Life
 
 STORM = Rule("warning", "A step does not preempt several requests and schedule none")
 STARVATION = Rule("warning", "A request is not passed over for long by requests that came later")

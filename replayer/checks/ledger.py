@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from vllm_trace.replayer.batches import Batch, Row
-from vllm_trace.replayer.books import Books, Observer, Rule
 from vllm_trace.replayer.checks.stall import PATIENCE
+from vllm_trace.replayer.state.batches import Batch, Row
+from vllm_trace.replayer.state.run_state import Books, Observer, Rule
 from vllm_trace.traces import events as ev
 
 PLACEHOLDERS = Rule("ledger", "A running request's placeholders stand for tokens that a batch in flight can bring")

@@ -1,11 +1,11 @@
 """An output or a transfer affects only the request that it was made for, and keeps its blocks while it runs."""
 
-from vllm_trace.engine.records import RequestState
-from vllm_trace.replayer.batches import Batch, Row
-from vllm_trace.replayer.books import Books, Observer, Rule
-from vllm_trace.replayer.transfers import Transfer
+from vllm_trace.engine.interface import RequestState
+from vllm_trace.replayer.state.batches import Batch, Row
+from vllm_trace.replayer.state.run_state import Books, Observer, Rule
+from vllm_trace.replayer.state.transfers import Transfer
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.lives import Delivery
+from vllm_trace.traces.requests import Delivery
 
 OWN_OUTPUT = Rule("lifetime", "A batch's output reaches only the request that the batch was made for")
 OWN_TURN = Rule("lifetime", "Tokens sampled for a streaming turn that has stopped are not delivered")

@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import pairwise
 
-from vllm_trace.engine.records import ModelInput
-from vllm_trace.replayer.batches import Batch, Row
-from vllm_trace.replayer.books import Books, Observer, Rule
+from vllm_trace.engine.interface import ModelInput
 from vllm_trace.replayer.checks.content import VALID_IDS
+from vllm_trace.replayer.state.batches import Batch, Row
+from vllm_trace.replayer.state.run_state import Books, Observer, Rule
 from vllm_trace.traces import events as ev
 
 OWN_IDS = Rule("content", "The model gets a request's own tokens, each at its position")

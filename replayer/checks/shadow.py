@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from vllm_trace.engine.records import KvGroup
+from vllm_trace.engine.interface import KvGroup
 
 _UNKNOWN = _NULL_BLOCK = 0
 

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from vllm_trace.replayer.batches import Batch, Track
-from vllm_trace.replayer.books import Books, Observer, Rule, Situation
+from vllm_trace.replayer.state.batches import Batch, Track
+from vllm_trace.replayer.state.run_state import Books, Observer, Rule, Situation
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.lives import Delivery, Life
+from vllm_trace.traces.requests import Delivery, Life
 
 LOST = Rule("stall", "The engine does not go idle while a request is unanswered")
 STUCK = Rule("stall", "An engine with live requests and nothing to wait for schedules one of them")

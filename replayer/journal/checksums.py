@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm_trace.replayer.journal.changes import WORKER
 from vllm_trace.replayer.journal.store import Store
-from vllm_trace.traces.lives import LifeKey
+from vllm_trace.traces.requests import LifeKey
 
 FREE_BLOCKS, MODEL_INPUT = "free blocks", f"{WORKER}model input"
 COUNTS = ("num_computed_tokens", "num_output_placeholders", "num_tokens", FREE_BLOCKS)

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_trace.replayer.journal.changes import Chunk, State
 from vllm_trace.traces.errors import InputError
-from vllm_trace.traces.lives import LifeKey
+from vllm_trace.traces.requests import LifeKey
 
 _Value = Callable[[State], Any]
 _OPERATORS: dict[type, Callable[..., Any]] = {

@@ -10,16 +10,16 @@ from pathlib import Path
 import filelock
 
 from vllm_trace.engine.provision import releases
+from vllm_trace.replayer.compare.outcomes import unknown
 from vllm_trace.replayer.journal.changes import State
 from vllm_trace.replayer.journal.lanes import Indexer
 from vllm_trace.replayer.journal.reading import Journal
 from vllm_trace.replayer.journal.store import LANES, Store
 from vllm_trace.replayer.journal.subject import SAVED_RUN, Subject, prune
-from vllm_trace.replayer.outcomes import unknown
 from vllm_trace.replayer.results import Result
 from vllm_trace.traces.errors import CannotJudge, TraceError
+from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.inputs import open_input
-from vllm_trace.traces.reader import Trace
 
 _QUICK_STEPS = 2000
 

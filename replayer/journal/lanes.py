@@ -4,17 +4,17 @@ import itertools
 import zlib
 from dataclasses import dataclass
 
-from vllm_trace.replayer.compare import comparable, in_common
+from vllm_trace.replayer.differences import comparable, in_common
 from vllm_trace.replayer.journal.phases import ENGINE, Phase
 from vllm_trace.replayer.journal.store import BUCKET, OPEN, Holdings, Store
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.client_ids import response_id
-from vllm_trace.traces.lives import Life, Lives
+from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.format.seek import by_step, following
 from vllm_trace.traces.prefills import Prefills
 from vllm_trace.traces.raised import Raised
-from vllm_trace.traces.reader import Trace
-from vllm_trace.traces.seek import by_step, following
+from vllm_trace.traces.requests import Life, Lives
 
 
 @dataclass(eq=False, slots=True)

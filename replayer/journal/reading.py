@@ -16,11 +16,11 @@ from vllm_trace.replayer.journal.store import BUCKET, LANES, OPEN, STATES, Store
 from vllm_trace.replayer.journal.subject import SAVED_RUN, Subject, journal_folder
 from vllm_trace.replayer.results import Failure, Finding, Result
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.format.seek import Steps
 from vllm_trace.traces.inputs import open_input
-from vllm_trace.traces.lives import LifeKey
 from vllm_trace.traces.raised import Raised
-from vllm_trace.traces.reader import Trace
-from vllm_trace.traces.seek import Steps
+from vllm_trace.traces.requests import LifeKey
 
 
 class Lane(NamedTuple):
@@ -104,7 +104,7 @@ class Journal:
         return self._detour_to is not None and not self._parts[self._detour_to.part or 0][1].get("result")
 
     def _start(self, subject: Subject, stack: contextlib.ExitStack) -> None:
-        command = [sys.executable, "-P", "-m", "vllm_trace.replayer.journal.background"]
+        command = [sys.executable, "-P", "-m", "vllm_trace.replayer.journal_process"]
         quiet = subprocess.DEVNULL
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
         assert process.stdin is not None

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from vllm_trace.replayer.batches import Batch
-from vllm_trace.replayer.books import Books, Observer
 from vllm_trace.replayer.journal.changes import MOST_TOKENS, Chunk, State
 from vllm_trace.replayer.journal.checksums import FREE_BLOCKS, MODEL_INPUT, FieldChecksums
 from vllm_trace.replayer.journal.store import Holdings, Store
+from vllm_trace.replayer.state.batches import Batch
+from vllm_trace.replayer.state.run_state import Books, Observer
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.lives import LifeKey
 from vllm_trace.traces.raised import Raised
+from vllm_trace.traces.requests import LifeKey
 
 _MISSING = object()
 _NOBODY = ("", 0)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm_trace.replayer import results
-from vllm_trace.replayer.codec import Codec
+from vllm_trace.replayer.pool.codec import Codec
 from vllm_trace.traces import raised
-from vllm_trace.traces.lives import LifeKey
+from vllm_trace.traces.requests import LifeKey
 
 LANES, STATES = "lanes.db", "states.db"
 OPEN = 2**62

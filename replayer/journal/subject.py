@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_trace.engine.kit import source_files
+from vllm_trace.engine.process.package_copy import source_files
 from vllm_trace.engine.provision import cache
 from vllm_trace.replayer.journal.store import LANES, STATES, Store
+from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.inputs import locate, locate_code
-from vllm_trace.traces.reader import Trace
-from vllm_trace.traces.scenario import Scenario
+from vllm_trace.traces.scenario.schema import Scenario
 
 SAVED_RUN = "trace"
 _MOST_BYTES = 4 * 2**30

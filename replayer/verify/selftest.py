@@ -15,17 +15,17 @@ from vllm_trace.engine.provision import dependencies
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.imports import missing_imports
 from vllm_trace.engine.provision.names import EngineName
-from vllm_trace.replayer.attempts import attempt
-from vllm_trace.replayer.engines import Engines
-from vllm_trace.replayer.exercises import exercises
-from vllm_trace.replayer.jobs import Errand, Job, Recording
-from vllm_trace.replayer.outcomes import alone
+from vllm_trace.replayer.compare.attempts import attempt
+from vllm_trace.replayer.compare.exercises import exercises
+from vllm_trace.replayer.compare.outcomes import alone
+from vllm_trace.replayer.pool.engines import Engines
+from vllm_trace.replayer.protocol import Errand, Job, Recording
 from vllm_trace.replayer.results import EXIT_CODES, Finding, Result
 from vllm_trace.replayer.session import Session
 from vllm_trace.replayer.verify.live_server import record_a_server
 from vllm_trace.traces.errors import CannotJudge, TraceError
-from vllm_trace.traces.reader import Trace
-from vllm_trace.traces.scenario import Scenario
+from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.scenario.schema import Scenario
 from vllm_trace.traces.summary import summarize
 
 _CHECKPOINT_EVERY = 3
@@ -136,7 +136,7 @@ class _SelfTest:
     def worker(self) -> None:
         """Each model runner that this vLLM uses runs each exercise, and the trace replays exactly with it."""
         self._recordings()
-        runners = [None, "V2"] if self._ask("engine.seams.source:has_two_runners") else [None]
+        runners = [None, "V2"] if self._ask("engine.source:has_two_runners") else [None]
         for runner in runners:
             for scenario in exercises({"async_scheduling": True}, runner):
                 trace = self._traces[scenario.name] = self._recorded(scenario, worker=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 from carried.check import MANIFEST
 from measure import measure
 
-from vllm_trace.engine.kit import declare_platform, kit
+from vllm_trace.engine.process.package_copy import declare_platform, kit
 from vllm_trace.engine.provision.installer import InstallFailed, run_uv
 from vllm_trace.engine.provision.releases import provision
 from vllm_trace.traces.errors import CannotJudge

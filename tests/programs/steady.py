@@ -18,7 +18,7 @@ from pathlib import Path
 from bare_core import build, drain, step, submit  # isort: skip
 from stories import late_transfer_on, with_connector  # isort: skip
 
-from vllm_trace.engine.seams import capture
+from vllm_trace.engine.tap import capture
 from vllm_trace.recorder.plugin import record_engine
 
 RUNNING = 8

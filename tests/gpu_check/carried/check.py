@@ -9,8 +9,8 @@ import time
 
 from carried import host_packages, verdict
 from carried.environment import environment_for
-from vllm_trace.traces import layout
-from vllm_trace.traces.archive import write_zip
+from vllm_trace.traces.format import layout
+from vllm_trace.traces.format.archive import write_zip
 
 REPORT, RECORDING, MANIFEST = "report.json", "recording.zip", "bundle.json"
 _PACKER_SECONDS = 30

@@ -1,0 +1,1 @@
+"""Configure and build an EngineCore: from a scenario, as it was recorded, or for another release."""

@@ -1,0 +1,153 @@
+"""Build the engine and the requests that a scenario describes, through vLLM's own argument parsing."""
+
+import functools
+import inspect
+import json
+import os
+import zlib
+from typing import Any
+
+import vllm
+from vllm import PoolingParams, SamplingParams
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
+
+from vllm_trace.engine.config.arguments import ARGUMENTS, RUNNER_SWITCH, configure
+from vllm_trace.engine.config.core import Blueprint, build_core
+from vllm_trace.engine.interface import Layer, Setup
+from vllm_trace.engine.serde.freeze import freeze
+from vllm_trace.engine.source import has_v1_runner
+from vllm_trace.engine.standins import user_code
+from vllm_trace.engine.standins.link import Link
+from vllm_trace.engine.tap.header import describe
+from vllm_trace.traces.errors import CannotJudge, InputError
+from vllm_trace.traces.events import QUEUE, Fields, Submit
+from vllm_trace.traces.scenario.reader import unknown_word
+from vllm_trace.traces.scenario.schema import ENGINE_DEFAULTS, EOS_TOKEN_ID, Image, Model, Scenario, Send
+
+_MOST_KEPT = 16
+_kept: dict[str, tuple[Blueprint, str]] = {}
+"""The latest configs of quick engines, each with its choice of runner. One takes longer to make than a small run."""
+
+
+def invent_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tuple[Any, Fields]:
+    """Returns the engine and its header. A `quick` one may share its config with others, and can't be saved."""
+    setup, model, place = _setup_of(scenario), scenario.model, f"{scenario.name}, [engine]"
+    if model.runner == "V1" and not has_v1_runner():
+        raise CannotJudge(f"vLLM {vllm.__version__} has no V1 model runner, which {scenario.name} asks for.")
+    blueprint = _kept_blueprint(setup, place) if quick else configure(setup, place)
+    scheduling = blueprint.config.scheduler_config
+    if own := user_code.scheduler_class(async_scheduling=bool(scheduling.async_scheduling)):
+        scheduling.scheduler_cls = own
+    core, folder = build_core(blueprint, link), blueprint.config.model_config.model
+    header: Fields = {} if quick else json.loads(json.dumps(describe(core)).replace(folder, "stand-in"))
+    worker: Fields = {"reorder_batch_threshold": model.reorder_batch_threshold}
+    if size := model.kernel_block_size:
+        if setup.settings["block_size"] % size:
+            raise InputError(f"{scenario.name}, [model]: kernel_block_size must divide block_size.")
+        worker["kernel_block_sizes"] = [size] * len(core.scheduler.kv_cache_config.kv_cache_groups)
+    switches = {RUNNER_SWITCH: os.environ[RUNNER_SWITCH]}
+    return core, {**header, "environment": switches, "title": scenario.title, "worker": worker}
+
+
+def _kept_blueprint(setup: Setup, place: str) -> Blueprint:
+    key = repr(setup)
+    _kept[key] = _kept.pop(key) if key in _kept else (configure(setup, place), os.environ[RUNNER_SWITCH])
+    if len(_kept) > _MOST_KEPT:
+        del _kept[next(iter(_kept))]
+    blueprint, os.environ[RUNNER_SWITCH] = _kept[key]
+    return blueprint
+
+
+def _setup_of(scenario: Scenario) -> Setup:
+    sends, model = scenario.sends(), scenario.model
+    implied: dict[str, Any] = {"kv_transfer_config": {}} if scenario.needs_connector else {}
+    if any(send.pooling for send in sends):
+        implied["runner"] = "pooling"
+    if any(send.lora for send in sends):
+        implied["enable_lora"] = True
+    settings = {**ENGINE_DEFAULTS, **implied, **scenario.engine}
+    layers = [Layer("full"), *[Layer("window", window=model.sliding_window)] * bool(model.sliding_window)]
+    lengths = [image.length for send in sends for image in send.images]
+    return Setup(
+        settings,
+        model.vocab_size,
+        (*layers, *[Layer("mamba")] * model.mamba),
+        tokenizer=any("structured_outputs" in (send.sampling or {}) for send in sends),
+        encoder_budget=(max(*lengths, settings["max_num_batched_tokens"]) if lengths else 0,) * 2,
+        runner=model.runner,
+    )
+
+
+def tables_for(setup: Setup, worker: Fields) -> tuple[Fields, Model]:
+    """The way back from a `Setup`. Whatever a scenario has by default is left out."""
+    usual = {**ENGINE_DEFAULTS, "scheduling_policy": "fcfs", "enable_prompt_embeds": False, "pipeline_parallel_size": 1}
+    given = {**setup.settings, **{name: it for name, it in setup.tuning.items() if name in ARGUMENTS}, "runner": None}
+    sizes = set(worker.get("kernel_block_sizes") or ()) - {given["block_size"]}
+    return {name: it for name, it in given.items() if it != usual.get(name)}, Model(
+        vocab_size=setup.vocab_size,
+        sliding_window=next((it.window for it in setup.layers if it.window), None),
+        mamba=any(it.kind == "mamba" for it in setup.layers),
+        reorder_batch_threshold=worker.get("reorder_batch_threshold") or None,
+        kernel_block_size=next((it for it in sizes if len(sizes) == 1 and given["block_size"] % it == 0), None),
+        runner="V2" if setup.runner == "V2" and has_v1_runner() else None,
+    )
+
+
+def submit_for(send: Send, arrival_time: float) -> Submit:
+    """What the frontend would make of this line, short of compiling its grammar."""
+    fields: Fields = {"arrival_time": arrival_time, "priority": send.priority, "max_tokens": send.max_tokens}
+    if send.do == "update" or send.resumable:
+        fields["resumable"] = True
+    if send.salt is not None:
+        fields["cache_salt"] = send.salt
+    if send.lora is not None:
+        fields["lora_request"] = freeze(LoRARequest(send.lora, zlib.crc32(send.lora.encode()) % 2**30 + 1, "stand-in"))
+    if send.images:
+        fields["mm_features"] = freeze([_feature(send, it) for it in sorted(send.images, key=lambda it: it.at)])
+    if send.pooling:
+        fields["pooling_params"] = freeze(PoolingParams(task="embed"))
+    else:
+        fields["sampling_params"] = freeze(_sampling_params(send))
+    return Submit(send.id, list(send.prompt), QUEUE, False, fields)
+
+
+def _feature(send: Send, image: Image) -> Any:
+    if image.at + image.length > len(send.prompt):
+        raise InputError(f"{send.place}: the image {image.name!r} ends beyond the prompt. Shorten it.")
+    place = PlaceholderRange(offset=image.at, length=image.length)
+    return MultiModalFeatureSpec(data=None, modality="image", identifier=image.name, mm_position=place)
+
+
+def _sampling_params(send: Send) -> Any:
+    place = f"{send.place}: sampling"
+    given = _known(send.sampling or {}, SamplingParams, place)
+    try:
+        if "structured_outputs" in given:
+            grammar = _known(given["structured_outputs"], StructuredOutputsParams, f"{place}.structured_outputs")
+            given["structured_outputs"] = StructuredOutputsParams(**grammar)
+            given["structured_outputs"]._backend = "xgrammar"
+        params = SamplingParams(**{"max_tokens": send.max_tokens, **given})
+        if params.structured_outputs and params.structured_outputs.choice:
+            validate_xgrammar_grammar(params)  # turns the choices into a grammar
+    except Exception as error:
+        raise InputError(f"{place}: vLLM refuses this: {' '.join(str(error).split())}") from error
+    params.update_from_generation_config({}, EOS_TOKEN_ID)
+    return params
+
+
+def _known(table: Any, cls: Any, place: str) -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise InputError(f"{place} must be a table, not {table!r}.")
+    valid = _parameters(cls)
+    for key in table:
+        if key not in valid:
+            raise unknown_word(place, "key", key, valid)
+    return dict(table)
+
+
+@functools.cache
+def _parameters(cls: Any) -> list[str]:
+    return [name for name in inspect.signature(cls).parameters if not name.startswith("_")]

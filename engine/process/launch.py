@@ -1,0 +1,117 @@
+"""An engine's process, seen from the tool. vLLM is imported there once and then runs any number of jobs.
+
+Messages are pickled over a private pair of pipes. Both ends are ours, and no file is ever unpickled.
+"""
+
+import contextlib
+import os
+import pickle
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from vllm_trace.engine.process.package_copy import NO_DEVICE, declare_platform, kit
+from vllm_trace.engine.provision import cache
+from vllm_trace.engine.provision.dependencies import bytecode_store
+from vllm_trace.engine.provision.patch import Patched
+from vllm_trace.engine.provision.releases import Installed
+from vllm_trace.traces.errors import CannotJudge
+
+# The user's own vLLM switches, and Python's (one of them removes assertions), must not change a verdict.
+_DROPPED = ("VLLM", "PYTHON")
+_KEPT = ("PYTHONHASHSEED", "PYTHONUNBUFFERED", "VLLMTRACE_STEP_SECONDS")
+
+
+class ProcessDied(CannotJudge):
+    """It was killed, ran out of memory, or crashed outside Python."""
+
+
+def replay_environment(folder: Path, source: Path, installed: Installed) -> dict[str, str]:
+    """For a Python that imports the vLLM at `source` with no device. `folder` is a kit."""
+    declare_platform(folder, "vllm_trace.engine.standins:platform_plugin")
+    inherited = {it: os.environ[it] for it in os.environ if it in _KEPT or not it.startswith(_DROPPED)}
+    path = os.pathsep.join(map(str, (folder, source, installed.torch)))
+    return {**inherited, **NO_DEVICE, "PYTHONPATH": path, "VLLM_CACHE_ROOT": str(folder)}
+
+
+class EngineProcess:
+    def __init__(self, installed: Installed, patched: Patched | None, entry_point: str) -> None:
+        """`entry_point` is a module that talks to us through a `Channel`. Nothing runs before `start` or `send`."""
+        self.label = f"{'patched ' * bool(patched)}vLLM {installed.version}"
+        self._installed, self._patched, self._entry_point = installed, patched, entry_point
+        self._process: subprocess.Popen[bytes] | None = None
+        self._cleanup = contextlib.ExitStack()
+
+    def start(self) -> "subprocess.Popen[bytes]":
+        """Returns at once, while the process imports vLLM."""
+        if self._process is not None and self._process.poll() is None:
+            return self._process
+        self.close()
+        installed, stack = self._installed, self._cleanup
+        folder, source = stack.enter_context(kit()), installed.source
+        if self._patched is not None:
+            source = stack.enter_context(cache.scratch_folder()) / "patched"
+            _copy_with_changes(installed.source, source, self._patched)
+        self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [installed.python, "-P", "-m", self._entry_point, source, bytecode_store()],
+            env=replay_environment(folder, source, installed),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            process_group=0,
+        )
+        stack.callback(_stop, self._process)
+        return self._process
+
+    def send(self, message: object) -> None:
+        pipe = (self._process or self.start()).stdin
+        assert pipe is not None
+        with contextlib.suppress(BrokenPipeError):  # `receive` says why
+            pickle.dump(message, pipe)
+            pipe.flush()
+
+    def receive(self) -> Any:
+        assert self._process is not None and self._process.stdout is not None
+        try:
+            return pickle.load(self._process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            status = self._process.wait()
+            self._log.seek(0)
+            lines = self._log.read().decode(errors="replace").strip().splitlines()
+            last_words = lines[-1][:400] if lines else "it said nothing"
+            raise ProcessDied(f"the process of {self.label} ended with status {status}: {last_words}") from None
+
+    def interrupt(self) -> None:
+        """From another thread. The one that waits for an answer gets `ProcessDied`."""
+        if (process := self._process) is not None:
+            process.kill()
+
+    def close(self) -> None:
+        """It can be started again."""
+        self._process = None
+        self._cleanup.close()
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    with contextlib.suppress(BrokenPipeError), process:
+        pass
+
+
+def _copy_with_changes(source: Path, target: Path, patched: Patched) -> None:
+    def link(old: str, new: str) -> None:
+        try:
+            os.link(old, new)
+        except OSError:
+            shutil.copy2(old, new)
+
+    shutil.copytree(source, target, copy_function=link, ignore=shutil.ignore_patterns("__pycache__"))
+    for name, text in patched.texts.items():
+        path = target / name
+        path.unlink(missing_ok=True)  # it is the cached release's own file
+        if text is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, "utf-8", "surrogateescape")

@@ -1,0 +1,97 @@
+"""Direct a scenario that was made by a machine. Whatever no frontend or connector would do at that point is left out.
+
+What is left is noted as it is played, so the script that comes out does the same under an ordinary replay.
+"""
+
+import math
+from typing import TYPE_CHECKING
+
+from vllm_trace.replayer.drivers.scripted import Script
+from vllm_trace.replayer.drivers.simulated import Completion
+from vllm_trace.replayer.observers.transcript import Turns
+from vllm_trace.replayer.state.run_state import Books
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.errors import CannotJudge
+from vllm_trace.traces.scenario import schema as s
+from vllm_trace.traces.scenario.edits import lengths
+
+if TYPE_CHECKING:
+    from vllm_trace.engine.running import RunningEngine
+
+
+class Endless(CannotJudge):
+    """A search must not hang on one case."""
+
+
+class Lawful(Script):
+    def __init__(self, engine: "RunningEngine", books: Books, scenario: s.Scenario, *, lenient: bool) -> None:
+        """`lenient` lets in an id that is still in use, and reports of transfers that were never started."""
+        super().__init__(engine, books, scenario, ())
+        self.played = Turns()
+        self._lenient, self._in_a_turn, self._has_drained = lenient, False, False
+        waits = sum(it.times for it in scenario.script if isinstance(it, s.Step))
+        waits += sum(it.kv_lookup_delay + it.grammar_delay for it in scenario.sends())
+        self._most_turns = 2000 + waits + 20 * sum(lengths(scenario)) if scenario.sends() else math.inf
+        self._takes_updates: dict[str, bool] = {}
+        self._aborted: set[str] = set()
+
+    def _is_open(self, request_id: str) -> bool:
+        """As the frontend sees it: what it has sent counts at once, also while that is still on its way."""
+        if request_id not in self._takes_updates or request_id in self._aborted:
+            return False
+        on_its_way = any(it.id == request_id and it.do == "submit" for it in self._unclaimed.values())
+        return on_its_way or request_id in self.books.lives.open
+
+    def _allows(self, line: s.Arriving) -> bool:
+        match line:
+            case s.Send(do="submit"):
+                return self._lenient or not self._is_open(line.id)
+            case s.Send():
+                return self._is_open(line.id) and self._takes_updates[line.id]
+            case s.Cancel():  # it may cross the request's last output
+                return self._is_open(line.id) or (line.id not in self._aborted and line.id in self.books.probe.held)
+        return True
+
+    def _actions(self, line: s.Arriving, *, in_step: bool) -> list[ev.Action]:
+        if not self._allows(line):
+            return []
+        if isinstance(line, s.Send):
+            self._takes_updates[line.id] = line.resumable or line.do == "update"
+            self._aborted.discard(line.id)
+        elif isinstance(line, s.Cancel):
+            self._aborted.add(line.id)
+        if not isinstance(line, s.KvDone):
+            self.played.add(line, in_step=in_step and self._in_a_turn)
+        return super()._actions(line, in_step=in_step and self._in_a_turn)
+
+    def turn(self, *, ready: bool = False) -> None:
+        if not (self.completing and self._has_drained):
+            self.played.add(s.Drain() if self.completing else s.Step(ready=ready))
+        if (turns := self.books.turns) > self._most_turns:
+            raise Endless(f"the engine is still busy after {turns:,} turns, though no check broke")
+        self._has_drained, self._in_a_turn = self.completing, True
+        super().turn(ready=ready)
+        self._in_a_turn = False
+
+    def drain(self) -> None:
+        super().drain()
+        self._has_drained = False
+
+    def _expect(self, line: s.Expect) -> None:
+        """It was written for another timing."""
+
+    def completions(self, batch: int) -> tuple[list[Completion], ev.Fields]:
+        """A report waits until the workers can know of its transfer."""
+        pending, later = self.books.transfers.pending, []
+        reports = {(it.direction, it.request_id): it for it in self._reports if it.request_id in self._takes_updates}
+        self._reports = []
+        for key, report in reports.items():
+            if self._lenient or (key in pending and pending[key].step <= batch):
+                self._reports.append(report)
+                name = "saved" if report.direction == "save" else "failed" if report.failed else "loaded"
+                self.played.add_to_this_turn(s.KvDone(**{name: (report.request_id,)}))
+            elif key in pending and not self.completing:
+                later.append(report)
+        due = super().completions(batch)
+        self._reports = later
+        return due

@@ -1,0 +1,1 @@
+"""Judge an input on one engine or on a range of them. Start reading at `course.py`."""

@@ -1,0 +1,142 @@
+"""One input on a range of releases or commits: run them all, or search for the point at which the result changes."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
+from typing import Any, Literal
+
+from vllm_trace.engine.provision.names import EngineName, title_of
+from vllm_trace.replayer.compare.course import Trial
+from vllm_trace.replayer.compare.members import Judged, Parcel, judge, judge_a_parcel
+from vllm_trace.replayer.compare.outcomes import Baseline, against, unknown
+from vllm_trace.replayer.compare.search import find_change
+from vllm_trace.replayer.pool.local import Crew, Pending
+from vllm_trace.replayer.results import EXIT_CODES, Result, Signature
+from vllm_trace.traces.errors import CannotJudge
+
+
+@dataclass(frozen=True)
+class Boundary:
+    before: str
+    after: str
+    change: Literal["fixed", "broken", "changed"]
+    skipped: tuple[str, ...] = ()
+    """The members between the two, which can't be judged. The change may lie in any of them."""
+    title: str = ""
+    """The subject line of the commit `after`."""
+
+
+@dataclass(frozen=True)
+class RangeResult:
+    runs: tuple[Result, ...]
+    """Of the members that were tried, oldest first."""
+    boundaries: tuple[Boundary, ...]
+    reason: str
+    members: int
+    exit_code: int
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+class Range:
+    def __init__(self, trial: Trial, members: Sequence[EngineName], on_run: Callable[[Result], None]) -> None:
+        self._trial, self._members, self._on_run = trial, members, on_run
+        self._results: dict[int, Result] = {}
+        self._runs: dict[int, Judged] = {}
+
+    def sweep(self, crew: Crew, parcel: Parcel) -> RangeResult:
+        """Unless the input has a failure of its own, members are judged by the first that fails.
+
+        Those that were begun before that was known are run again.
+        """
+        count, begun = len(self._members), dict[int, Pending]()
+        for index in range(count):
+            failing = self._failing(range(index))
+            if failing is not None and failing is self._runs.get(index - 1) and failing.result.verdict is None:
+                while begun:
+                    begun.popitem()[1].cancel()
+            for it in range(index, min(index + crew.size + 1, count)):
+                begun[it] = begun.get(it) or crew.submit(judge_a_parcel, parcel, self._members[it], failing)
+            self._note(index, begun.pop(index).result)
+        outcomes = {result.outcome for result in self._results.values()}
+        worst = next(it for it in ("failed", "unknown", "clean") if it in outcomes)
+        counts = ", ".join(
+            f"{count} {it}" for it in EXIT_CODES if (count := sum(r.outcome == it for r in self._results.values()))
+        )
+        return self._result(f"Of {len(self._members)} engines: {counts}.", EXIT_CODES[worst])
+
+    def bisect(self) -> RangeResult:
+        """Like `git bisect`, it finds one boundary. Where there are several, it prefers one of outcome."""
+        count, no_boundary = len(self._members), EXIT_CODES["unknown"]
+        self._start(0, count - 1)
+        found = find_change(count, self._judged, self._kind)
+        if not found:
+            return self._result("Fewer than two engines in the range can be judged.", no_boundary)
+        low, high = found[0], found[-1]
+        if self._kind(low) == self._kind(high):
+            alike = "fail in the same way" if self._kind(low) else "are clean"
+            ends = f"Both {self._members[low]} and {self._members[high]} {alike}."
+            return self._result(ends + " Something between them may differ." * (len(found) > 2), no_boundary)
+        return self._result(self._what_else_changes(low), 0)
+
+    def _what_else_changes(self, found: int) -> str:
+        judged = [index for index in sorted(self._results) if self._results[index].outcome != "unknown"]
+        reason = f"{len(self._results)} of {len(self._members)} engines were run."
+        for one, other in pairwise(judged):
+            if one != found and self._kind(one) != self._kind(other):
+                reason += f" The result changes again between {self._members[one]} and {self._members[other]}."
+        return reason
+
+    def _start(self, *indices: int) -> None:
+        """Importing vLLM takes most of the time, and several can do that at once."""
+        for index in indices:
+            if index < len(self._members):
+                with contextlib.suppress(CannotJudge):  # its run will say so
+                    self._trial.started(self._members[index])
+
+    def _kind(self, index: int) -> Signature | None:
+        return self._runs[index].run.signature if self._results[index].outcome == "failed" else None
+
+    def _failing(self, among: Iterable[int]) -> Judged | None:
+        failed = (it for it in among if it in self._results and self._results[it].outcome == "failed")
+        return next((self._runs[index] for index in failed), None)
+
+    def _judged(self, index: int) -> bool:
+        if index not in self._results:
+            self._note(index, lambda: judge(self._trial, self._members[index], self._failing(range(index))))
+        return self._results[index].outcome != "unknown"
+
+    def _note(self, index: int, judged: Callable[[], Judged]) -> None:
+        try:
+            self._runs[index] = judged()
+            self._results[index] = self._runs[index].result
+        except CannotJudge as error:
+            self._results[index] = unknown(str(self._members[index]), error)
+        self._on_run(self._results[index])
+
+    def _with_a_verdict(self, index: int) -> Result:
+        """A member with no failure before it is compared with the last one. To say what broke, clean is enough."""
+        result, last = self._results[index], self._failing(reversed(range(len(self._members))))
+        if result.verdict is not None or result.outcome == "unknown" or last is None:
+            return result
+        compared = against(self._runs[index].ran(self._trial), Baseline(last.ran(self._trial)), bisect=False)
+        return replace(result, verdict=compared.verdict) if compared.outcome == result.outcome else result
+
+    def _result(self, reason: str, exit_code: int) -> RangeResult:
+        tried, boundaries = sorted(self._results), []
+        for one, other in pairwise(index for index in tried if self._results[index].outcome != "unknown"):
+            between, before, after = range(one + 1, other), self._kind(one), self._kind(other)
+            if before != after and all(index in self._results for index in between):
+                boundaries.append(
+                    Boundary(
+                        str(self._members[one]),
+                        str(self._members[other]),
+                        "broken" if before is None else "fixed" if after is None else "changed",
+                        tuple(str(self._members[index]) for index in between),
+                        title_of(self._members[other]),
+                    )
+                )
+        runs = tuple(map(self._with_a_verdict, tried))
+        return RangeResult(runs, tuple(boundaries), reason, len(self._members), exit_code)

@@ -1,0 +1,119 @@
+"""The model's stand-in in a guided replay. It answers by request and position, however they are batched."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from vllm_trace.engine.interface import Allowed, Sampling
+from vllm_trace.replayer.state.batches import Batch, Context, Place, Row
+from vllm_trace.replayer.state.run_state import Books
+from vllm_trace.traces.events import Drafts
+from vllm_trace.traces.requests import Life, LifeKey, stop_tokens_of
+from vllm_trace.traces.scenario.schema import Draft
+
+MOST_INVENTED = 64
+"""Past the end of a recording, a request is ended within this many tokens."""
+
+
+@dataclass
+class Speech:
+    """What the model says for one request."""
+
+    says: Sequence[int] = ()
+    """Its first tokens, as a scenario gives them."""
+    fates: Mapping[int, Draft] = field(default_factory=dict)
+    """Of its drafts, as a scenario gives them."""
+    tokens: dict[Place, int] = field(default_factory=dict)
+    drafts: dict[Place, list[int]] = field(default_factory=dict)
+    accepted: dict[Place, int] = field(default_factory=dict)
+    """Under async scheduling drafts stay in the worker, and only their fate is known."""
+
+
+class StandInModel:
+    def __init__(
+        self, books: Books, speeches: Mapping[LifeKey, Speech], *, recorded: bool, wrong_draft_every: int | None = None
+    ) -> None:
+        self._books, self._speeches = books, speeches
+        self._recorded, self._wrong_draft_every = recorded, wrong_draft_every
+        self._last: Batch | None = None
+        self._silent = Speech()
+        self._invented: dict[LifeKey, int] = {}
+        self.overdue: set[Life] = set()
+        """Requests that should end now, and have no token that would end them."""
+
+    @property
+    def invented(self) -> int:
+        return sum(self._invented.values())
+
+    def run(self, batch: Batch, allowed: Allowed) -> list[list[int]]:
+        if batch.rows:
+            self._last = batch
+        rows = [batch.rows.get(request_id) for request_id in batch.event.req_ids]
+        return [self._sample(row, allowed) if row is not None and row.samples else [] for row in rows]
+
+    def sample(self, batch: Batch, asked: list[Sampling], allowed: Allowed) -> list[list[int]]:
+        """For the worker, at the positions and with the drafts that it really has. It samples prefill chunks too."""
+        pairs = [(batch.rows.get(it.request_id), it) for it in asked]
+        return [
+            self._verify(row.context, it.position, it.drafts, allowed) if row and row.samples else [0]
+            for row, it in pairs
+        ]
+
+    def propose(self, batch: Batch, positions: dict[str, int]) -> list[list[int]]:
+        pairs = [(batch.rows.get(request_id), position) for request_id, position in positions.items()]
+        return [self._propose(row.context, position) if row and row.samples else [] for row, position in pairs]
+
+    def drafts(self) -> Drafts | None:
+        """For the requests that sampled last, and those whose next batch waits for its drafts."""
+        rows = dict(self._last.rows) if self._last else {}
+        for batch in self._books.batches.in_flight.values():
+            rows.update({request_id: row for request_id, row in batch.rows.items() if row.drafts})
+        contexts = [row.context if row.samples else None for row in rows.values()]
+        return Drafts(list(rows), [self._propose(it, len(it.tokens)) if it else [] for it in contexts])
+
+    def _sample(self, row: Row, allowed: Allowed) -> list[int]:
+        drafts = row.drafts
+        if drafts and max(drafts) < 0 and not row.fresh and not row.rewritten:
+            drafts = self._propose(row.context, row.position)[: len(drafts)]
+        return self._verify(row.context, row.position, drafts, allowed)
+
+    def _verify(self, context: Context, first: int, drafts: list[int], allowed: Allowed) -> list[int]:
+        life, sampled = context.life, []
+        speech = self._speeches.get(life.key, self._silent)
+        accepted = speech.accepted.get(context.place(first))
+        for number, position in enumerate(range(first, first + len(drafts) + 1)):
+            token = self._token(context, position, allowed(life.request_id, number))
+            if self._recorded and context.place(position) not in speech.tokens and not life.ended:
+                self._invented[life.key] = self._invented.get(life.key, 0) + 1
+                if self._invented[life.key] >= MOST_INVENTED:
+                    self.overdue.add(life)
+                    token = next(iter(stop_tokens_of(life.submit)), token)
+            sampled.append(token)
+            if drafts[number : number + 1] != [token] or number == accepted:
+                break
+        return sampled
+
+    def _propose(self, context: Context, position: int) -> list[int]:
+        speech, place = self._speeches.get(context.life.key, self._silent), context.place(position)
+        if place in speech.drafts:
+            return speech.drafts[place]
+        count = self._books.limits.num_speculative_tokens
+        right = [self._token(context, position + number, None) for number in range(count)]
+        if self._recorded:
+            return right[: speech.accepted.get(place, 0)]
+        every, vocabulary = self._wrong_draft_every, self._books.limits.vocab_size
+        if (fate := speech.fates.get(position - context.base)) is not None:
+            return [(it + (n == fate.accepted)) % vocabulary for n, it in enumerate(right[: fate.proposed])]
+        return [(it + bool(every and (position + n) % every == 0)) % vocabulary for n, it in enumerate(right)]
+
+    def _token(self, context: Context, position: int, allowed: Sequence[int] | None) -> int:
+        life, index = context.life, position - context.base
+        speech = self._speeches.get(life.key, self._silent)
+        said = speech.says[index] if 0 <= index < len(speech.says) else speech.tokens.get(context.place(position))
+        if said is not None:
+            return said
+        dice = zlib.crc32(repr((life.key, index)).encode()) * 2654435761 >> 16
+        stops = stop_tokens_of(life.submit)
+        choices: Sequence[int] = range(self._books.limits.vocab_size) if allowed is None else allowed
+        tries = (choices[(dice + n) % len(choices)] for n in range(min(len(stops) + 1, len(choices))))
+        return next((token for token in tries if token not in stops), stops[0] if stops else 0)

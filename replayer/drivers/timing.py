@@ -1,0 +1,118 @@
+"""Decide when each recorded input is due.
+
+While the engine does just what it did in the recording, each input comes at its recorded turn. Once it has gone
+another way, turn numbers mean little, and each input is held to its cause: it comes when its request stands as it
+did then. The inputs of one id form a lane and keep their order. A utility call keeps its place among all inputs,
+and waits for all requests.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from vllm_trace.replayer.drivers.simulated import Completion
+from vllm_trace.replayer.observers.plan import Cue
+from vllm_trace.replayer.state.run_state import FINISHED, Books
+
+_PATIENCE = 4
+"""Empty turns after which an input stops waiting for its cause."""
+
+
+@dataclass(eq=False)
+class _Lane:
+    cues: deque[Cue] = field(default_factory=deque)
+    previous: Cue | None = None
+    fired_at: int = 0
+
+
+class Lanes:
+    def __init__(self, books: Books, cues: Iterable[Cue]) -> None:
+        self._books = books
+        lanes: dict[str | None, _Lane] = {}
+        for cue in cues:
+            lanes.setdefault(cue.request_id, _Lane()).cues.append(cue)
+        self._calls = lanes.pop(None, _Lane()).cues
+        self._upcoming = deque(lanes.values())
+        self._active: list[_Lane] = []
+        self.diverged = False
+
+    def __bool__(self) -> bool:
+        return bool(self._calls or self._upcoming or self._active)
+
+    def take(self, turn: int, in_step: bool, fits: Callable[[Cue], bool]) -> list[Cue]:
+        """The cues that are due now and can be delivered here, in recorded order."""
+        while self._upcoming and self._upcoming[0].cues[0].turn <= turn:
+            self._active.append(self._upcoming.popleft())
+        barrier = self._calls[0].order if self._calls else math.inf
+        due = []
+        for lane in self._active:
+            # One cue a lane: the next must see what this one has done.
+            cue = lane.cues[0]
+            if cue.order < barrier and fits(cue) and self._is_due(lane, cue, turn, in_step):
+                due.append((lane, cue))
+        if due and not self.diverged:
+            first = min(cue.event for _, cue in due)
+            due = [(lane, cue) for lane, cue in due if cue.event == first]
+        for lane, _ in due:
+            lane.previous, lane.fired_at = lane.cues.popleft(), turn
+        self._active = [lane for lane in self._active if lane.cues]
+        if not due and not in_step and self._calls and self._calls[0].turn <= turn:
+            waiting = [*self._active, *list(self._upcoming)[:1]]
+            if all(lane.cues[0].order > barrier for lane in waiting) and self._caught_up(self._calls[0]):
+                return [self._calls.popleft()]
+        return sorted((cue for _, cue in due), key=lambda cue: cue.order)
+
+    @property
+    def _at_rest(self) -> bool:
+        return self._books.quiet_turns >= _PATIENCE or not self._books.probe.has_work
+
+    def _caught_up(self, call: Cue) -> bool:
+        """A pause or a shutdown must not cut off a request that had ended, or got further, by then."""
+        if not self.diverged or self._at_rest:
+            return True
+        busy = (life for life in self._books.lives.open.values() if not life.idle)
+        return all(life.delivered >= call.progress.get(life.key, math.inf) for life in busy)
+
+    def _is_due(self, lane: _Lane, cue: Cue, turn: int, in_step: bool) -> bool:
+        if not self.diverged:
+            is_time = (cue.turn, cue.in_step) <= (turn, in_step) and (cue.in_step == in_step or cue.turn < turn)
+            if not (is_time and self._completes_nothing(cue)):
+                return is_time
+            self.diverged = True  # though no output shows it
+        previous = lane.previous
+        on_time = turn >= cue.turn + (lane.fired_at - previous.turn if previous else 0)
+        if on_time and self._at_rest and (isinstance(cue.input, Completion) or not in_step):
+            return True
+        if cue.in_step != in_step:
+            return False
+        if previous is not None and (previous.turn, previous.in_step) == (cue.turn, cue.in_step):
+            return True  # they came together
+        now, then = self._books.situation(cue.request_id or ""), cue.meets
+        if now is None or then is None or (now.status == FINISHED and not now.in_flight and not then.in_flight):
+            return on_time
+        overtaken = now.delivered > then.delivered or (
+            now.status == FINISHED and (then.status != FINISHED or now.in_flight <= then.in_flight)
+        )
+        # Between two steps, one batch has landed. An engine that overlaps none can never stand as the recorded did.
+        never = self._books.limits.most_in_flight == 1 and then.in_flight > in_step
+        return now == then or overtaken or (never and now[:2] == then[:2])
+
+    def _completes_nothing(self, cue: Cue) -> bool:
+        """It reports a transfer that the recorded engine had started by now, and this one hasn't."""
+        report, pending = cue.input, self._books.transfers.pending
+        return isinstance(report, Completion) and cue.started and (report.direction, report.request_id) not in pending
+
+    def abandon(self) -> None:
+        """Drop the completions that no model output will ever carry, because the engine is idle."""
+        for lane in self._active:
+            while lane.cues and isinstance(lane.cues[0].input, Completion):
+                lane.cues.popleft()
+        self._active = [lane for lane in self._active if lane.cues]
+
+    @property
+    def only_completions_wait(self) -> bool:
+        barrier = self._calls[0].order if self._calls else math.inf
+        heads = [lane.cues[0] for lane in self._active if lane.cues[0].order < barrier]
+        next_lane_blocked = not self._upcoming or self._upcoming[0].cues[0].order > barrier
+        return bool(heads) and next_lane_blocked and all(isinstance(cue.input, Completion) for cue in heads)

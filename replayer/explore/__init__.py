@@ -1,1 +1,0 @@
-"""Run many small scenarios: shrink a failing one, or search for one."""

@@ -1,0 +1,96 @@
+"""`trace export`: an input as a scenario, as a pytest file or as a timeline."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vllm_trace.replayer.compare.outcomes import alone
+from vllm_trace.replayer.results import Result, Signature
+from vllm_trace.replayer.shrink.start import Beginning
+from vllm_trace.traces.errors import CannotJudge
+from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.limits import TEXT_BYTES
+from vllm_trace.traces.raised import Raised
+from vllm_trace.traces.scenario.schema import Scenario
+from vllm_trace.traces.scenario.writer import scenario_text
+from vllm_trace.traces.text import new_file, replace_text
+from vllm_trace.traces.timeline import Mark, write_timeline
+
+FORMATS = ("scenario", "pytest", "perfetto")
+
+_TEST = '''\
+"""A regression test for vLLM that needs no GPU.
+
+It needs vllm-trace: run `pip install .` in a clone of that. pytest then tests the vLLM at hand, or --trace-vllm ENGINE.
+"""
+
+SCENARIO = r\'\'\'
+{scenario}\'\'\'
+
+
+def test_{name}(replay_cleanly):
+    replay_cleanly(SCENARIO{options})
+'''
+
+
+@dataclass(frozen=True)
+class Exported:
+    file: str
+    faithful: bool
+    """The file ends as the input does: in the same failure, or clean."""
+    reason: str
+
+
+def as_a_timeline(source: Trace | Scenario, output: Path, replay: Callable[[Path], Result]) -> Exported:
+    """A trace is only read. `replay` runs a scenario, and saves the run."""
+    with tempfile.TemporaryDirectory() as folder:
+        marks: list[Mark]
+        if isinstance(source, Trace):
+            trace, marks = source, [(it.step, it.request, "check", it.rule) for it in source.noted()]
+        else:
+            if (result := replay(Path(folder, "run"))).outcome == "unknown":
+                raise CannotJudge(result.reason)
+            trace, marks = (
+                Trace(Path(folder, "run")),
+                [(it.step, it.request, it.kind, it.rule) for it in result.findings],
+            )
+        with new_file(output) as file:
+            write_timeline(file, trace.events(), marks)
+    reason = "Open it at https://ui.perfetto.dev, which reads it in your browser."
+    return Exported(str(output), trace.truncation is None, f"{trace.truncation or ''} {reason}".strip())
+
+
+def as_a_scenario(
+    beginning: Beginning, release: str | None, output: Path, *, as_a_test: bool, replay: Callable[[Path], Result]
+) -> Exported:
+    """The scenario is replayed from its text, to see whether it ends as the input does."""
+    original, scenario = alone(beginning.ran, bisect=False), beginning.whole
+    text = scenario_text(replace(scenario, vllm=release))
+    if len(text) > TEXT_BYTES:
+        raise CannotJudge(
+            f"as a scenario it is past the limit of {TEXT_BYTES >> 20} MiB. Cut it down with `trace shrink`."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        replace_text(Path(folder, "exported.toml"), text)
+        again = replay(Path(folder, "exported.toml"))
+    if as_a_test:
+        name = "_".join(re.findall("[a-z0-9]+", output.stem.lower().removeprefix("test"))) or "scenario"
+        options = ", worker=False" * (not again.worker and again.outcome == "failed")
+        if code := beginning.ran.job.code:
+            options += f", code={[os.path.relpath(it) for it in code]!r}"
+        text = _TEST.format(scenario=text.replace("'", "\\u0027"), name=name, options=options)
+    replace_text(output, text)
+    if original.outcome == "unknown" or (original.outcome, _signature(original)) != (again.outcome, _signature(again)):
+        omitted = "".join(
+            f" A scenario can't hold {it}." for it in getattr(beginning.ran.run.transcript, "omitted", ())
+        )
+        return Exported(str(output), False, f"The input: {original.reason} The scenario: {again.reason}{omitted}")
+    ending = "fails in the same way" if again.failure else "is clean, as the input is"
+    return Exported(str(output), True, f"Replayed on vLLM {again.vllm}, it {ending}.")
+
+
+def _signature(result: Result) -> Signature:
+    return Signature.of(result.failure if isinstance(result.failure, Raised) else None, result.findings)

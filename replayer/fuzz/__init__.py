@@ -1,0 +1,1 @@
+"""`trace fuzz`: generate scenarios, run them, and group and shrink those that fail."""

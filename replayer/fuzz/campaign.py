@@ -1,0 +1,138 @@
+"""Keep a crew busy with cases, and with shrinking those that fail.
+
+Answers are taken in the order in which the work was given out, and new work depends only on answers that are a fixed
+number of pieces old. So a seed gives the same search however fast, and on however many cores up to `_UNDER_WAY`.
+"""
+
+import math
+import time
+from collections import Counter, deque
+from dataclasses import replace
+
+from vllm_trace.engine.provision.cache import Progress
+from vllm_trace.engine.provision.dependencies import triton_layer
+from vllm_trace.replayer.cases.records import Minimal, Played, Rules, playing
+from vllm_trace.replayer.fuzz.caveats import Doubts
+from vllm_trace.replayer.fuzz.groups import Groups, Suspect
+from vllm_trace.replayer.fuzz.report import Fuzzed, Report
+from vllm_trace.replayer.fuzz.sources import Batch, Source
+from vllm_trace.replayer.pool.local import Crew, Hand, Pending, Target
+from vllm_trace.traces.errors import CannotJudge
+from vllm_trace.traces.scenario.schema import Scenario
+
+_UNDER_WAY = 32
+_MOST_REFUSED = 50
+"""Batches in a row of which no case could be run."""
+
+
+class Campaign:
+    def __init__(
+        self, crew: Crew, target: Target, source: Source, report: Report, doubts: Doubts, progress: Progress
+    ) -> None:
+        self._doubts = doubts
+        self._needs_triton = False
+        self._crew, self._target, self._source, self._report, self._progress = crew, target, source, report, progress
+        self._groups, self._began = Groups(), time.monotonic()
+        self._pending: deque[tuple[Batch | Suspect, Pending]] = deque()
+        self._states: set[int] = set()
+        self._refusals: Counter[str] = Counter()
+        self._cases = self._with_the_worker = self._failed = self._promised = self._refused_in_a_row = 0
+
+    def run(self, cases: int | None, minutes: float | None) -> Fuzzed:
+        try:
+            self._search(cases or 2**62, self._began + 60 * (minutes or math.inf))
+        except KeyboardInterrupt:
+            return self._write(interrupted=True)
+        except CannotJudge:
+            self._write(interrupted=True)
+            raise
+        return self._write(interrupted=False)
+
+    def _search(self, cases: int, deadline: float) -> None:
+        while True:
+            is_open = time.monotonic() < deadline
+            while len(self._pending) < max(_UNDER_WAY, self._crew.size) and self._give_out(cases * is_open):
+                pass
+            if not self._pending:
+                return
+            work, pending = self._pending.popleft()
+            if isinstance(work, Suspect):
+                if (group := self._groups.shrunk(work, pending.result())) is not None:
+                    self._report.keep(group)
+                    self._write(interrupted=True)
+            elif is_open or not pending.cancel():
+                self._take(work, *pending.result())
+            rate, found = self._cases / (time.monotonic() - self._began), len(self._groups.all)
+            self._progress(
+                f"{self._cases:,} cases, {rate:.0f} a second, {len(self._states):,} states, {found} failures"
+            )
+
+    def _give_out(self, cases: int) -> bool:
+        work: Batch | Suspect | None = self._groups.to_shrink(samples=cases > self._promised)
+        if isinstance(work, Suspect):
+            pending = self._crew.submit(_minimize, self._target, work, self._needs_triton)
+        elif cases > self._promised and (work := self._source.batch(cases - self._promised)) is not None:
+            self._promised += len(work.scenarios)
+            pending = self._crew.submit(_play, self._target, work.scenarios, work.rules, self._needs_triton)
+        else:
+            return False
+        self._pending.append((work, pending))
+        return True
+
+    def _take(self, batch: Batch, results: list[Played], needs_triton: bool) -> None:
+        self._needs_triton |= needs_triton
+        for played in results:
+            self._doubts.note(played)
+        ran = [it for it in results if it.obstacle is None]
+        self._refusals.update(it.obstacle[:200] for it in results if it.obstacle is not None)
+        self._promised -= len(batch.scenarios) - len(ran)
+        self._refused_in_a_row = 0 if ran else self._refused_in_a_row + 1
+        if self._refused_in_a_row >= _MOST_REFUSED:
+            raise CannotJudge(f"no case can be run: {self._refusals.most_common(1)[0][0]}")
+        for played in ran:
+            self._cases += 1
+            self._with_the_worker += batch.rules.worker
+            self._states |= played.states
+            self._source.learn(batch, played)
+            if played.signature is not None:
+                self._failed += 1
+                self._groups.add(Suspect(played, batch.rules, self._cases, time.monotonic() - self._began))
+
+    def _write(self, *, interrupted: bool) -> Fuzzed:
+        return self._report.write(
+            self._groups.all,
+            list(self._doubts),
+            cases=self._cases,
+            with_the_worker=self._with_the_worker,
+            failed=self._failed,
+            unconfirmed=self._groups.unconfirmed,
+            states=len(self._states),
+            seconds=round(time.monotonic() - self._began, 1),
+            jobs=self._crew.size,
+            refused=dict(self._refusals.most_common(20)),
+            interrupted=interrupted,
+        )
+
+
+def _play(
+    hand: Hand, target: Target, scenarios: list[Scenario], rules: Rules, needs_triton: bool
+) -> tuple[list[Played], bool]:
+    """The results, and whether they took Triton's interpreter."""
+    if needs_triton:
+        rules = _with_triton(hand, target, rules)
+    results: list[Played] = hand.do(target, playing("play_all", scenarios, rules))
+    if not needs_triton and any(it.needs_triton for it in results):
+        return _play(hand, target, scenarios, rules, True)
+    return results, needs_triton
+
+
+def _minimize(hand: Hand, target: Target, suspect: Suspect, needs_triton: bool) -> Minimal | None:
+    rules = _with_triton(hand, target, suspect.rules) if needs_triton else suspect.rules
+    minimal: Minimal | None = hand.do(target, playing("minimize", suspect.played, rules))
+    return minimal
+
+
+def _with_triton(hand: Hand, target: Target, rules: Rules) -> Rules:
+    """It is fetched on the machine that runs the cases."""
+    engine = hand.engine(target)
+    return replace(rules, triton=str(triton_layer(engine.installed.python, engine.progress)))

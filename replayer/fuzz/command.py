@@ -1,0 +1,79 @@
+"""`trace fuzz`: check what the user asks for, choose where the cases come from, and start the campaign."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from vllm_trace.engine.provision.cache import Progress
+from vllm_trace.replayer.cases.reproducers import release_of
+from vllm_trace.replayer.compare.course import Options
+from vllm_trace.replayer.fuzz.campaign import Campaign
+from vllm_trace.replayer.fuzz.caveats import Doubts
+from vllm_trace.replayer.fuzz.generation import FEATURES, ON_REQUEST
+from vllm_trace.replayer.fuzz.report import Found, Fuzzed, Report
+from vllm_trace.replayer.fuzz.sources import Neighbours, Source, Steered
+from vllm_trace.replayer.pool.engines import Engines
+from vllm_trace.replayer.pool.local import Crew, Hand, Target
+from vllm_trace.replayer.protocol import Errand
+from vllm_trace.replayer.shrink.start import Beginning
+from vllm_trace.traces.errors import InputError
+from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.scenario.reader import unknown_word
+from vllm_trace.traces.scenario.renaming import renamed
+from vllm_trace.traces.scenario.schema import Scenario
+
+MINUTES = 2.0
+"""If neither cases nor minutes are given."""
+
+
+@dataclass(frozen=True)
+class Order:
+    folder: Path
+    around: Trace | Scenario | None
+    seed: int | None
+    cases: int | None
+    minutes: float | None
+    reuse_ids: bool
+    without: Sequence[str]
+    flags: Sequence[str]
+    """Those that a replay of the scenarios found needs."""
+    on_found: Callable[[Found], None]
+
+    def __post_init__(self) -> None:
+        for name in set(self.without) - set(FEATURES):
+            raise unknown_word("--without", "feature", name, FEATURES)
+        if self.around is not None and (self.reuse_ids or self.without):
+            raise InputError("a search around an input keeps its actions, so --without and --reuse-ids don't apply.")
+        if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
+            raise InputError(f"{self.folder} already exists, and earlier results are kept. Choose another -o.")
+
+
+def fuzz(order: Order, engines: Engines, crew: Crew, target: Target, options: Options, progress: Progress) -> Fuzzed:
+    seed = random.randrange(10**6) if order.seed is None else order.seed
+    engine = engines.get(target.name, target.patches, target.code)
+    try:
+        order.folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{order.folder} can't be created: {error.strerror}. Choose another -o.") from error
+    crew.warm_up(target)
+    report = Report(order.folder, str(target.name), release_of(target.name, order.around), seed, order.flags)
+    report.on_found = order.on_found
+    source: Source
+    if order.around is None:
+        features = set(FEATURES).difference(order.without, [ON_REQUEST] * (not order.reuse_ids))
+        both = crew.submit(Hand.do, target, Errand("vllm_trace.engine.source:has_two_runners", ())).result()
+        source = Steered(random.Random(seed), features, options.worker, has_two_runners=both)
+    else:
+        source = _neighbours(order.around, engines, target, options, seed)
+    minutes = MINUTES if order.cases is None and order.minutes is None else order.minutes
+    return Campaign(crew, target, source, report, Doubts(engine), progress).run(order.cases, minutes)
+
+
+def _neighbours(around: Trace | Scenario, engines: Engines, target: Target, options: Options, seed: int) -> Neighbours:
+    """Of the part that fails on the input's own code, which is where the race is. If nothing does, of all of it."""
+    beginning = Beginning(engines, release_of(None, around) or target.name, around, replace(options, patches=()))
+    if beginning.ran.run.failure is None:
+        return Neighbours(random.Random(seed), renamed(beginning.whole, frozenset()), beginning.rules)
+    start = beginning.smallest_start()
+    return Neighbours(random.Random(seed), start.played.scenario, start.rules)

@@ -1,0 +1,131 @@
+"""Sort a search's failures into groups, and choose the few that are worth shrinking.
+
+A group is one failure with the ingredients that its smallest case needs. It explains every case that fails in the
+same way and has those ingredients. A case that no group explains is shrunk, and now and then one that a group does,
+since two bugs can look alike.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from vllm_trace.replayer.cases.ingredients import TIMING, WORKER, ingredients
+from vllm_trace.replayer.cases.records import Minimal, Played, Rules
+from vllm_trace.replayer.results import Signature
+from vllm_trace.replayer.shrink.reductions import size
+
+_SAMPLING = 4
+"""Of the explained cases of one failure, the 4th, the 16th, the 64th and so on are shrunk."""
+_MOST_IN_VAIN = 3
+"""Unexplained cases of one sort that shrink to nothing new, after which they are only sampled too."""
+_Sort = tuple[Signature, frozenset[str]]
+"""A failure, and what its case lacks of the ingredients that all groups of that failure need."""
+
+
+@dataclass
+class Suspect:
+    played: Played
+    rules: Rules
+    case: int
+    seconds: float
+    ingredients: frozenset[str] = frozenset()
+    count: int = 1
+
+    @property
+    def signature(self) -> Signature:
+        assert self.played.signature is not None
+        return self.played.signature
+
+
+@dataclass
+class Group:
+    number: int
+    minimal: Minimal
+    first: Suspect
+    count: int = 0
+    needs: frozenset[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.needs = frozenset(self.minimal.needs).difference(TIMING)
+
+
+class Groups:
+    def __init__(self) -> None:
+        self.all: list[Group] = []
+        self.unconfirmed = 0
+        """Cases whose shrunk form did not fail in an ordinary replay. They are not reported as failures."""
+        self._of: defaultdict[Signature, list[Group]] = defaultdict(list)
+        self._waiting: defaultdict[Signature, dict[frozenset[str], Suspect]] = defaultdict(dict)
+        self._shrinking: set[Signature] = set()
+        self._samples: list[Suspect] = []
+        self._passed_over: Counter[tuple[_Sort, bool]] = Counter()
+        self._in_vain: Counter[_Sort] = Counter()
+
+    def add(self, suspect: Suspect) -> None:
+        suspect.ingredients = frozenset([*ingredients(suspect.played), *[WORKER] * suspect.rules.worker])
+        signature, sort = suspect.signature, self._sort(suspect)
+        if (is_explained := self._explain(suspect)) or self._in_vain[sort] >= _MOST_IN_VAIN:
+            self._passed_over[sort, is_explained] += 1
+            if _is_a_power(self._passed_over[sort, is_explained]):
+                self._samples.append(suspect)
+        elif (known := self._waiting[signature].setdefault(suspect.ingredients, suspect)) is not suspect:
+            known.count += 1
+
+    def _sort(self, suspect: Suspect) -> _Sort:
+        needs = [it.needs for it in self._of[suspect.signature]] or [frozenset()]
+        return suspect.signature, frozenset.intersection(*needs) - suspect.ingredients
+
+    def _explain(self, suspect: Suspect) -> bool:
+        group = next((it for it in self._of[suspect.signature] if it.needs <= suspect.ingredients), None)
+        if group is not None:
+            group.count += suspect.count
+            group.first = min(group.first, suspect, key=lambda it: it.case)
+        return group is not None
+
+    def to_shrink(self, *, samples: bool) -> Suspect | None:
+        """One at a time for each failure, since its result may explain the others."""
+        for signature, suspects in self._waiting.items():
+            if suspects and signature not in self._shrinking:
+                self._shrinking.add(signature)
+                return suspects.pop(min(suspects, key=lambda it: (len(it), suspects[it].case)))
+        if samples and self._samples:
+            self._samples[0].count = 0
+            return self._samples.pop(0)
+        return None
+
+    def shrunk(self, suspect: Suspect, minimal: Minimal | None) -> Group | None:
+        """Returns the group, if it is new or has a smaller case now."""
+        signature, changed = suspect.signature, None
+        if suspect.count:
+            self._shrinking.remove(signature)
+        if minimal is None:
+            self.unconfirmed += suspect.count
+            self._in_vain[self._sort(suspect)] += 1
+        else:
+            changed = self._file(Group(len(self.all) + 1, minimal, suspect, suspect.count))
+        waiting = self._waiting[signature]
+        for key in [
+            key for key, it in waiting.items() if self._explain(it) or self._in_vain[self._sort(it)] >= _MOST_IN_VAIN
+        ]:
+            del waiting[key]
+        return changed
+
+    def _file(self, new: Group) -> Group | None:
+        groups = self._of[new.first.signature]
+        known = next((it for it in groups if it.needs <= new.needs or new.needs <= it.needs), None)
+        if known is None:
+            groups.append(new)
+            self.all.append(new)
+            return new
+        known.count += new.count
+        if (len(new.needs), size(new.minimal.played.scenario)) < (
+            len(known.needs),
+            size(known.minimal.played.scenario),
+        ):
+            known.minimal, known.needs = new.minimal, new.needs
+            return known
+        self._in_vain[self._sort(new.first)] += bool(new.count)
+        return None
+
+
+def _is_a_power(number: int) -> bool:
+    return number == _SAMPLING or (number % _SAMPLING == 0 and _is_a_power(number // _SAMPLING))

@@ -1,0 +1,152 @@
+"""Tell what led to a failure: the actions, batches and transfers of a few requests, and the fields that changed."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from vllm_trace.replayer.results import Change, Failure, Finding, Happening
+from vllm_trace.replayer.state.batches import Batch
+from vllm_trace.replayer.state.run_state import FINISHED, Books, Observer, Situation
+from vllm_trace.replayer.state.transfers import Direction, Transfer
+from vllm_trace.traces import calls
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.requests import max_tokens_of
+
+_ROUTINE_LINES, _NOTABLE_LINES, _LATER_LINES = 4, 8, 3
+_ROUTINE = ("schedule", "output")
+_NOT_HELD: dict[str, Any] = {"status": "not held", "block_ids": []}
+
+
+def changed_fields(request_id: str, before: dict[str, Any], after: dict[str, Any]) -> list[Change]:
+    """A request that comes or goes would change in every field, so for it only two are told."""
+    before, after = before or _NOT_HELD, after or _NOT_HELD
+    names = [name for name in before if name in after and before[name] != after[name]]
+    return [Change(request_id, name, before[name], after[name]) for name in names]
+
+
+def _blocks(ids: Sequence[int]) -> str:
+    return str(list(ids)) if len(ids) <= 8 else f"[{ids[0]}, {ids[1]}, ... {ids[-1]}] ({len(ids)})"
+
+
+class Story(Observer):
+    """Runs in a second pass, when it is known which requests to watch and where things first go wrong."""
+
+    def __init__(self, books: Books, watched: Sequence[str], first_bad: Failure) -> None:
+        super().__init__(books)
+        self._watched, self._first_bad = watched, first_bad
+        self._routine: deque[tuple[int, Happening]] = deque(maxlen=_ROUTINE_LINES)
+        self._notable: deque[tuple[int, Happening]] = deque(maxlen=_NOTABLE_LINES)
+        self._later: deque[Happening] = deque(maxlen=_LATER_LINES)
+        self._told = self._turns_at_rest = 0
+        self._details: dict[str, dict[str, Any]] = {request_id: {} for request_id in watched}
+        self._changes: dict[tuple[str | None, str], Change] = {}
+        self._event: ev.Event = ev.End()
+        self._over = self._crashed = False
+        self.worker_view: dict[str, dict[str, Any]] = {}
+
+    def history(self) -> tuple[Happening, ...]:
+        lines = [happening for _, happening in sorted([*self._routine, *self._notable], key=lambda it: it[0])]
+        if isinstance(first := self._first_bad, Finding):
+            lines.append(Happening(first.step, first.kind, first.message, bad=True))
+        # What came after the first finding matters only as the way to a crash.
+        return (*lines, *(self._later if self._crashed else ()))
+
+    def changes(self) -> tuple[Change, ...]:
+        """Over the first bad step, the latest first."""
+        return tuple(it for it in self._changes.values() if it.before != it.after)
+
+    def _tell(self, source: str, text: str, step: int | None = None) -> None:
+        happening = Happening(self.books.step if step is None else step, source, text)
+        self._told += 1
+        if not self._over:
+            (self._routine if source in _ROUTINE else self._notable).append((self._told, happening))
+        elif source not in _ROUTINE:
+            self._later.append(happening)
+
+    def _look(self) -> None:
+        if self._over:
+            return
+        self._look_at_the_worker()
+        for request_id, before in self._details.items():
+            after = self._details[request_id] = self.books.probe.details(request_id)
+            if before and not after and before["status"].startswith(FINISHED):
+                self._tell("scheduler", f"drops {request_id!r} and frees its blocks {_blocks(before['block_ids'])}")
+            latest = {(it.request, it.field): it for it in changed_fields(request_id, before, after)}
+            for key in latest.keys() & self._changes.keys():
+                latest[key] = Change(*key, self._changes.pop(key).before, latest[key].after)
+            self._changes = {**latest, **self._changes}
+
+    def _look_at_the_worker(self) -> None:
+        views = {request_id: self.books.probe.worker_view(request_id) for request_id in self._watched}
+        self.worker_view = {request_id: view for request_id, view in views.items() if view}
+
+    def seen(self, event: ev.Event) -> None:
+        self._event = event
+        self._over |= self.books.step > self._first_bad.step
+        if isinstance(event, ev.Crash) and not self.books.probe.worker_lives:
+            self._look_at_the_worker()
+        if not isinstance(event, ev.Answer | ev.Output | ev.Schedule):
+            self._look()
+        if isinstance(event, ev.Turn) and self.books.step < self._first_bad.step:
+            self._changes = {}
+        if isinstance(event, ev.Call) and event.name not in calls.CHORES:
+            arguments = ", ".join(map(repr, event.fields.get("args", ())))
+            self._tell("frontend", f"call {event.name}({arguments})", self.books.step + 1)
+
+    def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
+        event = self._event
+        if request_id not in self._watched or not isinstance(event, ev.Submit | ev.Abort):
+            return
+        text = f"{what} {request_id!r}"
+        if isinstance(event, ev.Submit) and what != "close":
+            text += " again" * (what == "submit" and situation is not None)
+            length = len(event.prompt_token_ids or ())
+            text += " (from before the checkpoint)" * (ev.INHERITED in event.fields)
+            text += f": {length} prompt token{'s' * (length != 1)}, max_tokens {max_tokens_of(event)}"
+        if situation is not None and what != "submit":
+            text += f" ({situation})"
+        self._tell("frontend", text + ", while the model runs" * event.in_step, step)
+
+    def scheduled(self, batch: Batch) -> None:
+        parts = []
+        for request_id in self._watched or list(batch.rows)[:3]:
+            if request_id in batch.event.preempted_req_ids:
+                self._tell("scheduler", f"preempts {request_id!r}")
+            if row := batch.rows.get(request_id):
+                part = f"{request_id!r} {row.count} token{'s' * (row.count != 1)} from position {row.start}"
+                blocks = [block for table in row.new_blocks or () for block in table]
+                part += f", {len(row.drafts)} drafted" * bool(row.drafts)
+                parts.append(part + f", {'new ' * (not row.fresh)}blocks {_blocks(blocks)}" * bool(blocks))
+        if parts:
+            self._tell("schedule", f"batch {batch.step}: {'; '.join(parts)}")
+        self._look()
+
+    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
+        for request_id in self._watched:
+            if (row := batch.rows.get(request_id)) and row.sampled:
+                earlier = "the earlier " * (row.track is not self.books.batches.tracks[request_id])
+                self._tell("output", f"batch {batch.step} returns {row.sampled} for {earlier}{request_id!r}")
+
+    def transfer_started(self, transfer: Transfer) -> None:
+        request_id, blocks = transfer.life.request_id, _blocks(sorted(transfer.blocks))
+        if request_id not in self._watched:
+            return
+        if transfer.direction == "load":
+            text = f"starts to load {len(transfer.span)} tokens of {request_id!r} into blocks {blocks}"
+            self._tell("connector", text, transfer.step)
+        else:
+            in_step = self.books.turns > self._turns_at_rest
+            text = f"asks to keep the blocks {blocks} of {request_id!r} until it has saved them"
+            self._tell("connector", text, transfer.step - in_step)
+
+    def transfer_reported(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
+        if request_id in self._watched:
+            field = "finished_recving" if direction == "load" else "finished_sending"
+            held = self.books.probe.state(request_id)
+            status = held.status if held else "unknown to the scheduler"
+            self._tell("connector", f"reports the {direction} of {request_id!r} ({field}), which is {status}")
+
+    def settled(self, *, crashed: bool) -> None:
+        self._look()
+        self._turns_at_rest, self._crashed = self.books.turns, crashed
+        self._over |= self._first_bad in self.books.findings

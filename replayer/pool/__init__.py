@@ -1,0 +1,1 @@
+"""Start engine processes and hand them work, on this machine or on a Ray cluster."""

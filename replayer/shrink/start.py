@@ -1,0 +1,150 @@
+"""From an input of any length to a scenario to start from: as few of its requests as still fail in the same way.
+
+A recording's actions are held to their causes while the others are left out, so a request that had to queue behind
+them is still met in the same state.
+"""
+
+import itertools
+import tempfile
+from collections.abc import Collection, Iterator, Sequence, Set
+from dataclasses import dataclass, replace
+
+from vllm_trace.engine.provision.names import EngineName
+from vllm_trace.replayer.cases.records import Played, Rules, playing, signature_of
+from vllm_trace.replayer.compare.attempts import attempt
+from vllm_trace.replayer.compare.bisect import Ran
+from vllm_trace.replayer.compare.course import Options, RecordingTrial
+from vllm_trace.replayer.drivers.scripted import EXPECTED
+from vllm_trace.replayer.observers.plan import Plan
+from vllm_trace.replayer.observers.transcript import Transcript
+from vllm_trace.replayer.pool.engines import Engine, Engines
+from vllm_trace.replayer.protocol import Job, Recording, Run
+from vllm_trace.replayer.results import Finding, Signature
+from vllm_trace.replayer.shrink.private_text import without_private_text
+from vllm_trace.traces.errors import CannotJudge
+from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.scenario.renaming import renamed, tokens_of
+from vllm_trace.traces.scenario.schema import Load, Scenario
+
+FEW = 16
+"""A scenario with no more requests is taken as it is."""
+
+
+@dataclass(frozen=True)
+class Start:
+    played: Played
+    rules: Rules
+    left_out: Finding | None = None
+    """The input's first finding, if the crash comes without it."""
+    old_tokens: Set[int] = frozenset()
+
+
+class Beginning:
+    """The input's own run."""
+
+    def __init__(self, engines: Engines, name: EngineName, source: Trace | Scenario, options: Options) -> None:
+        self._engines, self._source, self._options = engines, source, options
+        self._folder = tempfile.TemporaryDirectory(prefix="vllm-trace-")
+        self.engine: Engine = engines.get(name, options.patches, options.code)
+        if isinstance(source, Trace):
+            self.ran: Ran = RecordingTrial(engines, options, source).transcribed(name)
+        else:
+            is_long = len(source.ids()) > FEW or _has_a_workload(source)
+            job = Job(source, options.code, worker=options.worker is not False, transcribe=True)
+            job = replace(job, make_plan=True, output=self._folder.name, checkpoint_every=2**62) if is_long else job
+            self.ran = attempt(self.engine, job, "Running the scenario", worker_is_optional=options.worker is None)
+        self.rules = Rules(self.ran.job.worker, triton=self.ran.job.triton)
+
+    @property
+    def transcript(self) -> Transcript:
+        if not isinstance(found := self.ran.run.transcript, Transcript):
+            raise CannotJudge(f"this engine can't be written as a scenario: {found}.")
+        return found
+
+    @property
+    def whole(self) -> Scenario:
+        """With a workload's requests written out."""
+        source = self._source
+        if isinstance(source, Trace):
+            return self.transcript.scenario
+        return replace(source, script=self.transcript.scenario.script) if _has_a_workload(source) else source
+
+    def play(self, scenario: Scenario, rules: Rules) -> Played:
+        played: Played = self.engine.do(replace(playing("play", scenario, rules), code=self._options.code))
+        return played
+
+    def smallest_start(self) -> Start:
+        """For a run that failed, with new tokens and names. Raises `CannotJudge` if no scenario fails as it did."""
+        if self.ran.run.signature == Signature(None, EXPECTED.words):
+            raise CannotJudge("only an `expect` fails, as it does in any run that is too short. Take that line out.")
+        start = self._narrowed()
+        tokens = tokens_of(self.whole) | tokens_of(start.played.scenario)
+        played = self.play(renamed(start.played.scenario, tokens), start.rules)
+        if played.signature != start.played.signature:
+            raise CannotJudge(
+                "it fails only with its own tokens, which are never given away. `trace export` keeps them."
+            )
+        played = without_private_text(played, lambda it: self.play(it, start.rules))
+        return replace(start, played=played, old_tokens=tokens)
+
+    def _narrowed(self) -> Start:
+        run, source, lenient = self.ran.run, self._source, replace(self.rules, lenient=True)
+        crash = _the_crash_alone(run)
+        tries = ((it, self.rules) for it in self._parts(crash.named_requests))
+        for scenario, rules in itertools.chain(tries, [(self.whole, self.rules), (self.whole, lenient)]):
+            played = self.play(scenario, rules)
+            if self._is_the_same(played.signature, signature_of(run)):
+                return Start(played, rules)
+            if self._is_the_same(played.signature, signature_of(crash)):
+                return Start(played, rules, left_out=run.findings[0])
+        if isinstance(source, Trace) and source.origins()[0].steps_before + 1 < run.first_step:
+            whole = Beginning(self._engines, self.engine.name, source, replace(self._options, from_step=1))
+            if whole.ran.run.raised == run.raised and whole.ran.run.failure is not None:
+                return whole._narrowed()
+        omitted = "".join(f" A scenario can't hold {it}." for it in self.transcript.omitted)
+        instead = played.obstacle or ("It fails in another way." if played.failure else "It is clean.")
+        raise CannotJudge(
+            f"as a scenario this run does not fail as it did. {instead}{omitted} "
+            "`trace redact` makes a trace fit to share as it is."
+        )
+
+    def _is_the_same(self, found: Signature | None, wanted: Signature) -> bool:
+        """A recording may end before the crash that its finding leads to."""
+        may_go_on = isinstance(self._source, Trace) and wanted.exception is None
+        return found is not None and (found == wanted or (may_go_on and replace(found, exception=None) == wanted))
+
+    def _parts(self, named: Sequence[str]) -> Iterator[Scenario]:
+        """The named requests, with twice as many others each time."""
+        job = self.ran.job
+        recording = job.input if isinstance(job.input, Recording) else Recording(self._folder.name, "engine-0")
+        if (plan := self.ran.run.plan or recording.plan) is None:
+            return
+        others, count = [it for it in self.transcript.by_recency if it not in named], int(not named)
+        while count < len(others):
+            part = replace(recording, plan=_only(plan, {*named, *others[:count]}))
+            doing = f"Trying {len(named) + count:,} of {len(named) + len(others):,} requests"
+            told = self.engine.run(Job(part, job.code, transcribe=True), doing, quiet=True).transcript
+            if isinstance(told, Transcript):
+                yield told.scenario
+            count = 2 * count or 1
+
+
+def _has_a_workload(scenario: Scenario) -> bool:
+    return any(isinstance(it, Load) for it in scenario.script)
+
+
+def _the_crash_alone(run: Run) -> Run:
+    """Less the findings about other requests. In a long run those may be other bugs' doing."""
+    if run.raised is None or run.raised.request is None:
+        return run
+    return replace(run, findings=tuple(it for it in run.findings if run.raised.request in (it.request, *it.others)))
+
+
+def _only(plan: Plan, ids: Collection[str]) -> Plan:
+    return replace(
+        plan,
+        cues=[it for it in plan.cues if it.request_id is None or it.request_id in ids],
+        speeches={life: it for life, it in plan.speeches.items() if life[0] in ids},
+        answers={key: it for key, it in plan.answers.items() if key[1] is None or key[1][0] in ids},
+        failed_blocks={},
+    )

@@ -1,0 +1,128 @@
+"""What is known about a run so far, and the hooks through which checks and other observers follow it."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from vllm_trace.replayer.results import Finding
+from vllm_trace.replayer.state.batches import Batch, Batches
+from vllm_trace.replayer.state.transfers import Direction, Transfer, Transfers
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.requests import Delivery, Life, Lives
+
+if TYPE_CHECKING:
+    from vllm_trace.engine.probe import Probe
+
+FINISHED = "FINISHED"
+_MOST_FINDINGS = 200
+
+
+class Rule(NamedTuple):
+    kind: str
+    words: str
+    form: str = ""
+
+    def broken_as(self, form: str) -> "Rule":
+        """For a rule that can break in ways which are different bugs. The form is a few words, with no numbers."""
+        return self._replace(form=form)
+
+
+class Situation(NamedTuple):
+    """How an action or a transfer's completion found its request."""
+
+    status: str
+    delivered: int
+    in_flight: int
+    sampling: int
+    """Of the batches in flight, those that will bring it a token. A prefill chunk races with nothing."""
+
+    def __str__(self) -> str:
+        tokens = f"{self.delivered} token{'s' * (self.delivered != 1)}"
+        batches = f"{self.in_flight} batch{'es' * (self.in_flight != 1)}"
+        chunks = f", {self.in_flight - self.sampling} of them mid-prefill" * (self.sampling != self.in_flight)
+        return f"{self.status}, {tokens} delivered, {batches} in flight{chunks}"
+
+
+class Books:
+    def __init__(self, probe: "Probe", baseline_fields: frozenset[str] | None, steps_before: int) -> None:
+        self.probe = probe
+        self.added_fields = frozenset() if baseline_fields is None else probe.output_fields - baseline_fields
+        self.limits = probe.limits
+        self.lives = Lives()
+        self.batches = Batches(probe)
+        self.transfers = Transfers([group.block_size for group in probe.limits.groups])
+        self.step = steps_before
+        self.inherited: set[str] = set()
+        """The ids that a checkpoint brought."""
+        self.tokens_scheduled = 0
+        self.turns = 0
+        self.quiet_turns = 0
+        """Turns in a row in which nothing came in, nothing was scheduled and nothing went out."""
+        self.findings: list[Finding] = []
+        self.warnings: list[Finding] = []
+        self.caveats: list[str] = []
+        """Reasons why a clean run proves nothing."""
+        self._reported: set[tuple[Rule, str | None]] = set()
+
+    def situation(self, request_id: str) -> Situation | None:
+        """Whether a finished request is gone or still held is the engine's own business."""
+        track, state = self.batches.tracks.get(request_id), self.probe.state(request_id)
+        if track is None:
+            return None
+        status = FINISHED if state is None or state.finished else state.common_status
+        rows = self.batches.rows_in_flight(track)
+        return Situation(status, track.life.delivered, len(rows), sum(row.samples for row in rows))
+
+    def report(
+        self, rule: Rule, request: str | None, message: str, *, step: int = 0, others: tuple[str, ...] = ()
+    ) -> None:
+        """A rule is reported once for each request: what follows from a fault is no news."""
+        into = self.warnings if rule.kind == "warning" else self.findings
+        if (rule, request) not in self._reported and len(into) < _MOST_FINDINGS:
+            self._reported.add((rule, request))
+            into.append(Finding(rule.kind, rule.words, step or max(self.step, 1), request, message, others, rule.form))
+
+    def caveat(self, text: str) -> None:
+        if text not in self.caveats:
+            self.caveats.append(text)
+
+
+class Observer:
+    """Override the hooks that matter. Hooks on inputs run before vLLM acts on them."""
+
+    def __init__(self, books: Books) -> None:
+        self.books = books
+
+    def seen(self, event: ev.Event) -> None:
+        """Any event, before the books take it in."""
+
+    def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
+        """An action or a completion meets a request: submit, update, close, abort, load or save."""
+
+    def scheduled(self, batch: Batch) -> None:
+        """A SchedulerOutput was made."""
+
+    def fed(self, batch: Batch) -> None:
+        """The replayed worker has run the model on it."""
+
+    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
+        """A model output is about to be applied."""
+
+    def delivered(self, deliveries: list[Delivery], batch: Batch | None) -> None:
+        """Tokens went to the frontend, after this batch landed. Routine deliveries are left out: see `Monitor`."""
+
+    def transfer_started(self, transfer: Transfer) -> None:
+        """The connector took on a load or a save."""
+
+    def transfer_reported(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
+        """The connector says that a transfer is over. `transfer` is None if none was pending."""
+
+    def freed(self, blocks: list[int]) -> None:
+        """These blocks lost their last reference."""
+
+    def settled(self, *, crashed: bool) -> None:
+        """The engine is at rest, or dead."""
+
+    def ended(self) -> None:
+        """The run is over, perhaps with batches in flight."""
+
+    def retired(self, life: Life) -> None:
+        """Nothing is in flight for this finished request."""

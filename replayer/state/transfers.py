@@ -1,0 +1,73 @@
+"""The KV transfers that the connector has taken on and not yet reported."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.requests import Life
+
+Direction = Literal["load", "save"]
+
+
+@dataclass(eq=False)
+class Transfer:
+    direction: Direction
+    life: Life
+    step: int
+    """The first SchedulerOutput that can tell the workers of it."""
+    blocks: set[int]
+    tables: list[list[int]] = field(default_factory=list)
+    """For a load, the request's blocks in each KV cache group."""
+    span: range = range(0)
+    """For a load, the positions that it fills."""
+    asynchronous: bool = True
+    invalid: set[int] = field(default_factory=set)
+    displaces: "Transfer | None" = None
+    """One in the same direction, under the same id, that was still pending."""
+
+
+class Transfers:
+    def __init__(self, block_sizes: list[int]) -> None:
+        self._block_sizes = block_sizes
+        self._lookups: dict[str, tuple[int, bool]] = {}
+        self.pending: dict[tuple[Direction, str], Transfer] = {}
+
+    def answered(self, event: ev.Answer, life: Life, steps: int) -> Transfer | None:
+        """Returns the transfer that this answer starts. A synchronous load is never pending."""
+        args, value = event.fields.get("args", []), event.fields.get("value")
+        transfer = None
+        if event.name == ev.LOOKUP and value:
+            self._lookups[life.request_id] = (args[0], bool(value[1]))
+        elif event.name == ev.ALLOCATED and args and life.request_id in self._lookups:
+            local, asynchronous = self._lookups.pop(life.request_id)
+            tables, span = args[0], range(local, local + args[1])
+            sized = zip(tables, self._block_sizes, strict=False)
+            blocks = {it for table, size in sized for it in table[span.start // size : -(-span.stop // size)]}
+            if span:
+                transfer = Transfer("load", life, steps + 1, blocks, tables, span, asynchronous)
+        elif event.name == ev.REQUEST_FINISHED:
+            self._lookups.pop(life.request_id, None)
+            if value and value[0]:
+                transfer = Transfer("save", life, steps + 1, {it for table in args[0] for it in table})
+        if transfer is not None and transfer.asynchronous:
+            transfer.displaces = self.pending.get((transfer.direction, life.request_id))
+            self.pending[transfer.direction, life.request_id] = transfer
+        return transfer
+
+    def note_failures(self, invalid: set[int], failed: set[str]) -> None:
+        for (direction, request_id), transfer in self.pending.items():
+            if direction == "load":
+                transfer.invalid |= transfer.blocks if request_id in failed else transfer.blocks & invalid
+
+
+def reports(loaded: list[str], saved: list[str]) -> list[tuple[Direction, str]]:
+    """In the order in which the scheduler handles them."""
+    sides: tuple[tuple[Direction, list[str]], ...] = (("load", loaded), ("save", saved))
+    return [(direction, request_id) for direction, ids in sides for request_id in ids]
+
+
+def failures(event: ev.ModelOutput) -> tuple[set[int], set[str]]:
+    """The blocks, and the requests, whose load the workers report as failed."""
+    report = event.fields.get("kv_connector_output", {})
+    blocks, requests = (report.get(name, {}).get("items", ()) for name in ("invalid_block_ids", "failed_recving"))
+    return set(blocks), set(requests)

@@ -1,0 +1,1 @@
+"""The files of a trace: how they are laid out, written and read. docs/format.md is the specification."""

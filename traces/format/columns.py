@@ -1,0 +1,152 @@
+"""Events as Arrow columns, and back. docs/format.md describes the columns.
+
+Both directions sit together so that they change together. Format 2 stores what stays the same from step to step in
+a form that compresses to nothing: strings by dictionary, counters relative to the step, tokens without offsets.
+"""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from vllm_trace.traces import limits
+from vllm_trace.traces.events import KIND_OF, KINDS, Stamped
+from vllm_trace.traces.format import wellformed
+
+SplitPrompt = Callable[[list[int]], tuple[list[int], list[int]]]
+"""Gives the runs that stand for a prompt's beginning, and the rest of its tokens. See `prompts.py`."""
+JoinPrompt = Callable[[list[int]], list[int]]
+
+_RELATIVE = {"num_computed_tokens": "computed_minus_step", "num_output_tokens": "outputs_minus_step"}
+_ID_LISTS = ("new_req_ids", "resumed_req_ids", "finished_req_ids", "preempted_req_ids")
+
+
+def _schema(word: Any, number: Any, **own: Any) -> Any:
+    numbers, words = pa.list_(number), pa.list_(word)
+    return pa.schema(
+        [
+            pa.field("step", pa.int64(), nullable=False),
+            pa.field("time_us", pa.int64(), nullable=False),
+            pa.field("kind", word, nullable=False),
+            *{"name": word, "via": word, "in_step": pa.bool_(), "batch": pa.int64(), "request_id": word}.items(),
+            *{"prompt_token_ids": numbers, "req_ids": words, "num_scheduled_tokens": numbers}.items(),
+            *{"block_ids": pa.list_(pa.list_(numbers)), "draft_token_ids": pa.list_(numbers), **own}.items(),
+            *dict.fromkeys(["finish_reasons", *_ID_LISTS, "finished_recving", "finished_sending"], words).items(),
+            *{"message": word, "fields": word}.items(),
+        ]
+    )
+
+
+def _format_2(number: Any) -> Any:
+    flat = dict.fromkeys(["shared_prompt", *_RELATIVE.values(), "token_ids", "num_token_ids"], pa.list_(number))
+    return _schema(pa.dictionary(pa.int32(), pa.string()), number, **flat)
+
+
+SCHEMA, _WIDE = _format_2(pa.int32()), _format_2(pa.int64())
+_LONGS = pa.list_(pa.int64())
+_FORMAT_1 = _schema(pa.string(), pa.int64(), **dict.fromkeys(_RELATIVE, _LONGS), token_ids=pa.list_(_LONGS))
+_OPTIONAL = {
+    kind: {name for name, hint in cls.__annotations__.items() if hint.__forward_arg__.endswith("| None")}
+    for kind, cls in KINDS.items()
+}
+_WITH_HOLES = ("block_ids", "finish_reasons")
+"""Their lists hold null for some requests."""
+
+
+def to_table(events: Sequence[Stamped], split: SplitPrompt = lambda prompt: ([], prompt)) -> Any:
+    columns: dict[str, list[Any]] = {name: [None] * len(events) for name in SCHEMA.names}
+    for row, (step, time_us, event) in enumerate(events):
+        columns["step"][row], columns["time_us"][row], columns["kind"][row] = step, time_us, KIND_OF[type(event)]
+        value: Any
+        for name, value in zip(event._fields, event, strict=True):
+            if name in _RELATIVE:
+                name, value = _RELATIVE[name], [it - step for it in value]
+            elif name == "token_ids":
+                columns["num_token_ids"][row] = list(map(len, value))
+                value = list(itertools.chain.from_iterable(value))
+            elif name == "fields":
+                value = json.dumps(value, separators=(",", ":")) if value else None
+            elif name == "prompt_token_ids" and value:
+                runs, value = split(value)
+                columns["shared_prompt"][row] = runs or None
+            columns[name][row] = value
+    try:
+        return pa.Table.from_pydict(columns, SCHEMA)
+    except (pa.ArrowInvalid, OverflowError):  # what a broken sampler returns need not fit 32 bits
+        return pa.Table.from_pydict(columns, _WIDE)
+
+
+def from_batch(batch: Any, join: JoinPrompt) -> Iterator[Stamped]:
+    """Raises ValueError, KeyError or one of pyarrow's errors if it holds something else than events."""
+    batch.validate(full=True)
+    is_flat = "num_token_ids" in batch.schema.names
+    schema = (SCHEMA if batch.schema.equals(SCHEMA) else _WIDE) if is_flat else _FORMAT_1
+    if batch.schema.names != schema.names:
+        batch = batch.select(schema.names)
+    if not batch.schema.equals(schema):
+        batch = batch.cast(schema)
+    columns = {name: as_python(batch.column(name), 1 + (name in _WITH_HOLES)) for name in schema.names}
+    if sum(map(len, filter(None, columns["fields"]))) > limits.FILE_BYTES:
+        raise ValueError("its fields are larger than the limit")
+    columns["fields"] = [json.loads(text) if text else {} for text in columns["fields"]]
+    if is_flat:
+        _widen(columns)
+    for row, (step, time_us, kind) in enumerate(zip(columns["step"], columns["time_us"], columns["kind"], strict=True)):
+        if is_flat and (runs := columns["shared_prompt"][row]):
+            columns["prompt_token_ids"][row] = join(runs) + (columns["prompt_token_ids"][row] or [])
+        event = KINDS[kind](*[columns[name][row] for name in KINDS[kind]._fields])
+        missing = {name for name, value in zip(event._fields, event, strict=True) if value is None}
+        if not missing <= _OPTIONAL[kind] or step is None or time_us is None:
+            raise ValueError(f"a {kind} event is incomplete")
+        wellformed.check(event)
+        yield Stamped(step, time_us, event)
+
+
+def _widen(columns: dict[str, list[Any]]) -> None:
+    for name, stored in _RELATIVE.items():
+        rows = zip(columns["step"], columns[stored], strict=True)
+        columns[name] = [values and [(step or 0) + it for it in values] for step, values in rows]
+    columns["token_ids"] = list(map(_nested, columns["token_ids"], columns["num_token_ids"]))
+
+
+def _nested(tokens: list[int] | None, counts: list[int] | None) -> list[list[int]] | None:
+    if tokens is None or counts is None:
+        return None
+    if sum(counts) != len(tokens):
+        raise ValueError("an event's tokens don't add up")
+    return [tokens[start:end] for start, end in itertools.pairwise(itertools.accumulate(counts, initial=0))]
+
+
+def as_python(array: Any, nullable_levels: int) -> list[Any]:
+    """Like `to_pylist`, which makes an object for every value on the way and takes several times as long."""
+    kind, length = array.type, len(array)
+    if array.null_count and nullable_levels <= 0:
+        raise ValueError("a list holds null")
+    if array.null_count == length:
+        return [None] * length
+    if pa.types.is_dictionary(kind):
+        words, indices = array.dictionary.to_pylist(), as_python(array.indices, nullable_levels)
+        if array.dictionary.null_count:
+            raise ValueError("a dictionary holds null")
+        return [it if it is None else words[it] for it in indices]
+    values: list[Any]
+    if pa.types.is_list(kind):
+        ends = _integers(array, length + 1, 4)
+        flat, first = as_python(array.values[ends[0] : ends[-1]], nullable_levels - 1), ends[0]
+        values = [flat[start - first : end - first] for start, end in itertools.pairwise(ends)]
+    elif pa.types.is_integer(kind):
+        values = _integers(array, length, kind.byte_width)
+    else:
+        return list(array.to_pylist())
+    if not array.null_count:
+        return values
+    bitmap = array.buffers()[0].to_pybytes()[array.offset // 8 : (array.offset + length) // 8 + 1]
+    bits = f"{int.from_bytes(bitmap, 'little') >> array.offset % 8:0{length}b}"[::-1]
+    return [value if bit == "1" else None for value, bit in zip(values, bits, strict=False)]
+
+
+def _integers(array: Any, count: int, width: int) -> list[int]:
+    data = memoryview(array.buffers()[1])[array.offset * width : (array.offset + count) * width]
+    return (data.cast("i") if width == 4 else data.cast("q")).tolist()

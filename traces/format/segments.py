@@ -1,0 +1,152 @@
+"""A packed segment: a compressed Arrow IPC file with a checksum. The writer and the readers change together."""
+
+import contextlib
+import functools
+import itertools
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from vllm_trace.traces import limits
+from vllm_trace.traces.events import FORMAT, Stamped, Start, is_entry
+from vllm_trace.traces.format.columns import JoinPrompt, from_batch, to_table
+from vllm_trace.traces.format.prompts import PromptIndex
+from vllm_trace.traces.limits import Damaged
+
+_FILE_MAGIC = b"ARROW1\0\0"
+_ARROW_ERRORS = (pa.ArrowException, OSError, KeyError, IndexError, ValueError, RecursionError)
+_FEWEST_ROWS, _ROWS, _WEIGHT = 8, 2048, 32768
+_CHECKSUM = re.compile(rb"crc32=[0-9a-f]{8}")
+_BLANK = b"crc32=00000000"
+"""The schema's metadata holds the checksum of the file as it is with this in that place."""
+_SCHEMA_BYTES = 8192
+
+
+def pack(number: int, events: Sequence[Stamped], prompts: PromptIndex) -> bytes:
+    prompts.begin(number)
+    metadata = {"vllm_trace_format": str(FORMAT), "checksum": _BLANK}
+    table = to_table(events, prompts.split).replace_schema_metadata(metadata)
+    sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+    with pa.ipc.new_file(sink, table.schema, options=options) as writer:
+        for start, end in itertools.pairwise([0, *_batch_ends(events, growing=number == 1)]):
+            writer.write_table(table.slice(start, end - start))
+    data: bytes = sink.getvalue().to_pybytes()
+    return _with_checksum(data, _BLANK, b"crc32=%08x" % zlib.crc32(data))
+
+
+def _batch_ends(events: Sequence[Stamped], *, growing: bool) -> Iterator[int]:
+    """A cut loses the batch that it falls in. So they end between steps, and grow from a trace's beginning on.
+
+    Each costs some kilobytes, so one of narrow steps holds many.
+    """
+    start = weight = 0
+    for row, (_, _, event) in enumerate(events):
+        is_full = row - start >= _ROWS and weight >= _WEIGHT
+        is_full |= growing and row - start >= max(start // 4, _FEWEST_ROWS)
+        if (is_full and is_entry(event)) or (row == 1 and isinstance(events[0].event, Start)):
+            start, weight = row, 0
+            yield row
+        weight += 1 + 4 * len(getattr(event, "req_ids", ()))
+    yield len(events)
+
+
+def _with_checksum(data: bytes, old: bytes, new: bytes) -> bytes:
+    """The schema stands at the head of the file, and again in its footer."""
+    return new.join(data.replace(old, new, 1).rsplit(old, 1))
+
+
+def _verify(data: bytes) -> bool:
+    """Returns whether the file is whole. One that was cut has no checksum to go by, nor has one of format 1."""
+    if not data.startswith(_FILE_MAGIC):
+        raise Damaged("is cut short" if _FILE_MAGIC.startswith(data) else "is not an Arrow file")
+    whole = len(data) > len(_FILE_MAGIC) and data.endswith(_FILE_MAGIC[:6])
+    found = _CHECKSUM.search(data, 0, _SCHEMA_BYTES) or _CHECKSUM.search(data, max(len(data) - _SCHEMA_BYTES, 0))
+    if whole and found and zlib.crc32(_with_checksum(data, found[0], _BLANK)) != int(found[0][-8:], 16):
+        raise Damaged("fails its checksum")
+    limits.check_compressed_buffers(data)
+    return whole
+
+
+def _batches(data: bytes, **options: Any) -> Any:
+    """An IPC file is a stream between two magic strings, so it can be read without its footer."""
+    stream = pa.py_buffer(data).slice(len(_FILE_MAGIC))
+    return pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False, **options))
+
+
+def read_packed(data: bytes, join: JoinPrompt) -> Iterator[Stamped]:
+    """Raises `Damaged` after the events that come before the damage."""
+    whole = _verify(data)
+    try:
+        for batch in _batches(data):
+            yield from from_batch(batch, join)
+    except _ARROW_ERRORS as error:
+        raise Damaged(f"is damaged ({error})" if whole else "is cut short") from error
+    if not whole:
+        raise Damaged("is cut short")
+
+
+def own_prompt_tokens(data: bytes) -> Any:
+    """End to end, up to any damage."""
+    parts = [pa.array([], pa.int64())]
+    with contextlib.suppress(Damaged, *_ARROW_ERRORS):
+        _verify(data)
+        for batch in _batches(data, included_fields=[_batches(data).schema.get_field_index("prompt_token_ids")]):
+            batch.validate(full=True)
+            if pa.types.is_list(batch[0].type) and batch[0].type.value_type in (pa.int32(), pa.int64()):
+                parts.append(batch[0].values)
+    return pa.concat_arrays(parts[1:] or parts)
+
+
+def type_checked(events: Iterable[Stamped]) -> Iterator[Stamped]:
+    """For events that came as msgpack, which takes any value anywhere. They go through the columns and back."""
+    damage, taken = None, list[Stamped]()
+    try:
+        taken.extend(events)
+    except Damaged as error:
+        damage = error
+    try:
+        for batch in to_table(taken).to_batches():
+            yield from from_batch(batch, list)
+    except (*_ARROW_ERRORS, TypeError, OverflowError) as error:
+        raise Damaged(f"is damaged ({error})") from error
+    if damage is not None:
+        raise damage
+
+
+class PackedRows:
+    """A packed segment's events by their number. Only the record batches that are asked for are unpacked."""
+
+    def __init__(self, data: bytes, join: JoinPrompt) -> None:
+        self._salvaged: list[Stamped] = []
+        self._steps: Any = None
+        self._join = join
+        try:
+            _verify(data)
+            only_steps = pa.ipc.IpcReadOptions(included_fields=[0], use_threads=False)
+            steps = pa.ipc.open_file(data, options=only_steps).read_all().column("step")
+            steps.validate(full=True)
+            self._starts = list(itertools.accumulate(map(len, steps.chunks), initial=0))
+            whole = pa.ipc.open_file(data, options=pa.ipc.IpcReadOptions(use_threads=False))
+            self._steps, self._batch = steps, functools.lru_cache(2)(whole.get_batch)
+        except (Damaged, *_ARROW_ERRORS):
+            with contextlib.suppress(Damaged):
+                self._salvaged.extend(read_packed(data, join))
+
+    def __len__(self) -> int:
+        return len(self._salvaged if self._steps is None else self._steps)
+
+    def step_at(self, row: int) -> int:
+        return self._salvaged[row].step if self._steps is None else int(self._steps[row].as_py() or 0)
+
+    def between(self, first: int, stop: int) -> Iterator[Stamped]:
+        """Up to any damage."""
+        if self._steps is None:
+            yield from self._salvaged[first:stop]
+            return
+        with contextlib.suppress(*_ARROW_ERRORS):
+            for number, (start, end) in enumerate(itertools.pairwise(self._starts)):
+                if max(first, start) < min(stop, end):
+                    yield from from_batch(self._batch(number)[max(first - start, 0) : stop - start], self._join)

@@ -1,0 +1,1 @@
+"""Scenarios, the reproducers that a person can write in TOML. docs/scenarios.md is the reference."""
