@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vllm_trace.replayer.compare.outcomes import alone
 from vllm_trace.replayer.results import Result, Signature
-from vllm_trace.replayer.shrink.start import Beginning
+from vllm_trace.replayer.shrink.start import InputRun
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.limits import TEXT_BYTES
@@ -64,10 +64,10 @@ def as_a_timeline(source: Trace | Scenario, output: Path, replay: Callable[[Path
 
 
 def as_a_scenario(
-    beginning: Beginning, release: str | None, output: Path, *, as_a_test: bool, replay: Callable[[Path], Result]
+    input_run: InputRun, release: str | None, output: Path, *, as_a_test: bool, replay: Callable[[Path], Result]
 ) -> Exported:
     """The scenario is replayed from its text, to see whether it ends as the input does."""
-    original, scenario = alone(beginning.ran, bisect=False), beginning.whole
+    original, scenario = alone(input_run.ran, bisect=False), input_run.whole
     text = scenario_text(replace(scenario, vllm=release))
     if len(text) > TEXT_BYTES:
         raise CannotJudge(
@@ -79,13 +79,13 @@ def as_a_scenario(
     if as_a_test:
         name = "_".join(re.findall("[a-z0-9]+", output.stem.lower().removeprefix("test"))) or "scenario"
         options = ", worker=False" * (not again.worker and again.outcome == "failed")
-        if code := beginning.ran.job.code:
+        if code := input_run.ran.job.code:
             options += f", code={[os.path.relpath(it) for it in code]!r}"
         text = _TEST.format(scenario=text.replace("'", "\\u0027"), name=name, options=options)
     replace_text(output, text)
     if original.outcome == "unknown" or (original.outcome, _signature(original)) != (again.outcome, _signature(again)):
         omitted = "".join(
-            f" A scenario can't hold {it}." for it in getattr(beginning.ran.run.transcript, "omitted", ())
+            f" A scenario can't hold {it}." for it in getattr(input_run.ran.run.transcript, "omitted", ())
         )
         return Exported(str(output), False, f"The input: {original.reason} The scenario: {again.reason}{omitted}")
     ending = "fails in the same way" if again.failure else "is clean, as the input is"

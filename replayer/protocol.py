@@ -4,12 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_trace.engine.interface import NoWorker, Setup
-from vllm_trace.replayer.observers.behaviour import Conduct
+from vllm_trace.replayer.observers.behaviour import Behaviour
 from vllm_trace.replayer.observers.checksums import Snapshot
 from vllm_trace.replayer.observers.plan import Plan
-from vllm_trace.replayer.observers.race import Meeting, Occasion
+from vllm_trace.replayer.observers.race import InputKey, RacePoint
 from vllm_trace.replayer.observers.transcript import Transcript
-from vllm_trace.replayer.results import Change, Divergence, Failure, Finding, Happening, Signature
+from vllm_trace.replayer.results import Change, Divergence, Failure, Finding, HistoryLine, Signature
 from vllm_trace.traces.format.layout import Origin
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.requests import LifeKey
@@ -45,7 +45,7 @@ class Job:
     """A scenario's engine may share its config with others. Its run can't be saved."""
     make_plan: bool = False
     transcribe: bool = False
-    started: frozenset[Occasion] = frozenset()
+    started: frozenset[InputKey] = frozenset()
     baseline_fields: frozenset[str] | None = None
     checksums: bool = False
     focus: int | None = None
@@ -73,7 +73,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Errand:
+class RemoteCall:
     """Any other work for an engine's process: a function of this package, by name since the tool can't import it."""
 
     function: str
@@ -127,8 +127,8 @@ class Run:
     caveats: tuple[str, ...] = ()
     invented: int = 0
     last_clean_audit: int = 0
-    meetings: dict[Occasion, Meeting] = field(default_factory=dict)
-    conduct: Conduct = field(default_factory=Conduct)
+    race_points: dict[InputKey, RacePoint] = field(default_factory=dict)
+    behaviour: Behaviour = field(default_factory=Behaviour)
     improper_ends: dict[LifeKey, str] = field(default_factory=dict)
     output_fields: frozenset[str] = frozenset()
     plan: Plan | None = None
@@ -138,7 +138,7 @@ class Run:
     """A string says why there is none."""
     checksums: list[int] = field(default_factory=list)
     snapshot: Snapshot = field(default_factory=Snapshot)
-    history: tuple[Happening, ...] = ()
+    history: tuple[HistoryLine, ...] = ()
     changes: tuple[Change, ...] = ()
     worker_view: dict[str, dict[str, Any]] = field(default_factory=dict)
 

@@ -65,7 +65,7 @@ class Divergence:
 
 
 @dataclass(frozen=True)
-class Happening:
+class HistoryLine:
     """One line of what led to a failure."""
 
     step: int
@@ -80,7 +80,7 @@ class Bisection:
     first_difference: int | None = None
     """The first step at which the patched and the unpatched run part."""
     request: str | None = None
-    history: tuple[Happening, ...] = ()
+    history: tuple[HistoryLine, ...] = ()
     changes: tuple[Change, ...] = ()
     """What the first bad step did to the request."""
     worker_view: dict[str, dict[str, Any]] = field(default_factory=dict)

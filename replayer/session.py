@@ -12,21 +12,21 @@ from vllm_trace.engine.provision.names import EngineName, parse_engine, parse_ra
 from vllm_trace.engine.provision.patch import read_patch
 from vllm_trace.replayer.cases.reproducers import release_of
 from vllm_trace.replayer.compare.course import Options, RecordingTrial, trial_of
-from vllm_trace.replayer.compare.members import Parcel
+from vllm_trace.replayer.compare.members import PortableInput
 from vllm_trace.replayer.compare.outcomes import unknown
 from vllm_trace.replayer.compare.ranges import Range, RangeResult
 from vllm_trace.replayer.export import FORMATS, Exported, as_a_scenario, as_a_timeline
-from vllm_trace.replayer.fuzz.command import Order, fuzz
+from vllm_trace.replayer.fuzz.command import FuzzOptions, fuzz
 from vllm_trace.replayer.fuzz.report import Found, Fuzzed
 from vllm_trace.replayer.journal.filling import States, filled, states_in
 from vllm_trace.replayer.journal.subject import Subject
 from vllm_trace.replayer.pool.engines import Engines
-from vllm_trace.replayer.pool.local import Target, hire
+from vllm_trace.replayer.pool.local import Target, open_pool
 from vllm_trace.replayer.protocol import CHECKPOINT_EVERY
 from vllm_trace.replayer.redact import Redacted, redact
 from vllm_trace.replayer.results import Result
 from vllm_trace.replayer.shrink.command import Shrunk, shrink
-from vllm_trace.replayer.shrink.start import Beginning
+from vllm_trace.replayer.shrink.start import InputRun
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.format.writer import new_trace
@@ -106,8 +106,8 @@ class Session:
         members = Range(trial_of(self.engines, options, source), parse_range(vllm), on_run)
         if bisect:
             return members.bisect()
-        with hire(jobs, ray, self._progress) as crew:
-            return members.sweep(crew, Parcel.of(source, options, is_remote=crew.is_remote))
+        with open_pool(jobs, ray, self._progress) as pool:
+            return members.sweep(pool, PortableInput.of(source, options, is_remote=pool.is_remote))
 
     def shrink(
         self,
@@ -129,11 +129,11 @@ class Session:
         target = Target(self._engine_for(source, vllm, options), options.patches, options.code)
         with_the_fix = _options([*patches, *fixed_by], code, worker).patches
         fixed = Target(target.name, with_the_fix, options.code) if fixed_by else None
-        with hire(jobs, ray, self._progress, self.engines) as crew:
+        with open_pool(jobs, ray, self._progress, self.engines) as pool:
             for it in filter(None, (target, fixed)):
-                crew.warm_up(it)
-            beginning = Beginning(self.engines, target.name, source, options)
-            return shrink(beginning, crew, target, fixed, release_of(target.name, source), Path(output), self._progress)
+                pool.warm_up(it)
+            input_run = InputRun(self.engines, target.name, source, options)
+            return shrink(input_run, pool, target, fixed, release_of(target.name, source), Path(output), self._progress)
 
     def export(
         self,
@@ -154,12 +154,12 @@ class Session:
         if to == "perfetto":
             return as_a_timeline(source, path, lambda saved: self._replay(source, vllm, options, saved))
         name = self._engine_for(source, vllm, options)
-        beginning = Beginning(self.engines, name, source, replace(options, from_step=1))
+        input_run = InputRun(self.engines, name, source, replace(options, from_step=1))
 
         def replay(file: Path) -> Result:
             return trial_of(self.engines, options, replace(read_scenario(file), vllm=None)).on(name)
 
-        return as_a_scenario(beginning, release_of(name, source), path, as_a_test=to == "pytest", replay=replay)
+        return as_a_scenario(input_run, release_of(name, source), path, as_a_test=to == "pytest", replay=replay)
 
     def fuzz(
         self,
@@ -187,9 +187,9 @@ class Session:
         flags += [word for it in patches for word in ("--patch", os.fspath(it))]
         flags += [word for it in code for word in ("--code", os.fspath(it))]
         target = Target(name, options.patches, options.code)
-        order = Order(Path(output), source, seed, cases, minutes, reuse_ids, without, flags, on_found)
-        with hire(jobs, ray, self._progress, self.engines) as crew:
-            return fuzz(order, self.engines, crew, target, options, self._progress)
+        order = FuzzOptions(Path(output), source, seed, cases, minutes, reuse_ids, without, flags, on_found)
+        with open_pool(jobs, ray, self._progress, self.engines) as pool:
+            return fuzz(order, self.engines, pool, target, options, self._progress)
 
     def _engine_for(self, source: Trace | Scenario, vllm: PathLike | None, options: Options) -> EngineName:
         return parse_engine(os.fspath(vllm)) if vllm else trial_of(self.engines, options, source).own_engine()

@@ -11,7 +11,7 @@ import vllm.config
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_trace.engine.config.core import Blueprint
+from vllm_trace.engine.config.core import EngineSpec
 from vllm_trace.engine.config.model import worker_answers, write_model
 from vllm_trace.engine.interface import Setup
 from vllm_trace.engine.source import has_v1_runner
@@ -35,7 +35,7 @@ _NEEDS_NO_DRAFT_MODEL = ("ngram", "suffix", "mtp")
 KVConnectorFactory.register_connector(StandInConnector.__name__, StandInConnector.__module__, StandInConnector.__name__)
 
 
-def configure(setup: Setup, place: str) -> Blueprint:
+def configure(setup: Setup, place: str) -> EngineSpec:
     """The choice of runner stays in the environment, where vLLM reads it again and again. The caller restores that."""
     _check_settings(setup.settings, ARGUMENTS, place)
     settings = {"enforce_eager": True, "skip_tokenizer_init": not setup.tokenizer, **setup.settings}
@@ -66,7 +66,7 @@ def configure(setup: Setup, place: str) -> Blueprint:
         sees = {"supports_multimodal_inputs": property(lambda self: True)}
         config.model_config.__class__ = subclass_with(type(config.model_config), sees)
     answers = worker_answers(setup.layers, config)
-    return Blueprint(config, encoder_budget=setup.encoder_budget, worker_answers=answers, tokenizer=tokenizer)
+    return EngineSpec(config, encoder_budget=setup.encoder_budget, worker_answers=answers, tokenizer=tokenizer)
 
 
 def _tokenizer(config: Any) -> Any:

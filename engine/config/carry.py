@@ -13,7 +13,7 @@ import vllm
 
 from vllm_trace.engine import source
 from vllm_trace.engine.config.arguments import ARGUMENTS, LOADS_OR_REACHES_OUT, configure, keys_of
-from vllm_trace.engine.config.core import Blueprint
+from vllm_trace.engine.config.core import EngineSpec
 from vllm_trace.engine.interface import Layer, Setup
 from vllm_trace.engine.replayed_code import RUNNERS
 from vllm_trace.traces.errors import CannotJudge, InputError
@@ -96,7 +96,7 @@ def _tuning(recorded: Any, plain: Any, read: frozenset[str]) -> Iterator[tuple[s
                     yield name, value
 
 
-def carried(setup: Setup, build: Callable[[Blueprint], Any]) -> tuple[Any, list[str]]:
+def carried(setup: Setup, build: Callable[[EngineSpec], Any]) -> tuple[Any, list[str]]:
     """On the other release. Returns what `build` does, and how that differs from the recorded engine."""
     arguments, afterwards = dict(setup.settings), []
     for recorded, value in setup.tuning.items():
@@ -111,10 +111,10 @@ def carried(setup: Setup, build: Callable[[Blueprint], Any]) -> tuple[Any, list[
     refusal: Exception | None = None
     for attempt, note in _alternatives(replace(setup, settings=arguments)):
         try:
-            blueprint = configure(attempt, _PLACE)
+            spec = configure(attempt, _PLACE)
             for section, name, value in afterwards:
-                setattr(getattr(blueprint.config, section), name, value)
-            return build(blueprint), [note] * bool(note)
+                setattr(getattr(spec.config, section), name, value)
+            return build(spec), [note] * bool(note)
         except (InputError, ValueError, NotImplementedError, AssertionError) as error:
             refusal = refusal or error
     raise _refused(" ".join(str(refusal).split("[type=")[0].split())[:400])

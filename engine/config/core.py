@@ -26,7 +26,7 @@ from vllm_trace.traces.events import WALK_ORDER
 
 
 @dataclass
-class Blueprint:
+class EngineSpec:
     config: Any
     has_loop: bool = True
     collects_stats: bool = False
@@ -49,28 +49,28 @@ class _NoSleep:
         return (lambda seconds: None) if name == "sleep" else getattr(time, name)
 
 
-def build_core(blueprint: Blueprint, link: Link) -> Any:
+def build_core(spec: EngineSpec, link: Link) -> Any:
     def create_connector(config: Any, role: Any, kv_cache_config: Any) -> Any:
         connector = StandInConnector(config, role, kv_cache_config)
-        connector.connect(link, blueprint.connector_traits)
+        connector.connect(link, spec.connector_traits)
         return connector
 
     attributes = {
         "link": link,
-        "batch_queue_size": blueprint.batch_queue_size,
-        "worker_answers": blueprint.worker_answers,
+        "batch_queue_size": spec.batch_queue_size,
+        "worker_answers": spec.worker_answers,
     }
     executor = type(
         StandInExecutor.__name__, (StandInExecutor,), {**attributes, "__module__": StandInExecutor.__module__}
     )
-    compute_budget, cache_size = blueprint.encoder_budget
+    compute_budget, cache_size = spec.encoder_budget
     budget = SimpleNamespace(
         encoder_compute_budget=compute_budget, encoder_cache_size=cache_size, mm_max_toks_per_item={}
     )
     cache_owner = vllm_core if hasattr(vllm_core, "engine_receiver_cache_from_config") else MULTIMODAL_REGISTRY
     vllm_core.time = _NoSleep()
     with (
-        standing_in(structured_output, "cached_tokenizer_from_config", lambda *args, **kwargs: blueprint.tokenizer),
+        standing_in(structured_output, "cached_tokenizer_from_config", lambda *args, **kwargs: spec.tokenizer),
         standing_in(vllm_scheduler, "MultiModalBudget", lambda *args, **kwargs: budget),
         standing_in(KVConnectorFactory, "create_connector", create_connector),
         standing_in(EventPublisherFactory, "create", lambda *args, **kwargs: NullEventPublisher()),
@@ -82,21 +82,21 @@ def build_core(blueprint: Blueprint, link: Link) -> Any:
         standing_in(vllm_core, "freeze_gc_heap", lambda: None),
         standing_in(vllm_core, "enable_envs_cache", lambda: None),
     ):
-        core = _construct(blueprint, executor)
-    kv_cache_utils.NONE_HASH = blueprint.none_hash
+        core = _construct(spec, executor)
+    kv_cache_utils.NONE_HASH = spec.none_hash
     core.structured_output_manager.executor = Compiler(link)
     return core
 
 
-def _construct(blueprint: Blueprint, executor: type) -> Any:
-    config, stats = blueprint.config, blueprint.collects_stats
-    if not blueprint.has_loop:
-        cls = type("EngineCore", (vllm_core.EngineCore,), blueprint.overrides)
-        return cls(config, executor, stats, include_finished_set=blueprint.reports_finished)
+def _construct(spec: EngineSpec, executor: type) -> Any:
+    config, stats = spec.config, spec.collects_stats
+    if not spec.has_loop:
+        cls = type("EngineCore", (vllm_core.EngineCore,), spec.overrides)
+        return cls(config, executor, stats, include_finished_set=spec.reports_finished)
 
     @contextlib.contextmanager
     def handshakes(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        coordinator = "none" if blueprint.reports_finished else None
+        coordinator = "none" if spec.reports_finished else None
         yield vllm_core.EngineZmqAddresses(inputs=[], outputs=[], coordinator_output=coordinator)
 
     no_sockets = {
@@ -104,7 +104,7 @@ def _construct(blueprint: Blueprint, executor: type) -> Any:
         "process_input_sockets": lambda self, *args: args[-1].set(),
         "process_output_sockets": lambda self, *args: None,
     }
-    cls = type("EngineCoreProc", (vllm_core.EngineCoreProc,), {**no_sockets, **blueprint.overrides})
+    cls = type("EngineCoreProc", (vllm_core.EngineCoreProc,), {**no_sockets, **spec.overrides})
     core = cls(config, True, "", executor, stats)
     core.process_input_queue_block = False
     return core

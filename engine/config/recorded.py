@@ -15,7 +15,7 @@ from vllm.v1.core.sched import scheduler as vllm_scheduler
 from vllm.v1.engine import core as vllm_core
 
 from vllm_trace.engine import source
-from vllm_trace.engine.config.core import Blueprint, build_core
+from vllm_trace.engine.config.core import EngineSpec, build_core
 from vllm_trace.engine.serde.thaw import thaw, vllm_class
 from vllm_trace.engine.standins.blame import Replayed
 from vllm_trace.engine.standins.grammar import RecordedBackend, RecordedReasoner
@@ -61,12 +61,12 @@ def recorded_switches(header: Fields) -> dict[str, str]:
     }
 
 
-def restore_core(header: Fields, link: Link, code: Sequence[ModuleType], carried: Blueprint | None = None) -> Any:
+def restore_core(header: Fields, link: Link, code: Sequence[ModuleType], carried: EngineSpec | None = None) -> Any:
     """`carried` has the config of an engine on other code than was recorded."""
     recorded = header["config"]["fields"]
     if header["other_connectors"] or _field(recorded, "aux_output_config", "enabled"):
         raise CannotJudge(f"the engine used {header['other_connectors']}; only KV connectors can be replayed.")
-    blueprint = replace(
+    spec = replace(
         carried or _restored(header),
         has_loop=header["has_loop"],
         collects_stats=header["collects_stats"],
@@ -74,7 +74,7 @@ def restore_core(header: Fields, link: Link, code: Sequence[ModuleType], carried
         none_hash=bytes.fromhex(header["none_hash"]),
         connector_traits=(header["connector"] or {}).get("traits", {}),
     )
-    config = blueprint.config
+    config = spec.config
     config.model_config.skip_tokenizer_init = _field(recorded, "model_config", "skip_tokenizer_init")
     if _field(recorded, "structured_outputs_config", "enable_in_reasoning"):
         config.structured_outputs_config.enable_in_reasoning = True
@@ -83,7 +83,7 @@ def restore_core(header: Fields, link: Link, code: Sequence[ModuleType], carried
     if _field(recorded, "ec_manager_config", "encoder_cache_manager_cls") is not None:
         manager = _own_class(header["encoder_cache"], EncoderCacheManager, code)
         vars(config.ec_manager_config)["get_encoder_cache_manager_obj"] = lambda: manager
-    core = build_core(blueprint, link)
+    core = build_core(spec, link)
     _stand_in_for_grammars(core.structured_output_manager, link, header["reasoner"])
     if header["data_parallel"]:
         _stand_in_for_other_engines(core, link)
@@ -106,7 +106,7 @@ def _field(config: Fields, section: str, name: str) -> Any:
     return (config.get(section) or {}).get("fields", {}).get(name)
 
 
-def _restored(header: Fields) -> Blueprint:
+def _restored(header: Fields) -> EngineSpec:
     config = thaw(header["config"])
     for section, values in header["derived"].items():
         instance = getattr(config, section) if section else config
@@ -117,7 +117,7 @@ def _restored(header: Fields) -> Blueprint:
             if getattr(getattr(config, section, None), name, None):
                 setattr(getattr(config, section), name, None)
     config.ec_transfer_config = None
-    return Blueprint(
+    return EngineSpec(
         config,
         batch_queue_size=header["batch_queue_size"],
         encoder_budget=tuple(header["encoder_budget"]),

@@ -15,7 +15,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
 
 from vllm_trace.engine.config.arguments import ARGUMENTS, RUNNER_SWITCH, configure
-from vllm_trace.engine.config.core import Blueprint, build_core
+from vllm_trace.engine.config.core import EngineSpec, build_core
 from vllm_trace.engine.interface import Layer, Setup
 from vllm_trace.engine.serde.freeze import freeze
 from vllm_trace.engine.source import has_v1_runner
@@ -28,7 +28,7 @@ from vllm_trace.traces.scenario.reader import unknown_word
 from vllm_trace.traces.scenario.schema import ENGINE_DEFAULTS, EOS_TOKEN_ID, Image, Model, Scenario, Send
 
 _MOST_KEPT = 16
-_kept: dict[str, tuple[Blueprint, str]] = {}
+_kept: dict[str, tuple[EngineSpec, str]] = {}
 """The latest configs of quick engines, each with its choice of runner. One takes longer to make than a small run."""
 
 
@@ -37,11 +37,11 @@ def invent_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tuple
     setup, model, place = _setup_of(scenario), scenario.model, f"{scenario.name}, [engine]"
     if model.runner == "V1" and not has_v1_runner():
         raise CannotJudge(f"vLLM {vllm.__version__} has no V1 model runner, which {scenario.name} asks for.")
-    blueprint = _kept_blueprint(setup, place) if quick else configure(setup, place)
-    scheduling = blueprint.config.scheduler_config
+    spec = _kept_spec(setup, place) if quick else configure(setup, place)
+    scheduling = spec.config.scheduler_config
     if own := user_code.scheduler_class(async_scheduling=bool(scheduling.async_scheduling)):
         scheduling.scheduler_cls = own
-    core, folder = build_core(blueprint, link), blueprint.config.model_config.model
+    core, folder = build_core(spec, link), spec.config.model_config.model
     header: Fields = {} if quick else json.loads(json.dumps(describe(core)).replace(folder, "stand-in"))
     worker: Fields = {"reorder_batch_threshold": model.reorder_batch_threshold}
     if size := model.kernel_block_size:
@@ -52,13 +52,13 @@ def invent_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tuple
     return core, {**header, "environment": switches, "title": scenario.title, "worker": worker}
 
 
-def _kept_blueprint(setup: Setup, place: str) -> Blueprint:
+def _kept_spec(setup: Setup, place: str) -> EngineSpec:
     key = repr(setup)
     _kept[key] = _kept.pop(key) if key in _kept else (configure(setup, place), os.environ[RUNNER_SWITCH])
     if len(_kept) > _MOST_KEPT:
         del _kept[next(iter(_kept))]
-    blueprint, os.environ[RUNNER_SWITCH] = _kept[key]
-    return blueprint
+    spec, os.environ[RUNNER_SWITCH] = _kept[key]
+    return spec
 
 
 def _setup_of(scenario: Scenario) -> Setup:

@@ -6,10 +6,10 @@ What is left is noted as it is played, so the script that comes out does the sam
 import math
 from typing import TYPE_CHECKING
 
-from vllm_trace.replayer.drivers.scripted import Script
+from vllm_trace.replayer.drivers.scripted import ScriptedDriver
 from vllm_trace.replayer.drivers.simulated import Completion
-from vllm_trace.replayer.observers.transcript import Turns
-from vllm_trace.replayer.state.run_state import Books
+from vllm_trace.replayer.observers.transcript import ScriptBuilder
+from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.scenario import schema as s
@@ -23,11 +23,11 @@ class Endless(CannotJudge):
     """A search must not hang on one case."""
 
 
-class Lawful(Script):
-    def __init__(self, engine: "RunningEngine", books: Books, scenario: s.Scenario, *, lenient: bool) -> None:
+class CaseDriver(ScriptedDriver):
+    def __init__(self, engine: "RunningEngine", state: RunState, scenario: s.Scenario, *, lenient: bool) -> None:
         """`lenient` lets in an id that is still in use, and reports of transfers that were never started."""
-        super().__init__(engine, books, scenario, ())
-        self.played = Turns()
+        super().__init__(engine, state, scenario, ())
+        self.played = ScriptBuilder()
         self._lenient, self._in_a_turn, self._has_drained = lenient, False, False
         waits = sum(it.times for it in scenario.script if isinstance(it, s.Step))
         waits += sum(it.kv_lookup_delay + it.grammar_delay for it in scenario.sends())
@@ -40,7 +40,7 @@ class Lawful(Script):
         if request_id not in self._takes_updates or request_id in self._aborted:
             return False
         on_its_way = any(it.id == request_id and it.do == "submit" for it in self._unclaimed.values())
-        return on_its_way or request_id in self.books.lives.open
+        return on_its_way or request_id in self.state.lives.open
 
     def _allows(self, line: s.Arriving) -> bool:
         match line:
@@ -49,7 +49,7 @@ class Lawful(Script):
             case s.Send():
                 return self._is_open(line.id) and self._takes_updates[line.id]
             case s.Cancel():  # it may cross the request's last output
-                return self._is_open(line.id) or (line.id not in self._aborted and line.id in self.books.probe.held)
+                return self._is_open(line.id) or (line.id not in self._aborted and line.id in self.state.probe.held)
         return True
 
     def _actions(self, line: s.Arriving, *, in_step: bool) -> list[ev.Action]:
@@ -67,7 +67,7 @@ class Lawful(Script):
     def turn(self, *, ready: bool = False) -> None:
         if not (self.completing and self._has_drained):
             self.played.add(s.Drain() if self.completing else s.Step(ready=ready))
-        if (turns := self.books.turns) > self._most_turns:
+        if (turns := self.state.turns) > self._most_turns:
             raise Endless(f"the engine is still busy after {turns:,} turns, though no check broke")
         self._has_drained, self._in_a_turn = self.completing, True
         super().turn(ready=ready)
@@ -82,7 +82,7 @@ class Lawful(Script):
 
     def completions(self, batch: int) -> tuple[list[Completion], ev.Fields]:
         """A report waits until the workers can know of its transfer."""
-        pending, later = self.books.transfers.pending, []
+        pending, later = self.state.transfers.pending, []
         reports = {(it.direction, it.request_id): it for it in self._reports if it.request_id in self._takes_updates}
         self._reports = []
         for key, report in reports.items():

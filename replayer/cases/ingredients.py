@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
-from vllm_trace.replayer.cases.records import Played
+from vllm_trace.replayer.cases.records import CaseResult
 from vllm_trace.traces.scenario import edits as edit
 from vllm_trace.traces.scenario import schema as s
 
@@ -161,7 +161,7 @@ def removals(scenario: s.Scenario, *, is_chunked: bool = False) -> dict[str, s.S
     return {_CHUNKS if name == _BUDGET and is_chunked else name: less for name, less in found if less != scenario}
 
 
-def ingredients(played: Played) -> tuple[str, ...]:
+def ingredients(played: CaseResult) -> tuple[str, ...]:
     return tuple(removals(played.scenario, is_chunked=played.is_chunked))
 
 

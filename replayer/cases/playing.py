@@ -1,4 +1,4 @@
-"""Play machine-made scenarios, many a second. This runs in the engine's process, which the tool asks by `Errand`."""
+"""Play machine-made scenarios, many a second. This runs in the engine's process, which the tool asks by `RemoteCall`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,13 +7,13 @@ from pathlib import Path
 from vllm_trace.engine.build import scenario_engine
 from vllm_trace.engine.interface import BuildFailed, NeedsTriton
 from vllm_trace.replayer.cases.coverage import States
-from vllm_trace.replayer.cases.driver import Endless, Lawful
-from vllm_trace.replayer.cases.records import Minimal, Played, Rules, signature_of
+from vllm_trace.replayer.cases.driver import CaseDriver, Endless
+from vllm_trace.replayer.cases.records import CaseResult, PlayOptions, ShrunkCase, signature_of
 from vllm_trace.replayer.protocol import Job, Run
 from vllm_trace.replayer.run.job import run_job
 from vllm_trace.replayer.run.loop import Drive
 from vllm_trace.replayer.shrink.shrinker import Shrinker
-from vllm_trace.replayer.state.run_state import Books
+from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.traces.errors import TraceError
 from vllm_trace.traces.scenario.edits import blocks_for
 from vllm_trace.traces.scenario.reader import parse_scenario
@@ -21,17 +21,17 @@ from vllm_trace.traces.scenario.schema import Scenario
 from vllm_trace.traces.scenario.writer import scenario_text
 
 
-def play(scenario: Scenario, rules: Rules) -> Played:
+def play(scenario: Scenario, rules: PlayOptions) -> CaseResult:
     try:
         with scenario_engine(scenario, quick=True) as engine:
-            books = Books(engine.probe, None, 0)
+            state = RunState(engine.probe, None, 0)
             director, states = (
-                Lawful(engine, books, scenario, lenient=rules.lenient),
-                States(books, worker=rules.worker),
+                CaseDriver(engine, state, scenario, lenient=rules.lenient),
+                States(state, worker=rules.worker),
             )
-            run = Drive(engine, books, [states]).run(director, worker=rules.worker, triton=rules.triton)
+            run = Drive(engine, state, [states]).run(director, worker=rules.worker, triton=rules.triton)
     except TraceError as error:
-        return Played(scenario, obstacle=str(error), is_refused=not isinstance(error, BuildFailed | Endless))
+        return CaseResult(scenario, obstacle=str(error), is_refused=not isinstance(error, BuildFailed | Endless))
     played = replace(scenario, script=director.played.script())
     if played.needs_connector != scenario.needs_connector:
         played = replace(played, engine={**played.engine, "kv_transfer_config": {}})
@@ -42,7 +42,7 @@ def play(scenario: Scenario, rules: Rules) -> Played:
     )
 
 
-def play_all(scenarios: Sequence[Scenario], rules: Rules) -> list[Played]:
+def play_all(scenarios: Sequence[Scenario], rules: PlayOptions) -> list[CaseResult]:
     """They share their engine's settings. If those are refused, they are tried only once."""
     first = play(scenarios[0], rules)
     if first.obstacle and not first.steps:
@@ -50,7 +50,7 @@ def play_all(scenarios: Sequence[Scenario], rules: Rules) -> list[Played]:
     return [first, *(play(it, rules) for it in scenarios[1:])]
 
 
-def replay(scenario: Scenario, rules: Rules) -> Played:
+def replay(scenario: Scenario, rules: PlayOptions) -> CaseResult:
     """As `trace replay` would: from its text, and with a config of its own."""
     try:
         written = parse_scenario(scenario_text(scenario), Path(scenario.name))
@@ -58,21 +58,21 @@ def replay(scenario: Scenario, rules: Rules) -> Played:
             scenario, run_job(Job(written, worker=rules.worker, triton=rules.triton), (), lambda steps: None)
         )
     except TraceError as error:
-        return Played(scenario, obstacle=str(error))
+        return CaseResult(scenario, obstacle=str(error))
 
 
-def minimize(failing: Played, rules: Rules) -> Minimal | None:
+def minimize(failing: CaseResult, rules: PlayOptions) -> ShrunkCase | None:
     return Shrinker(failing, rules, lambda scenarios, how: (play(it, how) for it in scenarios), replay).minimize()
 
 
-def _played(scenario: Scenario, run: Run) -> Played:
+def _played(scenario: Scenario, run: Run) -> CaseResult:
     if run.obstacle is not None:
         needs_triton = isinstance(run.no_worker, NeedsTriton)
-        return Played(
+        return CaseResult(
             scenario, steps=run.steps, obstacle=run.obstacle, is_refused=run.is_refused, needs_triton=needs_triton
         )
-    calls = tuple((name, it.error) for (name, _), it in run.conduct.calls.items() if it.answered)
-    played = Played(scenario, steps=run.steps, calls=calls, runner=run.runner)
+    calls = tuple((name, it.error) for (name, _), it in run.behaviour.calls.items() if it.answered)
+    played = CaseResult(scenario, steps=run.steps, calls=calls, runner=run.runner)
     if run.failure is None:
         return played
     return replace(played, signature=signature_of(run), failure=run.failure, findings=run.findings)

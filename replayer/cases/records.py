@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from vllm_trace.replayer.checks.content import VALID_IDS
-from vllm_trace.replayer.protocol import Errand, Run
+from vllm_trace.replayer.protocol import RemoteCall, Run
 from vllm_trace.replayer.results import Failure, Finding, Signature
 from vllm_trace.traces.scenario.schema import Scenario
 
@@ -17,7 +17,7 @@ def signature_of(run: Run) -> Signature:
 
 
 @dataclass(frozen=True)
-class Rules:
+class PlayOptions:
     """How to play one."""
 
     worker: bool = False
@@ -26,7 +26,7 @@ class Rules:
 
 
 @dataclass(frozen=True)
-class Played:
+class CaseResult:
     scenario: Scenario
     """Less what was unlawful, had no effect, or came after the engine's end."""
     signature: Signature | None = None
@@ -51,10 +51,10 @@ class Played:
 
 
 @dataclass(frozen=True)
-class Minimal:
+class ShrunkCase:
     """A failure that has been shrunk, and has failed again in an ordinary replay."""
 
-    played: Played
+    played: CaseResult
     needs: tuple[str, ...]
     not_needed: tuple[str, ...]
     only_without_the_worker: bool
@@ -62,6 +62,6 @@ class Minimal:
     tries: int
 
 
-def playing(function: str, *arguments: object) -> Errand:
+def playing(function: str, *arguments: object) -> RemoteCall:
     """One of the functions of `playing.py`."""
-    return Errand(f"vllm_trace.replayer.cases.playing:{function}", arguments)
+    return RemoteCall(f"vllm_trace.replayer.cases.playing:{function}", arguments)

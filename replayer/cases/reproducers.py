@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from vllm_trace.engine.provision.names import EngineName
 from vllm_trace.engine.provision.releases import TESTED
-from vllm_trace.replayer.cases.records import DEVICE_ASSERT, Played
+from vllm_trace.replayer.cases.records import DEVICE_ASSERT, CaseResult
 from vllm_trace.replayer.checks.content import VALID_IDS
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.raised import Raised
@@ -13,7 +13,7 @@ from vllm_trace.traces.scenario.schema import Scenario
 from vllm_trace.traces.scenario.writer import scenario_text
 
 
-def headline(played: Played) -> str:
+def headline(played: CaseResult) -> str:
     failure, finding = played.failure, played.first_finding
     if isinstance(failure, Raised):
         return failure.summary + (f", after a broken {finding.kind} check" if finding else "")
@@ -22,7 +22,7 @@ def headline(played: Played) -> str:
     return f"Broken rule: {finding.rule}" if finding else "Clean"
 
 
-def reproducer(played: Played, release: str | None, needs: Sequence[str], *, worker: bool) -> str:
+def reproducer(played: CaseResult, release: str | None, needs: Sequence[str], *, worker: bool) -> str:
     comments = [f"It needs {', '.join(needs)}."] * bool(needs) + ["Replay it with --no-worker."] * (not worker)
     return scenario_text(replace(played.scenario, title=headline(played), vllm=release), comments)
 

@@ -7,9 +7,9 @@ from vllm_trace.replayer.checks.ledger import Ledger
 from vllm_trace.replayer.checks.lifetime import Lifetime
 from vllm_trace.replayer.checks.model_input import ModelInputs
 from vllm_trace.replayer.checks.stall import Stall
-from vllm_trace.replayer.state.run_state import Books, Observer
+from vllm_trace.replayer.state.run_state import Observer, RunState
 
 
-def all_checks(books: Books, content: Content, ledger: Ledger) -> list[Observer]:
+def all_checks(state: RunState, content: Content, ledger: Ledger) -> list[Observer]:
     """Causes come before their effects, since the first finding of a step names the failure."""
-    return [Lifetime(books), Bounds(books), ModelInputs(books), content, ledger, Stall(books), Heuristics(books)]
+    return [Lifetime(state), Bounds(state), ModelInputs(state), content, ledger, Stall(state), Heuristics(state)]

@@ -14,8 +14,8 @@ MAX_TOKENS = Rule("bounds", "A request gets no more tokens than its max_tokens")
 
 
 class Bounds(Observer):
-    def scheduled(self, batch: Batch) -> None:
-        report, limits, event = self.books.report, self.books.limits, batch.event
+    def on_schedule(self, batch: Batch) -> None:
+        report, limits, event = self.state.report, self.state.limits, batch.event
         counts, starts = event.num_scheduled_tokens, event.num_computed_tokens
         within = min(counts, default=1) > 0 <= min(starts, default=0) and not event.draft_token_ids
         within = within and max(map(add, starts, counts), default=0) <= limits.max_model_len
@@ -38,12 +38,12 @@ class Bounds(Observer):
         if len(event.req_ids) > limits.max_num_seqs:
             report(SEQUENCES, None, f"{len(event.req_ids)} requests are scheduled, limit {limits.max_num_seqs}")
 
-    def delivered(self, deliveries: list[Delivery], batch: Batch | None) -> None:
-        longest = self.books.limits.max_model_len
+    def on_delivery(self, deliveries: list[Delivery], batch: Batch | None) -> None:
+        longest = self.state.limits.max_model_len
         for delivery in deliveries:
             life, total = delivery.life, delivery.offset + len(delivery.token_ids)
             if (most := max_tokens_of(delivery.submit)) is not None and total > most:
-                self.books.report(MAX_TOKENS, life.request_id, f"it got {total} tokens, limit {most}")
+                self.state.report(MAX_TOKENS, life.request_id, f"it got {total} tokens, limit {most}")
             length = len(life.prompt) + life.delivered
             if not life.resumable and len(life.prompt) < longest < length:
-                self.books.report(MODEL_LENGTH, life.request_id, f"it has {length} tokens, limit {longest}")
+                self.state.report(MODEL_LENGTH, life.request_id, f"it has {length} tokens, limit {longest}")

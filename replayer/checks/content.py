@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from vllm_trace.replayer.checks.shadow import BadRead, Reader, ShadowCache
 from vllm_trace.replayer.state.batches import Batch, Context, Row
-from vllm_trace.replayer.state.run_state import Books, Observer, Rule
+from vllm_trace.replayer.state.run_state import Observer, Rule, RunState
 from vllm_trace.replayer.state.transfers import Direction, Transfer, failures
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Delivery
@@ -19,22 +19,22 @@ _ABSENT = None, Reader("", {}, [])
 
 
 class Content(Observer):
-    def __init__(self, books: Books) -> None:
-        super().__init__(books)
-        self._shadow = ShadowCache(books.limits.groups, range(books.limits.num_blocks * books.probe.is_restored))
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._shadow = ShadowCache(state.limits.groups, range(state.limits.num_blocks * state.probe.is_restored))
         self._resident: dict[str, tuple[Context, Reader]] = {}
         self._loading: dict[Transfer, Reader] = {}
         self._loads_by_step: defaultdict[int, list[Transfer]] = defaultdict(list)
         self._on = True
-        if not books.limits.autoregressive:
+        if not state.limits.autoregressive:
             self._turn_off("the model is not autoregressive")
 
     def take_over(self, earlier: "Content") -> None:
         """From the run that led to our checkpoint, what the KV cache holds. Batches in flight may change that."""
         for _, reader in earlier._resident.values():
             earlier._shadow.catch_up(reader)
-        rows = [row for batch in earlier.books.batches.in_flight.values() for row in batch.rows.values()]
-        sizes = [group.block_size for group in self.books.limits.groups]
+        rows = [row for batch in earlier.state.batches.in_flight.values() for row in batch.rows.values()]
+        sizes = [group.block_size for group in self.state.limits.groups]
         spans = ((row.start - row.context.rejected + row.rejected_before, row.context.tables) for row in rows)
         unsure = {
             it
@@ -48,30 +48,30 @@ class Content(Observer):
 
     def _turn_off(self, why: str) -> None:
         self._on = False
-        self.books.report(UNCHECKED, None, f"they are off from here on, because {why}")
-        self.books.caveat(f"the content checks were off, because {why}")
+        self.state.report(UNCHECKED, None, f"they are off from here on, because {why}")
+        self.state.caveat(f"the content checks were off, because {why}")
 
-    def scheduled(self, batch: Batch) -> None:
+    def on_schedule(self, batch: Batch) -> None:
         for request_id in (*batch.event.new_req_ids, *batch.event.resumed_req_ids):
             if self._on and request_id in batch.rows:
                 self._check_tokens(request_id, batch.rows[request_id].context)
 
     def _check_tokens(self, request_id: str, context: Context) -> None:
-        life, tokens, vocabulary = context.life, context.tokens, self.books.limits.vocab_size
+        life, tokens, vocabulary = context.life, context.tokens, self.state.limits.vocab_size
         if tokens and (min(tokens) < 0 or (max(tokens) >= vocabulary and not context.inputs)):
             position = next(n for n, token in enumerate(tokens) if not 0 <= token < vocabulary)
-            self.books.report(VALID_IDS, request_id, f"token id {tokens[position]} is at position {position}")
+            self.state.report(VALID_IDS, request_id, f"token id {tokens[position]} is at position {position}")
         if life.resumable or life.ended or "prompt_embeds" in life.submit.fields:
             return
         if tokens != (own := life.prompt + life.output):
             pairs = enumerate(zip(tokens, own, strict=False))
             position = next((n for n, (sent, right) in pairs if sent != right), min(len(tokens), len(own)))
             sent, right = tokens[position : position + 4], own[position : position + 4]
-            self.books.report(OWN_TOKENS, request_id, f"from position {position} it has {sent}, not {right}")
+            self.state.report(OWN_TOKENS, request_id, f"from position {position} it has {sent}, not {right}")
 
-    def transfer_started(self, transfer: Transfer) -> None:
+    def on_transfer_start(self, transfer: Transfer) -> None:
         if transfer.direction == "load" and self._on:
-            request_id, probe = transfer.life.request_id, self.books.probe
+            request_id, probe = transfer.life.request_id, self.state.probe
             inputs = _by_position(probe.inputs_besides_tokens(request_id))
             reader = Reader(request_id, inputs, probe.tokens(request_id), tables=transfer.tables)
             reader.hash_up_to(len(reader.tokens))
@@ -79,7 +79,7 @@ class Content(Observer):
             if not transfer.asynchronous:
                 self._loads_by_step[transfer.step].append(transfer)
 
-    def transfer_reported(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
+    def on_transfer_report(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
         if transfer is not None and transfer in self._loading:
             self._load(transfer)
 
@@ -89,7 +89,7 @@ class Content(Observer):
         for block in transfer.invalid:
             self._shadow.spoil(block)
 
-    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
+    def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         if ev.REWRITTEN in event.fields and self._on:
             self._turn_off("the worker changed a SchedulerOutput")
         if not self._on:
@@ -144,13 +144,13 @@ class Content(Observer):
         if row.missing:
             message = f"batch {batch.step} computes it up to position {row.position - 1}, but it has only"
             message = f"{message} {row.position - row.missing} tokens"
-            self.books.report(VALID_IDS, reader.request_id, message, step=batch.step)
+            self.state.report(VALID_IDS, reader.request_id, message, step=batch.step)
             return
         for bad in self._shadow.read(reader, max(row.start, 0), len(reader.hashes)):
             others = (bad.writer,) if bad.writer not in (None, reader.request_id) and bad.writer else ()
-            self.books.report(OWN_KV, reader.request_id, _describe(bad, batch), step=batch.step, others=others)
+            self.state.report(OWN_KV, reader.request_id, _describe(bad, batch), step=batch.step, others=others)
 
-    def delivered(self, deliveries: list[Delivery], batch: Batch | None) -> None:
+    def on_delivery(self, deliveries: list[Delivery], batch: Batch | None) -> None:
         for delivery in deliveries:
             life, tokens = delivery.life, delivery.token_ids
             row = batch.rows.get(life.request_id) if batch else None
@@ -158,15 +158,15 @@ class Content(Observer):
                 continue
             if row is None:
                 message = f"it got {tokens}, but was not in the batch"
-                self.books.report(SAMPLED.broken_as("never sampled"), life.request_id, message)
+                self.state.report(SAMPLED.broken_as("never sampled"), life.request_id, message)
             elif row.track.life is not life or row.turn != delivery.turn:
                 continue  # the lifetime checks say whose they were
             elif tokens != (row.sampled[: len(tokens)] if delivery.finish_reason else row.sampled):
                 message = f"it got {tokens}, but {row.sampled} were sampled"
-                self.books.report(SAMPLED.broken_as("other tokens"), life.request_id, message)
+                self.state.report(SAMPLED.broken_as("other tokens"), life.request_id, message)
             elif (meant := row.position - row.context.base) != (index := life.delivered - len(tokens)):
                 message = f"it got {tokens} as its token {index + 1}, but they were sampled as token {meant + 1}"
-                self.books.report(SAMPLED.broken_as("out of order"), life.request_id, message)
+                self.state.report(SAMPLED.broken_as("out of order"), life.request_id, message)
 
 
 def _by_position(inputs: list[tuple[int, object]]) -> dict[int, object]:

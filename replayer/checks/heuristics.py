@@ -1,7 +1,7 @@
 """Warnings: behaviour that is legal, but that an operator would want to know of."""
 
 from vllm_trace.replayer.state.batches import Batch
-from vllm_trace.replayer.state.run_state import Books, Observer, Rule, Situation
+from vllm_trace.replayer.state.run_state import Observer, RequestProgress, Rule, RunState
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Life
@@ -14,37 +14,37 @@ _STARVED_AFTER = 1000
 
 
 class Heuristics(Observer):
-    def __init__(self, books: Books) -> None:
-        super().__init__(books)
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
         self._unstarted: dict[str, int] = {}
         """The step at which each request came that has never run, oldest first."""
         self._called = False
 
-    def seen(self, event: ev.Event) -> None:
+    def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.Call) and event.name != calls.POST_STEP:
             self._called = True
         elif isinstance(event, ev.Reply) and event.message is not None:
-            self.books.report(CALL_FAILED, None, f"{event.name} raised: {event.message}")
+            self.state.report(CALL_FAILED, None, f"{event.name} raised: {event.message}")
 
-    def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
+    def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
         if what == "submit":
             self._unstarted.pop(request_id, None)
             self._unstarted[request_id] = step
 
-    def retired(self, life: Life) -> None:
-        if life.request_id not in self.books.lives.open:
+    def on_retire(self, life: Life) -> None:
+        if life.request_id not in self.state.lives.open:
             self._unstarted.pop(life.request_id, None)
 
-    def scheduled(self, batch: Batch) -> None:
+    def on_schedule(self, batch: Batch) -> None:
         preempted = batch.event.preempted_req_ids
         # A cache reset preempts everything, and is meant to.
         if len(preempted) > 1 and not batch.rows and not self._called:
-            self.books.report(STORM, None, f"{len(preempted)} requests were preempted: {preempted[:8]}")
+            self.state.report(STORM, None, f"{len(preempted)} requests were preempted: {preempted[:8]}")
         self._called = False
         for request_id in batch.event.new_req_ids:
             came = self._unstarted.pop(request_id, None)
             for oldest, since in self._unstarted.items():
                 if came is not None and came - since > _STARVED_AFTER:
                     message = f"it has waited since step {since}, and {request_id!r} from step {came} runs first"
-                    self.books.report(STARVATION, oldest, message)
+                    self.state.report(STARVATION, oldest, message)
                 break

@@ -2,7 +2,7 @@
 
 from vllm_trace.engine.interface import RequestState
 from vllm_trace.replayer.state.batches import Batch, Row
-from vllm_trace.replayer.state.run_state import Books, Observer, Rule
+from vllm_trace.replayer.state.run_state import Observer, Rule, RunState
 from vllm_trace.replayer.state.transfers import Transfer
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Delivery
@@ -16,27 +16,27 @@ _STILL_SCHEDULED = OVER.broken_as("it is scheduled")
 
 
 class Lifetime(Observer):
-    def __init__(self, books: Books) -> None:
-        super().__init__(books)
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
         self._successors: list[tuple[Row, int, RequestState]] = []
         """Requests that bear the id of an older one in the batch being applied, as they were before."""
 
-    def scheduled(self, batch: Batch) -> None:
+    def on_schedule(self, batch: Batch) -> None:
         for request_id in batch.strangers:
-            self.books.report(
+            self.state.report(
                 _STILL_SCHEDULED, request_id, "it is scheduled, but is over or was never sent to the worker"
             )
-        for request_id in sorted(batch.rows.keys() - self.books.lives.open.keys()):
+        for request_id in sorted(batch.rows.keys() - self.state.lives.open.keys()):
             reason = batch.rows[request_id].track.life.finish_reason
-            self.books.report(_STILL_SCHEDULED, request_id, f"it is scheduled after its {reason}")
+            self.state.report(_STILL_SCHEDULED, request_id, f"it is scheduled after its {reason}")
 
-    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
-        tracks = self.books.batches.tracks
+    def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
+        tracks = self.state.batches.tracks
         for request_id, row in batch.rows.items():
-            if row.track is not tracks[request_id] and (state := self.books.probe.state(request_id)):
-                self._successors.append((row, batch.step, state))
+            if row.track is not tracks[request_id] and (request := self.state.probe.state(request_id)):
+                self._successors.append((row, batch.step, request))
 
-    def delivered(self, deliveries: list[Delivery], batch: Batch | None) -> None:
+    def on_delivery(self, deliveries: list[Delivery], batch: Batch | None) -> None:
         for delivery in deliveries:
             request_id = delivery.life.request_id
             row = batch.rows.get(request_id) if batch else None
@@ -46,18 +46,18 @@ class Lifetime(Observer):
                 self._report_stale(row, batch.step)
             elif row.turn != delivery.turn:
                 made = f"batch {batch.step} was made for a turn that has since stopped"
-                self.books.report(OWN_TURN, request_id, f"{made}, but its {delivery.token_ids} went to the client")
+                self.state.report(OWN_TURN, request_id, f"{made}, but its {delivery.token_ids} went to the client")
             elif delivery.late:
                 message = f"it got {delivery.token_ids} after its end"
-                self.books.report(OVER.broken_as("it gets tokens"), request_id, message)
+                self.state.report(OVER.broken_as("it gets tokens"), request_id, message)
 
-    def seen(self, event: ev.Event) -> None:
+    def on_event(self, event: ev.Event) -> None:
         if self._successors and isinstance(event, ev.Schedule | ev.ModelOutput | ev.Output):
-            self.settled(crashed=False)
+            self.on_rest(crashed=False)
 
-    def settled(self, *, crashed: bool) -> None:
+    def on_rest(self, *, crashed: bool) -> None:
         for row, step, before in self._successors:
-            after = self.books.probe.state(row.track.life.request_id) or before
+            after = self.state.probe.state(row.track.life.request_id) or before
             if (after.num_tokens, after.num_output_placeholders) != (
                 before.num_tokens,
                 before.num_output_placeholders,
@@ -67,21 +67,21 @@ class Lifetime(Observer):
 
     def _report_stale(self, row: Row, step: int) -> None:
         life = row.track.life
-        self.books.report(
+        self.state.report(
             OWN_OUTPUT,
             life.request_id,
             f"it was given {row.sampled} from batch {step}, made for the earlier request with its id",
         )
 
-    def transfer_started(self, transfer: Transfer) -> None:
+    def on_transfer_start(self, transfer: Transfer) -> None:
         earlier = transfer.displaces
         if earlier is not None and earlier.life is not transfer.life:
             message = f"its {transfer.direction} starts while that of an earlier request with its id is pending"
-            self.books.report(OWN_TRANSFER, transfer.life.request_id, f"{message}; the report will fit both")
+            self.state.report(OWN_TRANSFER, transfer.life.request_id, f"{message}; the report will fit both")
 
-    def freed(self, blocks: list[int]) -> None:
-        for (direction, request_id), transfer in self.books.transfers.pending.items():
+    def on_blocks_freed(self, blocks: list[int]) -> None:
+        for (direction, request_id), transfer in self.state.transfers.pending.items():
             if used := sorted(transfer.blocks.intersection(blocks)):
                 shown = f"{used[:8]}{' and more' * (len(used) > 8)}"
                 message = f"blocks {shown} were freed, but the connector has not yet reported their {direction}"
-                self.books.report(BLOCKS_IN_USE.broken_as(f"under a {direction}"), request_id, message)
+                self.state.report(BLOCKS_IN_USE.broken_as(f"under a {direction}"), request_id, message)

@@ -11,7 +11,7 @@ from itertools import pairwise
 from vllm_trace.engine.interface import ModelInput
 from vllm_trace.replayer.checks.content import VALID_IDS
 from vllm_trace.replayer.state.batches import Batch, Row
-from vllm_trace.replayer.state.run_state import Books, Observer, Rule
+from vllm_trace.replayer.state.run_state import Observer, Rule, RunState
 from vllm_trace.traces import events as ev
 
 OWN_IDS = Rule("content", "The model gets a request's own tokens, each at its position")
@@ -27,32 +27,32 @@ _BYTES_AN_ID = 4
 
 
 class ModelInputs(Observer):
-    def __init__(self, books: Books) -> None:
-        super().__init__(books)
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
         self._landed: deque[Batch] = deque(maxlen=8)
 
-    def fed(self, batch: Batch) -> None:
+    def on_model_input(self, batch: Batch) -> None:
         for request_id in batch.event.finished_req_ids:
-            if request_id not in batch.rows and self.books.probe.worker_holds(request_id):
-                self.books.report(HELD, request_id, "it is over, but the worker still holds its state")
+            if request_id not in batch.rows and self.state.probe.worker_holds(request_id):
+                self.state.report(HELD, request_id, "it is over, but the worker still holds its state")
 
-    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
+    def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         if batch.given is None:
             return
         self._judge(batch, batch.given)
         self._landed.append(batch)
         for request_id, row in batch.rows.items():
-            if row.samples != bool(row.sampled) and not self.books.limits.pooling and row.is_wanted:
+            if row.samples != bool(row.sampled) and not self.state.limits.pooling and row.is_wanted:
                 expected = "a token" if row.samples else "no token"
                 message = f"batch {batch.step} returns {row.sampled} for it, but the scheduler expects {expected}"
                 rule = SAMPLES.broken_as("a token is missing" if row.samples else "a token too many")
-                self.books.report(rule, request_id, message, step=batch.step)
+                self.state.report(rule, request_id, message, step=batch.step)
 
-    def ended(self) -> None:
+    def on_end(self) -> None:
         """A batch that never landed may be what killed the device. Only of the oldest are the tokens known."""
-        for number, (step, batch) in enumerate(self.books.batches.in_flight.items()):
+        for number, (step, batch) in enumerate(self.state.batches.in_flight.items()):
             if batch.given is not None and number == 0:
-                self._judge(self.books.batches.about_to_land(step), batch.given)
+                self._judge(self.state.batches.about_to_land(step), batch.given)
             elif batch.given is not None:
                 self._check_valid(batch, batch.given)
 
@@ -65,7 +65,7 @@ class ModelInputs(Observer):
         if own != scheduled or len(own) != len(counts):
             odd = next((it for it in {**scheduled, **own} if own.get(it) != scheduled.get(it)), None)
             message = f"it has {own.get(odd or '', 0)} tokens in batch {batch.step}, not {scheduled.get(odd or '', 0)}"
-            self.books.report(ROWS, odd, message, step=batch.step)
+            self.state.report(ROWS, odd, message, step=batch.step)
             return
         rows = [batch.rows.get(request_id) for request_id in given.req_ids]
         wanted = [(number, row) for number, row in enumerate(rows) if row is not None and row.is_wanted]
@@ -78,10 +78,10 @@ class ModelInputs(Observer):
             self._check_logits(batch, given, rows)
 
     def _report(self, rule: Rule, batch: Batch, given: ModelInput, number: int, what: str) -> None:
-        self.books.report(rule, given.req_ids[number], f"in row {number} of batch {batch.step} {what}", step=batch.step)
+        self.state.report(rule, given.req_ids[number], f"in row {number} of batch {batch.step} {what}", step=batch.step)
 
     def _check_valid(self, batch: Batch, given: ModelInput) -> None:
-        vocabulary, ids = self.books.limits.vocab_size, given.ids
+        vocabulary, ids = self.state.limits.vocab_size, given.ids
         if min(ids) >= 0 and max(ids) < vocabulary:
             return
         for number, request_id in enumerate(given.req_ids):
@@ -126,7 +126,7 @@ class ModelInputs(Observer):
                     self._report(DRAFTS, batch, given, number, f"its drafts are {drafts}, which were not proposed")
 
     def _check_blocks(self, batch: Batch, given: ModelInput, rows: list[tuple[int, Row]], group: int) -> None:
-        size, window = self.books.limits.groups[group].block_size, self.books.limits.groups[group].window
+        size, window = self.state.limits.groups[group].block_size, self.state.limits.groups[group].window
         slots, tables, starts = given.slots[group], given.tables[group], given.starts
         width = len(tables) // len(given.req_ids)
         for number, row in rows:

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from vllm_trace.replayer.state.batches import Batch, Track
-from vllm_trace.replayer.state.run_state import Books, Observer, Rule, Situation
+from vllm_trace.replayer.state.run_state import Observer, RequestProgress, Rule, RunState
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Delivery, Life
@@ -20,35 +20,35 @@ _REPEATS = 8
 
 
 class Stall(Observer):
-    def __init__(self, books: Books) -> None:
-        super().__init__(books)
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
         self._furthest: dict[Life, int] = {}
         self._in_vain: Counter[Track] = Counter()
         """Tokens scheduled since any request last got further."""
         self._flowing = False
         """Tokens went out since the last SchedulerOutput."""
 
-    def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
+    def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
         if what != "load":  # loading the same KV again can be a part of the circle
             self._in_vain.clear()
-        elif (track := self.books.batches.tracks.get(request_id)) and not track.life.ended:
+        elif (track := self.state.batches.tracks.get(request_id)) and not track.life.ended:
             self._spend(track, len(track.life.prompt), len(track.life.prompt), "loaded")
 
     def _spend(self, track: Track, tokens: int, length: int, how: str) -> None:
         self._in_vain[track] += max(tokens, 1)
         if (spent := self._in_vain[track]) > _REPEATS * (length + PATIENCE):
             message = f"{spent} tokens were {how} for it, and no request got further"
-            self.books.report(LIVELOCK, track.life.request_id, message)
+            self.state.report(LIVELOCK, track.life.request_id, message)
 
-    def seen(self, event: ev.Event) -> None:
+    def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.Call) and event.name != calls.POST_STEP:
             self._in_vain.clear()
 
-    def delivered(self, deliveries: list[Delivery], batch: Batch | None) -> None:
+    def on_delivery(self, deliveries: list[Delivery], batch: Batch | None) -> None:
         self._in_vain.clear()
         self._flowing = True
 
-    def scheduled(self, batch: Batch) -> None:
+    def on_schedule(self, batch: Batch) -> None:
         flowing, self._flowing = self._flowing, False
         for row in batch.rows.values():
             if flowing and row.samples:
@@ -60,26 +60,26 @@ class Stall(Observer):
                 continue
             self._spend(row.track, row.count, len(row.context.tokens) + len(row.drafts), "computed")
 
-    def retired(self, life: Life) -> None:
+    def on_retire(self, life: Life) -> None:
         self._furthest.pop(life, None)
 
-    def settled(self, *, crashed: bool) -> None:
-        books, probe = self.books, self.books.probe
+    def on_rest(self, *, crashed: bool) -> None:
+        state, probe = self.state, self.state.probe
         if crashed or probe.paused:
             return
         # A transfer or an idle streaming session may rightly hold the blocks that the others wait for.
-        excused = books.transfers.pending or probe.pins or books.lives.num_idle
-        if len(books.lives.open) == books.lives.num_idle:
-            if books.quiet_turns == PATIENCE and not excused and probe.has_work:
-                books.report(RESTS, None, f"after {PATIENCE} empty steps the scheduler still says that it has work")
+        excused = state.transfers.pending or probe.pins or state.lives.num_idle
+        if len(state.lives.open) == state.lives.num_idle:
+            if state.quiet_turns == PATIENCE and not excused and probe.has_work:
+                state.report(RESTS, None, f"after {PATIENCE} empty steps the scheduler still says that it has work")
         elif not probe.has_work:
             self._report(LOST, "the engine has no work left, but this request has not ended")
-        elif books.quiet_turns == PATIENCE and not excused:
-            free = f"{probe.num_free_blocks} of {books.limits.num_blocks - 1} blocks are free"
-            self._report(STUCK, f"nothing was scheduled for {PATIENCE} steps; {free}", books.step - PATIENCE + 1)
+        elif state.quiet_turns == PATIENCE and not excused:
+            free = f"{probe.num_free_blocks} of {state.limits.num_blocks - 1} blocks are free"
+            self._report(STUCK, f"nothing was scheduled for {PATIENCE} steps; {free}", state.step - PATIENCE + 1)
 
     def _report(self, rule: Rule, message: str, step: int = 0) -> None:
-        first, *others = [life.request_id for life in self.books.lives.open.values() if not life.idle]
-        state = self.books.probe.state(first)
-        message = f"{message}; it is {state.status if state else 'unknown to the scheduler'}"
-        self.books.report(rule, first, message, step=max(step, 0), others=tuple(others[:4]))
+        first, *others = [life.request_id for life in self.state.lives.open.values() if not life.idle]
+        request = self.state.probe.state(first)
+        message = f"{message}; it is {request.status if request else 'unknown to the scheduler'}"
+        self.state.report(rule, first, message, step=max(step, 0), others=tuple(others[:4]))

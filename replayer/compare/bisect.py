@@ -10,17 +10,17 @@ from vllm_trace.replayer.results import Bisection
 
 
 @dataclass(frozen=True)
-class Ran:
+class CompletedJob:
     engine: Engine
     job: Job
     run: Run
 
-    def again(self, job: Job, doing: str) -> "Ran":
+    def again(self, job: Job, doing: str) -> "CompletedJob":
         job = replace(job.with_no_other_effects(), make_plan=False)
-        return Ran(self.engine, job, self.engine.run(job, doing, quiet=True))
+        return CompletedJob(self.engine, job, self.engine.run(job, doing, quiet=True))
 
 
-def sharpened(ran: Ran) -> Ran:
+def sharpened(ran: CompletedJob) -> CompletedJob:
     """A large engine is audited only now and then, so a broken count may be older than its finding."""
     run = ran.run
     steps = range(run.last_clean_audit, run.findings[0].step + 1) if run.findings else range(0)
@@ -29,7 +29,7 @@ def sharpened(ran: Ran) -> Ran:
     return ran.again(replace(ran.job, audit_steps=steps), "Auditing every step")
 
 
-def explain(ran: Ran) -> Bisection:
+def explain(ran: CompletedJob) -> Bisection:
     run = ran.run
     if run.first_bad is None:
         return Bisection()
@@ -39,7 +39,7 @@ def explain(ran: Ran) -> Bisection:
     return Bisection(run.first_bad.step, None, run.first_bad.request, told.history, told.changes, told.worker_view)
 
 
-def compare(bisection: Bisection, baseline: Ran, other: Ran) -> Bisection:
+def compare(bisection: Bisection, baseline: CompletedJob, other: CompletedJob) -> Bisection:
     step = parting.first_difference(baseline.run.checksums, other.run.checksums, other.run.first_step)
     if step is None:
         return bisection

@@ -15,10 +15,10 @@ from vllm_trace.engine.provision.patch import Patch
 from vllm_trace.engine.provision.releases import parse_release
 from vllm_trace.engine.replayed_code import RUNNERS
 from vllm_trace.replayer.compare.attempts import attempt
-from vllm_trace.replayer.compare.bisect import Ran
+from vllm_trace.replayer.compare.bisect import CompletedJob
 from vllm_trace.replayer.compare.exercises import exercises, relevant
 from vllm_trace.replayer.compare.outcomes import Baseline, against, alone
-from vllm_trace.replayer.compare.start_points import Origins
+from vllm_trace.replayer.compare.start_points import StartPoints
 from vllm_trace.replayer.compare.verdict import lost_in_an_exercise, without_a_control
 from vllm_trace.replayer.observers.behaviour import OVERLAPS_BATCHES
 from vllm_trace.replayer.pool.engines import Engine, Engines
@@ -61,7 +61,7 @@ class Trial(ABC):
         """Raises `CannotJudge` if the engine can't be had or can't run the input."""
 
     @abstractmethod
-    def in_a_range(self, name: EngineName, failing: Baseline | None) -> tuple[Ran, Baseline | None]:
+    def in_a_range(self, name: EngineName, failing: Baseline | None) -> tuple[CompletedJob, Baseline | None]:
         """`failing` is a member that failed. Returns this one's run, and the baseline to judge it by."""
 
     def engine(self, name: EngineName) -> Engine:
@@ -80,11 +80,13 @@ class Trial(ABC):
     def _may_drop_the_worker(self, engine: Engine) -> bool:
         return self._options.worker is None and not engine.patches_the_worker
 
-    def _beside(self, engine: Engine, job: Job, baseline: Baseline, *, saved: bool = True) -> tuple[Ran, Baseline]:
+    def _beside(
+        self, engine: Engine, job: Job, baseline: Baseline, *, saved: bool = True
+    ) -> tuple[CompletedJob, Baseline]:
         """Run as the baseline ran. Where the worker can't be had, a failure that needs none is still judged."""
         control = baseline.control
         engine = engine.as_a_change_to(control.engine)
-        started = frozenset(occasion for occasion, meeting in control.run.meetings.items() if meeting.started)
+        started = frozenset(key for key, point in control.run.race_points.items() if point.started)
         job = replace(
             job,
             worker=control.job.worker,
@@ -104,13 +106,13 @@ class Trial(ABC):
             return ran, replace(baseline, control=without)
         return attempt(engine, job, "Replaying"), baseline
 
-    def judged(self, ran: Ran, baseline: Baseline, *, bisect: bool) -> Result:
+    def judged(self, ran: CompletedJob, baseline: Baseline, *, bisect: bool) -> Result:
         return against(ran, baseline, bisect=bisect, exercise=lambda: self._lost_on_healthy_traffic(ran, baseline))
 
-    def _lost_on_healthy_traffic(self, ran: Ran, baseline: Baseline) -> str | None:
+    def _lost_on_healthy_traffic(self, ran: CompletedJob, baseline: Baseline) -> str | None:
         """Run the exercises of the features that the input uses, on the baseline and on the candidate."""
         control, settings = baseline.control, self._settings(baseline)
-        names = relevant(settings, control.run.conduct.inputs | ran.run.conduct.inputs)
+        names = relevant(settings, control.run.behaviour.inputs | ran.run.behaviour.inputs)
         for name in names:
             try:
                 expected = _exercised(self._engine_of(control), control, settings, name)
@@ -130,7 +132,7 @@ class Trial(ABC):
     def _settings(self, baseline: Baseline) -> Mapping[str, Any]:
         """The input's engine, as vLLM's arguments."""
 
-    def _engine_of(self, ran: Ran) -> Engine:
+    def _engine_of(self, ran: CompletedJob) -> Engine:
         """It may have been closed since."""
         if ran.engine.patched is None:
             return self._baseline_engine(ran.engine.name)
@@ -169,7 +171,7 @@ class ScenarioTrial(Trial):
         except UnknownSetting as error:
             raise CannotJudge(f"vLLM {name} lacks a setting. {error}") from error
 
-    def in_a_range(self, name: EngineName, failing: Baseline | None) -> tuple[Ran, Baseline | None]:
+    def in_a_range(self, name: EngineName, failing: Baseline | None) -> tuple[CompletedJob, Baseline | None]:
         engine = self.started(name)
         try:
             return self._beside(engine, self._job, failing) if failing else (self._run(engine), None)
@@ -179,7 +181,7 @@ class ScenarioTrial(Trial):
     def _settings(self, baseline: Baseline) -> Mapping[str, Any]:
         return self._scenario.engine
 
-    def _run(self, engine: Engine) -> Ran:
+    def _run(self, engine: Engine) -> CompletedJob:
         job = self._options.for_the_judged_run(self._job)
         return attempt(engine, job, "Running the scenario", worker_is_optional=self._may_drop_the_worker(engine))
 
@@ -188,7 +190,7 @@ class RecordingTrial(Trial):
     def __init__(self, engines: Engines, options: Options, trace: Trace) -> None:
         super().__init__(engines, options)
         self._trace = trace
-        self._origins = Origins(trace, options.from_step or options.debug_at)
+        self._origins = StartPoints(trace, options.from_step or options.debug_at)
         # No failure can lie in a model runner that the recorded engine never had.
         worker = bool(trace.header.get("worker")) if options.worker is None else options.worker
         self._job = Job(Recording("", ""), options.code, worker)
@@ -226,7 +228,7 @@ class RecordingTrial(Trial):
         ran, baseline = self._beside(engine, job, baseline)
         return self._noting(self.judged(ran, baseline, bisect=options.bisect), ran)
 
-    def in_a_range(self, name: EngineName, failing: Baseline | None) -> tuple[Ran, Baseline | None]:
+    def in_a_range(self, name: EngineName, failing: Baseline | None) -> tuple[CompletedJob, Baseline | None]:
         engine = self.started(name)
         home = self._release or recorded_commit(self._trace.vllm, name) or self.own_engine()
         baseline, job = self._control_for(engine, home)
@@ -244,7 +246,7 @@ class RecordingTrial(Trial):
             raise CannotJudge(alone(baseline.control, bisect=False).reason)
         attempt(engine, replace(job, output=str(folder), checkpoint_every=2**62), "Starting over")
 
-    def transcribed(self, name: EngineName) -> Ran:
+    def transcribed(self, name: EngineName) -> CompletedJob:
         """With its plan. The run is exact on the recorded code, and guided on other."""
         engine, home = self.started(name), self._home(name)
         optional = self._may_drop_the_worker(engine)
@@ -259,7 +261,7 @@ class RecordingTrial(Trial):
     def _settings(self, baseline: Baseline) -> Mapping[str, Any]:
         if baseline.exact is not None and isinstance(baseline.exact.run.setup, Setup):
             return baseline.exact.run.setup.settings
-        return {"async_scheduling": OVERLAPS_BATCHES in baseline.control.run.conduct.features}
+        return {"async_scheduling": OVERLAPS_BATCHES in baseline.control.run.behaviour.features}
 
     def _home(self, name: EngineName) -> EngineName:
         return self._release or recorded_commit(self._trace.vllm, name) or name
@@ -287,7 +289,7 @@ class RecordingTrial(Trial):
             exact, found = longer, self._control_after(longer, engine, recorded)
         return found
 
-    def _control_after(self, exact: Ran, engine: Engine, recorded: Engine) -> tuple[Baseline, Job]:
+    def _control_after(self, exact: CompletedJob, engine: Engine, recorded: Engine) -> tuple[Baseline, Job]:
         assert isinstance(exact.job.input, Recording)
         if exact.run.divergence is not None or exact.run.obstacle is not None:
             return Baseline(exact, exact), exact.job
@@ -299,7 +301,7 @@ class RecordingTrial(Trial):
         job = replace(exact.job, input=guided, make_plan=False, checksums=checksums)
         return Baseline(attempt(recorded, job, "Running the control"), exact), job
 
-    def _noting(self, result: Result, ran: Ran) -> Result:
+    def _noting(self, result: Result, ran: CompletedJob) -> Result:
         trace, notes = self._trace, list(self._origins.notes(ran))
         if others := ", ".join(name for name in trace.streams if name != trace.stream):
             message = f"only {trace.stream} was replayed; choose {others} with --stream"
@@ -315,12 +317,12 @@ def trial_of(engines: Engines, options: Options, source: Trace | Scenario) -> Tr
     return ScenarioTrial(engines, options, source)
 
 
-def _exercised(engine: Engine, ran: Ran, settings: Mapping[str, Any], name: str) -> Run:
+def _exercised(engine: Engine, ran: CompletedJob, settings: Mapping[str, Any], name: str) -> Run:
     """With the model runner that `ran` had."""
     (scenario,) = exercises(settings, "V2" if ran.run.runner == RUNNERS["V2"] else None, [name])
     job = Job(scenario, ran.job.code, worker=ran.job.worker, triton=ran.job.triton, quick=True)
     return attempt(engine, job, f"Exercising {name}", worker_is_optional=True, quiet=True).run
 
 
-def _exactly(engine: Engine, job: Job, worker_is_optional: bool, recording: Recording) -> Ran:
+def _exactly(engine: Engine, job: Job, worker_is_optional: bool, recording: Recording) -> CompletedJob:
     return attempt(engine, replace(job, input=recording), "Replaying", worker_is_optional=worker_is_optional)

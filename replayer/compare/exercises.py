@@ -66,7 +66,7 @@ def exercises(settings: Mapping[str, Any], runner: str | None, names: Collection
 
 
 def relevant(settings: Mapping[str, Any], inputs: Collection[str]) -> list[str]:
-    """The exercises of the features that a run used. `inputs` is its `Conduct.inputs`."""
+    """The exercises of the features that a run used. `inputs` is its `Behaviour.inputs`."""
     used = {
         "drafts": bool(settings.get("speculative_config")),
         "streaming input": "resumable" in inputs,

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from vllm_trace.engine.provision.names import EngineName
-from vllm_trace.replayer.compare.bisect import Ran
+from vllm_trace.replayer.compare.bisect import CompletedJob
 from vllm_trace.replayer.compare.course import Options, Trial, trial_of
 from vllm_trace.replayer.compare.outcomes import Baseline, alone
-from vllm_trace.replayer.pool.local import Hand
+from vllm_trace.replayer.pool.local import PoolSlot
 from vllm_trace.replayer.protocol import Job, Run
 from vllm_trace.replayer.results import Result
 from vllm_trace.traces.format.archive import write_zip
@@ -25,8 +25,8 @@ class Judged(NamedTuple):
     job: Job
     run: Run
 
-    def ran(self, trial: Trial) -> Ran:
-        return Ran(trial.engine(self.name), self.job, self.run)
+    def ran(self, trial: Trial) -> CompletedJob:
+        return CompletedJob(trial.engine(self.name), self.job, self.run)
 
 
 def judge(trial: Trial, name: EngineName, failing: Judged | None) -> Judged:
@@ -37,7 +37,7 @@ def judge(trial: Trial, name: EngineName, failing: Judged | None) -> Judged:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PortableInput:
     """An input with its options, fit to travel."""
 
     source: Scenario | tuple[Path | bytes, str]
@@ -66,7 +66,7 @@ class Parcel:
             yield Trace(content if isinstance(content, Path) else Path(folder, "trace.zip"), stream)
 
 
-def judge_a_parcel(hand: Hand, parcel: Parcel, name: EngineName, failing: Judged | None) -> Judged:
+def judge_in_a_slot(slot: PoolSlot, portable: PortableInput, name: EngineName, failing: Judged | None) -> Judged:
     """No member is run twice, so its engine is not kept."""
-    with parcel.opened() as source, contextlib.closing(hand.engines):
-        return judge(trial_of(hand.engines, parcel.options, source), name, failing)
+    with portable.opened() as source, contextlib.closing(slot.engines):
+        return judge(trial_of(slot.engines, portable.options, source), name, failing)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from vllm_trace.engine.interface import NoWorker
 from vllm_trace.engine.provision.releases import TESTED
 from vllm_trace.replayer.compare import bisect as bisecting
-from vllm_trace.replayer.compare.bisect import Ran
+from vllm_trace.replayer.compare.bisect import CompletedJob
 from vllm_trace.replayer.compare.verdict import (
     Judgement,
     capitalized,
@@ -22,11 +22,11 @@ from vllm_trace.replayer.results import Bisection, Finding, Result
 
 @dataclass(frozen=True)
 class Baseline:
-    control: Ran
+    control: CompletedJob
     """The baseline code, under the driver that leads the run to be judged."""
-    exact: Ran | None = None
+    exact: CompletedJob | None = None
     """For a recording, its exact replay."""
-    at_home: Ran | None = None
+    at_home: CompletedJob | None = None
     """The recorded code under that driver, if the control is other code."""
 
 
@@ -34,12 +34,14 @@ def unknown(version: str | None, error: Exception, *, bisect: bool = False) -> R
     return Result(version, "unknown", None, capitalized(str(error)), bisect=Bisection() if bisect else None)
 
 
-def alone(ran: Ran, *, bisect: bool) -> Result:
+def alone(ran: CompletedJob, *, bisect: bool) -> Result:
     judgement = judge_alone(ran.run, recording=ran.job.is_exact)
     return _result(ran, judgement, bisecting.explain(ran) if bisect else None, ran.run.worker_left_out)
 
 
-def against(ran: Ran, baseline: Baseline, *, bisect: bool, exercise: Callable[[], str | None] = lambda: None) -> Result:
+def against(
+    ran: CompletedJob, baseline: Baseline, *, bisect: bool, exercise: Callable[[], str | None] = lambda: None
+) -> Result:
     """`exercise` is called if all else says `fixed`, and returns what the code has lost on healthy traffic."""
     control, exact = baseline.control, baseline.exact
     judgement = (exact and without_a_control((baseline.at_home or control).run, exact.run)) or judge_against(
@@ -60,7 +62,7 @@ def against(ran: Ran, baseline: Baseline, *, bisect: bool, exercise: Callable[[]
     return replace(result, baseline=alone(shown, bisect=False), truncated=exact.run.truncated if exact else None)
 
 
-def _result(ran: Ran, judgement: Judgement, bisection: Bisection | None, left_out: NoWorker | None) -> Result:
+def _result(ran: CompletedJob, judgement: Judgement, bisection: Bisection | None, left_out: NoWorker | None) -> Result:
     judgement = with_the_worker_left_out(judgement, left_out)
     run, name, recording = ran.run, ran.engine.name, isinstance(ran.job.input, Recording)
     untested = (

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from vllm_trace.engine.provision.names import EngineName, title_of
 from vllm_trace.replayer.compare.course import Trial
-from vllm_trace.replayer.compare.members import Judged, Parcel, judge, judge_a_parcel
+from vllm_trace.replayer.compare.members import Judged, PortableInput, judge, judge_in_a_slot
 from vllm_trace.replayer.compare.outcomes import Baseline, against, unknown
 from vllm_trace.replayer.compare.search import find_change
-from vllm_trace.replayer.pool.local import Crew, Pending
+from vllm_trace.replayer.pool.local import Pending, Pool
 from vllm_trace.replayer.results import EXIT_CODES, Result, Signature
 from vllm_trace.traces.errors import CannotJudge
 
@@ -46,7 +46,7 @@ class Range:
         self._results: dict[int, Result] = {}
         self._runs: dict[int, Judged] = {}
 
-    def sweep(self, crew: Crew, parcel: Parcel) -> RangeResult:
+    def sweep(self, pool: Pool, portable: PortableInput) -> RangeResult:
         """Unless the input has a failure of its own, members are judged by the first that fails.
 
         Those that were begun before that was known are run again.
@@ -57,8 +57,8 @@ class Range:
             if failing is not None and failing is self._runs.get(index - 1) and failing.result.verdict is None:
                 while begun:
                     begun.popitem()[1].cancel()
-            for it in range(index, min(index + crew.size + 1, count)):
-                begun[it] = begun.get(it) or crew.submit(judge_a_parcel, parcel, self._members[it], failing)
+            for it in range(index, min(index + pool.size + 1, count)):
+                begun[it] = begun.get(it) or pool.submit(judge_in_a_slot, portable, self._members[it], failing)
             self._note(index, begun.pop(index).result)
         outcomes = {result.outcome for result in self._results.values()}
         worst = next(it for it in ("failed", "unknown", "clean") if it in outcomes)

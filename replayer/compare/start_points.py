@@ -6,7 +6,7 @@ A recording with no known failure is replayed whole, because only then can it be
 from collections.abc import Callable, Iterator
 
 from vllm_trace.engine.replayed_code import is_worker
-from vllm_trace.replayer.compare.bisect import Ran
+from vllm_trace.replayer.compare.bisect import CompletedJob
 from vllm_trace.replayer.protocol import Recording, Run
 from vllm_trace.replayer.results import INVALID_ID, Finding
 from vllm_trace.traces import events as ev
@@ -16,7 +16,7 @@ from vllm_trace.traces.format.reader import Noted, Trace
 from vllm_trace.traces.limits import Damaged
 
 
-class Origins:
+class StartPoints:
     def __init__(self, trace: Trace, from_step: int | None) -> None:
         self._trace, self._all = trace, trace.origins()
         self._is_chosen, self._noted = from_step is not None, trace.noted()
@@ -53,7 +53,7 @@ class Origins:
             index, stride = max(index - stride, 0), 2 * stride
             yield self._recording(index, recording.until)
 
-    def replay(self, exactly: Callable[[Recording], Ran]) -> Ran:
+    def replay(self, exactly: Callable[[Recording], CompletedJob]) -> CompletedJob:
         if self._is_chosen or (self._crash is None and self._sought is None):
             return self._part_by_part(self._first, exactly)
         start = self._recording(self._first, self._sought.segment + 1 if self._sought else None)
@@ -95,7 +95,7 @@ class Origins:
         recorded = run.recorded if run.obstacle and run.runner else None
         return recorded is not None and (is_worker(recorded.file or "") or bool(INVALID_ID.search(recorded.message)))
 
-    def _part_by_part(self, index: int, exactly: Callable[[Recording], Ran]) -> Ran:
+    def _part_by_part(self, index: int, exactly: Callable[[Recording], CompletedJob]) -> CompletedJob:
         """A gap keeps it from being clean, but not from failing later."""
         first = ran = exactly(self._recording(index))
         while _may_go_on(ran.run):
@@ -105,7 +105,7 @@ class Origins:
             ran = exactly(self._recording(index))
         return ran if ran.run.failure else first
 
-    def notes(self, ran: Ran) -> Iterator[Finding]:
+    def notes(self, ran: CompletedJob) -> Iterator[Finding]:
         """What the user has to know about where this run began."""
         assert isinstance(ran.job.input, Recording)
         origin, run, first = ran.job.input.origin, ran.run, self._all[0]

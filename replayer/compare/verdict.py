@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from vllm_trace.engine.interface import NoWorker, WorkerFailed
 from vllm_trace.replayer.observers.behaviour import lost_feature, shortfall
-from vllm_trace.replayer.observers.race import missed_meeting
+from vllm_trace.replayer.observers.race import missed_race
 from vllm_trace.replayer.protocol import Run
 from vllm_trace.replayer.results import Divergence, Finding, Outcome, Signature, Verdict
 from vllm_trace.traces.raised import Raised
@@ -76,7 +76,7 @@ def judge_against(run: Run, control: Run, exact: Run | None, unreplayed: Sequenc
     if control.failure is None:
         if run.failure is not None:
             return Judgement("failed", None, f"The baseline is clean, but here {_failing(run)}.")
-        if problem := _improper_end(run, control) or shortfall(run.conduct, control.conduct, (), whole=True):
+        if problem := _improper_end(run, control) or shortfall(run.behaviour, control.behaviour, (), whole=True):
             return Judgement("unknown", None, f"No check broke, but {problem}.")
         if exact is not None and (exact.truncated or exact.gap):
             return Judgement("unknown", None, "No check broke in the whole steps, but the rest is lost.")
@@ -95,12 +95,14 @@ def _judge_clean_run(run: Run, control: Run) -> Judgement:
             f"request {min(control.strangers)!r} had ended before step {control.first_step}, where the replay begins"
         )
         return Judgement("unknown", "inconclusive", f"Nothing failed, but {cause}, so its race was not offered again.")
-    if lost := shortfall(run.conduct, control.conduct, control.named_requests or None, whole=control.raised is None):
+    if lost := shortfall(
+        run.behaviour, control.behaviour, control.named_requests or None, whole=control.raised is None
+    ):
         return does_less(lost)
     if run.worker_left_out is not None:
         cause = f"the baseline's worker was replayed and this one's was not: {run.worker_left_out}"
         return Judgement("unknown", "inconclusive", f"Nothing failed, but {cause}. {_CORE_ALONE}")
-    missed = missed_meeting(control.meetings, run.meetings, control.named_requests, control.first_bad.step)
+    missed = missed_race(control.race_points, run.race_points, control.named_requests, control.first_bad.step)
     if missed is not None:
         return Judgement("unknown", "inconclusive", f"Nothing failed, but the race was not offered again: {missed}.")
     if problem := _improper_end(run, control) or next(iter(run.caveats), None):
@@ -128,8 +130,8 @@ def lost_in_an_exercise(run: Run, control: Run) -> str | None:
         return run.obstacle.rstrip(".") if run.obstacle else _failing(run)
     return (
         _improper_end(run, control)
-        or shortfall(run.conduct, control.conduct, None, whole=True)
-        or lost_feature(run.conduct, control.conduct)
+        or shortfall(run.behaviour, control.behaviour, None, whole=True)
+        or lost_feature(run.behaviour, control.behaviour)
     )
 
 

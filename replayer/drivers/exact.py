@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from vllm_trace.engine.interface import Allowed, Halt, Moment, Sampling
 from vllm_trace.engine.replayed_code import is_worker
 from vllm_trace.replayer.differences import difference, with_fields_of, worker_difference
-from vllm_trace.replayer.drivers.read_ahead import Ahead
+from vllm_trace.replayer.drivers.read_ahead import ReadAhead
 from vllm_trace.replayer.results import Change, Divergence
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.raised import Raised
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from vllm_trace.engine.running import RunningEngine
 
 
-class Exact:
+class ExactDriver:
     def __init__(self, events: Iterable[ev.Stamped], header: ev.Fields, *, knows_rows: bool) -> None:
         """`knows_rows` unless the worker is rebuilt, which loses the order of its rows."""
-        self._events, self._had_worker = Ahead(events), knows_rows and bool(header.get("worker"))
+        self._events, self._had_worker = ReadAhead(events), knows_rows and bool(header.get("worker"))
         self._is_redacted = bool(header.get("redacted"))
         self.gap: str | None = None
         self._expected: deque[ev.Stamped] = deque()

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from vllm_trace.engine.interface import Moment, Setup
 from vllm_trace.replayer.differences import OUTPUTS, difference, in_common, without
 from vllm_trace.replayer.drivers.model import StandInModel
-from vllm_trace.replayer.drivers.simulated import Completion, Guided
-from vllm_trace.replayer.drivers.timing import Lanes
+from vllm_trace.replayer.drivers.simulated import Completion, SimulatedDriver
+from vllm_trace.replayer.drivers.timing import InputTiming
 from vllm_trace.replayer.grammars import Grammar
-from vllm_trace.replayer.observers.plan import Cue, Plan, Question, question
+from vllm_trace.replayer.observers.plan import Plan, PlannedInput, Question, question
 from vllm_trace.replayer.results import Change, Divergence
-from vllm_trace.replayer.state.run_state import Books
+from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 
@@ -24,11 +24,11 @@ _ACTED_ALONE = "the connector acted on blocks or reports of its own, which can't
 _COUNTED = (ev.LOOKUP, ev.REQUEST_FINISHED, ev.GRAMMAR_READY, ev.GRAMMAR_ACCEPT)
 
 
-class Cues(Guided):
+class GuidedDriver(SimulatedDriver):
     def __init__(
         self,
         engine: "RunningEngine",
-        books: Books,
+        state: RunState,
         plan: Plan,
         recording: Iterable[ev.Stamped],
         carried: Setup | None,
@@ -36,10 +36,10 @@ class Cues(Guided):
         rebuilt: bool,
     ) -> None:
         """`rebuilt` if the plan begins at a checkpoint, whose requests this engine has to compute anew."""
-        super().__init__(engine, books, StandInModel(books, plan.speeches, recorded=True), plan.turn_via)
+        super().__init__(engine, state, StandInModel(state, plan.token_scripts, recorded=True), plan.turn_via)
         self._plan = plan
-        needed = (it for it in plan.cues if not (isinstance(it.input, ev.Call) and engine.can_do_without(it.input)))
-        self._lanes = Lanes(books, needed)
+        needed = (it for it in plan.inputs if not (isinstance(it.input, ev.Call) and engine.can_do_without(it.input)))
+        self._lanes = InputTiming(state, needed)
         self._outputs = (it for it in recording if isinstance(it.event, OUTPUTS))
         self._asked: Counter[Question] = Counter()
         self._turn = 0
@@ -47,10 +47,10 @@ class Cues(Guided):
         self.divergence: Divergence | None = None
         self._in_common = carried is not None or bool(engine.header.get("redacted"))
         if rebuilt:
-            self._diverge(Divergence(books.step + 1, Change(None, "the engine", "restored", "rebuilt")))
-        for cue in plan.cues:
-            if carried and isinstance(cue.input, ev.Submit):
-                engine.require_fields_of(cue.input, carried.names_read)
+            self._diverge(Divergence(state.step + 1, Change(None, "the engine", "restored", "rebuilt")))
+        for planned in plan.inputs:
+            if carried and isinstance(planned.input, ev.Submit):
+                engine.require_fields_of(planned.input, carried.names_read)
 
     @property
     def invented(self) -> int:
@@ -61,7 +61,7 @@ class Cues(Guided):
             recorded = next(self._outputs, None)
             if recorded is None:
                 return
-            pair = (recorded.event, without(event, self.books.added_fields))
+            pair = (recorded.event, without(event, self.state.added_fields))
             if change := difference(*(map(in_common, pair) if self._in_common else pair)):
                 self._diverge(Divergence(max(min(step, recorded.step), 1), change))
 
@@ -71,10 +71,10 @@ class Cues(Guided):
     def direct(self) -> None:
         ready = self._plan.ready
         while self._lanes or self._turn < len(ready):
-            while actions := self._take(False, lambda cue: not isinstance(cue.input, Completion)):
+            while actions := self._take(False, lambda planned: not isinstance(planned.input, Completion)):
                 self.act(*actions)
             recorded = self._turn < len(ready)
-            if self.books.probe.has_work or (recorded and not self._lanes.diverged):
+            if self.state.probe.has_work or (recorded and not self._lanes.diverged):
                 self.turn(ready=recorded and ready[self._turn])
                 self.end_overdue_requests()
             if not recorded:
@@ -90,64 +90,64 @@ class Cues(Guided):
 
     def _drain_all(self) -> None:
         """The recording may end in a pause, or with sessions open that hold what the others wait for."""
-        via, lives = ev.QUEUE if self.engine.has_loop else ev.DIRECT, self.books.lives
+        via, lives = ev.QUEUE if self.engine.has_loop else ev.DIRECT, self.state.lives
         self.drain()
-        if self.books.probe.paused and len(lives.open) > lives.num_idle:
+        if self.state.probe.paused and len(lives.open) > lives.num_idle:
             self.act(ev.Call(calls.RESUME, via, {}))
             self.drain()
         while len(lives.open) > lives.num_idle > 0:
             self.act(ev.Abort([life.request_id for life in lives.open.values() if life.idle], via, False))
             self.drain()
 
-    def _take(self, in_step: bool, fits: Callable[[Cue], bool]) -> list[ev.Action]:
+    def _take(self, in_step: bool, fits: Callable[[PlannedInput], bool]) -> list[ev.Action]:
         actions: list[ev.Action] = []
         event = None
-        for cue in self._lanes.take(self._turn, in_step, fits):
-            action = cue.input
+        for planned in self._lanes.take(self._turn, in_step, fits):
+            action = planned.input
             assert not isinstance(action, Completion)
             if isinstance(action, ev.Abort):
                 if not in_step and action.via == ev.ABORTS:
                     action = action._replace(via=ev.QUEUE if self.engine.has_loop else ev.DIRECT)
-                if cue.event == event:  # one abort of several ids
+                if planned.event == event:  # one abort of several ids
                     together = actions.pop()
                     assert isinstance(together, ev.Abort)
                     action = action._replace(req_ids=together.req_ids + action.req_ids)
             actions.append(action)
-            event = cue.event
+            event = planned.event
         return actions
 
     def arrivals(self, moment: Moment) -> list[ev.Action]:
         ways = {"launch": (ev.DIRECT,), "poll": (ev.QUEUE,), "wait": (ev.DIRECT, ev.QUEUE, ev.ABORTS)}[moment]
-        return self._take(True, lambda cue: not isinstance(cue.input, Completion) and cue.input.via in ways)
+        return self._take(True, lambda planned: not isinstance(planned.input, Completion) and planned.input.via in ways)
 
     def completions(self, batch: int) -> tuple[list[Completion], ev.Fields]:
-        pending = self.books.transfers.pending
+        pending = self.state.transfers.pending
 
-        def fits(cue: Cue) -> bool:
-            if not isinstance(cue.input, Completion):
+        def fits(planned: PlannedInput) -> bool:
+            if not isinstance(planned.input, Completion):
                 return False
-            transfer = pending.get((cue.input.direction, cue.input.request_id))
+            transfer = pending.get((planned.input.direction, planned.input.request_id))
             return not self._lanes.diverged or transfer is None or transfer.step <= batch
 
-        cues: list[Cue] = []
+        inputs: list[PlannedInput] = []
         while taken := self._lanes.take(self._turn, True, fits):
-            cues += taken
+            inputs += taken
         due, diverged = [], self._lanes.diverged
-        for cue in sorted(cues, key=lambda cue: cue.order):
-            assert isinstance(cue.input, Completion)
+        for planned in sorted(inputs, key=lambda planned: planned.order):
+            assert isinstance(planned.input, Completion)
             if not diverged:
-                due.append(replace(cue.input, failed=False))  # the recorded report names the very blocks
-            elif cue.withheld:
-                self.books.caveat(_ACTED_ALONE)
-            elif not cue.started or (cue.input.direction, cue.input.request_id) in pending:
-                due.append(cue.input)  # a transfer that this code never started is not owed
+                due.append(replace(planned.input, failed=False))  # the recorded report names the very blocks
+            elif planned.withheld:
+                self.state.caveat(_ACTED_ALONE)
+            elif not planned.started or (planned.input.direction, planned.input.request_id) in pending:
+                due.append(planned.input)  # a transfer that this code never started is not owed
         failed = self._plan.failed_blocks.get(batch)
         if failed and diverged:
-            self.books.caveat("the workers reported failed KV loads by block, and the blocks now differ")
+            self.state.caveat("the workers reported failed KV loads by block, and the blocks now differ")
         return due, {"kv_connector_output": dict(failed)} if failed and not diverged else {}
 
     def answer(self, name: str, request_id: str | None, args: list[Any]) -> ev.Fields:
-        key = question(self.books, name, request_id, args)
+        key = question(self.state, name, request_id, args)
         recorded = self._plan.answers.get(key, [])
         number = self._asked[key]
         self._asked[key] += 1
@@ -158,7 +158,7 @@ class Cues(Guided):
             )
         if number >= len(recorded) and not self._still_holds(key, recorded):
             self._invented_answers += name in _COUNTED
-            if track := self.books.batches.tracks.get(request_id or ""):
+            if track := self.state.batches.tracks.get(request_id or ""):
                 return self._plan.grammars.get(track.life.key, Grammar()).answer(name, args, track.in_grammar)
             return {}
         fields = recorded[min(number, len(recorded) - 1)]
@@ -177,7 +177,7 @@ class Cues(Guided):
 
     def _adapted(self, name: str, fields: ev.Fields, args: list[Any], repeated: bool) -> ev.Fields:
         if fields.get("effects") or (name == ev.CONNECTOR_OUTPUT and fields.get("edits")):
-            self.books.caveat(_ACTED_ALONE)
+            self.state.caveat(_ACTED_ALONE)
         if name == ev.CONNECTOR_OUTPUT:
             return {}
         adapted = {key: value for key, value in fields.items() if key != "effects" and (key != "edits" or not repeated)}

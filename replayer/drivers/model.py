@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from vllm_trace.engine.interface import Allowed, Sampling
 from vllm_trace.replayer.state.batches import Batch, Context, Place, Row
-from vllm_trace.replayer.state.run_state import Books
+from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.traces.events import Drafts
 from vllm_trace.traces.requests import Life, LifeKey, stop_tokens_of
 from vllm_trace.traces.scenario.schema import Draft
@@ -16,7 +16,7 @@ MOST_INVENTED = 64
 
 
 @dataclass
-class Speech:
+class TokenScript:
     """What the model says for one request."""
 
     says: Sequence[int] = ()
@@ -31,12 +31,17 @@ class Speech:
 
 class StandInModel:
     def __init__(
-        self, books: Books, speeches: Mapping[LifeKey, Speech], *, recorded: bool, wrong_draft_every: int | None = None
+        self,
+        state: RunState,
+        token_scripts: Mapping[LifeKey, TokenScript],
+        *,
+        recorded: bool,
+        wrong_draft_every: int | None = None,
     ) -> None:
-        self._books, self._speeches = books, speeches
+        self._state, self._token_scripts = state, token_scripts
         self._recorded, self._wrong_draft_every = recorded, wrong_draft_every
         self._last: Batch | None = None
-        self._silent = Speech()
+        self._silent = TokenScript()
         self._invented: dict[LifeKey, int] = {}
         self.overdue: set[Life] = set()
         """Requests that should end now, and have no token that would end them."""
@@ -66,7 +71,7 @@ class StandInModel:
     def drafts(self) -> Drafts | None:
         """For the requests that sampled last, and those whose next batch waits for its drafts."""
         rows = dict(self._last.rows) if self._last else {}
-        for batch in self._books.batches.in_flight.values():
+        for batch in self._state.batches.in_flight.values():
             rows.update({request_id: row for request_id, row in batch.rows.items() if row.drafts})
         contexts = [row.context if row.samples else None for row in rows.values()]
         return Drafts(list(rows), [self._propose(it, len(it.tokens)) if it else [] for it in contexts])
@@ -79,11 +84,11 @@ class StandInModel:
 
     def _verify(self, context: Context, first: int, drafts: list[int], allowed: Allowed) -> list[int]:
         life, sampled = context.life, []
-        speech = self._speeches.get(life.key, self._silent)
-        accepted = speech.accepted.get(context.place(first))
+        script = self._token_scripts.get(life.key, self._silent)
+        accepted = script.accepted.get(context.place(first))
         for number, position in enumerate(range(first, first + len(drafts) + 1)):
             token = self._token(context, position, allowed(life.request_id, number))
-            if self._recorded and context.place(position) not in speech.tokens and not life.ended:
+            if self._recorded and context.place(position) not in script.tokens and not life.ended:
                 self._invented[life.key] = self._invented.get(life.key, 0) + 1
                 if self._invented[life.key] >= MOST_INVENTED:
                     self.overdue.add(life)
@@ -94,26 +99,26 @@ class StandInModel:
         return sampled
 
     def _propose(self, context: Context, position: int) -> list[int]:
-        speech, place = self._speeches.get(context.life.key, self._silent), context.place(position)
-        if place in speech.drafts:
-            return speech.drafts[place]
-        count = self._books.limits.num_speculative_tokens
+        script, place = self._token_scripts.get(context.life.key, self._silent), context.place(position)
+        if place in script.drafts:
+            return script.drafts[place]
+        count = self._state.limits.num_speculative_tokens
         right = [self._token(context, position + number, None) for number in range(count)]
         if self._recorded:
-            return right[: speech.accepted.get(place, 0)]
-        every, vocabulary = self._wrong_draft_every, self._books.limits.vocab_size
-        if (fate := speech.fates.get(position - context.base)) is not None:
+            return right[: script.accepted.get(place, 0)]
+        every, vocabulary = self._wrong_draft_every, self._state.limits.vocab_size
+        if (fate := script.fates.get(position - context.base)) is not None:
             return [(it + (n == fate.accepted)) % vocabulary for n, it in enumerate(right[: fate.proposed])]
         return [(it + bool(every and (position + n) % every == 0)) % vocabulary for n, it in enumerate(right)]
 
     def _token(self, context: Context, position: int, allowed: Sequence[int] | None) -> int:
         life, index = context.life, position - context.base
-        speech = self._speeches.get(life.key, self._silent)
-        said = speech.says[index] if 0 <= index < len(speech.says) else speech.tokens.get(context.place(position))
+        script = self._token_scripts.get(life.key, self._silent)
+        said = script.says[index] if 0 <= index < len(script.says) else script.tokens.get(context.place(position))
         if said is not None:
             return said
-        dice = zlib.crc32(repr((life.key, index)).encode()) * 2654435761 >> 16
+        rng = zlib.crc32(repr((life.key, index)).encode()) * 2654435761 >> 16
         stops = stop_tokens_of(life.submit)
-        choices: Sequence[int] = range(self._books.limits.vocab_size) if allowed is None else allowed
-        tries = (choices[(dice + n) % len(choices)] for n in range(min(len(stops) + 1, len(choices))))
+        choices: Sequence[int] = range(self._state.limits.vocab_size) if allowed is None else allowed
+        tries = (choices[(rng + n) % len(choices)] for n in range(min(len(stops) + 1, len(choices))))
         return next((token for token in tries if token not in stops), stops[0] if stops else 0)

@@ -9,7 +9,7 @@ _MOST_STEPS = 8
 """No batch stays in flight for longer."""
 
 
-class Ahead:
+class ReadAhead:
     def __init__(self, events: Iterable[ev.Stamped]) -> None:
         self._source = iter(events)
         self._read: deque[ev.Stamped] = deque()

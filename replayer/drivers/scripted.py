@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from vllm_trace.engine.interface import Moment
-from vllm_trace.replayer.drivers.model import Speech, StandInModel
-from vllm_trace.replayer.drivers.simulated import Completion, Guided
+from vllm_trace.replayer.drivers.model import StandInModel, TokenScript
+from vllm_trace.replayer.drivers.simulated import Completion, SimulatedDriver
 from vllm_trace.replayer.drivers.waiting import EmptyTurns
-from vllm_trace.replayer.observers.race import Occasion
-from vllm_trace.replayer.state.run_state import Books, Rule
+from vllm_trace.replayer.observers.race import InputKey
+from vllm_trace.replayer.state.run_state import Rule, RunState
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import LifeKey
 from vllm_trace.traces.scenario import schema as s
@@ -26,14 +26,16 @@ CLIPPED = Rule("warning", "A workload's prompts fit max_model_len")
 _MS_A_STEP, _MS_A_TOKEN = 10.0, 0.02
 
 
-class Script(Guided):
+class ScriptedDriver(SimulatedDriver):
     def __init__(
-        self, engine: "RunningEngine", books: Books, scenario: s.Scenario, started: Collection[Occasion]
+        self, engine: "RunningEngine", state: RunState, scenario: s.Scenario, started: Collection[InputKey]
     ) -> None:
         """`started` holds the completions whose transfer the baseline had started."""
-        self._speeches: dict[LifeKey, Speech] = {}
-        model = StandInModel(books, self._speeches, recorded=False, wrong_draft_every=scenario.model.wrong_draft_every)
-        super().__init__(engine, books, model, ev.LOOP)
+        self._token_scripts: dict[LifeKey, TokenScript] = {}
+        model = StandInModel(
+            state, self._token_scripts, recorded=False, wrong_draft_every=scenario.model.wrong_draft_every
+        )
+        super().__init__(engine, state, model, ev.LOOP)
         self._scenario, self._started = scenario, started
         self._sends: dict[LifeKey, s.Send] = {}
         self._unclaimed: dict[float, s.Send] = {}
@@ -68,10 +70,10 @@ class Script(Guided):
         if not isinstance(event, ev.Submit):
             return
         send = self._unclaimed.pop(event.fields["arrival_time"])
-        life = self.books.lives.latest[send.id]
+        life = self.state.lives.latest[send.id]
         if life.key not in self._sends:
             self._sends[life.key] = send
-            self._speeches[life.key] = Speech(send.says, {it.at: it for it in send.drafts})
+            self._token_scripts[life.key] = TokenScript(send.says, {it.at: it for it in send.drafts})
 
     def _actions(self, line: s.Arriving, *, in_step: bool) -> list[ev.Action]:
         match line:
@@ -93,28 +95,28 @@ class Script(Guided):
         self._during = list(line.during)
         for done in range(line.times):
             self._empty_turns.turns_left = line.times - done - 1
-            if self.books.probe.has_work:
+            if self.state.probe.has_work:
                 self.turn(ready=line.ready)
             # If the engine didn't wait in that turn, they arrive as it ends.
             self.act(*self.arrivals("wait"))
-            if not self.books.probe.has_work:
+            if not self.state.probe.has_work:
                 break
         self._empty_turns.turns_left = math.inf
 
     def turn(self, *, ready: bool = False) -> None:
-        before = self.books.tokens_scheduled
+        before = self.state.tokens_scheduled
         self._delays.clear()
         super().turn(ready=ready)
-        self._empty_turns.count(empty=self.books.tokens_scheduled == before)
+        self._empty_turns.count(empty=self.state.tokens_scheduled == before)
 
     def _shortest_delay(self) -> float:
         return min((it for it in self._delays.values() if it >= 0), default=math.inf)
 
     def _load(self, line: s.Load) -> None:
-        limits, now = self.books.limits, 0.0
+        limits, now = self.state.limits, 0.0
         queue = deque(sorted(enumerate(line.arrivals), key=lambda it: it[1].time_ms))
         if clipped := sum(it.input_length >= limits.max_model_len for it in line.arrivals):
-            self.books.report(CLIPPED, None, f"{clipped} prompts were cut to {limits.max_model_len - 1} tokens")
+            self.state.report(CLIPPED, None, f"{clipped} prompts were cut to {limits.max_model_len - 1} tokens")
         while queue:
             if not self.can_go_on():
                 now = max(now, queue[0][1].time_ms)
@@ -123,16 +125,16 @@ class Script(Guided):
                 prompt = arrival.prompt(range(s.EOS_TOKEN_ID + 1, limits.vocab_size), limits.max_model_len - 1)
                 send = s.Send("load", "submit", f"{line.prefix}{number}", tuple(prompt), max(arrival.output_length, 1))
                 self.act(*self._actions(send, in_step=False))
-            if queue and self.books.probe.has_work:
-                before = self.books.tokens_scheduled
+            if queue and self.state.probe.has_work:
+                before = self.state.tokens_scheduled
                 self.turn()
-                now += _MS_A_STEP + _MS_A_TOKEN * (self.books.tokens_scheduled - before)
+                now += _MS_A_STEP + _MS_A_TOKEN * (self.state.tokens_scheduled - before)
 
     def _expect(self, line: s.Expect) -> None:
         for request_id in line.finished:
-            life = self.books.lives.latest.get(request_id)
+            life = self.state.lives.latest.get(request_id)
             if life is None or not life.ended:
-                self.books.report(EXPECTED, request_id, f"it is still {self.books.situation(request_id)}")
+                self.state.report(EXPECTED, request_id, f"it is still {self.state.progress_of(request_id)}")
 
     def arrivals(self, moment: Moment) -> list[ev.Action]:
         if moment == "launch":
@@ -145,14 +147,14 @@ class Script(Guided):
         for report in reports:
             key = (report.direction, report.request_id)
             # A transfer that the baseline started and this code didn't is not owed.
-            if key in self.books.transfers.pending or (*key, self._reported[key]) not in self._started:
+            if key in self.state.transfers.pending or (*key, self._reported[key]) not in self._started:
                 due.append(report)
             self._reported[key] += 1
         self._failed.update(report.request_id for report in due if report.failed)
         return due, {}
 
     def answer(self, name: str, request_id: str | None, args: list[Any]) -> ev.Fields:
-        life = self.books.lives.latest.get(request_id or "")
+        life = self.state.lives.latest.get(request_id or "")
         if life is None:
             return {}
         send = self._sends[life.key]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from vllm_trace.engine.interface import FAILED_LOADS, POOLED, Allowed, Moment, Sampling
 from vllm_trace.replayer.checks.stall import PATIENCE
 from vllm_trace.replayer.drivers.model import StandInModel
-from vllm_trace.replayer.state.run_state import Books
+from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.replayer.state.transfers import Direction
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
@@ -29,9 +29,9 @@ class Completion:
     failed: bool = False
 
 
-class Guided(ABC):
-    def __init__(self, engine: "RunningEngine", books: Books, model: StandInModel, turn_via: str) -> None:
-        self.engine, self.books, self.model = engine, books, model
+class SimulatedDriver(ABC):
+    def __init__(self, engine: "RunningEngine", state: RunState, model: StandInModel, turn_via: str) -> None:
+        self.engine, self.state, self.model = engine, state, model
         self._turn_via = turn_via
         self._settle: Callable[[], None] = lambda: None
         self._ready = False
@@ -66,17 +66,17 @@ class Guided(ABC):
 
     def turn(self, *, ready: bool = False) -> None:
         self._ready = ready
-        before = self.books.tokens_scheduled
+        before = self.state.tokens_scheduled
         self.engine.perform(ev.Turn(self._turn_via))
         self._settle()
         if self._turn_via != ev.LOOP:
-            executed = self.books.tokens_scheduled > before
+            executed = self.state.tokens_scheduled > before
             self.act(ev.Call(calls.POST_STEP, ev.DIRECT, {"args": [executed]}))
         self.act()
 
     def drain(self) -> None:
         self.completing = True
-        self.books.quiet_turns = 0
+        self.state.quiet_turns = 0
         while self.can_go_on():
             self.turn()
             self.end_overdue_requests()
@@ -89,10 +89,10 @@ class Guided(ABC):
                 self.act(ev.Abort([life.request_id], ev.QUEUE if self.engine.has_loop else ev.DIRECT, False))
 
     def can_go_on(self) -> bool:
-        books = self.books
-        if not books.probe.has_work or books.quiet_turns > PATIENCE:
+        state = self.state
+        if not state.probe.has_work or state.quiet_turns > PATIENCE:
             return False
-        return not any(it.kind == "stall" and books.step > it.step + 4 * PATIENCE for it in books.findings)
+        return not any(it.kind == "stall" and state.step > it.step + 4 * PATIENCE for it in state.findings)
 
     def batch_is_ready(self) -> bool:
         return self._ready
@@ -101,21 +101,21 @@ class Guided(ABC):
         return False
 
     def sample(self, batch: int, rows: list[Sampling], allowed: Allowed) -> list[list[int]]:
-        return self.model.sample(self.books.batches.in_flight[batch], rows, allowed)
+        return self.model.sample(self.state.batches.in_flight[batch], rows, allowed)
 
     def inherited_tokens(self, batch: int) -> dict[str, list[int]]:
         return {}
 
     def propose(self, batch: int, positions: dict[str, int]) -> list[list[int]]:
-        return self.model.propose(self.books.batches.in_flight[batch], positions)
+        return self.model.propose(self.state.batches.in_flight[batch], positions)
 
     def drafts(self, produced: ev.Drafts | None) -> ev.Drafts | None:
-        return produced if self.books.probe.worker_lives else self.model.drafts()
+        return produced if self.state.probe.worker_lives else self.model.drafts()
 
     def model_output(self, batch: int, allowed: Allowed, produced: ev.ModelOutput | None) -> ev.ModelOutput:
-        landing = self.books.batches.about_to_land(batch)
+        landing = self.state.batches.about_to_land(batch)
         completions, fields = self.completions(batch)
-        pending = self.books.transfers.pending
+        pending = self.state.transfers.pending
         if self.completing:
             named = {(it.direction, it.request_id) for it in completions}
             completions += [Completion(*key) for key, it in pending.items() if it.step <= batch and key not in named]
@@ -125,7 +125,7 @@ class Guided(ABC):
         loaded, saved = ([it.request_id for it in completions if it.direction == way] for way in ("load", "save"))
         if produced is not None:
             return produced._replace(finished_recving=loaded, finished_sending=saved, fields=produced.fields | fields)
-        if self.books.limits.pooling:
+        if self.state.limits.pooling:
             fields[POOLED] = [request_id for request_id, row in landing.rows.items() if row.samples]
-        tokens = [] if self.books.limits.pooling else self.model.run(landing, allowed)
+        tokens = [] if self.state.limits.pooling else self.model.run(landing, allowed)
         return ev.ModelOutput(batch, landing.event.req_ids, tokens, loaded, saved, fields)

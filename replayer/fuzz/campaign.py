@@ -11,12 +11,12 @@ from dataclasses import replace
 
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.dependencies import triton_layer
-from vllm_trace.replayer.cases.records import Minimal, Played, Rules, playing
-from vllm_trace.replayer.fuzz.caveats import Doubts
-from vllm_trace.replayer.fuzz.groups import Groups, Suspect
+from vllm_trace.replayer.cases.records import CaseResult, PlayOptions, ShrunkCase, playing
+from vllm_trace.replayer.fuzz.caveats import Caveats
+from vllm_trace.replayer.fuzz.groups import FailingCase, Groups
 from vllm_trace.replayer.fuzz.report import Fuzzed, Report
 from vllm_trace.replayer.fuzz.sources import Batch, Source
-from vllm_trace.replayer.pool.local import Crew, Hand, Pending, Target
+from vllm_trace.replayer.pool.local import Pending, Pool, PoolSlot, Target
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.scenario.schema import Scenario
 
@@ -27,13 +27,13 @@ _MOST_REFUSED = 50
 
 class Campaign:
     def __init__(
-        self, crew: Crew, target: Target, source: Source, report: Report, doubts: Doubts, progress: Progress
+        self, pool: Pool, target: Target, source: Source, report: Report, caveats: Caveats, progress: Progress
     ) -> None:
-        self._doubts = doubts
+        self._caveats = caveats
         self._needs_triton = False
-        self._crew, self._target, self._source, self._report, self._progress = crew, target, source, report, progress
+        self._pool, self._target, self._source, self._report, self._progress = pool, target, source, report, progress
         self._groups, self._began = Groups(), time.monotonic()
-        self._pending: deque[tuple[Batch | Suspect, Pending]] = deque()
+        self._pending: deque[tuple[Batch | FailingCase, Pending]] = deque()
         self._states: set[int] = set()
         self._refusals: Counter[str] = Counter()
         self._cases = self._with_the_worker = self._failed = self._promised = self._refused_in_a_row = 0
@@ -51,12 +51,12 @@ class Campaign:
     def _search(self, cases: int, deadline: float) -> None:
         while True:
             is_open = time.monotonic() < deadline
-            while len(self._pending) < max(_UNDER_WAY, self._crew.size) and self._give_out(cases * is_open):
+            while len(self._pending) < max(_UNDER_WAY, self._pool.size) and self._give_out(cases * is_open):
                 pass
             if not self._pending:
                 return
             work, pending = self._pending.popleft()
-            if isinstance(work, Suspect):
+            if isinstance(work, FailingCase):
                 if (group := self._groups.shrunk(work, pending.result())) is not None:
                     self._report.keep(group)
                     self._write(interrupted=True)
@@ -68,21 +68,21 @@ class Campaign:
             )
 
     def _give_out(self, cases: int) -> bool:
-        work: Batch | Suspect | None = self._groups.to_shrink(samples=cases > self._promised)
-        if isinstance(work, Suspect):
-            pending = self._crew.submit(_minimize, self._target, work, self._needs_triton)
+        work: Batch | FailingCase | None = self._groups.to_shrink(samples=cases > self._promised)
+        if isinstance(work, FailingCase):
+            pending = self._pool.submit(_minimize, self._target, work, self._needs_triton)
         elif cases > self._promised and (work := self._source.batch(cases - self._promised)) is not None:
             self._promised += len(work.scenarios)
-            pending = self._crew.submit(_play, self._target, work.scenarios, work.rules, self._needs_triton)
+            pending = self._pool.submit(_play, self._target, work.scenarios, work.rules, self._needs_triton)
         else:
             return False
         self._pending.append((work, pending))
         return True
 
-    def _take(self, batch: Batch, results: list[Played], needs_triton: bool) -> None:
+    def _take(self, batch: Batch, results: list[CaseResult], needs_triton: bool) -> None:
         self._needs_triton |= needs_triton
         for played in results:
-            self._doubts.note(played)
+            self._caveats.note(played)
         ran = [it for it in results if it.obstacle is None]
         self._refusals.update(it.obstacle[:200] for it in results if it.obstacle is not None)
         self._promised -= len(batch.scenarios) - len(ran)
@@ -96,43 +96,43 @@ class Campaign:
             self._source.learn(batch, played)
             if played.signature is not None:
                 self._failed += 1
-                self._groups.add(Suspect(played, batch.rules, self._cases, time.monotonic() - self._began))
+                self._groups.add(FailingCase(played, batch.rules, self._cases, time.monotonic() - self._began))
 
     def _write(self, *, interrupted: bool) -> Fuzzed:
         return self._report.write(
             self._groups.all,
-            list(self._doubts),
+            list(self._caveats),
             cases=self._cases,
             with_the_worker=self._with_the_worker,
             failed=self._failed,
             unconfirmed=self._groups.unconfirmed,
             states=len(self._states),
             seconds=round(time.monotonic() - self._began, 1),
-            jobs=self._crew.size,
+            jobs=self._pool.size,
             refused=dict(self._refusals.most_common(20)),
             interrupted=interrupted,
         )
 
 
 def _play(
-    hand: Hand, target: Target, scenarios: list[Scenario], rules: Rules, needs_triton: bool
-) -> tuple[list[Played], bool]:
+    slot: PoolSlot, target: Target, scenarios: list[Scenario], rules: PlayOptions, needs_triton: bool
+) -> tuple[list[CaseResult], bool]:
     """The results, and whether they took Triton's interpreter."""
     if needs_triton:
-        rules = _with_triton(hand, target, rules)
-    results: list[Played] = hand.do(target, playing("play_all", scenarios, rules))
+        rules = _with_triton(slot, target, rules)
+    results: list[CaseResult] = slot.do(target, playing("play_all", scenarios, rules))
     if not needs_triton and any(it.needs_triton for it in results):
-        return _play(hand, target, scenarios, rules, True)
+        return _play(slot, target, scenarios, rules, True)
     return results, needs_triton
 
 
-def _minimize(hand: Hand, target: Target, suspect: Suspect, needs_triton: bool) -> Minimal | None:
-    rules = _with_triton(hand, target, suspect.rules) if needs_triton else suspect.rules
-    minimal: Minimal | None = hand.do(target, playing("minimize", suspect.played, rules))
+def _minimize(slot: PoolSlot, target: Target, failing: FailingCase, needs_triton: bool) -> ShrunkCase | None:
+    rules = _with_triton(slot, target, failing.rules) if needs_triton else failing.rules
+    minimal: ShrunkCase | None = slot.do(target, playing("minimize", failing.played, rules))
     return minimal
 
 
-def _with_triton(hand: Hand, target: Target, rules: Rules) -> Rules:
+def _with_triton(slot: PoolSlot, target: Target, rules: PlayOptions) -> PlayOptions:
     """It is fetched on the machine that runs the cases."""
-    engine = hand.engine(target)
+    engine = slot.engine(target)
     return replace(rules, triton=str(triton_layer(engine.installed.python, engine.progress)))

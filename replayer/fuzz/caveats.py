@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from vllm_trace.replayer.cases.records import Played
+from vllm_trace.replayer.cases.records import CaseResult
 from vllm_trace.replayer.pool.engines import Engine
 
 _ENOUGH_CALLS = 10
 """A utility call may rightly raise now and then. One that was made this often and never worked is broken."""
 
 
-class Doubts:
+class Caveats:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._obstacles: Counter[str] = Counter()
@@ -18,7 +18,7 @@ class Doubts:
         self._worked: set[str] = set()
         self._errors: dict[str, Counter[str]] = {}
 
-    def note(self, played: Played) -> None:
+    def note(self, played: CaseResult) -> None:
         if played.obstacle is not None:
             if not played.is_refused:
                 self._obstacles[played.obstacle[:400]] += 1

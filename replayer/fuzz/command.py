@@ -9,14 +9,14 @@ from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.replayer.cases.reproducers import release_of
 from vllm_trace.replayer.compare.course import Options
 from vllm_trace.replayer.fuzz.campaign import Campaign
-from vllm_trace.replayer.fuzz.caveats import Doubts
+from vllm_trace.replayer.fuzz.caveats import Caveats
 from vllm_trace.replayer.fuzz.generation import FEATURES, ON_REQUEST
 from vllm_trace.replayer.fuzz.report import Found, Fuzzed, Report
-from vllm_trace.replayer.fuzz.sources import Neighbours, Source, Steered
+from vllm_trace.replayer.fuzz.sources import AroundAnInput, CoverageGuided, Source
 from vllm_trace.replayer.pool.engines import Engines
-from vllm_trace.replayer.pool.local import Crew, Hand, Target
-from vllm_trace.replayer.protocol import Errand
-from vllm_trace.replayer.shrink.start import Beginning
+from vllm_trace.replayer.pool.local import Pool, PoolSlot, Target
+from vllm_trace.replayer.protocol import RemoteCall
+from vllm_trace.replayer.shrink.start import InputRun
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.scenario.reader import unknown_word
@@ -28,7 +28,7 @@ MINUTES = 2.0
 
 
 @dataclass(frozen=True)
-class Order:
+class FuzzOptions:
     folder: Path
     around: Trace | Scenario | None
     seed: int | None
@@ -49,31 +49,35 @@ class Order:
             raise InputError(f"{self.folder} already exists, and earlier results are kept. Choose another -o.")
 
 
-def fuzz(order: Order, engines: Engines, crew: Crew, target: Target, options: Options, progress: Progress) -> Fuzzed:
+def fuzz(
+    order: FuzzOptions, engines: Engines, pool: Pool, target: Target, options: Options, progress: Progress
+) -> Fuzzed:
     seed = random.randrange(10**6) if order.seed is None else order.seed
     engine = engines.get(target.name, target.patches, target.code)
     try:
         order.folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"{order.folder} can't be created: {error.strerror}. Choose another -o.") from error
-    crew.warm_up(target)
+    pool.warm_up(target)
     report = Report(order.folder, str(target.name), release_of(target.name, order.around), seed, order.flags)
     report.on_found = order.on_found
     source: Source
     if order.around is None:
         features = set(FEATURES).difference(order.without, [ON_REQUEST] * (not order.reuse_ids))
-        both = crew.submit(Hand.do, target, Errand("vllm_trace.engine.source:has_two_runners", ())).result()
-        source = Steered(random.Random(seed), features, options.worker, has_two_runners=both)
+        both = pool.submit(PoolSlot.do, target, RemoteCall("vllm_trace.engine.source:has_two_runners", ())).result()
+        source = CoverageGuided(random.Random(seed), features, options.worker, has_two_runners=both)
     else:
         source = _neighbours(order.around, engines, target, options, seed)
     minutes = MINUTES if order.cases is None and order.minutes is None else order.minutes
-    return Campaign(crew, target, source, report, Doubts(engine), progress).run(order.cases, minutes)
+    return Campaign(pool, target, source, report, Caveats(engine), progress).run(order.cases, minutes)
 
 
-def _neighbours(around: Trace | Scenario, engines: Engines, target: Target, options: Options, seed: int) -> Neighbours:
+def _neighbours(
+    around: Trace | Scenario, engines: Engines, target: Target, options: Options, seed: int
+) -> AroundAnInput:
     """Of the part that fails on the input's own code, which is where the race is. If nothing does, of all of it."""
-    beginning = Beginning(engines, release_of(None, around) or target.name, around, replace(options, patches=()))
-    if beginning.ran.run.failure is None:
-        return Neighbours(random.Random(seed), renamed(beginning.whole, frozenset()), beginning.rules)
-    start = beginning.smallest_start()
-    return Neighbours(random.Random(seed), start.played.scenario, start.rules)
+    input_run = InputRun(engines, release_of(None, around) or target.name, around, replace(options, patches=()))
+    if input_run.ran.run.failure is None:
+        return AroundAnInput(random.Random(seed), renamed(input_run.whole, frozenset()), input_run.rules)
+    start = input_run.smallest_start()
+    return AroundAnInput(random.Random(seed), start.played.scenario, start.rules)

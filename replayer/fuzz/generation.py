@@ -39,18 +39,18 @@ _NOT_WHEN_POOLING = {"drafts", "streaming", "structured"}
 _GRAMMARS = (ANY_TEXT, ANY_TEXT, {"regex": "[a-f]{2,5}"}, {"regex": "ab"}, {"regex": "("})
 
 
-class Maker:
+class CaseGenerator:
     """For one engine, with a random subset of the features."""
 
-    def __init__(self, dice: random.Random, features: Collection[str], engine: s.Scenario) -> None:
-        self._dice, self.features, self.engine = dice, features, engine
+    def __init__(self, rng: random.Random, features: Collection[str], engine: s.Scenario) -> None:
+        self._rng, self.features, self.engine = rng, features, engine
         self._block: int = engine.setting("block_size")
 
     def script(self) -> s.Scenario:
         scenario = self.engine
         while not self.allows(scenario):
             scenario = replace(self.engine, script=(self._submit(self.engine),))
-        for _ in range(self._dice.randint(1, 9)):
+        for _ in range(self._rng.randint(1, 9)):
             if self.allows(longer := replace(scenario, script=(*scenario.script, *self.lines(scenario)))):
                 scenario = longer
         return scenario
@@ -65,25 +65,25 @@ class Maker:
 
     def lines(self, before: s.Scenario) -> tuple[s.Line, ...]:
         """What might come next."""
-        dice = self._dice
+        rng = self._rng
         if self._chance(0.35):
             during = self._arrivals(before) if self._chance(0.25) else ()
-            return (s.Step(dice.choice([1, 1, 1, 2, 2, 3, 5]), during, self._chance(0.1)),)
+            return (s.Step(rng.choice([1, 1, 1, 2, 2, 3, 5]), during, self._chance(0.1)),)
         if self._chance(0.08):
             return (s.Drain(),)
         if "pauses" in self.features and self._chance(0.2):
-            mode = dice.choice(["keep", "keep", "abort", "wait"])
+            mode = rng.choice(["keep", "keep", "abort", "wait"])
             pause = s.Utility("pause_scheduler", (mode, self._chance(0.3)))
             return (
                 pause,
-                *self._arrivals(before)[: dice.randint(0, 1)],
-                s.Step(dice.randint(1, 3)),
+                *self._arrivals(before)[: rng.randint(0, 1)],
+                s.Step(rng.randint(1, 3)),
                 s.Utility("resume_scheduler"),
             )
         return self._arrivals(before)
 
     def _arrivals(self, before: s.Scenario) -> tuple[s.Arriving, ...]:
-        dice, has = self._dice, self.features.__contains__
+        rng, has = self._rng, self.features.__contains__
         submits = [it for it in before.sends() if it.do == "submit"]
         sessions = [it for it in submits if it.resumable]
         answered = [it for it in submits if it.says[:1] == (it.prompt[-1] + 1,)]
@@ -99,55 +99,55 @@ class Maker:
             "report": 3 * bool(moving),
             "reset": has("resets"),
         }
-        match dice.choices(list(weights), list(weights.values()))[0]:
+        match rng.choices(list(weights), list(weights.values()))[0]:
             case "update":
-                session = dice.choice(sessions)
-                update = self._turn(s.Send("", "update", session.id), dice.randrange(7, 9) * _TEXT)
-                update = replace(update, prompt=update.prompt[: dice.choice([1, 2, 4, None, None])])
+                session = rng.choice(sessions)
+                update = self._turn(s.Send("", "update", session.id), rng.randrange(7, 9) * _TEXT)
+                update = replace(update, prompt=update.prompt[: rng.choice([1, 2, 4, None, None])])
                 return (update if self._chance(0.1) else replace(update, max_tokens=session.max_tokens),)
             case "close":
-                return (s.Send("", "close", dice.choice(sessions).id),)
+                return (s.Send("", "close", rng.choice(sessions).id),)
             case "abort":
-                return (s.Cancel(dice.choice(submits).id),)
+                return (s.Cancel(rng.choice(submits).id),)
             case "reuse":
-                return (s.Cancel(name := dice.choice(submits).id), replace(self._submit(before), id=name))
+                return (s.Cancel(name := rng.choice(submits).id), replace(self._submit(before), id=name))
             case "follow-up":  # the next turn of a chat: an earlier prompt, its answer, and a little more
-                earlier = dice.choice(answered)
-                prompt = tuple(range(earlier.prompt[0], earlier.says[-1] + dice.choice([1, 2, 2, 5])))
+                earlier = rng.choice(answered)
+                prompt = tuple(range(earlier.prompt[0], earlier.says[-1] + rng.choice([1, 2, 2, 5])))
                 return (replace(self._submit(before), prompt=prompt, says=()),)
             case "retry":  # the same question again, as for a second opinion
-                return (replace(self._submit(before), prompt=dice.choice(submits).prompt, says=()),)
+                return (replace(self._submit(before), prompt=rng.choice(submits).prompt, says=()),)
             case "report":
-                send = dice.choice(moving)
+                send = rng.choice(moving)
                 kinds = ["loaded", "loaded", "failed"][: 3 - bool(self.engine.model.sliding_window)] * bool(
                     send.kv_load
                 )
-                return (s.KvDone(**{dice.choice(kinds + ["saved"] * 2 * send.kv_save): (send.id,)}),)
+                return (s.KvDone(**{rng.choice(kinds + ["saved"] * 2 * send.kv_save): (send.id,)}),)
             case "reset":
                 return (s.Utility("reset_prefix_cache", (self._chance(0.7),)),)
         return (self._submit(before),)
 
     def _submit(self, before: s.Scenario) -> s.Send:
-        dice, has, taken = self._dice, self.features.__contains__, before.ids()
-        text = dice.choice([1, 1, 2]) if has("shared-prefixes") else 1 + len(taken) % 6
-        send = self._turn(s.Send("", "submit", f"r{dice.getrandbits(32)}"), text * _TEXT)
+        rng, has, taken = self._rng, self.features.__contains__, before.ids()
+        text = rng.choice([1, 1, 2]) if has("shared-prefixes") else 1 + len(taken) % 6
+        send = self._turn(s.Send("", "submit", f"r{rng.getrandbits(32)}"), text * _TEXT)
         keys: dict[str, Any] = {"pooling": has("pooling"), "resumable": has("streaming") and self._chance(0.6)}
         if has("priorities"):
-            keys["priority"] = dice.randint(0, 2)
+            keys["priority"] = rng.randint(0, 2)
         if has("connector"):
-            keys["kv_load"] = dice.choice(
+            keys["kv_load"] = rng.choice(
                 [0, self._block, 2 * self._block, len(send.prompt) // self._block * self._block]
             )
-            keys |= {"kv_save": self._chance(0.4), "kv_lookup_delay": dice.choice([0, 0, 0, 2])}
+            keys |= {"kv_save": self._chance(0.4), "kv_lookup_delay": rng.choice([0, 0, 0, 2])}
         if has("structured") and not keys["resumable"] and self._chance(0.6):
             keys |= {
-                "sampling": {"structured_outputs": dice.choice(_GRAMMARS)},
-                "grammar_delay": dice.choice([0, 0, 2]),
+                "sampling": {"structured_outputs": rng.choice(_GRAMMARS)},
+                "grammar_delay": rng.choice([0, 0, 2]),
             }
         elif has("shared-prefixes") and not has("pooling") and self._chance(0.5):
             keys["says"] = tuple(range(send.prompt[-1] + 1, send.prompt[-1] + 1 + send.max_tokens))
         elif self._chance(0.1) and not has("pooling"):
-            keys["says"] = (*range(900, 900 + dice.randrange(send.max_tokens)), s.EOS_TOKEN_ID)
+            keys["says"] = (*range(900, 900 + rng.randrange(send.max_tokens)), s.EOS_TOKEN_ID)
         return replace(send, **keys)
 
     def _turn(self, send: s.Send, first: int) -> s.Send:
@@ -155,57 +155,57 @@ class Maker:
         return replace(send, prompt=prompt, max_tokens=self.max_tokens(len(prompt)))
 
     def length(self) -> int:
-        dice, longest = self._dice, self.engine.setting("max_model_len")
+        rng, longest = self._rng, self.engine.setting("max_model_len")
         edges = [0, self._block, self._block, 2 * self._block, 2 * self._block, 3 * self._block]
         edges += [self.engine.setting("max_num_batched_tokens")] * ("tight-budget" in self.features)
         edges += [longest // self._block * self._block] * ("tight-length" in self.features)
-        length = dice.choice(edges) + dice.choice([-3, -2, -1, -1, 0, 0, 1, 1, 1, 2, 4, 8])
+        length = rng.choice(edges) + rng.choice([-3, -2, -1, -1, 0, 0, 1, 1, 1, 2, 4, 8])
         if "tight-length" in self.features and self._chance(0.4):  # where a step with all its drafts just fits
-            length = longest - edit.num_drafts(self.engine) + dice.choice([-2, -1, 0, 0, 0, 1])
+            length = longest - edit.num_drafts(self.engine) + rng.choice([-2, -1, 0, 0, 0, 1])
         return int(min(max(length, 1), longest - 1, _TEXT - 20))
 
     def max_tokens(self, prompt: int) -> int:
-        to_the_edge = -prompt % self._block + self._dice.choice([0, 0, 1, 2])
-        return self._dice.choice([1, 1, 2, 2, 3, 4, 6, 10, *[to_the_edge if 0 < to_the_edge < 8 else 3] * 4])
+        to_the_edge = -prompt % self._block + self._rng.choice([0, 0, 1, 2])
+        return self._rng.choice([1, 1, 2, 2, 3, 4, 6, 10, *[to_the_edge if 0 < to_the_edge < 8 else 3] * 4])
 
     def _chance(self, chance: float) -> bool:
-        return self._dice.random() < chance
+        return self._rng.random() < chance
 
 
-def new_maker(dice: random.Random, allowed: Collection[str], runner: str | None) -> Maker:
-    features = {name for name, share in FEATURES.items() if dice.random() < share and name in allowed}
+def random_generator(rng: random.Random, allowed: Collection[str], runner: str | None) -> CaseGenerator:
+    features = {name for name, share in FEATURES.items() if rng.random() < share and name in allowed}
     features -= _NOT_WHEN_POOLING if "pooling" in features else set()
     has, block = features.__contains__, s.ENGINE_DEFAULTS["block_size"]
     model = s.Model(
-        _VOCABULARY, runner=runner, sliding_window=dice.choice([8, 16, 24]) if has("sliding-window") else None
+        _VOCABULARY, runner=runner, sliding_window=rng.choice([8, 16, 24]) if has("sliding-window") else None
     )
     settings: dict[str, Any] = {
         "async_scheduling": has("async"),
         "pipeline_parallel_size": 2 if has("pipeline") else None,
     }
     if has("drafts"):
-        method = dice.choice(["draft_model", "eagle", "ngram_gpu" if has("async") else "ngram"])
+        method = rng.choice(["draft_model", "eagle", "ngram_gpu" if has("async") else "ngram"])
         lookup = {"prompt_lookup_max": 2} if method.startswith("ngram") else {}
-        settings["speculative_config"] = {"method": method, "num_speculative_tokens": dice.randint(1, 4), **lookup}
-        model = replace(model, wrong_draft_every=dice.choice([None, None, None, 1, 2, 3, 5]))
+        settings["speculative_config"] = {"method": method, "num_speculative_tokens": rng.randint(1, 4), **lookup}
+        model = replace(model, wrong_draft_every=rng.choice([None, None, None, 1, 2, 3, 5]))
     if has("priorities"):
         settings["scheduling_policy"] = "priority"
     if has("connector"):
-        settings["kv_transfer_config"] = {"kv_load_failure_policy": dice.choice(["recompute", "fail"])}
+        settings["kv_transfer_config"] = {"kv_load_failure_policy": rng.choice(["recompute", "fail"])}
     if has("tight-budget"):
         settings |= {
-            "max_num_batched_tokens": dice.choice([8, 16, 16, 20, 32]),
-            "max_num_seqs": dice.choice([1, 2, 3, 8]),
+            "max_num_batched_tokens": rng.choice([8, 16, 16, 20, 32]),
+            "max_num_seqs": rng.choice([1, 2, 3, 8]),
         }
     if has("tight-length") or has("tight-pool"):
-        blocks = dice.choice([2, 2, 3, 4])
+        blocks = rng.choice([2, 2, 3, 4])
         drafts = settings.get("speculative_config", {}).get("num_speculative_tokens")
-        beyond = dice.choice([0, 1, 2, 3, 4, 5, *([drafts, drafts + 1] * 3 if drafts else [])])
+        beyond = rng.choice([0, 1, 2, 3, 4, 5, *([drafts, drafts + 1] * 3 if drafts else [])])
         settings["max_model_len"] = blocks * block + beyond * has("tight-length")
-    if dice.random() < 0.1:
+    if rng.random() < 0.1:
         settings["enable_prefix_caching"] = False
     engine = edit.with_settings(s.Scenario("a generated case", (), model=model), **settings)
     if has("tight-pool"):
-        pool = edit.blocks_for(engine, engine.setting("max_model_len")) + dice.choice([1, 1, 2, 3])
+        pool = edit.blocks_for(engine, engine.setting("max_model_len")) + rng.choice([1, 1, 2, 3])
         engine = edit.with_settings(engine, num_gpu_blocks_override=pool)
-    return Maker(dice, features, engine)
+    return CaseGenerator(rng, features, engine)

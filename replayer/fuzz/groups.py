@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from vllm_trace.replayer.cases.ingredients import TIMING, WORKER, ingredients
-from vllm_trace.replayer.cases.records import Minimal, Played, Rules
+from vllm_trace.replayer.cases.records import CaseResult, PlayOptions, ShrunkCase
 from vllm_trace.replayer.results import Signature
 from vllm_trace.replayer.shrink.reductions import size
 
@@ -22,9 +22,9 @@ _Sort = tuple[Signature, frozenset[str]]
 
 
 @dataclass
-class Suspect:
-    played: Played
-    rules: Rules
+class FailingCase:
+    played: CaseResult
+    rules: PlayOptions
     case: int
     seconds: float
     ingredients: frozenset[str] = frozenset()
@@ -39,8 +39,8 @@ class Suspect:
 @dataclass
 class Group:
     number: int
-    minimal: Minimal
-    first: Suspect
+    minimal: ShrunkCase
+    first: FailingCase
     count: int = 0
     needs: frozenset[str] = field(init=False)
 
@@ -54,54 +54,54 @@ class Groups:
         self.unconfirmed = 0
         """Cases whose shrunk form did not fail in an ordinary replay. They are not reported as failures."""
         self._of: defaultdict[Signature, list[Group]] = defaultdict(list)
-        self._waiting: defaultdict[Signature, dict[frozenset[str], Suspect]] = defaultdict(dict)
+        self._waiting: defaultdict[Signature, dict[frozenset[str], FailingCase]] = defaultdict(dict)
         self._shrinking: set[Signature] = set()
-        self._samples: list[Suspect] = []
+        self._samples: list[FailingCase] = []
         self._passed_over: Counter[tuple[_Sort, bool]] = Counter()
         self._in_vain: Counter[_Sort] = Counter()
 
-    def add(self, suspect: Suspect) -> None:
-        suspect.ingredients = frozenset([*ingredients(suspect.played), *[WORKER] * suspect.rules.worker])
-        signature, sort = suspect.signature, self._sort(suspect)
-        if (is_explained := self._explain(suspect)) or self._in_vain[sort] >= _MOST_IN_VAIN:
+    def add(self, failing: FailingCase) -> None:
+        failing.ingredients = frozenset([*ingredients(failing.played), *[WORKER] * failing.rules.worker])
+        signature, sort = failing.signature, self._sort(failing)
+        if (is_explained := self._explain(failing)) or self._in_vain[sort] >= _MOST_IN_VAIN:
             self._passed_over[sort, is_explained] += 1
             if _is_a_power(self._passed_over[sort, is_explained]):
-                self._samples.append(suspect)
-        elif (known := self._waiting[signature].setdefault(suspect.ingredients, suspect)) is not suspect:
+                self._samples.append(failing)
+        elif (known := self._waiting[signature].setdefault(failing.ingredients, failing)) is not failing:
             known.count += 1
 
-    def _sort(self, suspect: Suspect) -> _Sort:
-        needs = [it.needs for it in self._of[suspect.signature]] or [frozenset()]
-        return suspect.signature, frozenset.intersection(*needs) - suspect.ingredients
+    def _sort(self, failing: FailingCase) -> _Sort:
+        needs = [it.needs for it in self._of[failing.signature]] or [frozenset()]
+        return failing.signature, frozenset.intersection(*needs) - failing.ingredients
 
-    def _explain(self, suspect: Suspect) -> bool:
-        group = next((it for it in self._of[suspect.signature] if it.needs <= suspect.ingredients), None)
+    def _explain(self, failing: FailingCase) -> bool:
+        group = next((it for it in self._of[failing.signature] if it.needs <= failing.ingredients), None)
         if group is not None:
-            group.count += suspect.count
-            group.first = min(group.first, suspect, key=lambda it: it.case)
+            group.count += failing.count
+            group.first = min(group.first, failing, key=lambda it: it.case)
         return group is not None
 
-    def to_shrink(self, *, samples: bool) -> Suspect | None:
+    def to_shrink(self, *, samples: bool) -> FailingCase | None:
         """One at a time for each failure, since its result may explain the others."""
-        for signature, suspects in self._waiting.items():
-            if suspects and signature not in self._shrinking:
+        for signature, cases in self._waiting.items():
+            if cases and signature not in self._shrinking:
                 self._shrinking.add(signature)
-                return suspects.pop(min(suspects, key=lambda it: (len(it), suspects[it].case)))
+                return cases.pop(min(cases, key=lambda it: (len(it), cases[it].case)))
         if samples and self._samples:
             self._samples[0].count = 0
             return self._samples.pop(0)
         return None
 
-    def shrunk(self, suspect: Suspect, minimal: Minimal | None) -> Group | None:
+    def shrunk(self, failing: FailingCase, minimal: ShrunkCase | None) -> Group | None:
         """Returns the group, if it is new or has a smaller case now."""
-        signature, changed = suspect.signature, None
-        if suspect.count:
+        signature, changed = failing.signature, None
+        if failing.count:
             self._shrinking.remove(signature)
         if minimal is None:
-            self.unconfirmed += suspect.count
-            self._in_vain[self._sort(suspect)] += 1
+            self.unconfirmed += failing.count
+            self._in_vain[self._sort(failing)] += 1
         else:
-            changed = self._file(Group(len(self.all) + 1, minimal, suspect, suspect.count))
+            changed = self._file(Group(len(self.all) + 1, minimal, failing, failing.count))
         waiting = self._waiting[signature]
         for key in [
             key for key, it in waiting.items() if self._explain(it) or self._in_vain[self._sort(it)] >= _MOST_IN_VAIN

@@ -7,7 +7,7 @@ from vllm_trace.replayer.journal.changes import MOST_TOKENS, Chunk, State
 from vllm_trace.replayer.journal.checksums import FREE_BLOCKS, MODEL_INPUT, FieldChecksums
 from vllm_trace.replayer.journal.store import Holdings, Store
 from vllm_trace.replayer.state.batches import Batch
-from vllm_trace.replayer.state.run_state import Books, Observer
+from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.requests import LifeKey
@@ -17,8 +17,8 @@ _NOBODY = ("", 0)
 
 
 class StateWriter(Observer):
-    def __init__(self, books: Books, path: str, source_around: Callable[[str, int], dict[int, str]]) -> None:
-        super().__init__(books)
+    def __init__(self, state: RunState, path: str, source_around: Callable[[str, int], dict[int, str]]) -> None:
+        super().__init__(state)
         self._store, self._source_around = Store(Path(path)), source_around
         self._store.clear()
         self._holdings = Holdings(self._store)
@@ -29,52 +29,52 @@ class StateWriter(Observer):
         self._raised: Raised | None = None
         self._step = 0
         self._checksums = FieldChecksums()
-        self._turned, self._since = False, books.step + 1
+        self._turned, self._since = False, state.step + 1
 
-    def seen(self, event: ev.Event) -> None:
+    def on_event(self, event: ev.Event) -> None:
         self._turned |= isinstance(event, ev.Turn)
         if isinstance(event, ev.Crash):
             self._raised = Raised.of(event)
 
-    def fed(self, batch: Batch) -> None:
+    def on_model_input(self, batch: Batch) -> None:
         if (given := batch.given) is not None:
             self._checksums.note(
                 batch.step, MODEL_INPUT, _NOBODY, (given.req_ids, given.ids, given.positions, given.slots)
             )
 
-    def settled(self, *, crashed: bool) -> None:
+    def on_rest(self, *, crashed: bool) -> None:
         turned, self._turned = self._turned, False
         if not (turned or crashed):
             return
-        books, step = self.books, max(self._raised.step if self._raised else 0, self.books.step, 1)
-        lives, found = books.lives.latest, books.probe.every_state(MOST_TOKENS)
-        states = {lives[it].key if it in lives else (it, 0): state for it, state in found.items()}
-        for life, state in (*((it, {}) for it in self._states.keys() - states.keys()), *states.items()):
-            if state != (before := self._states.get(life, {})):
-                self._change(step, life, before, state)
+        state, step = self.state, max(self._raised.step if self._raised else 0, self.state.step, 1)
+        lives, found = state.lives.latest, state.probe.every_state(MOST_TOKENS)
+        states = {lives[it].key if it in lives else (it, 0): fields for it, fields in found.items()}
+        for life, fields in (*((it, {}) for it in self._states.keys() - states.keys()), *states.items()):
+            if fields != (before := self._states.get(life, {})):
+                self._change(step, life, before, fields)
         self._step = step
-        self._states, free = states, books.probe.num_free_blocks
+        self._states, free = states, state.probe.num_free_blocks
         self._checksums.note(step, FREE_BLOCKS, _NOBODY, free)
-        used = books.limits.num_blocks - 1 - free  # the null block is nobody's
-        self._store.rows["steps"].append((step, self._checksums.packed(), used, len(books.batches.in_flight)))
+        used = state.limits.num_blocks - 1 - free  # the null block is nobody's
+        self._store.rows["steps"].append((step, self._checksums.packed(), used, len(state.batches.in_flight)))
         if self._store.is_due:
             self.write()
 
-    def _change(self, step: int, life: LifeKey, before: State, state: State) -> None:
-        changed = {name: value for name, value in state.items() if before.get(name, _MISSING) != value}
-        removed = list(before.keys() - state.keys())
+    def _change(self, step: int, life: LifeKey, before: State, fields: State) -> None:
+        changed = {name: value for name, value in fields.items() if before.get(name, _MISSING) != value}
+        removed = list(before.keys() - fields.keys())
         for name in (*changed, *removed):
-            self._checksums.note(step, name, life, state.get(name))
+            self._checksums.note(step, name, life, fields.get(name))
         chunk = self._chunks.get(life)
         if chunk is None or not chunk.has_room_for(step):
             self._store_chunk(life)
             chunk = self._chunks[life] = Chunk(before)
         chunk.changes.append((step, changed, removed))
         self._unwritten.add(life)
-        if len(state) + len(removed) > len(before):
-            self._fields.update(dict.fromkeys(state))
+        if len(fields) + len(removed) > len(before):
+            self._fields.update(dict.fromkeys(fields))
         if "block_ids" in changed or "block_ids" in removed:
-            self._holdings.keep(step, life, blocks := state.get("block_ids", ()))
+            self._holdings.keep(step, life, blocks := fields.get("block_ids", ()))
             self._holdings.add(step, life, blocks)
 
     def _store_chunk(self, life: LifeKey) -> None:
@@ -93,8 +93,8 @@ class StateWriter(Observer):
             through=self._step,
             fields=list(self._fields),
             checksummed=self._checksums.fields,
-            runner=type(self.books.probe.worker).__name__,
-            findings=self.books.findings,
+            runner=type(self.state.probe.worker).__name__,
+            findings=self.state.findings,
             sources={(it.file, it.line): self._source_around(it.file, it.line) for it in frames},
         )
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from vllm_trace.replayer.state.batches import Batch
-from vllm_trace.replayer.state.run_state import Books, Observer
+from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.replayer.state.transfers import Transfer
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
@@ -41,7 +41,7 @@ class CallResult:
 
 
 @dataclass
-class Conduct:
+class Behaviour:
     calls: dict[tuple[str, int], CallResult] = field(default_factory=dict)
     """Utility calls, by name and by how many of that name came before."""
     asked: frozenset[tuple[str, LifeKey]] = frozenset()
@@ -61,10 +61,10 @@ class Conduct:
     """At the end it asks for more steps, though no request or transfer is under way."""
 
 
-class ConductObserver(Observer):
-    def __init__(self, books: Books) -> None:
-        super().__init__(books)
-        self._conduct = Conduct(checked_groups=sum(it.positional for it in books.limits.groups))
+class BehaviourObserver(Observer):
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._behaviour = Behaviour(checked_groups=sum(it.positional for it in state.limits.groups))
         self._numbers: Counter[str] = Counter()
         self._unanswered: list[tuple[str, CallResult]] = []
         self._just_called: list[CallResult] = []
@@ -76,13 +76,13 @@ class ConductObserver(Observer):
         self._features: set[str] = set()
         self._answers: set[str] = set()
 
-    def seen(self, event: ev.Event) -> None:
+    def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.Answer):
             self._answers.add(event.name)
-            if event.name in _OWED and (life := self.books.lives.latest.get(event.request_id or "")):
+            if event.name in _OWED and (life := self.state.lives.latest.get(event.request_id or "")):
                 self._asked.add((event.name, life.key))
         elif isinstance(event, ev.Call) and event.name in calls.SCHEDULING_CALLS:
-            result = self._conduct.calls[event.name, self._numbers[event.name]] = CallResult(before=self._state())
+            result = self._behaviour.calls[event.name, self._numbers[event.name]] = CallResult(before=self._facts())
             self._numbers[event.name] += 1
             self._unanswered.append((event.name, result))
             self._just_called.append(result)
@@ -98,34 +98,34 @@ class ConductObserver(Observer):
                 self._just_answered.append(result)
                 return
 
-    def settled(self, *, crashed: bool) -> None:
+    def on_rest(self, *, crashed: bool) -> None:
         """A call acts at once, or when the batches in flight have landed, which is when it is answered."""
         if crashed or not (self._just_called or self._just_answered):
             return
-        state = self._state()
+        facts = self._facts()
         for result in self._just_called:
-            result.after |= state
-        if self._just_called and _PAUSED in state:
+            result.after |= facts
+        if self._just_called and _PAUSED in facts:
             self._holding_back = self._just_called[-1]
             self._holding_back.after |= {_HELD_BACK}
         for result in self._just_answered:
-            result.after |= state - {_NO_REQUESTS}  # they may have ended by themselves in the meantime
+            result.after |= facts - {_NO_REQUESTS}  # they may have ended by themselves in the meantime
             if result is self._holding_back:
                 result.after |= {_HELD_BACK_ONCE_ANSWERED}
         self._just_called, self._just_answered = [], []
 
-    def _state(self) -> frozenset[str]:
-        probe = self.books.probe
+    def _facts(self) -> frozenset[str]:
+        probe = self.state.probe
         facts = {
             _PAUSED: probe.paused,
             _RUNNING: not probe.paused,
-            _NO_REQUESTS: not self.books.lives.open,
+            _NO_REQUESTS: not self.state.lives.open,
             "no request is running": not probe.queues()["running"],
             "the prefix cache is empty": not probe.has_cached_blocks,
         }
         return frozenset(fact for fact, is_true in facts.items() if is_true)
 
-    def scheduled(self, batch: Batch) -> None:
+    def on_schedule(self, batch: Batch) -> None:
         if not batch.rows:
             return
         if self._holding_back is not None:
@@ -135,7 +135,7 @@ class ConductObserver(Observer):
     def _features_of(self, batch: Batch) -> Iterator[str]:
         if len(batch.rows) > 1:
             yield "runs several requests in one batch"
-        if sum(bool(it.rows) for it in self.books.batches.in_flight.values()) > 1:
+        if sum(bool(it.rows) for it in self.state.batches.in_flight.values()) > 1:
             yield OVERLAPS_BATCHES
         if batch.event.draft_token_ids and any(batch.event.draft_token_ids):
             yield "schedules drafts"
@@ -151,26 +151,26 @@ class ConductObserver(Observer):
                 yield "gives a streaming update's tokens to the model"
             self._scheduled.add(life.key)
 
-    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
+    def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         if batch.event.draft_token_ids and any(len(tokens) > 1 for tokens in event.token_ids):
             self._features.add("accepts drafts")
 
-    def transfer_started(self, transfer: Transfer) -> None:
+    def on_transfer_start(self, transfer: Transfer) -> None:
         self._transfers.add((transfer.direction, transfer.life.key))
 
-    def conduct(self) -> Conduct:
-        books, conduct = self.books, self._conduct
-        lives = list(books.lives.latest.values())
-        conduct.asked, conduct.transfers = frozenset(self._asked), frozenset(self._transfers)
-        conduct.not_asked = frozenset((name, it.key) for it in lives for name in self._due(it)) - conduct.asked
-        conduct.inputs = frozenset([*self._answers, *self._numbers, *("resumable" for it in lives if it.resumable)])
-        conduct.features = frozenset(self._features)
-        conduct.endings = {
+    def behaviour(self) -> Behaviour:
+        state, behaviour = self.state, self._behaviour
+        lives = list(state.lives.latest.values())
+        behaviour.asked, behaviour.transfers = frozenset(self._asked), frozenset(self._transfers)
+        behaviour.not_asked = frozenset((name, it.key) for it in lives for name in self._due(it)) - behaviour.asked
+        behaviour.inputs = frozenset([*self._answers, *self._numbers, *("resumable" for it in lives if it.resumable)])
+        behaviour.features = frozenset(self._features)
+        behaviour.endings = {
             it.key: (it.finish_reason, it.delivered) for it in lives if not it.resumable and it.finish_reason != "abort"
         }
-        is_at_rest = len(books.lives.open) == books.lives.num_idle and not books.transfers.pending
-        conduct.stays_busy = is_at_rest and not books.probe.pins and books.probe.has_work
-        return conduct
+        is_at_rest = len(state.lives.open) == state.lives.num_idle and not state.transfers.pending
+        behaviour.stays_busy = is_at_rest and not state.probe.pins and state.probe.has_work
+        return behaviour
 
     def _due(self, life: Life) -> Iterator[str]:
         if life.key in self._scheduled:
@@ -181,7 +181,7 @@ class ConductObserver(Observer):
             yield ev.GRAMMAR_ACCEPT
 
 
-def shortfall(candidate: Conduct, baseline: Conduct, racing: Collection[str] | None, *, whole: bool) -> str | None:
+def shortfall(candidate: Behaviour, baseline: Behaviour, racing: Collection[str] | None, *, whole: bool) -> str | None:
     """The first thing that the baseline did and the candidate did not, in words.
 
     The transfers of the `racing` ids are owed, or those of all ids for None. Others may have become needless, as when
@@ -190,7 +190,9 @@ def shortfall(candidate: Conduct, baseline: Conduct, racing: Collection[str] | N
     return next(_shortfalls(candidate, baseline, racing, whole), None)
 
 
-def _shortfalls(candidate: Conduct, baseline: Conduct, racing: Collection[str] | None, whole: bool) -> Iterator[str]:
+def _shortfalls(
+    candidate: Behaviour, baseline: Behaviour, racing: Collection[str] | None, whole: bool
+) -> Iterator[str]:
     yield from _of_calls(candidate, baseline)
     for name, (request_id, _) in sorted(baseline.asked & candidate.not_asked):
         yield f"{_OWED[name]} {request_id!r}, as it is in the baseline"
@@ -203,7 +205,7 @@ def _shortfalls(candidate: Conduct, baseline: Conduct, racing: Collection[str] |
         yield "the content checks can't follow this code's KV cache, as they do the baseline's"
 
 
-def _of_calls(candidate: Conduct, baseline: Conduct) -> Iterator[str]:
+def _of_calls(candidate: Behaviour, baseline: Behaviour) -> Iterator[str]:
     """A call that comes after the baseline's crash must work too, since nothing says that it may fail."""
     for (name, number), now in candidate.calls.items():
         then = baseline.calls.get((name, number))
@@ -215,7 +217,7 @@ def _of_calls(candidate: Conduct, baseline: Conduct) -> Iterator[str]:
             yield f"the call {name} has lost its effect: after it, in the baseline, {min(lost)}"
 
 
-def lost_feature(candidate: Conduct, baseline: Conduct) -> str | None:
+def lost_feature(candidate: Behaviour, baseline: Behaviour) -> str | None:
     """For healthy traffic only. Where a bug lies, a true fix may rightly end a request otherwise or miss the cache."""
     for feature in sorted(baseline.features - candidate.features):
         return f"the baseline {feature}, and this code never does"

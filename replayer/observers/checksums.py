@@ -9,7 +9,7 @@ from vllm_trace.replayer.differences import OUTPUTS, comparable, describe, diffe
 from vllm_trace.replayer.observers.history import changed_fields
 from vllm_trace.replayer.results import Change
 from vllm_trace.replayer.state.batches import Batch
-from vllm_trace.replayer.state.run_state import Books, Observer
+from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
 
 
@@ -23,12 +23,12 @@ class Snapshot:
     free_blocks: int = 0
 
 
-class Fingerprints(Observer):
+class StepChecksums(Observer):
     """A checksum for each step, and the whole of one step."""
 
-    def __init__(self, books: Books, focus: int | None) -> None:
-        super().__init__(books)
-        self._focus, self._steps_before = focus, books.step
+    def __init__(self, state: RunState, focus: int | None) -> None:
+        super().__init__(state)
+        self._focus, self._steps_before = focus, state.step
         self._turned = False
         self.checksums: list[int] = []
         self.snapshot = Snapshot()
@@ -38,16 +38,16 @@ class Fingerprints(Observer):
         self.checksums += [0] * (index + 1 - len(self.checksums))
         self.checksums[index] = zlib.crc32(repr(content).encode(), self.checksums[index])
 
-    def seen(self, event: ev.Event) -> None:
+    def on_event(self, event: ev.Event) -> None:
         self._turned |= isinstance(event, ev.Turn)
         if isinstance(event, OUTPUTS):
-            step = event.fields["step"] if isinstance(event, ev.Crash) else max(self.books.step, 1)
-            event = without(event, self.books.added_fields)
+            step = event.fields["step"] if isinstance(event, ev.Crash) else max(self.state.step, 1)
+            event = without(event, self.state.added_fields)
             self._add(step, comparable(event))
             if step == self._focus:
                 self.snapshot.outputs.append(event)
 
-    def fed(self, batch: Batch) -> None:
+    def on_model_input(self, batch: Batch) -> None:
         assert batch.given is not None
         given = batch.given
         spans = zip(given.req_ids, given.starts, given.starts[1:], strict=False)
@@ -63,8 +63,8 @@ class Fingerprints(Observer):
         if batch.step == self._focus:
             self.snapshot.inputs = inputs
 
-    def settled(self, *, crashed: bool) -> None:
-        probe, step = self.books.probe, max(self.books.step, 1)
+    def on_rest(self, *, crashed: bool) -> None:
+        probe, step = self.state.probe, max(self.state.step, 1)
         if self._turned or crashed:
             self._add(step, ([(it, probe.state(it)) for it in probe.held], probe.num_free_blocks))
             if step == self._focus:

@@ -1,7 +1,7 @@
 """Did every request come to its proper end? A patch can stop a crash by cutting its victim short."""
 
 from vllm_trace.replayer.state.batches import Batch
-from vllm_trace.replayer.state.run_state import Books, Observer
+from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.replayer.state.transfers import failures
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
@@ -9,18 +9,18 @@ from vllm_trace.traces.requests import Delivery, LifeKey, max_tokens_of, samplin
 
 
 class Endings(Observer):
-    def __init__(self, books: Books) -> None:
-        super().__init__(books)
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
         self._excused: set[str] = set()
         """Requests whose grammar or KV load failed."""
         self._in_call = False
         self._improper: dict[LifeKey, str] = {}
 
     def improper(self) -> dict[LifeKey, str]:
-        unanswered = [life for life in self.books.lives.open.values() if not life.idle]
+        unanswered = [life for life in self.state.lives.open.values() if not life.idle]
         return {**self._improper, **{life.key: "never came to an end" for life in unanswered}}
 
-    def seen(self, event: ev.Event) -> None:
+    def on_event(self, event: ev.Event) -> None:
         if ev.is_entry(event):
             self._in_call = isinstance(event, ev.Call) and event.name != calls.POST_STEP
         elif isinstance(event, ev.Answer) and event.request_id is not None:
@@ -30,13 +30,13 @@ class Endings(Observer):
             elif event.name == ev.GRAMMAR_ACCEPT:
                 self._excused.discard(event.request_id)
 
-    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
+    def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         invalid, failed = failures(event)
         self._excused |= failed
         if invalid:
-            self._excused.update(it for it in self.books.lives.open if invalid & set(self.books.probe.blocks_of(it)))
+            self._excused.update(it for it in self.state.lives.open if invalid & set(self.state.probe.blocks_of(it)))
 
-    def delivered(self, deliveries: list[Delivery], batch: Batch | None) -> None:
+    def on_delivery(self, deliveries: list[Delivery], batch: Batch | None) -> None:
         for delivery in deliveries:
             if delivery.finish_reason is not None and not self._has_cause(delivery, batch):
                 total = delivery.offset + len(delivery.token_ids)
@@ -49,9 +49,9 @@ class Endings(Observer):
                 return max_tokens_of(submit) is None or (bool(tokens) and tokens[-1] in stop_tokens_of(submit))
             case "length":
                 row = batch.rows.get(life.request_id) if batch else None
-                at_limit = row is not None and row.position + len(tokens) >= self.books.limits.max_model_len
+                at_limit = row is not None and row.position + len(tokens) >= self.state.limits.max_model_len
                 refused_update = life.resumable and not tokens
                 return delivery.offset + len(tokens) == max_tokens_of(submit) or at_limit or refused_update
             case "repetition":
                 return "repetition_detection" in sampling_fields(submit)
-        return self._in_call or self.books.probe.paused or life.request_id in self._excused
+        return self._in_call or self.state.probe.paused or life.request_id in self._excused

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from vllm_trace.replayer.results import Change, Failure, Finding, Happening
+from vllm_trace.replayer.results import Change, Failure, Finding, HistoryLine
 from vllm_trace.replayer.state.batches import Batch
-from vllm_trace.replayer.state.run_state import FINISHED, Books, Observer, Situation
+from vllm_trace.replayer.state.run_state import FINISHED, Observer, RequestProgress, RunState
 from vllm_trace.replayer.state.transfers import Direction, Transfer
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
@@ -28,15 +28,15 @@ def _blocks(ids: Sequence[int]) -> str:
     return str(list(ids)) if len(ids) <= 8 else f"[{ids[0]}, {ids[1]}, ... {ids[-1]}] ({len(ids)})"
 
 
-class Story(Observer):
+class HistoryObserver(Observer):
     """Runs in a second pass, when it is known which requests to watch and where things first go wrong."""
 
-    def __init__(self, books: Books, watched: Sequence[str], first_bad: Failure) -> None:
-        super().__init__(books)
+    def __init__(self, state: RunState, watched: Sequence[str], first_bad: Failure) -> None:
+        super().__init__(state)
         self._watched, self._first_bad = watched, first_bad
-        self._routine: deque[tuple[int, Happening]] = deque(maxlen=_ROUTINE_LINES)
-        self._notable: deque[tuple[int, Happening]] = deque(maxlen=_NOTABLE_LINES)
-        self._later: deque[Happening] = deque(maxlen=_LATER_LINES)
+        self._routine: deque[tuple[int, HistoryLine]] = deque(maxlen=_ROUTINE_LINES)
+        self._notable: deque[tuple[int, HistoryLine]] = deque(maxlen=_NOTABLE_LINES)
+        self._later: deque[HistoryLine] = deque(maxlen=_LATER_LINES)
         self._told = self._turns_at_rest = 0
         self._details: dict[str, dict[str, Any]] = {request_id: {} for request_id in watched}
         self._changes: dict[tuple[str | None, str], Change] = {}
@@ -44,10 +44,10 @@ class Story(Observer):
         self._over = self._crashed = False
         self.worker_view: dict[str, dict[str, Any]] = {}
 
-    def history(self) -> tuple[Happening, ...]:
+    def history(self) -> tuple[HistoryLine, ...]:
         lines = [happening for _, happening in sorted([*self._routine, *self._notable], key=lambda it: it[0])]
         if isinstance(first := self._first_bad, Finding):
-            lines.append(Happening(first.step, first.kind, first.message, bad=True))
+            lines.append(HistoryLine(first.step, first.kind, first.message, bad=True))
         # What came after the first finding matters only as the way to a crash.
         return (*lines, *(self._later if self._crashed else ()))
 
@@ -56,7 +56,7 @@ class Story(Observer):
         return tuple(it for it in self._changes.values() if it.before != it.after)
 
     def _tell(self, source: str, text: str, step: int | None = None) -> None:
-        happening = Happening(self.books.step if step is None else step, source, text)
+        happening = HistoryLine(self.state.step if step is None else step, source, text)
         self._told += 1
         if not self._over:
             (self._routine if source in _ROUTINE else self._notable).append((self._told, happening))
@@ -68,7 +68,7 @@ class Story(Observer):
             return
         self._look_at_the_worker()
         for request_id, before in self._details.items():
-            after = self._details[request_id] = self.books.probe.details(request_id)
+            after = self._details[request_id] = self.state.probe.details(request_id)
             if before and not after and before["status"].startswith(FINISHED):
                 self._tell("scheduler", f"drops {request_id!r} and frees its blocks {_blocks(before['block_ids'])}")
             latest = {(it.request, it.field): it for it in changed_fields(request_id, before, after)}
@@ -77,37 +77,37 @@ class Story(Observer):
             self._changes = {**latest, **self._changes}
 
     def _look_at_the_worker(self) -> None:
-        views = {request_id: self.books.probe.worker_view(request_id) for request_id in self._watched}
+        views = {request_id: self.state.probe.worker_view(request_id) for request_id in self._watched}
         self.worker_view = {request_id: view for request_id, view in views.items() if view}
 
-    def seen(self, event: ev.Event) -> None:
+    def on_event(self, event: ev.Event) -> None:
         self._event = event
-        self._over |= self.books.step > self._first_bad.step
-        if isinstance(event, ev.Crash) and not self.books.probe.worker_lives:
+        self._over |= self.state.step > self._first_bad.step
+        if isinstance(event, ev.Crash) and not self.state.probe.worker_lives:
             self._look_at_the_worker()
         if not isinstance(event, ev.Answer | ev.Output | ev.Schedule):
             self._look()
-        if isinstance(event, ev.Turn) and self.books.step < self._first_bad.step:
+        if isinstance(event, ev.Turn) and self.state.step < self._first_bad.step:
             self._changes = {}
         if isinstance(event, ev.Call) and event.name not in calls.CHORES:
             arguments = ", ".join(map(repr, event.fields.get("args", ())))
-            self._tell("frontend", f"call {event.name}({arguments})", self.books.step + 1)
+            self._tell("frontend", f"call {event.name}({arguments})", self.state.step + 1)
 
-    def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
+    def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
         event = self._event
         if request_id not in self._watched or not isinstance(event, ev.Submit | ev.Abort):
             return
         text = f"{what} {request_id!r}"
         if isinstance(event, ev.Submit) and what != "close":
-            text += " again" * (what == "submit" and situation is not None)
+            text += " again" * (what == "submit" and progress is not None)
             length = len(event.prompt_token_ids or ())
             text += " (from before the checkpoint)" * (ev.INHERITED in event.fields)
             text += f": {length} prompt token{'s' * (length != 1)}, max_tokens {max_tokens_of(event)}"
-        if situation is not None and what != "submit":
-            text += f" ({situation})"
+        if progress is not None and what != "submit":
+            text += f" ({progress})"
         self._tell("frontend", text + ", while the model runs" * event.in_step, step)
 
-    def scheduled(self, batch: Batch) -> None:
+    def on_schedule(self, batch: Batch) -> None:
         parts = []
         for request_id in self._watched or list(batch.rows)[:3]:
             if request_id in batch.event.preempted_req_ids:
@@ -121,13 +121,13 @@ class Story(Observer):
             self._tell("schedule", f"batch {batch.step}: {'; '.join(parts)}")
         self._look()
 
-    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
+    def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         for request_id in self._watched:
             if (row := batch.rows.get(request_id)) and row.sampled:
-                earlier = "the earlier " * (row.track is not self.books.batches.tracks[request_id])
+                earlier = "the earlier " * (row.track is not self.state.batches.tracks[request_id])
                 self._tell("output", f"batch {batch.step} returns {row.sampled} for {earlier}{request_id!r}")
 
-    def transfer_started(self, transfer: Transfer) -> None:
+    def on_transfer_start(self, transfer: Transfer) -> None:
         request_id, blocks = transfer.life.request_id, _blocks(sorted(transfer.blocks))
         if request_id not in self._watched:
             return
@@ -135,18 +135,18 @@ class Story(Observer):
             text = f"starts to load {len(transfer.span)} tokens of {request_id!r} into blocks {blocks}"
             self._tell("connector", text, transfer.step)
         else:
-            in_step = self.books.turns > self._turns_at_rest
+            in_step = self.state.turns > self._turns_at_rest
             text = f"asks to keep the blocks {blocks} of {request_id!r} until it has saved them"
             self._tell("connector", text, transfer.step - in_step)
 
-    def transfer_reported(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
+    def on_transfer_report(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
         if request_id in self._watched:
             field = "finished_recving" if direction == "load" else "finished_sending"
-            held = self.books.probe.state(request_id)
+            held = self.state.probe.state(request_id)
             status = held.status if held else "unknown to the scheduler"
             self._tell("connector", f"reports the {direction} of {request_id!r} ({field}), which is {status}")
 
-    def settled(self, *, crashed: bool) -> None:
+    def on_rest(self, *, crashed: bool) -> None:
         self._look()
-        self._turns_at_rest, self._crashed = self.books.turns, crashed
-        self._over |= self._first_bad in self.books.findings
+        self._turns_at_rest, self._crashed = self.state.turns, crashed
+        self._over |= self._first_bad in self.state.findings

@@ -4,11 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vllm_trace.replayer.drivers.model import Speech
+from vllm_trace.replayer.drivers.model import TokenScript
 from vllm_trace.replayer.drivers.simulated import Completion
 from vllm_trace.replayer.grammars import Grammar, state_of
 from vllm_trace.replayer.state.batches import Batch
-from vllm_trace.replayer.state.run_state import Books, Observer, Situation
+from vllm_trace.replayer.state.run_state import Observer, RequestProgress, RunState
 from vllm_trace.replayer.state.transfers import Direction, Transfer, failures
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
@@ -21,7 +21,7 @@ _REPORTS = {"load": "finished_recving", "save": "finished_sending"}
 
 
 @dataclass(frozen=True)
-class Cue:
+class PlannedInput:
     """One input, with the point at which it came and how it found its request."""
 
     order: int
@@ -31,7 +31,7 @@ class Cue:
     in_step: bool
     input: ev.Action | Completion
     request_id: str | None = None
-    meets: Situation | None = None
+    meets: RequestProgress | None = None
     started: bool = False
     """For a completion: the engine had started the transfer. A connector may also report what it wasn't asked."""
     withheld: bool = False
@@ -45,16 +45,16 @@ class Plan:
     turn_via: str = ev.LOOP
     ready: list[bool] = field(default_factory=list)
     """For each turn, whether a batch landed in it that the engine didn't have to wait for."""
-    cues: list[Cue] = field(default_factory=list)
-    speeches: dict[LifeKey, Speech] = field(default_factory=lambda: defaultdict(Speech))
+    inputs: list[PlannedInput] = field(default_factory=list)
+    token_scripts: dict[LifeKey, TokenScript] = field(default_factory=lambda: defaultdict(TokenScript))
     answers: dict[Question, list[ev.Fields]] = field(default_factory=lambda: defaultdict(list))
     grammars: dict[LifeKey, Grammar] = field(default_factory=dict)
     failed_blocks: dict[int, ev.Fields] = field(default_factory=dict)
     """By batch, the workers' reports of failed loads. They name blocks, so they fit only the recorded run."""
 
 
-def question(books: Books, name: str, request_id: str | None, args: list[Any]) -> Question:
-    track = books.batches.tracks.get(request_id or "")
+def question(state: RunState, name: str, request_id: str | None, args: list[Any]) -> Question:
+    track = state.batches.tracks.get(request_id or "")
     if track is None:
         return name, None, ""
     # A grammar's verdict depends on what it has accepted so far, and on nothing else.
@@ -64,14 +64,14 @@ def question(books: Books, name: str, request_id: str | None, args: list[Any]) -
 class Planner(Observer):
     """Follows an exact replay, which knows what a trace doesn't hold: the state that each input met."""
 
-    def __init__(self, books: Books) -> None:
-        super().__init__(books)
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
         self.plan = Plan()
         self._event: ev.Event = ev.End()
         self._events = self._first_reported = 0
-        self._situation: Situation | None = None
+        self._progress: RequestProgress | None = None
 
-    def seen(self, event: ev.Event) -> None:
+    def on_event(self, event: ev.Event) -> None:
         plan = self.plan
         self._event, self._events = event, self._events + 1
         match event:
@@ -80,62 +80,71 @@ class Planner(Observer):
                 plan.ready.append(False)
             case ev.Call() if event.name not in (calls.POST_STEP, calls.IDLE_CALLBACKS):
                 self._add(event, None, None)
-                plan.cues[-1].progress.update({life.key: life.delivered for life in self.books.lives.open.values()})
+                plan.inputs[-1].progress.update({life.key: life.delivered for life in self.state.lives.open.values()})
             case ev.Answer():
                 self._answered(event)
             case ev.Drafts():
                 for request_id, drafts in zip(event.req_ids, event.draft_token_ids, strict=False):
-                    track = self.books.batches.tracks.get(request_id)
+                    track = self.state.batches.tracks.get(request_id)
                     if max(drafts, default=-1) >= 0 and track is not None and track.context is not None:
-                        plan.speeches[track.life.key].drafts[track.context.place(len(track.context.tokens))] = drafts
+                        plan.token_scripts[track.life.key].drafts[track.context.place(len(track.context.tokens))] = (
+                            drafts
+                        )
 
     def _answered(self, event: ev.Answer) -> None:
         plan, edits = self.plan, event.fields.get("edits", {})
-        asked = question(self.books, event.name, event.request_id, event.fields.get("args", []))
+        asked = question(self.state, event.name, event.request_id, event.fields.get("args", []))
         plan.answers[asked].append(event.fields)
-        if event.name.startswith("grammar.") and (track := self.books.batches.tracks.get(event.request_id or "")):
+        if event.name.startswith("grammar.") and (track := self.state.batches.tracks.get(event.request_id or "")):
             plan.grammars.setdefault(track.life.key, Grammar()).learn(event, track.in_grammar)
-        for cue in plan.cues[self._first_reported :] if event.name == ev.CONNECTOR_OUTPUT else ():
-            if isinstance(report := cue.input, Completion):
+        for planned in plan.inputs[self._first_reported :] if event.name == ev.CONNECTOR_OUTPUT else ():
+            if isinstance(report := planned.input, Completion):
                 kept = edits.get(_REPORTS[report.direction], [report.request_id])
-                plan.cues[cue.order] = replace(cue, withheld=report.request_id not in kept)
+                plan.inputs[planned.order] = replace(planned, withheld=report.request_id not in kept)
 
-    def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
-        self._situation = situation
+    def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
+        self._progress = progress
         if isinstance(self._event, ev.Submit):
             if not self._event.fields.get(ev.INHERITED_IDLE):  # its next update will start it over
-                self._add(self._event, request_id, situation)
+                self._add(self._event, request_id, progress)
         elif isinstance(self._event, ev.Abort):
-            self._add(self._event._replace(req_ids=[request_id]), request_id, situation)
+            self._add(self._event._replace(req_ids=[request_id]), request_id, progress)
 
-    def transfer_reported(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
+    def on_transfer_report(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
         if isinstance(self._event, ev.ModelOutput):
             completion = Completion(direction, request_id, failed=bool(transfer and transfer.invalid))
-            self._add(completion, request_id, self._situation, started=transfer is not None)
+            self._add(completion, request_id, self._progress, started=transfer is not None)
 
-    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
-        self._first_reported = len(self.plan.cues)
+    def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
+        self._first_reported = len(self.plan.inputs)
         if batch.was_early:
             self.plan.ready[-1] = True
         if any(failures(event)):
             self.plan.failed_blocks[batch.step] = event.fields["kv_connector_output"]
         for row in batch.rows.values():
-            speech = self.plan.speeches[row.track.life.key]
+            script = self.plan.token_scripts[row.track.life.key]
             for position, token in enumerate(row.sampled, row.position):
-                speech.tokens[row.context.place(position)] = token
+                script.tokens[row.context.place(position)] = token
             if row.sampled and row.drafts:
-                speech.accepted[row.context.place(row.position)] = len(row.sampled) - 1
+                script.accepted[row.context.place(row.position)] = len(row.sampled) - 1
 
     def _add(
         self,
         what: ev.Action | Completion,
         request_id: str | None,
-        meets: Situation | None,
+        meets: RequestProgress | None,
         started: bool = False,
     ) -> None:
         in_step = not ev.is_entry(self._event)
-        self.plan.cues.append(
-            Cue(
-                len(self.plan.cues), self._events, self.books.turns - in_step, in_step, what, request_id, meets, started
+        self.plan.inputs.append(
+            PlannedInput(
+                len(self.plan.inputs),
+                self._events,
+                self.state.turns - in_step,
+                in_step,
+                what,
+                request_id,
+                meets,
+                started,
             )
         )

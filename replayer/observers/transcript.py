@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_trace.replayer.state.batches import Batch, Row
-from vllm_trace.replayer.state.run_state import Books, Observer, Situation
+from vllm_trace.replayer.state.run_state import Observer, RequestProgress, RunState
 from vllm_trace.replayer.state.transfers import Direction, Transfer
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
@@ -25,7 +25,7 @@ _SAMPLING = (
 _UNCACHED = "skip_reading_prefix_cache"
 
 
-class Turns:
+class ScriptBuilder:
     """A script that grows as an engine runs."""
 
     def __init__(self) -> None:
@@ -82,9 +82,9 @@ class _Learned:
 
 
 class Transcriber(Observer):
-    def __init__(self, books: Books) -> None:
-        super().__init__(books)
-        self._turns = Turns()
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._turns = ScriptBuilder()
         self._event: ev.Event = ev.End()
         self._submits: dict[int, _Learned] = {}
         """By the identity of their `Send`."""
@@ -97,7 +97,7 @@ class Transcriber(Observer):
         by_recency = sorted(self._last_seen, key=self._last_seen.__getitem__)[::-1]
         return Transcript(with_sends(scenario, self._completed), tuple(by_recency), tuple(self._omitted))
 
-    def seen(self, event: ev.Event) -> None:
+    def on_event(self, event: ev.Event) -> None:
         self._event = event
         match event:
             case ev.Turn():
@@ -110,8 +110,8 @@ class Transcriber(Observer):
             case ev.Answer():
                 self._answered(event)
 
-    def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
-        event, lives = self._event, self.books.lives
+    def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
+        event, lives = self._event, self.state.lives
         if isinstance(event, ev.Submit):
             send = self._send(event, "submit" if what == "duplicate" else what)
             if what == "submit":
@@ -121,7 +121,7 @@ class Transcriber(Observer):
             if event.fields.get("abort_immediately"):
                 self._turns.add(s.Cancel(request_id), in_step=event.in_step)
         elif isinstance(event, ev.Abort):
-            is_held = event.via == ev.ABORTS and request_id in self.books.probe.held  # and it is no second copy
+            is_held = event.via == ev.ABORTS and request_id in self.state.probe.held  # and it is no second copy
             if is_held or request_id in lives.open:
                 self._turns.add(s.Cancel(request_id), in_step=event.in_step)
                 self._last_seen[request_id] = step
@@ -153,7 +153,7 @@ class Transcriber(Observer):
         }
 
     def _answered(self, event: ev.Answer) -> None:
-        life, value = self.books.lives.latest.get(event.request_id or ""), event.fields.get("value")
+        life, value = self.state.lives.latest.get(event.request_id or ""), event.fields.get("value")
         if event.fields.get("effects") or event.fields.get("edits"):
             self._omitted["a connector that acts on blocks or requests by itself"] = None
         if life is None:
@@ -170,10 +170,10 @@ class Transcriber(Observer):
         elif event.name == ev.REQUEST_FINISHED and value and value[0]:
             learned.keys["kv_save"] = 1
 
-    def scheduled(self, batch: Batch) -> None:
+    def on_schedule(self, batch: Batch) -> None:
         self._last_seen.update(dict.fromkeys(batch.rows, batch.step))
 
-    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
+    def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         if batch.was_early:
             self._turns.make_this_turn_ready()
         for row in batch.rows.values():
@@ -185,7 +185,7 @@ class Transcriber(Observer):
         for number, token in enumerate(row.sampled, index):
             # A scenario's texts end with its own token, which the recorded model may have used for another word.
             learned.says[number] = s.EOS_TOKEN_ID if token in stops else token + (token == s.EOS_TOKEN_ID)
-        most, accepted = self.books.limits.num_speculative_tokens, len(row.sampled) - 1
+        most, accepted = self.state.limits.num_speculative_tokens, len(row.sampled) - 1
         if accepted < most and not row.fresh and row.count == len(row.drafts) + 1:
             is_whole = len(row.drafts) == most or min(row.drafts, default=0) < 0
             fate = s.Draft(
@@ -194,11 +194,11 @@ class Transcriber(Observer):
             if fate != s.Draft(index):
                 learned.drafts[index] = fate
 
-    def transfer_reported(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
+    def on_transfer_report(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
         if isinstance(self._event, ev.ModelOutput) and request_id in self._last_seen:
             key = "saved" if direction == "save" else "failed" if transfer and transfer.invalid else "loaded"
             self._turns.add_to_this_turn(s.KvDone(**{key: (request_id,)}))
-            self._last_seen[request_id] = self.books.step
+            self._last_seen[request_id] = self.state.step
 
     def _completed(self, send: s.Send) -> s.Send:
         if (learned := self._submits.get(id(send))) is None:

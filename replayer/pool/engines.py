@@ -18,7 +18,7 @@ from vllm_trace.engine.provision.patch_scope import Changed, changes_outside_the
 from vllm_trace.engine.provision.releases import Installed
 from vllm_trace.replayer.pool import run_cache
 from vllm_trace.replayer.pool.console import Console
-from vllm_trace.replayer.protocol import Done, Errand, Job, Run, Steps
+from vllm_trace.replayer.protocol import Done, Job, RemoteCall, Run, Steps
 from vllm_trace.traces.errors import TraceError
 
 _ENTRY_POINT = "vllm_trace.replayer.run.main"
@@ -82,8 +82,8 @@ class Engine:
             return run_cache.remembered(self.version, job, run)
         return run()
 
-    def do(self, errand: Errand) -> Any:
-        return self._answer(errand, lambda steps: None, None, quiet=True)
+    def do(self, call: RemoteCall) -> Any:
+        return self._answer(call, lambda steps: None, None, quiet=True)
 
     def _run(self, job: Job, doing: str, quiet: bool) -> Run:
         self.progress(doing)
@@ -92,7 +92,7 @@ class Engine:
         return run
 
     def _answer(
-        self, job: Job | Errand, on_steps: Callable[[int], None], console: Console | None, *, quiet: bool
+        self, job: Job | RemoteCall, on_steps: Callable[[int], None], console: Console | None, *, quiet: bool
     ) -> Any:
         self.process.send(job)
         try:

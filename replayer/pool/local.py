@@ -15,7 +15,7 @@ from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.names import EngineName
 from vllm_trace.engine.provision.patch import Patch
 from vllm_trace.replayer.pool.engines import Engine, Engines
-from vllm_trace.replayer.protocol import Errand
+from vllm_trace.replayer.protocol import RemoteCall
 
 _BYTES_AN_ENGINE = 2**30
 
@@ -30,7 +30,7 @@ class Target:
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
-class Hand:
+class PoolSlot:
     """One member of a crew, with engines of its own."""
 
     def __init__(self, engines: Engines) -> None:
@@ -44,8 +44,8 @@ class Hand:
             self._latest[target.key] = self.engines.get(target.name, target.patches, target.code)
         return self._latest[target.key]
 
-    def do(self, target: Target, errand: Errand) -> Any:
-        return self.engine(target).do(replace(errand, code=target.code))
+    def do(self, target: Target, call: RemoteCall) -> Any:
+        return self.engine(target).do(replace(call, code=target.code))
 
     def work(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """An engine's process that is lost is replaced once."""
@@ -63,12 +63,12 @@ class Pending(Protocol):
     def cancel(self) -> object: ...
 
 
-class Crew(Protocol):
+class Pool(Protocol):
     size: int
     is_remote: bool
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Pending:
-        """`function` gets a `Hand` before the arguments."""
+        """`function` gets a `PoolSlot` before the arguments."""
 
     def warm_up(self, target: Target) -> None:
         """Returns at once, while vLLM is imported."""
@@ -82,7 +82,7 @@ def usable_cores() -> int:
     return max(min(cores, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // _BYTES_AN_ENGINE), 1)
 
 
-class LocalCrew:
+class LocalPool:
     is_remote = False
 
     def __init__(self, size: int, progress: Progress, lent: Engines | None = None) -> None:
@@ -93,58 +93,58 @@ class LocalCrew:
             if doing.endswith("once)"):
                 progress(doing)
 
-        self._hands = [Hand(lent if lent and not number else Engines(downloads)) for number in range(size)]
-        self._idle: queue.SimpleQueue[Hand] = queue.SimpleQueue()
-        for hand in self._hands:
-            self._idle.put(hand)
+        self._slots = [PoolSlot(lent if lent and not number else Engines(downloads)) for number in range(size)]
+        self._idle: queue.SimpleQueue[PoolSlot] = queue.SimpleQueue()
+        for slot in self._slots:
+            self._idle.put(slot)
         self._threads = ThreadPoolExecutor(size)
-        self._busy: set[Hand] = set()
+        self._busy: set[PoolSlot] = set()
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Pending:
         return self._threads.submit(self._work, function, arguments)
 
     def _work(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        self._busy.add(hand := self._idle.get())
+        self._busy.add(slot := self._idle.get())
         try:
-            return hand.work(function, arguments)
+            return slot.work(function, arguments)
         finally:
-            self._busy.remove(hand)
-            self._idle.put(hand)
+            self._busy.remove(slot)
+            self._idle.put(slot)
 
     def warm_up(self, target: Target) -> None:
-        for hand in self._hands:
-            hand.engine(target).process.start()
+        for slot in self._slots:
+            slot.engine(target).process.start()
 
     def close(self) -> None:
         """Work that is under way is broken off."""
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for hand in self._hands:
-            hand.is_dismissed = True
-        for hand in list(self._busy):
-            hand.engines.interrupt()
+        for slot in self._slots:
+            slot.is_dismissed = True
+        for slot in list(self._busy):
+            slot.engines.interrupt()
         self._threads.shutdown()
-        for hand in self._hands:
-            if hand.engines is not self._lent:
-                hand.engines.close()
+        for slot in self._slots:
+            if slot.engines is not self._lent:
+                slot.engines.close()
 
 
-def hire(
+def open_pool(
     jobs: int | None, ray: str | None, progress: Progress, lent: Engines | None = None
-) -> contextlib.closing[Crew]:
+) -> contextlib.closing[Pool]:
     if ray is None:
-        return contextlib.closing(LocalCrew(jobs or usable_cores(), progress, lent))
-    from vllm_trace.replayer.pool.ray_cluster import Cluster
+        return contextlib.closing(LocalPool(jobs or usable_cores(), progress, lent))
+    from vllm_trace.replayer.pool.ray_cluster import RayPool
 
-    return contextlib.closing(Cluster(ray, jobs))
+    return contextlib.closing(RayPool(ray, jobs))
 
 
-def in_order(crew: Crew, target: Target, errands: Iterable[Errand]) -> Generator[Any, None, None]:
+def in_order(pool: Pool, target: Target, remote_calls: Iterable[RemoteCall]) -> Generator[Any, None, None]:
     """Their answers. It reads ahead to keep the crew busy, and what nobody waits for any more is dropped."""
     pending: deque[Pending] = deque()
     try:
-        for errand in errands:
-            pending.append(crew.submit(Hand.do, target, errand))
-            if len(pending) > crew.size:
+        for call in remote_calls:
+            pending.append(pool.submit(PoolSlot.do, target, call))
+            if len(pending) > pool.size:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -13,15 +13,15 @@ from urllib.parse import urlsplit
 
 from vllm_trace.engine.process.package_copy import own_code
 from vllm_trace.replayer.pool.engines import Engines
-from vllm_trace.replayer.pool.local import Hand, Pending, Target
+from vllm_trace.replayer.pool.local import Pending, PoolSlot, Target
 from vllm_trace.traces.errors import CannotJudge, InputError, TraceError
 
 _RETRIES, _CONNECT_SECONDS = 8, 5
 
 
 @functools.cache
-def _hand() -> Hand:
-    return Hand(Engines(lambda doing: None))
+def _slot() -> PoolSlot:
+    return PoolSlot(Engines(lambda doing: None))
 
 
 def _work(code: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -29,12 +29,12 @@ def _work(code: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -
     if code != own_code():
         return CannotJudge(f"{socket.gethostname()} has another vllm-trace than this machine. Install the same on all.")
     try:
-        return _hand().work(function, arguments)
+        return _slot().work(function, arguments)
     except TraceError as error:
         return error
 
 
-class Cluster:
+class RayPool:
     is_remote = True
 
     def __init__(self, address: str, most: int | None) -> None:

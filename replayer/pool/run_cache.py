@@ -17,12 +17,12 @@ from vllm_trace.replayer import grammars, results
 from vllm_trace.replayer import protocol as jobs
 from vllm_trace.replayer.drivers import model
 from vllm_trace.replayer.drivers import simulated as guided
-from vllm_trace.replayer.observers import behaviour as conduct
+from vllm_trace.replayer.observers import behaviour as behaviour
 from vllm_trace.replayer.observers import checksums as parting
 from vllm_trace.replayer.observers import plan, race, transcript
 from vllm_trace.replayer.pool.codec import Codec
 from vllm_trace.replayer.protocol import Job, Recording, Run
-from vllm_trace.replayer.state import run_state as books
+from vllm_trace.replayer.state import run_state as state
 from vllm_trace.traces import events, raised
 from vllm_trace.traces.format import layout
 from vllm_trace.traces.limits import STEP_SECONDS
@@ -31,8 +31,8 @@ from vllm_trace.traces.scenario import workload
 
 _MOST_BYTES = 200 * 2**20
 _CODEC = Codec(
-    books,
-    conduct,
+    state,
+    behaviour,
     events,
     grammars,
     guided,

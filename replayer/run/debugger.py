@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from vllm_trace.engine.interface import Halt
 from vllm_trace.engine.source import OUR_FOLDERS, is_scheduling
-from vllm_trace.replayer.state.run_state import Books, Observer
+from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
 
 _HIDDEN = (*OUR_FOLDERS, "<frozen")
@@ -30,14 +30,14 @@ class _Pdb(pdb.Pdb):
 
 
 class Debugger(Observer):
-    def __init__(self, books: Books, step: int) -> None:
-        super().__init__(books)
+    def __init__(self, state: RunState, step: int) -> None:
+        super().__init__(state)
         self._step, self._has_stopped = step, False
         # A .pdbrc in the working directory may have come with the trace.
         self._pdb = _Pdb(stdin=sys.stdin, stdout=sys.stdout, skip=["vllm_trace.*"], nosigint=True, readrc=False)
 
-    def seen(self, event: ev.Event) -> None:
-        if isinstance(event, ev.Turn) and self.books.step == self._step - 1 and not self._has_stopped:
+    def on_event(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Turn) and self.state.step == self._step - 1 and not self._has_stopped:
             sys.setprofile(self._stop_in_schedule)
 
     def _stop_in_schedule(self, frame: FrameType, event: str, argument: Any) -> None:

@@ -24,9 +24,9 @@ import msgspec
 
 from vllm_trace.engine.tap.unpack import unpack_checkpoint
 from vllm_trace.replayer.compare.verdict import describe_divergence
-from vllm_trace.replayer.drivers.exact import Exact
+from vllm_trace.replayer.drivers.exact import ExactDriver
 from vllm_trace.replayer.run.main import GC_THRESHOLDS
-from vllm_trace.replayer.state.run_state import Books, Observer
+from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import TraceError
 
@@ -109,39 +109,39 @@ class _Follower:
         with restored_engine(header, (), verify=True) as engine:
             if isinstance(start, ev.Checkpoint):
                 engine.restore(start)
-            books = Books(engine.probe, None, header.get("steps_before", 0))
-            drive = Drive(engine, books, [_Reporter(books, self)])
+            state = RunState(engine.probe, None, header.get("steps_before", 0))
+            drive = Drive(engine, state, [_Reporter(state, self)])
             if self._content is not None:
                 drive.content.take_over(self._content)
             self._due = time.process_time() + max(_LEAST_SECONDS, _RATION * (self._cost + time.process_time() - began))
-            run = drive.run(Exact(self._until_a_checkpoint(engine, books), header, knows_rows=False))
+            run = drive.run(ExactDriver(self._until_a_checkpoint(engine, state), header, knows_rows=False))
         self._content = drive.content if self._next is not None and self._content_holds else None
         if run.recorded is None and (run.divergence or run.obstacle):
             self.send(
                 "lost", f"its replay {describe_divergence(run.divergence)}" if run.divergence else run.obstacle, False
             )
 
-    def _until_a_checkpoint(self, engine: "RunningEngine", books: Books) -> Iterator[ev.Stamped]:
+    def _until_a_checkpoint(self, engine: "RunningEngine", state: RunState) -> Iterator[ev.Stamped]:
         self._content_holds = False
         for stamped in self._events():
             if stamped is not None:
                 yield stamped
                 continue
-            yield ev.Stamped(books.step, 0, ev.Resume())  # has the engine finish what it was given
+            yield ev.Stamped(state.step, 0, ev.Resume())  # has the engine finish what it was given
             began = time.process_time()
             if (self._begins_a_window or began > self._due) and (values := engine.checkpoint()) is not None:
-                self.send("checkpoint", self.segment + 1, books.step, self._time_us, values)
-                self._next, self._content_holds = unpack_checkpoint(books.step, self._time_us, values), True
+                self.send("checkpoint", self.segment + 1, state.step, self._time_us, values)
+                self._next, self._content_holds = unpack_checkpoint(state.step, self._time_us, values), True
                 self._cost = time.process_time() - began
 
 
 class _Reporter(Observer):
-    def __init__(self, books: Books, follower: _Follower) -> None:
-        super().__init__(books)
+    def __init__(self, state: RunState, follower: _Follower) -> None:
+        super().__init__(state)
         self._follower, self._told = follower, 0
 
-    def settled(self, *, crashed: bool) -> None:
-        for finding in self.books.findings[self._told :]:
+    def on_rest(self, *, crashed: bool) -> None:
+        for finding in self.state.findings[self._told :]:
             self._follower.send("finding", self._follower.segment, dataclasses.asdict(finding))
             self._told += 1
 

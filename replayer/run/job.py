@@ -9,19 +9,19 @@ from typing import Any
 from vllm_trace.engine.build import carried_engine, restored_engine, scenario_engine
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.source import source_around
-from vllm_trace.replayer.drivers.exact import Exact
-from vllm_trace.replayer.drivers.guided import Cues
-from vllm_trace.replayer.drivers.scripted import Script
+from vllm_trace.replayer.drivers.exact import ExactDriver
+from vllm_trace.replayer.drivers.guided import GuidedDriver
+from vllm_trace.replayer.drivers.scripted import ScriptedDriver
 from vllm_trace.replayer.journal.states import StateWriter
-from vllm_trace.replayer.observers.checksums import Fingerprints
-from vllm_trace.replayer.observers.history import Story
+from vllm_trace.replayer.observers.checksums import StepChecksums
+from vllm_trace.replayer.observers.history import HistoryObserver
 from vllm_trace.replayer.observers.plan import Planner
 from vllm_trace.replayer.observers.transcript import Transcriber
 from vllm_trace.replayer.protocol import Job, Recording, Run
 from vllm_trace.replayer.run.debugger import Debugger
 from vllm_trace.replayer.run.loop import Drive
 from vllm_trace.replayer.run.saving import Saver
-from vllm_trace.replayer.state.run_state import Books, Observer, Rule
+from vllm_trace.replayer.state.run_state import Observer, Rule, RunState
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.format.reader import Trace, opening
@@ -39,7 +39,7 @@ def run_job(job: Job, code: Sequence[Any], progress: Callable[[int], None]) -> R
             for send in job.input.sends():
                 engine.submit_for(send, 0.0)  # a typo in the last line is reported before the first runs
             runner = _Runner(job, engine, progress)
-            return runner.run(Script(engine, runner.books, job.input, job.started))
+            return runner.run(ScriptedDriver(engine, runner.state, job.input, job.started))
     trace = Trace(job.input.path, job.input.stream)
     run, own = _run_recording(job, job.input, trace, code, progress)
     recorded = trace.header["fingerprint"]
@@ -68,12 +68,12 @@ def _run_recording(
         if checkpoint is not None:
             events = itertools.islice(events, len(list(opening(checkpoint, with_header=True))), None)
         for note in engine.notes:
-            runner.books.report(_AS_RECORDED, None, note)
-            runner.books.caveat(note)
+            runner.state.report(_AS_RECORDED, None, note)
+            runner.state.caveat(note)
         if plan is not None:
-            run = runner.run(Cues(engine, runner.books, plan, events, setup, rebuilt=checkpoint is not None))
+            run = runner.run(GuidedDriver(engine, runner.state, plan, events, setup, rebuilt=checkpoint is not None))
         else:
-            run = runner.run(Exact(events, header, knows_rows=checkpoint is None), checkpoint)
+            run = runner.run(ExactDriver(events, header, knows_rows=checkpoint is None), checkpoint)
         if job.make_plan:
             try:
                 run.setup = engine.setup()
@@ -87,29 +87,29 @@ class _Runner:
 
     def __init__(self, job: Job, engine: RunningEngine, progress: Callable[[int], None]) -> None:
         self._job, self._engine, self._progress = job, engine, progress
-        books = self.books = Books(engine.probe, job.baseline_fields, engine.header.get("steps_before", 0))
-        self._planner = Planner(books) if job.make_plan else None
-        self._transcriber = Transcriber(books) if job.transcribe else None
-        self._fingerprints = Fingerprints(books, job.focus) if job.checksums else None
-        self._story = Story(books, job.story_of, job.story_until) if job.story_until else None
-        self.journal = StateWriter(books, job.journal, source_around) if job.journal else None
-        self._debugger = Debugger(books, job.debug_at) if job.debug_at else None
+        state = self.state = RunState(engine.probe, job.baseline_fields, engine.header.get("steps_before", 0))
+        self._planner = Planner(state) if job.make_plan else None
+        self._transcriber = Transcriber(state) if job.transcribe else None
+        self._fingerprints = StepChecksums(state, job.focus) if job.checksums else None
+        self._story = HistoryObserver(state, job.story_of, job.story_until) if job.story_until else None
+        self.journal = StateWriter(state, job.journal, source_around) if job.journal else None
+        self._debugger = Debugger(state, job.debug_at) if job.debug_at else None
         self._saver: Saver | None = None
 
     def _on_event(self, event: ev.Event) -> None:
         if self._saver is not None:
             self._saver.add(event)
-        if isinstance(event, ev.Schedule) and self.books.step % _PROGRESS_EVERY == 0:
-            self._progress(self.books.step)
+        if isinstance(event, ev.Schedule) and self.state.step % _PROGRESS_EVERY == 0:
+            self._progress(self.state.step)
 
-    def run(self, driver: Exact | Cues | Script, checkpoint: ev.Checkpoint | None = None) -> Run:
+    def run(self, driver: ExactDriver | GuidedDriver | ScriptedDriver, checkpoint: ev.Checkpoint | None = None) -> Run:
         job = self._job
         optional: list[Observer | None] = [self._planner, self._transcriber, self._fingerprints, self._story]
         optional += [self.journal, self._debugger]
-        drive = Drive(self._engine, self.books, list(filter(None, optional)), job.audit_steps)
+        drive = Drive(self._engine, self.state, list(filter(None, optional)), job.audit_steps)
         drive.debugger, drive.on_event = self._debugger, self._on_event
         if job.output:
-            self._saver = Saver(Path(job.output), self._engine, self.books, checkpoint, job.checkpoint_every)
+            self._saver = Saver(Path(job.output), self._engine, self.state, checkpoint, job.checkpoint_every)
             drive.on_rest = self._saver.at_rest
         with contextlib.ExitStack() as stack:
             for part in (self._saver, self.journal, self._debugger):
@@ -118,7 +118,7 @@ class _Runner:
             run = drive.run(driver, worker=job.worker, triton=job.triton)
             cut_short = run.obstacle or run.gap or run.divergence
             self._on_event(ev.Gap("the replay that wrote this trace could not go on") if cut_short else ev.End())
-        if isinstance(driver, Cues):
+        if isinstance(driver, GuidedDriver):
             run.divergence, run.invented = driver.divergence, driver.invented
         if self._planner is not None:
             run.plan = self._planner.plan

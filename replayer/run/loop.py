@@ -11,16 +11,16 @@ from vllm_trace.replayer.checks import all_checks
 from vllm_trace.replayer.checks.content import VALID_IDS, Content
 from vllm_trace.replayer.checks.ledger import Ledger
 from vllm_trace.replayer.checks.stall import RETURNS
-from vllm_trace.replayer.drivers.exact import Exact
-from vllm_trace.replayer.drivers.simulated import Guided
-from vllm_trace.replayer.observers.behaviour import ConductObserver
+from vllm_trace.replayer.drivers.exact import ExactDriver
+from vllm_trace.replayer.drivers.simulated import SimulatedDriver
+from vllm_trace.replayer.observers.behaviour import BehaviourObserver
 from vllm_trace.replayer.observers.endings import Endings
-from vllm_trace.replayer.observers.race import Meetings
+from vllm_trace.replayer.observers.race import RacePoints
 from vllm_trace.replayer.protocol import Run
 from vllm_trace.replayer.results import INVALID_ID, Finding
 from vllm_trace.replayer.run.watchdog import Hung, watchdog
 from vllm_trace.replayer.state.monitor import Monitor
-from vllm_trace.replayer.state.run_state import Books, Observer
+from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.limits import STEP_SECONDS
 from vllm_trace.traces.raised import Raised
@@ -30,29 +30,29 @@ if TYPE_CHECKING:
 
 
 class Drive:
-    _driver: Exact | Guided
+    _driver: ExactDriver | SimulatedDriver
 
     def __init__(
-        self, engine: RunningEngine, books: Books, observers: Sequence[Observer], audit_steps: range = range(0)
+        self, engine: RunningEngine, state: RunState, observers: Sequence[Observer], audit_steps: range = range(0)
     ) -> None:
-        self._engine, self._books = engine, books
-        self._ledger, self.content = Ledger(books, audit_steps), Content(books)
-        self._meetings, self._endings = Meetings(books), Endings(books)
-        self._conduct = ConductObserver(books)
-        checks = all_checks(books, self.content, self._ledger)
-        self._monitor = Monitor(books, [*checks, self._meetings, self._endings, self._conduct, *observers])
+        self._engine, self._state = engine, state
+        self._ledger, self.content = Ledger(state, audit_steps), Content(state)
+        self._race_points, self._endings = RacePoints(state), Endings(state)
+        self._behaviour = BehaviourObserver(state)
+        checks = all_checks(state, self.content, self._ledger)
+        self._monitor = Monitor(state, [*checks, self._race_points, self._endings, self._behaviour, *observers])
         self._halted = False
         self.debugger: Debugger | None = None
         self.on_event: Callable[[ev.Event], None] = lambda event: None
         self.on_rest: Callable[[], None] = lambda: None
 
-    def run(self, driver: Exact | Guided, *, worker: bool = False, triton: str | None = None) -> Run:
-        run, self._driver = Run(first_step=self._books.step + 1), driver
+    def run(self, driver: ExactDriver | SimulatedDriver, *, worker: bool = False, triton: str | None = None) -> Run:
+        run, self._driver = Run(first_step=self._state.step + 1), driver
         run.obstacle = self._drive(run, worker, triton)
         if run.obstacle is None:
             self._monitor.end()
-            run.conduct = self._conduct.conduct()
-        if isinstance(driver, Exact):
+            run.behaviour = self._behaviour.behaviour()
+        if isinstance(driver, ExactDriver):
             run.recorded, run.divergence, run.gap = driver.recorded, driver.divergence, driver.gap
             run.explains_recorded = driver.stopped_at_crash and self._found_the_invalid_id(driver.recorded)
             run.obstacle = run.obstacle or (None if run.explains_recorded else driver.obstacle)
@@ -63,13 +63,13 @@ class Drive:
         if self._halted:
             return
         try:
-            if isinstance(self._driver, Exact) and not isinstance(event, ev.Start):
+            if isinstance(self._driver, ExactDriver) and not isinstance(event, ev.Start):
                 self._driver.expect(step, event)
         except Halt:
             self._halted = True
             raise
         self._monitor.on_event(step, event)
-        if not isinstance(self._driver, Exact):
+        if not isinstance(self._driver, ExactDriver):
             self._driver.on_event(step, event)
         self.on_event(event)
 
@@ -79,8 +79,8 @@ class Drive:
 
     def _found_the_invalid_id(self, recorded: Raised | None) -> bool:
         """The device reports its assert late, but before the batch with the id has landed."""
-        unlanded = self._books.batches.in_flight
-        found = any(it.rule == VALID_IDS.words and it.step in unlanded for it in self._books.findings)
+        unlanded = self._state.batches.in_flight
+        found = any(it.rule == VALID_IDS.words and it.step in unlanded for it in self._state.findings)
         return found and recorded is not None and bool(INVALID_ID.search(recorded.message))
 
     def _drive(self, run: Run, worker: bool, triton: str | None) -> str | None:
@@ -93,20 +93,20 @@ class Drive:
                 run.runner = self._engine.runner
                 if (stages := self._engine.pipeline_stages) > 1:
                     message = f"one model runner stood for all {stages}; the hand-over between them was not replayed"
-                    self._books.warnings.append(Finding("warning", "Each pipeline stage is replayed", 0, None, message))
+                    self._state.warnings.append(Finding("warning", "Each pipeline stage is replayed", 0, None, message))
             self._engine.start(self._driver, self._on_event)
             with contextlib.nullcontext() if self.debugger else watchdog(lambda: self._monitor.rests, place_of):
                 self._driver.run(self._engine, self._settle)
         except Hung as error:
-            if isinstance(self._driver, Exact) and not self._driver.exhausted:
+            if isinstance(self._driver, ExactDriver) and not self._driver.exhausted:
                 return f"The recorded step ended, but in the replay, {error}. {STEP_SECONDS} raises the limit."
-            self._books.report(RETURNS, None, str(error), step=self._monitor.step_in_hand)
+            self._state.report(RETURNS, None, str(error), step=self._monitor.step_in_hand)
         except Crashed as error:
             if self.debugger is not None:
                 with contextlib.suppress(Halt):
                     self.debugger.post_mortem(error.__cause__)
             raised = self._monitor.raised
-            as_recorded = isinstance(self._driver, Exact) and self._driver.recorded is not None
+            as_recorded = isinstance(self._driver, ExactDriver) and self._driver.recorded is not None
             if raised is None or raised.file is None or (error.ours and not as_recorded):
                 return self._our_fault(f"{type(error.__cause__).__name__}: {error.__cause__}")
             self._monitor.settle()
@@ -127,20 +127,20 @@ class Drive:
     def _our_fault(self, cause: str) -> str:
         """What the checks saw up to here may be our doing too."""
         self._monitor.raised = None
-        self._books.findings.clear()
+        self._state.findings.clear()
         failed = "vllm-trace's stand-ins failed on this code, which says nothing about vLLM"
         return f"{failed}: {cause}. Please report it, with the input."
 
     def _collect(self, run: Run) -> None:
-        books = self._books
-        run.last_step, run.raised = books.step, self._monitor.raised
+        state = self._state
+        run.last_step, run.raised = state.step, self._monitor.raised
         # A batch is judged only when it lands. Within its step it still comes before the count that it leaves behind.
-        run.findings = tuple(sorted(books.findings, key=lambda finding: (finding.step, finding.kind == "ledger")))
-        run.warnings, run.caveats = tuple(books.warnings), tuple(books.caveats)
-        run.meetings = self._meetings.met_as
+        run.findings = tuple(sorted(state.findings, key=lambda finding: (finding.step, finding.kind == "ledger")))
+        run.warnings, run.caveats = tuple(state.warnings), tuple(state.caveats)
+        run.race_points = self._race_points.met_as
         run.last_clean_audit = self._ledger.last_clean_audit
-        run.output_fields = books.probe.output_fields
+        run.output_fields = state.probe.output_fields
         run.improper_ends = self._endings.improper()
         named = run.named_requests if run.first_step > 1 else ()
-        run.strangers = frozenset(it for it in named if it not in books.lives.latest)
-        run.inherited = run.strangers | books.inherited.intersection(named)
+        run.strangers = frozenset(it for it in named if it not in state.lives.latest)
+        run.inherited = run.strangers | state.inherited.intersection(named)

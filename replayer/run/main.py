@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vllm_trace.engine.process import bytecode
 from vllm_trace.engine.process.channel import Channel
-from vllm_trace.replayer.protocol import Done, Errand, Steps
+from vllm_trace.replayer.protocol import Done, RemoteCall, Steps
 from vllm_trace.traces.errors import CannotJudge, TraceError
 
 GC_THRESHOLDS = (100_000, 20, 20)
@@ -33,7 +33,7 @@ def main() -> None:
     for job in channel.jobs():
         try:
             user_code.modules = user_code.modules or load_code(job.code)
-            if isinstance(job, Errand):
+            if isinstance(job, RemoteCall):
                 channel.send(Done(pkgutil.resolve_name(job.function)(*job.arguments)))
                 continue
             channel.send(Done(run_job(job, user_code.modules, lambda steps: channel.send(Steps(steps)))))

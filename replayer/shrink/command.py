@@ -7,13 +7,13 @@ from typing import Any
 
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.replayer.cases.ingredients import removals, spare
-from vllm_trace.replayer.cases.records import Played, Rules, playing
+from vllm_trace.replayer.cases.records import CaseResult, PlayOptions, playing
 from vllm_trace.replayer.cases.reproducers import reproducer
 from vllm_trace.replayer.compare.outcomes import alone
-from vllm_trace.replayer.pool.local import Crew, Hand, Target, in_order
+from vllm_trace.replayer.pool.local import Pool, PoolSlot, Target, in_order
 from vllm_trace.replayer.results import Failure, Finding
 from vllm_trace.replayer.shrink.shrinker import Shrinker
-from vllm_trace.replayer.shrink.start import Beginning
+from vllm_trace.replayer.shrink.start import InputRun
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.scenario.schema import Scenario
 from vllm_trace.traces.text import replace_text
@@ -54,8 +54,8 @@ class Shrunk:
 
 
 def shrink(
-    beginning: Beginning,
-    crew: Crew,
+    input_run: InputRun,
+    pool: Pool,
     target: Target,
     fixed: Target | None,
     release: str | None,
@@ -63,35 +63,35 @@ def shrink(
     progress: Progress,
 ) -> Shrunk:
     """The file always holds the best so far. On `fixed` the result has to be clean."""
-    result = alone(beginning.ran, bisect=False)
+    result = alone(input_run.ran, bisect=False)
     if result.outcome == "clean":
         raise InputError(
             f"there is no failure to shrink: {result.reason} Name an engine on which it fails with --vllm."
         )
     if result.failure is None:
         raise CannotJudge(f"the failure can't be shrunk, since a replay doesn't reproduce it. {result.reason}")
-    start = beginning.smallest_start()
+    start = input_run.smallest_start()
     first = start.played
-    requests = max(len(beginning.whole.ids()), len(getattr(beginning.ran.run.transcript, "by_recency", ())))
-    before = Extent(requests, len(beginning.whole.actions()), beginning.ran.run.steps)
+    requests = max(len(input_run.whole.ids()), len(getattr(input_run.ran.run.transcript, "by_recency", ())))
+    before = Extent(requests, len(input_run.whole.actions()), input_run.ran.run.steps)
 
-    def play_each(scenarios: Iterable[Scenario], rules: Rules) -> Generator[Played, None, None]:
-        return in_order(crew, target, (playing("play", it, rules) for it in scenarios))
+    def play_each(scenarios: Iterable[Scenario], rules: PlayOptions) -> Generator[CaseResult, None, None]:
+        return in_order(pool, target, (playing("play", it, rules) for it in scenarios))
 
-    def replay(scenario: Scenario, rules: Rules) -> Played:
-        played: Played = crew.submit(Hand.do, target, playing("replay", scenario, rules)).result()
+    def replay(scenario: Scenario, rules: PlayOptions) -> CaseResult:
+        played: CaseResult = pool.submit(PoolSlot.do, target, playing("replay", scenario, rules)).result()
         return played
 
-    def is_clean_when_fixed(failing: Played) -> bool:
+    def is_clean_when_fixed(failing: CaseResult) -> bool:
         if fixed is None:
             return True
-        played: Played = crew.submit(Hand.do, fixed, playing("play", failing.scenario, start.rules)).result()
+        played: CaseResult = pool.submit(PoolSlot.do, fixed, playing("play", failing.scenario, start.rules)).result()
         return played.signature is None and played.obstacle is None
 
     if not is_clean_when_fixed(first):
         raise InputError("the input is not clean under --fixed-by. `trace replay --patch` shows what it does there.")
 
-    def keep(best: Played, **known: Any) -> Shrunk:
+    def keep(best: CaseResult, **known: Any) -> Shrunk:
         assert best.failure is not None
         text = reproducer(best, release, known.get("needs", ()), worker=known.get("worker", True))
         replace_text(output, text)
@@ -127,11 +127,11 @@ def shrink(
         raise CannotJudge(
             "the shrunk scenario did not fail again in a replay of its own. Please report it, with the input."
         )
-    not_needed = spare([*removals(beginning.whole), *minimal.not_needed], minimal.needs)
+    not_needed = spare([*removals(input_run.whole), *minimal.not_needed], minimal.needs)
     return replace(
         keep(minimal.played, needs=minimal.needs, worker=not minimal.only_without_the_worker), not_needed=not_needed
     )
 
 
-def _extent(played: Played) -> Extent:
+def _extent(played: CaseResult) -> Extent:
     return Extent(len(played.scenario.ids()), len(played.scenario.actions()), played.steps)

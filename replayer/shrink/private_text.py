@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from vllm_trace.replayer.cases.records import Played
+from vllm_trace.replayer.cases.records import CaseResult
 from vllm_trace.replayer.observers.transcript import ANY_TEXT, UNCOMPILABLE
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.scenario.edits import with_sends
@@ -19,10 +19,10 @@ _STOCK_GRAMMARS = (ANY_TEXT, UNCOMPILABLE, *({"regex": f"[a-z]{{{length}}}"} for
 _DRAFTER = ("speculative_config", "method")
 
 
-def without_private_text(first: Played, play: Callable[[Scenario], Played]) -> Played:
+def without_private_text(first: CaseResult, play: Callable[[Scenario], CaseResult]) -> CaseResult:
     """Raises `CannotJudge` if it ends in that way only with a grammar of its own."""
 
-    def first_alike(candidates: Iterator[Scenario]) -> Played | None:
+    def first_alike(candidates: Iterator[Scenario]) -> CaseResult | None:
         results = map(play, candidates)
         return next((it for it in results if it.signature == first.signature and it.obstacle is None), None)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from vllm_trace.replayer.cases.ingredients import removals
-from vllm_trace.replayer.cases.records import Played
+from vllm_trace.replayer.cases.records import CaseResult
 from vllm_trace.replayer.observers.transcript import ANY_TEXT
 from vllm_trace.traces.scenario import edits as edit
 from vllm_trace.traces.scenario import schema as s
@@ -69,7 +69,7 @@ def with_pool(scenario: s.Scenario, blocks: int) -> s.Scenario:
     return edit.with_settings(scenario, **{POOL: blocks, LONGEST: min(scenario.setting(LONGEST), holds)})
 
 
-def _squeezed(best: Played, less: s.Scenario) -> Candidates:
+def _squeezed(best: CaseResult, less: s.Scenario) -> Candidates:
     """If it was short of blocks, also with a pool that has lost what the requests have."""
     yield less
     if best.is_short_of_blocks and less.sends():
@@ -79,7 +79,7 @@ def _squeezed(best: Played, less: s.Scenario) -> Candidates:
             yield with_pool(less, blocks)
 
 
-def fewer_requests(best: Played) -> Candidates:
+def fewer_requests(best: CaseResult) -> Candidates:
     scenario = best.scenario
     ids, seqs = scenario.ids(), scenario.setting(SEQS)
     for chunk in _chunks(ids):
@@ -89,11 +89,11 @@ def fewer_requests(best: Played) -> Candidates:
             yield edit.with_settings(less, **{SEQS: max(seqs - len(chunk), 1)})
 
 
-def fewer_ingredients(best: Played) -> Candidates:
+def fewer_ingredients(best: CaseResult) -> Candidates:
     yield from removals(best.scenario).values()
 
 
-def plainer_settings(best: Played) -> Candidates:
+def plainer_settings(best: CaseResult) -> Candidates:
     scenario = best.scenario
     yield edit.with_settings(scenario, **dict.fromkeys(_SIZES))
     yield edit.with_settings(scenario, **dict.fromkeys([POOL, LONGEST]))
@@ -109,7 +109,7 @@ def plainer_settings(best: Played) -> Candidates:
         yield edit.with_settings(resized, block_size=None)
 
 
-def fewer_lines(best: Played) -> Candidates:
+def fewer_lines(best: CaseResult) -> Candidates:
     script = best.scenario.script
     for chunk in _chunks(range(len(script))):
         yield replace(best.scenario, script=script[: chunk[0]] + script[chunk[-1] + 1 :])
@@ -124,7 +124,7 @@ def fewer_lines(best: Played) -> Candidates:
                 yield replace(best.scenario, script=tuple(swapped))
 
 
-def fewer_steps(best: Played) -> Candidates:
+def fewer_steps(best: CaseResult) -> Candidates:
     scenario = best.scenario
     for place, line in enumerate(scenario.script):
         if isinstance(line, s.Utility) and line.args:
@@ -158,7 +158,7 @@ def _sooner(send: s.Send, by: int) -> s.Send:
     return replace(send, max_tokens=send.max_tokens - by, says=send.says[by:], drafts=drafts)
 
 
-def plainer_requests(best: Played) -> Candidates:
+def plainer_requests(best: CaseResult) -> Candidates:
     scenario, sends = best.scenario, best.scenario.sends()
     for key, usual in _OPTIONS.items():
         yield edit.with_sends(scenario, functools.partial(replace, **{key: usual}))
@@ -205,7 +205,7 @@ def _without_a_start(scenario: s.Scenario, cut: int) -> s.Scenario:
     return edit.with_sends(scenario, change)
 
 
-def smaller_scale(best: Played) -> Candidates:
+def smaller_scale(best: CaseResult) -> Candidates:
     scenario, block = best.scenario, best.scenario.setting("block_size")
     tight = edit.with_settings(scenario, **{BUDGET: scenario.setting(BUDGET) - (BUDGET not in scenario.engine)})
     for scale in (lambda it: _half(it, block), lambda it: -(-it // 2)):
@@ -222,7 +222,7 @@ def _capped(send: s.Send, most: int, less: int) -> s.Send:
     return replace(send, max_tokens=less, says=send.says[:less]) if send.max_tokens == most else send
 
 
-def shorter_requests(best: Played) -> Candidates:
+def shorter_requests(best: CaseResult) -> Candidates:
     scenario, block = best.scenario, best.scenario.setting("block_size")
     for most in sorted({it.max_tokens for it in scenario.sends()}, reverse=True):
         for less in _less(most, block):
@@ -243,7 +243,7 @@ def shorter_requests(best: Played) -> Candidates:
         yield from (edit.with_action(scenario, send, replace(send, **it)) for it in changes)
 
 
-def smaller_settings(best: Played) -> Candidates:
+def smaller_settings(best: CaseResult) -> Candidates:
     scenario, block = best.scenario, best.scenario.setting("block_size")
     for drafts in _less(edit.num_drafts(scenario)):
         drafter = {**scenario.engine["speculative_config"], "num_speculative_tokens": drafts}
@@ -256,7 +256,7 @@ def smaller_settings(best: Played) -> Candidates:
         yield edit.with_model(scenario, sliding_window=window)
 
 
-REDUCTIONS: tuple[Callable[[Played], Candidates], ...] = (
+REDUCTIONS: tuple[Callable[[CaseResult], Candidates], ...] = (
     fewer_requests,
     fewer_ingredients,
     fewer_lines,

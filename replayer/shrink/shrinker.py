@@ -8,34 +8,34 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Set
 from dataclasses import replace
 
 from vllm_trace.replayer.cases.ingredients import WORKER, ingredients, removals, spare
-from vllm_trace.replayer.cases.records import Minimal, Played, Rules
+from vllm_trace.replayer.cases.records import CaseResult, PlayOptions, ShrunkCase
 from vllm_trace.replayer.shrink.reductions import REDUCTIONS, Candidates, size
 from vllm_trace.traces.scenario.edits import is_sound
 from vllm_trace.traces.scenario.renaming import renamed
 from vllm_trace.traces.scenario.schema import Scenario
 
-PlayEach = Callable[[Iterable[Scenario], Rules], Generator[Played, None, None]]
+PlayEach = Callable[[Iterable[Scenario], PlayOptions], Generator[CaseResult, None, None]]
 """Answers in order. It may read ahead, to play several at once."""
 
 
 class Shrinker:
     def __init__(
         self,
-        failing: Played,
-        rules: Rules,
+        failing: CaseResult,
+        rules: PlayOptions,
         play_each: PlayEach,
-        replay: Callable[[Scenario, Rules], Played],
+        replay: Callable[[Scenario, PlayOptions], CaseResult],
         avoid: Set[int] = frozenset(),
     ) -> None:
         """`avoid` holds the tokens that the result should not have."""
         self.best, self.tries = failing, 0
         self.on_try: Callable[[], None] = lambda: None
-        self.approves: Callable[[Played], bool] = lambda played: True
+        self.approves: Callable[[CaseResult], bool] = lambda played: True
         self._first, self._wanted, self._rules = failing, rules, rules
         self._play_each, self._replay, self._avoid = play_each, replay, avoid
         self._tried: set[bytes] = set()
 
-    def minimize(self) -> Minimal | None:
+    def minimize(self) -> ShrunkCase | None:
         """None if an ordinary replay doesn't confirm the result."""
         without, with_it = replace(self._wanted, worker=False), replace(self._wanted, worker=True)
         for rules in dict.fromkeys([without, self._wanted]):
@@ -51,10 +51,12 @@ class Shrinker:
             )
             had = (*ingredients(self._first), *[WORKER] * self._wanted.worker)
             usual = confirmed if self._wanted.worker else self._replay(confirmed.scenario, with_it)
-            return Minimal(confirmed, needs, spare(had, needs), not (self._fails(usual) or usual.obstacle), self.tries)
+            return ShrunkCase(
+                confirmed, needs, spare(had, needs), not (self._fails(usual) or usual.obstacle), self.tries
+            )
         return None
 
-    def _fails(self, played: Played) -> bool:
+    def _fails(self, played: CaseResult) -> bool:
         return played.signature == self._first.signature
 
     def _reduce(self) -> None:
@@ -64,14 +66,14 @@ class Shrinker:
         if found := self._first_to_fail([renamed(self.best.scenario, self._avoid)]):
             self.best = found[1]
 
-    def _exhaust(self, reduction: Callable[[Played], Candidates]) -> bool:
+    def _exhaust(self, reduction: Callable[[CaseResult], Candidates]) -> bool:
         """After a success it goes on from the same place, since what came before it has just failed."""
         before, place = self.best, 0
         while found := self._first_to_fail(itertools.islice(reduction(self.best), place, None), smaller=True):
             place, self.best = place + found[0], found[1]
         return self.best is not before
 
-    def _first_to_fail(self, candidates: Iterable[Scenario], *, smaller: bool = False) -> tuple[int, Played] | None:
+    def _first_to_fail(self, candidates: Iterable[Scenario], *, smaller: bool = False) -> tuple[int, CaseResult] | None:
         """With its place among the candidates. The answer doesn't depend on how many are played at once."""
         limit, waiting = size(self.best.scenario), deque[tuple[int, bytes]]()
 
@@ -94,7 +96,7 @@ class Shrinker:
                     return place, played
         return None
 
-    def _is_better(self, played: Played, limit: tuple[int, ...]) -> bool:
+    def _is_better(self, played: CaseResult, limit: tuple[int, ...]) -> bool:
         """A rule that breaks only now may be another bug's doing, and the scenario would then fail on the fix too."""
         broken = {it.rule for it in self._first.findings}
         return (

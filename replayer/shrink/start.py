@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 
 from vllm_trace.engine.provision.names import EngineName
-from vllm_trace.replayer.cases.records import Played, Rules, playing, signature_of
+from vllm_trace.replayer.cases.records import CaseResult, PlayOptions, playing, signature_of
 from vllm_trace.replayer.compare.attempts import attempt
-from vllm_trace.replayer.compare.bisect import Ran
+from vllm_trace.replayer.compare.bisect import CompletedJob
 from vllm_trace.replayer.compare.course import Options, RecordingTrial
 from vllm_trace.replayer.drivers.scripted import EXPECTED
 from vllm_trace.replayer.observers.plan import Plan
@@ -32,14 +32,14 @@ FEW = 16
 
 @dataclass(frozen=True)
 class Start:
-    played: Played
-    rules: Rules
+    played: CaseResult
+    rules: PlayOptions
     left_out: Finding | None = None
     """The input's first finding, if the crash comes without it."""
     old_tokens: Set[int] = frozenset()
 
 
-class Beginning:
+class InputRun:
     """The input's own run."""
 
     def __init__(self, engines: Engines, name: EngineName, source: Trace | Scenario, options: Options) -> None:
@@ -47,13 +47,13 @@ class Beginning:
         self._folder = tempfile.TemporaryDirectory(prefix="vllm-trace-")
         self.engine: Engine = engines.get(name, options.patches, options.code)
         if isinstance(source, Trace):
-            self.ran: Ran = RecordingTrial(engines, options, source).transcribed(name)
+            self.ran: CompletedJob = RecordingTrial(engines, options, source).transcribed(name)
         else:
             is_long = len(source.ids()) > FEW or _has_a_workload(source)
             job = Job(source, options.code, worker=options.worker is not False, transcribe=True)
             job = replace(job, make_plan=True, output=self._folder.name, checkpoint_every=2**62) if is_long else job
             self.ran = attempt(self.engine, job, "Running the scenario", worker_is_optional=options.worker is None)
-        self.rules = Rules(self.ran.job.worker, triton=self.ran.job.triton)
+        self.rules = PlayOptions(self.ran.job.worker, triton=self.ran.job.triton)
 
     @property
     def transcript(self) -> Transcript:
@@ -69,8 +69,8 @@ class Beginning:
             return self.transcript.scenario
         return replace(source, script=self.transcript.scenario.script) if _has_a_workload(source) else source
 
-    def play(self, scenario: Scenario, rules: Rules) -> Played:
-        played: Played = self.engine.do(replace(playing("play", scenario, rules), code=self._options.code))
+    def play(self, scenario: Scenario, rules: PlayOptions) -> CaseResult:
+        played: CaseResult = self.engine.do(replace(playing("play", scenario, rules), code=self._options.code))
         return played
 
     def smallest_start(self) -> Start:
@@ -98,7 +98,7 @@ class Beginning:
             if self._is_the_same(played.signature, signature_of(crash)):
                 return Start(played, rules, left_out=run.findings[0])
         if isinstance(source, Trace) and source.origins()[0].steps_before + 1 < run.first_step:
-            whole = Beginning(self._engines, self.engine.name, source, replace(self._options, from_step=1))
+            whole = InputRun(self._engines, self.engine.name, source, replace(self._options, from_step=1))
             if whole.ran.run.raised == run.raised and whole.ran.run.failure is not None:
                 return whole._narrowed()
         omitted = "".join(f" A scenario can't hold {it}." for it in self.transcript.omitted)
@@ -143,8 +143,8 @@ def _the_crash_alone(run: Run) -> Run:
 def _only(plan: Plan, ids: Collection[str]) -> Plan:
     return replace(
         plan,
-        cues=[it for it in plan.cues if it.request_id is None or it.request_id in ids],
-        speeches={life: it for life, it in plan.speeches.items() if life[0] in ids},
+        inputs=[it for it in plan.inputs if it.request_id is None or it.request_id in ids],
+        token_scripts={life: it for life, it in plan.token_scripts.items() if life[0] in ids},
         answers={key: it for key, it in plan.answers.items() if key[1] is None or key[1][0] in ids},
         failed_blocks={},
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from vllm_trace.engine.interface import ModelInput
 from vllm_trace.replayer.state.batches import Batch, Track
-from vllm_trace.replayer.state.run_state import Books, Observer
+from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.replayer.state.transfers import failures, reports
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
@@ -12,28 +12,28 @@ from vllm_trace.traces.raised import Raised
 
 
 class Monitor:
-    def __init__(self, books: Books, observers: Sequence[Observer]) -> None:
-        self._books, self._observers = books, observers
+    def __init__(self, state: RunState, observers: Sequence[Observer]) -> None:
+        self._state, self._observers = state, observers
         self._landed: Batch | None = None
         self._ending: list[Track] = []
         self._called = self._before_schedule = self._has_launched = False
         self.raised: Raised | None = None
         self.rests = 0
         """How often the engine has come to rest."""
-        books.probe.on_blocks_freed(self._freed)
+        state.probe.on_blocks_freed(self._freed)
 
     def on_event(self, step: int, event: ev.Event) -> None:
-        books = self._books
-        books.step = step
+        state = self._state
+        state.step = step
         if not isinstance(event, ev.Answer):
             self._before_schedule = ev.is_entry(event)
         for observer in self._observers:
-            observer.seen(event)
+            observer.on_event(event)
         match event:
             case ev.Turn():
                 self._has_launched = False
-                books.turns += 1
-                books.quiet_turns += 1
+                state.turns += 1
+                state.quiet_turns += 1
             case ev.Schedule():
                 self._schedule(event)
             case ev.ModelOutput():
@@ -47,72 +47,72 @@ class Monitor:
                     self._meet("abort", request_id, event)
                     self._end(request_id)
             case ev.Call() if event.name != calls.POST_STEP:
-                self._called, books.quiet_turns = True, 0
+                self._called, state.quiet_turns = True, 0
             case ev.Answer():
                 self._answer(event)
             case ev.Rewrite():
-                books.batches.rewrite(event)
+                state.batches.rewrite(event)
             case ev.Crash():
                 self.raised = Raised.of(event)
 
     def inherit(self, events: Sequence[ev.Stamped]) -> None:
         """Open the books of an engine that was restored from a checkpoint. What came before is not judged."""
-        books, told = self._books, [it.event for it in events if not isinstance(it.event, ev.Schedule)]
+        state, told = self._state, [it.event for it in events if not isinstance(it.event, ev.Schedule)]
         for event in told:
-            self.on_event(books.step, event)
-        books.inherited = set(books.batches.tracks)
-        books.batches.inherit(books.step, [(it.step, it.event) for it in events if isinstance(it.event, ev.Schedule)])
+            self.on_event(state.step, event)
+        state.inherited = set(state.batches.tracks)
+        state.batches.inherit(state.step, [(it.step, it.event) for it in events if isinstance(it.event, ev.Schedule)])
 
     @property
     def step_in_hand(self) -> int:
         """Until a turn has made its SchedulerOutput, it works on the next step."""
-        return self._books.step + self._before_schedule
+        return self._state.step + self._before_schedule
 
     def settle(self) -> None:
-        books = self._books
+        state = self._state
         self.rests += 1
         if self._called:
             # An engine without a busy loop aborts requests on a pause and tells nobody.
-            for request_id in list(books.lives.open):
-                state = books.probe.state(request_id)
-                if state is None or state.finished:
+            for request_id in list(state.lives.open):
+                request = state.probe.state(request_id)
+                if request is None or request.finished:
                     self._end(request_id)
         for observer in self._observers:
-            observer.settled(crashed=self.raised is not None)
+            observer.on_rest(crashed=self.raised is not None)
         self._landed, self._called = None, False
         done, self._ending = self._ending, []
         for track in done:
-            if books.batches.rows_in_flight(track):
+            if state.batches.rows_in_flight(track):
                 self._ending.append(track)
                 continue
             for observer in self._observers:
-                observer.retired(track.life)
+                observer.on_retire(track.life)
             track.life.forget_tokens()
             track.context, track.in_grammar = None, []
 
     def on_model_input(self, step: int, given: ModelInput) -> None:
-        batch = self._books.batches.in_flight[step]
+        batch = self._state.batches.in_flight[step]
         batch.given = given
         for observer in self._observers:
-            observer.fed(batch)
+            observer.on_model_input(batch)
 
     def end(self) -> None:
         for observer in self._observers:
-            observer.ended()
+            observer.on_end()
 
     def _meet(self, what: str, request_id: str, event: ev.Event) -> None:
-        self._books.quiet_turns = 0
-        situation, step = self._books.situation(request_id), ev.step_of(event, self._books.step)
+        self._state.quiet_turns = 0
+        progress, step = self._state.progress_of(request_id), ev.step_of(event, self._state.step)
         for observer in self._observers:
-            observer.met(what, request_id, situation, step)
+            observer.on_input(what, request_id, progress, step)
 
     def _end(self, request_id: str) -> None:
-        if self._books.lives.end(request_id, "abort"):
-            self._ending.append(self._books.batches.tracks[request_id])
+        if self._state.lives.end(request_id, "abort"):
+            self._ending.append(self._state.batches.tracks[request_id])
 
     def _submit(self, event: ev.Submit) -> None:
-        tracks = self._books.batches.tracks
-        what, life = self._books.lives.submit(event)
+        tracks = self._state.batches.tracks
+        what, life = self._state.lives.submit(event)
         self._meet(what, event.request_id, event)
         if what == "submit":
             tracks[event.request_id] = Track(life)
@@ -120,35 +120,35 @@ class Monitor:
             self._ending.append(tracks[event.request_id])
 
     def _schedule(self, event: ev.Schedule) -> None:
-        batch = self._books.batches.schedule(self._books.step, event)
-        self._books.tokens_scheduled += sum(event.num_scheduled_tokens)
+        batch = self._state.batches.schedule(self._state.step, event)
+        self._state.tokens_scheduled += sum(event.num_scheduled_tokens)
         if event.req_ids:
-            self._books.quiet_turns, self._has_launched = 0, True
+            self._state.quiet_turns, self._has_launched = 0, True
         for observer in self._observers:
-            observer.scheduled(batch)
+            observer.on_schedule(batch)
 
     def _model_output(self, event: ev.ModelOutput) -> None:
-        has_room = len(self._books.batches.in_flight) < self._books.limits.most_in_flight
-        self._landed = self._books.batches.land(event)
+        has_room = len(self._state.batches.in_flight) < self._state.limits.most_in_flight
+        self._landed = self._state.batches.land(event)
         self._landed.was_early = has_room and self._has_launched
-        self._books.transfers.note_failures(*failures(event))
+        self._state.transfers.note_failures(*failures(event))
         for observer in self._observers:
-            observer.landing(self._landed, event)
+            observer.on_model_output(self._landed, event)
         for direction, request_id in reports(event.finished_recving, event.finished_sending):
             self._meet(direction, request_id, event)
-            transfer = self._books.transfers.pending.pop((direction, request_id), None)
+            transfer = self._state.transfers.pending.pop((direction, request_id), None)
             for observer in self._observers:
-                observer.transfer_reported(direction, request_id, transfer)
+                observer.on_transfer_report(direction, request_id, transfer)
 
     def _output(self, event: ev.Output) -> None:
-        deliveries = self._books.lives.output(self._without_routine(event))
+        deliveries = self._state.lives.output(self._without_routine(event))
         if event.req_ids:
-            self._books.quiet_turns = 0
+            self._state.quiet_turns = 0
         for delivery in deliveries:
             if delivery.finish_reason and delivery.life.ended:
-                self._ending.append(self._books.batches.tracks[delivery.life.request_id])
+                self._ending.append(self._state.batches.tracks[delivery.life.request_id])
         for observer in self._observers:
-            observer.delivered(deliveries, self._landed)
+            observer.on_delivery(deliveries, self._landed)
 
     def _without_routine(self, event: ev.Output) -> ev.Output:
         """Book the deliveries that can break no rule, which are nearly all, and return the others.
@@ -179,21 +179,21 @@ class Monitor:
         return others
 
     def _answer(self, event: ev.Answer) -> None:
-        books = self._books
+        state = self._state
         value, edits = event.fields.get("value"), event.fields.get("edits", {})
         if (event.name == ev.GRAMMAR_READY and value is False) or (
             event.name == ev.LOOKUP and value and value[0] is None
         ):
-            books.quiet_turns = 0  # the engine waits for the outside world
+            state.quiet_turns = 0  # the engine waits for the outside world
         if event.name == ev.CONNECTOR_OUTPUT:
             for key in reports(edits.get("finished_recving", []), edits.get("finished_sending", [])):
-                if (transfer := books.transfers.pending.pop(key, None)) is not None:
+                if (transfer := state.transfers.pending.pop(key, None)) is not None:
                     for observer in self._observers:
-                        observer.transfer_reported(*key, transfer)
-        life = books.lives.latest.get(event.request_id or "")
+                        observer.on_transfer_report(*key, transfer)
+        life = state.lives.latest.get(event.request_id or "")
         if life is None:
             return
-        accepted = books.batches.tracks[life.request_id].in_grammar
+        accepted = state.batches.tracks[life.request_id].in_grammar
         if event.name == ev.GRAMMAR_ACCEPT and value:
             accepted += event.fields["args"][0]
         elif event.name == ev.GRAMMAR_ROLLBACK:
@@ -202,10 +202,10 @@ class Monitor:
             del life.prompt[edits["num_prompt_tokens"] :]
         if "max_tokens" in edits:
             life.submit = life.submit._replace(fields={**life.submit.fields, "max_tokens": edits["max_tokens"]})
-        if (transfer := books.transfers.answered(event, life, books.step)) is not None:
+        if (transfer := state.transfers.answered(event, life, state.step)) is not None:
             for observer in self._observers:
-                observer.transfer_started(transfer)
+                observer.on_transfer_start(transfer)
 
     def _freed(self, blocks: list[int]) -> None:
         for observer in self._observers:
-            observer.freed(blocks)
+            observer.on_blocks_freed(blocks)

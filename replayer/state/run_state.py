@@ -25,7 +25,7 @@ class Rule(NamedTuple):
         return self._replace(form=form)
 
 
-class Situation(NamedTuple):
+class RequestProgress(NamedTuple):
     """How an action or a transfer's completion found its request."""
 
     status: str
@@ -41,7 +41,7 @@ class Situation(NamedTuple):
         return f"{self.status}, {tokens} delivered, {batches} in flight{chunks}"
 
 
-class Books:
+class RunState:
     def __init__(self, probe: "Probe", baseline_fields: frozenset[str] | None, steps_before: int) -> None:
         self.probe = probe
         self.added_fields = frozenset() if baseline_fields is None else probe.output_fields - baseline_fields
@@ -62,14 +62,14 @@ class Books:
         """Reasons why a clean run proves nothing."""
         self._reported: set[tuple[Rule, str | None]] = set()
 
-    def situation(self, request_id: str) -> Situation | None:
+    def progress_of(self, request_id: str) -> RequestProgress | None:
         """Whether a finished request is gone or still held is the engine's own business."""
-        track, state = self.batches.tracks.get(request_id), self.probe.state(request_id)
+        track, request = self.batches.tracks.get(request_id), self.probe.state(request_id)
         if track is None:
             return None
-        status = FINISHED if state is None or state.finished else state.common_status
+        status = FINISHED if request is None or request.finished else request.common_status
         rows = self.batches.rows_in_flight(track)
-        return Situation(status, track.life.delivered, len(rows), sum(row.samples for row in rows))
+        return RequestProgress(status, track.life.delivered, len(rows), sum(row.samples for row in rows))
 
     def report(
         self, rule: Rule, request: str | None, message: str, *, step: int = 0, others: tuple[str, ...] = ()
@@ -88,41 +88,41 @@ class Books:
 class Observer:
     """Override the hooks that matter. Hooks on inputs run before vLLM acts on them."""
 
-    def __init__(self, books: Books) -> None:
-        self.books = books
+    def __init__(self, state: RunState) -> None:
+        self.state = state
 
-    def seen(self, event: ev.Event) -> None:
+    def on_event(self, event: ev.Event) -> None:
         """Any event, before the books take it in."""
 
-    def met(self, what: str, request_id: str, situation: Situation | None, step: int) -> None:
+    def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
         """An action or a completion meets a request: submit, update, close, abort, load or save."""
 
-    def scheduled(self, batch: Batch) -> None:
+    def on_schedule(self, batch: Batch) -> None:
         """A SchedulerOutput was made."""
 
-    def fed(self, batch: Batch) -> None:
+    def on_model_input(self, batch: Batch) -> None:
         """The replayed worker has run the model on it."""
 
-    def landing(self, batch: Batch, event: ev.ModelOutput) -> None:
+    def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         """A model output is about to be applied."""
 
-    def delivered(self, deliveries: list[Delivery], batch: Batch | None) -> None:
+    def on_delivery(self, deliveries: list[Delivery], batch: Batch | None) -> None:
         """Tokens went to the frontend, after this batch landed. Routine deliveries are left out: see `Monitor`."""
 
-    def transfer_started(self, transfer: Transfer) -> None:
+    def on_transfer_start(self, transfer: Transfer) -> None:
         """The connector took on a load or a save."""
 
-    def transfer_reported(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
+    def on_transfer_report(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
         """The connector says that a transfer is over. `transfer` is None if none was pending."""
 
-    def freed(self, blocks: list[int]) -> None:
+    def on_blocks_freed(self, blocks: list[int]) -> None:
         """These blocks lost their last reference."""
 
-    def settled(self, *, crashed: bool) -> None:
+    def on_rest(self, *, crashed: bool) -> None:
         """The engine is at rest, or dead."""
 
-    def ended(self) -> None:
+    def on_end(self) -> None:
         """The run is over, perhaps with batches in flight."""
 
-    def retired(self, life: Life) -> None:
+    def on_retire(self, life: Life) -> None:
         """Nothing is in flight for this finished request."""

@@ -19,7 +19,7 @@ from vllm_trace.replayer.compare.attempts import attempt
 from vllm_trace.replayer.compare.exercises import exercises
 from vllm_trace.replayer.compare.outcomes import alone
 from vllm_trace.replayer.pool.engines import Engines
-from vllm_trace.replayer.protocol import Errand, Job, Recording
+from vllm_trace.replayer.protocol import Job, Recording, RemoteCall
 from vllm_trace.replayer.results import EXIT_CODES, Finding, Result
 from vllm_trace.replayer.session import Session
 from vllm_trace.replayer.verify.live_server import record_a_server
@@ -181,7 +181,7 @@ class _SelfTest:
         return seams
 
     def _ask(self, function: str) -> Any:
-        return self._engines.get(self._name).do(Errand(f"vllm_trace.{function}", ()))
+        return self._engines.get(self._name).do(RemoteCall(f"vllm_trace.{function}", ()))
 
     def _recordings(self) -> dict[str, Path]:
         if not self._traces:
