@@ -16,9 +16,9 @@ kernels.install()
 from recorded import sizes  # noqa: E402
 from server import Server  # noqa: E402
 
+from vllm_trace.engine.process.spawn import GC_THRESHOLDS  # noqa: E402
 from vllm_trace.replayer.protocol import Job, Recording  # noqa: E402
-from vllm_trace.replayer.run.job import run_job  # noqa: E402
-from vllm_trace.replayer.run.main import GC_THRESHOLDS  # noqa: E402
+from vllm_trace.replayer.run.job import run_jobs  # noqa: E402
 
 
 def bare_scheduler(running: int, steps: int, workload: str) -> float:
@@ -35,10 +35,10 @@ def replay(trace: Path, *, worker: bool) -> float:
     thresholds = gc.get_threshold()
     gc.set_threshold(*GC_THRESHOLDS)
     began = time.process_time()
-    run = run_job(Job(Recording(str(trace), "engine-0"), worker=worker), [], lambda steps: None)
+    (run,) = run_jobs(Job(Recording(str(trace), "engine-0"), worker=worker))
     spent = time.process_time() - began
     gc.set_threshold(*thresholds)
-    if problem := run.divergence or run.obstacle or run.failure:
+    if problem := run.fidelity.divergence or run.obstacle or run.failure:
         raise SystemExit(f"the replay is not clean and exact: {problem}")
     return spent
 

@@ -14,6 +14,7 @@ from server import Server
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.outputs import KVConnectorOutput
 
+from vllm_trace.engine.features import FEATURES
 from vllm_trace.engine.tap.core import Tap
 from vllm_trace.recorder import settings
 from vllm_trace.recorder.handover import Handover
@@ -27,7 +28,7 @@ class Recording:
     def __init__(self, server: Server, trace: Path, keep: str = "all", *, follow: bool = False) -> None:
         os.environ.update({settings.KEEP: keep, settings.FOLLOW: str(int(follow))})
         self._trace, self._sink = trace, Handover(trace, settings.read_settings(print).buffer)
-        self._tap = Tap(server.core, self._sink, lambda core: {**server.header, "worker": None})
+        self._tap = Tap(server.core, self._sink, FEATURES, lambda core: {**server.header, "worker": None})
 
     def let_the_packer_catch_up(self, most: int = 0) -> None:
         """A model that costs nothing makes steps many times as fast as any GPU."""

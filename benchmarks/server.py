@@ -11,7 +11,7 @@ from typing import Any
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_trace.engine.config.scenario import invent_core, submit_for
+from vllm_trace.engine.config.scenario import scenario_core, submit_for
 from vllm_trace.engine.serde.thaw import engine_core_request
 from vllm_trace.engine.standins.link import Link
 from vllm_trace.traces.scenario.schema import Model, Scenario, Send
@@ -61,7 +61,7 @@ class Server:
             "num_gpu_blocks_override": 60000 if workload else 16000,
         }
         engine |= {"kv_transfer_config": {}, "max_num_seqs": running + 1} if connector else {}
-        self.core, self.header = invent_core(Scenario("", (), engine=engine, model=Model(TOKENS.stop)), Link())
+        self.core, self.header = scenario_core(Scenario("", (), engine=engine, model=Model(TOKENS.stop)), Link())
         self.core.model_executor.execute_model = self._execute
         self.core.model_executor.sample_tokens = lambda *args, **kwargs: self._batch
         self._running, self._requests, self._dice = running, requests(workload, answers), random.Random(1)

@@ -4,7 +4,8 @@ import re
 
 from vllm_trace.cli.output import heading, line
 from vllm_trace.replayer.compare.ranges import RangeResult
-from vllm_trace.replayer.results import Finding, Result
+from vllm_trace.replayer.failure import Finding
+from vllm_trace.replayer.results import Result
 from vllm_trace.tui.text import COLOURS
 
 _WORDS = {"fixed": "Fixed", "broken": "Broken", "changed": "Changed"}

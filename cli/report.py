@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm_trace.cli.output import heading, line, table
-from vllm_trace.replayer.checks.content import VALID_IDS
-from vllm_trace.replayer.results import Bisection, Change, Finding, Result
+from vllm_trace.replayer.failure import VALID_IDS, Finding
+from vllm_trace.replayer.results import Bisection, Change, Result
 from vllm_trace.traces.raised import Raised
 from vllm_trace.tui.text import COLOURS, brief, count, text
 

@@ -1,23 +1,23 @@
 """Build the engine of a scenario, or of a recording: as it was recorded, or carried to other code."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable
 from typing import Any
 
 import vllm
 
 from vllm_trace.engine import source
 from vllm_trace.engine.config import carry
-from vllm_trace.engine.config import recorded as restore
-from vllm_trace.engine.config import scenario as invent
-from vllm_trace.engine.interface import BuildFailed, Setup
+from vllm_trace.engine.config.recorded import recorded_switches, restore_core
+from vllm_trace.engine.config.scenario import scenario_core
+from vllm_trace.engine.header import describe, settings
+from vllm_trace.engine.interface import Setup
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.standins.blame import is_a_lack_of_ours
 from vllm_trace.engine.standins.link import Link, environment
-from vllm_trace.engine.tap.header import describe, settings
 from vllm_trace.engine.worker.build import default_facts
-from vllm_trace.traces.errors import CannotJudge, TraceError
+from vllm_trace.traces.errors import CannotJudge, TraceError, Unsupported
 from vllm_trace.traces.events import Fields
 from vllm_trace.traces.scenario.schema import Scenario
 
@@ -26,58 +26,53 @@ _REFUSALS = (ValueError, NotImplementedError, AssertionError)
 """How vLLM turns down a combination of settings."""
 
 
-@contextlib.contextmanager
-def scenario_engine(scenario: Scenario, *, quick: bool = False) -> Iterator[RunningEngine]:
-    link = Link()
-    with environment():
-        with _explaining(f"can't run {scenario.name}"):
-            core, header = invent.invent_core(scenario, link, quick=quick)
-            engine = RunningEngine(core, link, header)
-        yield engine
+def scenario_engine(scenario: Scenario, *, quick: bool = False) -> RunningEngine:
+    """A `quick` engine may share its config with others, and its run can't be saved."""
+
+    def build(link: Link) -> RunningEngine:
+        core, header = scenario_core(scenario, link, quick=quick)
+        return RunningEngine(core, link, header)
+
+    return _built(build, {}, f"can't run {scenario.name}")
 
 
-@contextlib.contextmanager
-def restored_engine(header: Fields, code: Sequence[Any], *, verify: bool) -> Iterator[RunningEngine]:
+def restored_engine(header: Fields, *, verify: bool) -> RunningEngine:
     """With `verify`, the scheduler must arrive at the settings that the recorded one had."""
-    link = Link()
-    with contextlib.ExitStack() as stack:
-        with _explaining("can't rebuild the recorded engine"):
-            stack.enter_context(environment(restore.recorded_switches(header)))
-            core = restore.restore_core(header, link, code)
-            now = settings(core)
-            differing = [name for name, value in header["settings"].items() if now.get(name, value) != value]
-            current = {"vllm": vllm.__version__, "fingerprint": source.fingerprint(), "settings": now}
-            engine = RunningEngine(core, link, {**header, **current})
-        if verify and differing:
-            name = differing[0]
-            raise CannotJudge(
-                f"the recorded config was not restored faithfully: {name} was {header['settings'][name]} "
-                f"and is now {now[name]}. Unless the trace was edited, this is a bug in vllm-trace."
-            )
-        yield engine
+
+    def build(link: Link) -> RunningEngine:
+        core = restore_core(header, link)
+        now = settings(core)
+        for name, value in header["settings"].items():
+            if verify and now.get(name, value) != value:
+                raise CannotJudge(
+                    f"the recorded config was not restored faithfully: {name} was {value} "
+                    f"and is now {now[name]}. Unless the trace was edited, this is a bug in vllm-trace."
+                )
+        current = {"vllm": vllm.__version__, "fingerprint": source.fingerprint(), "settings": now}
+        return RunningEngine(core, link, {**header, **current})
+
+    return _built(build, recorded_switches(header), "can't rebuild the recorded engine")
 
 
-@contextlib.contextmanager
-def carried_engine(header: Fields, code: Sequence[Any], setup: Setup) -> Iterator[RunningEngine]:
-    link = Link()
-    with contextlib.ExitStack() as stack:
-        with _explaining("can't run the recorded engine"):
-            stack.enter_context(environment(restore.recorded_switches(header)))
-            core, notes = carry.carried(setup, functools.partial(restore.restore_core, header, link, code))
-            kept = {key: it for key, it in header.items() if key in _KEPT_WHEN_CARRIED}
-            engine = RunningEngine(core, link, {**describe(core, _worker_facts(header, core)), **kept})
+def carried_engine(header: Fields, setup: Setup) -> RunningEngine:
+    """For a release whose config classes differ from the recorded ones."""
+
+    def build(link: Link) -> RunningEngine:
+        core, notes = carry.carried(setup, functools.partial(restore_core, header, link))
+        kept = {key: it for key, it in header.items() if key in _KEPT_WHEN_CARRIED}
+        engine = RunningEngine(core, link, {**describe(core, _worker_facts(header, core)), **kept})
         engine.notes = notes
-        wanted = (
-            sorted((it.block_size, it.window or 0) for it in setup.layers),
-            setup.settings["num_gpu_blocks_override"],
+        return engine
+
+    engine = _built(build, recorded_switches(header), "can't run the recorded engine")
+    wanted = sorted((it.block_size, it.window or 0) for it in setup.layers), setup.settings["num_gpu_blocks_override"]
+    got = sorted((size, window or 0) for _, size, window in engine.probe.layers), engine.probe.limits.num_blocks
+    if got != wanted:
+        raise CannotJudge(
+            f"vLLM {vllm.__version__} lays out the recorded KV cache otherwise: its groups' block sizes and "
+            f"windows, and its number of blocks, are {got}, not {wanted}."
         )
-        got = sorted((size, window or 0) for _, size, window in engine.probe.layers), engine.probe.limits.num_blocks
-        if got != wanted:
-            raise CannotJudge(
-                f"vLLM {vllm.__version__} lays out the recorded KV cache otherwise: its groups' block sizes and "
-                f"windows, and its number of blocks, are {got}, not {wanted}."
-            )
-        yield engine
+    return engine
 
 
 def _worker_facts(header: Fields, core: Any) -> Fields:
@@ -88,14 +83,17 @@ def _worker_facts(header: Fields, core: Any) -> Fields:
     return facts
 
 
-@contextlib.contextmanager
-def _explaining(what: str) -> Iterator[None]:
+def _built(build: Callable[[Link], RunningEngine], switches: dict[str, str], failing: str) -> RunningEngine:
+    """The process's environment is left as it was. The engine keeps what it needs of it."""
+    before = set(os.environ.items())
     try:
-        yield
+        with environment(switches):
+            engine = build(Link())
+            engine.switches = dict(os.environ.items() - before)
     except TraceError:
         raise
     except Exception as error:
         cause = " ".join(str(error).split("For further information")[0].split())[:500]
-        is_a_refusal = isinstance(error, _REFUSALS) and not is_a_lack_of_ours(error)
-        kind = CannotJudge if is_a_refusal else BuildFailed
-        raise kind(f"vLLM {vllm.__version__} {what}: {type(error).__name__}: {cause}") from error
+        kind = Unsupported if isinstance(error, _REFUSALS) and not is_a_lack_of_ours(error) else CannotJudge
+        raise kind(f"vLLM {vllm.__version__} {failing}: {type(error).__name__}: {cause}") from error
+    return engine

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from vllm_trace.traces.errors import CannotJudge
-from vllm_trace.traces.events import Action, Drafts, Fields, ModelOutput
+from vllm_trace.traces.errors import Cause, Obstacle
+from vllm_trace.traces.events import Action, Drafts, Fields, ModelOutput, Turn
 
 POOLED = "pooled"
 """A guided model output lists under this key the requests whose pooling result is ready."""
@@ -18,27 +18,33 @@ class Halt(BaseException):
 
 
 class StandInFailed(Halt):
-    """Our own code failed, which says nothing about vLLM."""
+    """Raised where a stand-in, or other code of ours inside vLLM's call stack, gives up."""
+
+    def __init__(self, message: str, cause: Cause = Cause.FAILED, *, in_worker: bool = False) -> None:
+        super().__init__(message)
+        self.obstacle = Obstacle(message, cause, in_worker)
 
 
-class Lacking(Halt):
-    """This vLLM has nothing for a part of the input. The message says which."""
+class Crashed(Exception):
+    """vLLM raised the exception that is this one's `__cause__`. The tap has emitted the `Crash` event."""
+
+    def __init__(self, *, ours: bool) -> None:
+        self.ours = ours
+        """A stand-in's shortcoming may have caused it."""
 
 
-class NoWorker(Halt):
-    """The model runner can't be replayed with this engine's features. The message says which."""
+class Replayed(Exception):
+    """The base of an exception that a stand-in raises because the recorded outside world did."""
 
 
-class WorkerFailed(NoWorker):
-    """The model runner should have been replayed, but our stand-ins could not do it. Such a run is never clean."""
+class Deliver(NamedTuple):
+    """Queue these actions between two steps, and let the busy loop handle all that is queued."""
+
+    actions: Sequence[Action] = ()
 
 
-class NeedsTriton(WorkerFailed):
-    """They can, once Triton has been fetched."""
-
-
-class BuildFailed(CannotJudge):
-    """An engine can't be built, and not because vLLM turns down its settings."""
+Move = Action | Turn | Deliver
+"""One entry into an engine at rest. When it returns, the engine is at rest again."""
 
 
 class RequestState(NamedTuple):
@@ -54,7 +60,7 @@ class RequestState(NamedTuple):
 
     @property
     def common_status(self) -> str:
-        """By one name in all releases."""
+        """The status, under the name that the newest releases use."""
         return "WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR" if self.status == "WAITING_FOR_FSM" else self.status
 
 
@@ -76,7 +82,8 @@ class Limits:
     num_blocks: int
     num_speculative_tokens: int
     most_in_flight: int
-    """Batches."""
+    """The size of the batch queue."""
+    pipeline_stages: int
     groups: tuple[KvGroup, ...]
     pooling: bool
     autoregressive: bool
@@ -103,7 +110,7 @@ class Setup:
     runner: str | None = None
     tuning: dict[str, Any] = field(default_factory=dict)
     """A recorded engine's further settings, by the names of its config's fields."""
-    names_read: frozenset[str] = frozenset()
+    names_read: tuple[str, ...] = ()
     """Every name that the recorded engine's code mentions. A request's other fields meant nothing to it."""
 
 
@@ -158,7 +165,7 @@ Moment = Literal["launch", "poll", "wait"]
 
 
 class World(Protocol):
-    """What the stand-ins ask. An exact replay answers from the recording, a guided one by request."""
+    """What the stand-ins ask of everything outside vLLM. The run's driver answers."""
 
     def batch_is_ready(self) -> bool:
         """The answer of `Future.done()`."""

@@ -27,6 +27,7 @@ class Probe:
         records = (SchedulerOutput, NewRequestData, CachedRequestData)
         names = [name for record in records for name in record.__dataclass_fields__]
         self.output_fields = frozenset([*names, *EngineCoreOutput.__struct_fields__])
+        self.has_loop = hasattr(core, "input_queue")
         self.is_restored = False
         self.pins: Mapping[int, int] = {}
         """The references that the KV connector holds, by block id."""
@@ -42,6 +43,7 @@ class Probe:
             num_blocks=len(self._pool.blocks),
             num_speculative_tokens=core.scheduler.num_spec_tokens,
             most_in_flight=core.batch_queue_size,
+            pipeline_stages=config.parallel_config.pipeline_parallel_size,
             groups=tuple(map(self._group, self._managers)),
             pooling=config.model_config.runner_type == "pooling",
             autoregressive=not getattr(config.model_config, "is_diffusion", False),

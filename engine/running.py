@@ -2,23 +2,25 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import msgspec
 import vllm
+from vllm.v1.core import kv_cache_utils
 from vllm.v1.engine import EngineCoreRequestType
 from vllm.v1.engine import core as vllm_core
 
 from vllm_trace.engine.config import carry
-from vllm_trace.engine.config import scenario as invent
 from vllm_trace.engine.config.core import force_walk_order
-from vllm_trace.engine.interface import Lacking, ModelInput, Setup, StandInFailed, World
+from vllm_trace.engine.config.scenario import submit_for, tables_for
+from vllm_trace.engine.features import FEATURES
+from vllm_trace.engine.interface import Crashed, Deliver, ModelInput, Move, Setup, StandInFailed, World
 from vllm_trace.engine.probe import Probe
+from vllm_trace.engine.restore import Restored
 from vllm_trace.engine.serde.thaw import engine_core_request, lacking_in, thaw
 from vllm_trace.engine.standins.blame import is_ours, owning_up
 from vllm_trace.engine.standins.link import Link, environment, ours
-from vllm_trace.engine.standins.resume import Restored
 from vllm_trace.engine.tap import checkpoint
 from vllm_trace.engine.tap.core import Tap
 from vllm_trace.engine.tap.unpack import unpack
@@ -26,18 +28,10 @@ from vllm_trace.engine.worker.build import build_worker, default_facts
 from vllm_trace.engine.worker.kernels import Kernel
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.errors import CannotJudge
+from vllm_trace.traces.errors import CannotJudge, Cause, Unsupported
 from vllm_trace.traces.scenario.schema import Model, Send
 
 _STEPS = ("step", "step_with_batch_queue")
-
-
-class Crashed(Exception):
-    """vLLM raised. The tap has emitted the `Crash`."""
-
-    def __init__(self, *, ours: bool) -> None:
-        self.ours = ours
-        """A stand-in's shortcoming may have caused it."""
 
 
 class _Listening:
@@ -68,92 +62,110 @@ class RunningEngine:
         self._call_ids = itertools.count(1)
         self.header = header
         self.probe = Probe(core)
-        self.has_loop = hasattr(core, "input_queue")
         self._restored: Restored | None = None
         self.inherited: list[ev.Stamped] | None = None
+        self.runner: str | None = None
+        """The class of the replayed model runner."""
         self.notes: list[str] = []
         """How it differs from the recorded engine, because its release can't do otherwise."""
+        self.switches: dict[str, str] = {}
+        """The environment variables that it was built with, which vLLM reads again at every step."""
+        self._none_hash = kv_cache_utils.NONE_HASH
+        self._kernel_tables: list[Any] = []
+
+    @contextlib.contextmanager
+    def in_effect(self) -> Iterator[None]:
+        """Give the process this engine's globals. Several engines share a process by taking turns in this context."""
+        kv_cache_utils.NONE_HASH = self._none_hash
+        Kernel.tables = self._kernel_tables
+        with environment(self.switches):
+            yield
 
     def setup(self) -> Setup:
-        """For other releases. Raises `CannotJudge` if it can't be put in their terms."""
-        with environment():
+        """This engine's config, in terms that any release takes. Raises `CannotJudge` if it can't be put so."""
+        with self.in_effect():
             return carry.setup_of(self._core, self.header, self.probe.layers)
 
     def in_a_scenario(self) -> tuple[ev.Fields, Model]:
         """The nearest that a scenario's [engine] and [model] come to it. Raises `CannotJudge`."""
-        return invent.tables_for(self.setup(), self.header.get("worker") or {})
+        return tables_for(self.setup(), self.header.get("worker") or {})
 
     def restore(self, saved: ev.Checkpoint) -> None:
-        """Before `start`."""
+        """Go on from a checkpoint. Call it before `start`."""
         try:
-            self._restored = Restored(self._core, self._link, saved)
+            with self.in_effect():
+                self._restored = Restored(self._core, self._link, saved)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             raise CannotJudge(f"the checkpoint after step {saved.step} can't be restored ({cause}).") from error
         self.inherited, self.probe.is_restored = saved.inherited, True
 
     def checkpoint(self) -> list[Any] | None:
-        """At rest. The values for `unpack_checkpoint`, or None during a shutdown. Raises `CannotJudge`."""
-        assert self._link.tap is not None
-        if not checkpoint.can_take(self._core, self._link.tap):
+        """Take one at rest, as values for `unpack_checkpoint`. None during a shutdown. Raises `CannotJudge`."""
+        if not checkpoint.can_take(self._core, self._tap):
             return None
         try:
-            return list(msgspec.msgpack.decode(self._link.tap.log.encode(checkpoint.take(self._core, self._link.tap))))
+            return list(msgspec.msgpack.decode(self._tap.log.encode(checkpoint.take(self._core, self._tap))))
         except (TypeError, AttributeError, ValueError, OverflowError) as error:
             raise CannotJudge(f"no checkpoint can be taken: {error}.") from error
 
-    def add_worker(self, on_input: Callable[[int, ModelInput], None], triton: str | None) -> None:
-        """Raises `NoWorker` if the model runner can't be replayed."""
-        Kernel.triton = triton
+    def add_worker(self, on_input: Callable[[int, ModelInput], None]) -> None:
+        """Run vLLM's model runner too. Raises `StandInFailed` if it can't be replayed."""
         facts = {**default_facts(self._core), **(self.header.get("worker") or {})}
-        worker = self._link.worker = self.probe.worker = build_worker(
-            self._core, self._link, self.probe.limits.groups, facts
-        )
+        worker = build_worker(self._core, self._link, self.probe.limits.groups, facts)
         worker.on_input = on_input
-
-    @property
-    def pipeline_stages(self) -> int:
-        return int(self._core.vllm_config.parallel_config.pipeline_parallel_size)
-
-    @property
-    def runner(self) -> str | None:
-        return self._link.worker.facts["runner"] if self._link.worker else None
+        self._link.worker = self.probe.worker = worker
+        self.runner, self._kernel_tables = facts["runner"], Kernel.tables
 
     def start(self, world: World, listener: Callable[[int, ev.Event], None]) -> None:
         self._link.world, self._link.core, self._link.deliver = world, self._core, self.deliver
-        header = {**self.header, "worker": self._link.worker.facts if self._link.worker else None}
+        header = {**self.header, "worker": self.probe.worker.facts if self.probe.worker else None}
         for name in calls.SCHEDULING_CALLS:
             if hasattr(self._core, name):
                 setattr(self._core, name, owning_up(getattr(self._core, name)))
-        self._link.tap = Tap(self._core, _Listening(listener), lambda core: header)
+        self._tap = self._link.tap = Tap(self._core, _Listening(listener), FEATURES, lambda core: header)
         force_walk_order(self._core.scheduler, self._link)
-        self.probe.pins = self._link.tap.outside.pins
+        self.probe.pins = self._tap.pins
         if self._restored is not None:
-            ours(self._restored.resume)()
+            ours(self._restored.requeue_batches_in_flight)()
 
     def submit_for(self, send: Send, arrival_time: float) -> ev.Submit:
-        submit = invent.submit_for(send, arrival_time)
+        submit = submit_for(send, arrival_time)
         self.require_fields_of(submit, None)
         return submit
 
     def require_fields_of(self, submit: ev.Submit, meaningful: Collection[str] | None) -> None:
-        """Of those fields that are `meaningful`, or of all."""
+        """Raise unless this release knows the request's fields: those in `meaningful`, or all if that is None."""
         if missing := lacking_in(submit, meaningful):
-            raise CannotJudge(f"vLLM {vllm.__version__} has no {missing}, which request {submit.request_id!r} uses.")
+            raise Unsupported(f"vLLM {vllm.__version__} has no {missing}, which request {submit.request_id!r} uses.")
 
     def can_do_without(self, call: ev.Call) -> bool:
         """A release that lacks one of the loop's chores has no need of it. With no shutdown, its process just ends."""
         return call.name in calls.CHORES and not hasattr(self._core, call.name)
 
-    def perform(self, entry: ev.Action | ev.Turn) -> None:
-        """Enter the engine as the recording did."""
-        with self._entering():
-            if isinstance(entry, ev.Turn):
-                self._turn(entry.via)
-            elif entry.via == ev.DIRECT:
-                self._call_directly(entry)
-            else:
-                self._core._handle_client_request(*self._client_request(entry))
+    def perform(self, move: Move) -> None:
+        """Enter the engine, and return when it is at rest again. Raises `Crashed` if vLLM raises."""
+        self._link.unanswered = False
+        try:
+            self._enter(move)
+        except Exception as error:
+            self._tap.report_crash(error)
+            raise Crashed(ours=is_ours(error, unanswered=self._link.unanswered)) from error
+        if self.probe.has_loop:
+            self._core.output_queue.queue.clear()
+
+    def _enter(self, move: Move) -> None:
+        if isinstance(move, ev.Turn):
+            self._turn(move.via)
+        elif isinstance(move, Deliver):
+            for action in move.actions:
+                self.deliver(action)
+            if self.probe.has_loop:
+                self._core._process_input_queue()
+        elif move.via == ev.DIRECT:
+            self._call_directly(move)
+        else:
+            self._core._handle_client_request(*self._client_request(move))
 
     def deliver(self, action: ev.Action) -> None:
         """Bring an action to the engine as its input thread would. vLLM decides when to handle it."""
@@ -164,28 +176,8 @@ class RunningEngine:
         else:
             self._core.input_queue.put_nowait(self._client_request(action))
 
-    def handle_inputs(self, actions: Sequence[ev.Action] = ()) -> None:
-        """Deliver actions between two steps, and let the busy loop handle all that is queued."""
-        with self._entering():
-            for action in actions:
-                self.deliver(action)
-            if self.has_loop:
-                self._core._process_input_queue()
-
-    @contextlib.contextmanager
-    def _entering(self) -> Iterator[None]:
-        assert self._link.tap is not None
-        self._link.unanswered = False
-        try:
-            yield
-        except Exception as error:
-            self._link.tap.report_crash(error)
-            raise Crashed(ours=is_ours(error, unanswered=self._link.unanswered)) from error
-        if self.has_loop:
-            self._core.output_queue.queue.clear()
-
     def _turn(self, via: str) -> None:
-        if via not in ((ev.LOOP, *_STEPS) if self.has_loop else _STEPS):
+        if via not in ((ev.LOOP, *_STEPS) if self.probe.has_loop else _STEPS):
             raise StandInFailed(f"the trace names an unknown kind of turn, {via!r}")
         getattr(self._core, "_process_engine_step" if via == ev.LOOP else via)()
 
@@ -207,7 +199,7 @@ class RunningEngine:
         if call.name not in (*calls.SCHEDULING_CALLS, *calls.CHORES):
             raise ValueError(f"a replay never calls {call.name!r}")
         if not hasattr(self._core, call.name):
-            raise Lacking(f"it has no utility call {call.name}")
+            raise StandInFailed(f"it has no utility call {call.name}", Cause.UNSUPPORTED)
         return (
             getattr(self._core, call.name),
             thaw(call.fields.get("args", [])),
@@ -215,7 +207,7 @@ class RunningEngine:
         )
 
     def _client_request(self, action: ev.Action) -> tuple[Any, Any]:
-        if not self.has_loop:
+        if not self.probe.has_loop:
             raise StandInFailed("the trace queues an action for an engine that has no queue")
         if isinstance(action, ev.Submit):
             return EngineCoreRequestType.ADD, self._preprocess(action)

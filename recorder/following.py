@@ -2,14 +2,12 @@
 
 It runs on the server's own Python and vLLM, so it gets plain spool frames through a pipe and needs no pyarrow.
 It writes nothing itself. Besides events it is sent ["segment", number, 0, [begins a window]] and
-["checkpoint", step, time_us, [header, inherited, state]]; what it answers is listed in `replayer/follower.py`.
+["checkpoint", step, time_us, [header, inherited, state]]; what it answers is listed in `replayer/run/follower.py`.
 """
 
 import contextlib
 import os
 import queue
-import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -18,7 +16,7 @@ from typing import IO, Any
 
 import msgpack
 
-from vllm_trace.engine.process.package_copy import NO_DEVICE
+from vllm_trace.engine.process.spawn import ReplayProcess
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.events import KIND_OF
 from vllm_trace.traces.format import layout, spools
@@ -33,18 +31,12 @@ _POLL_SECONDS = 0.1
 class Follower:
     def __init__(self, stream: Path, python: str, path: list[str]) -> None:
         """It begins at the newest checkpoint."""
-        self._stream, self._log = stream, tempfile.TemporaryFile()  # noqa: SIM115
+        self._stream = stream
         self.messages: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
         self.snapshot = 0
         """The segment of the newest checkpoint that the server took. A follower that is behind skips to it."""
         self.segment = 0
-        self._process = subprocess.Popen(
-            [python, "-P", "-m", _ENTRY_POINT],
-            env={**os.environ, **NO_DEVICE, "PYTHONPATH": os.pathsep.join(path)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-        )
+        self._process = ReplayProcess(python, _ENTRY_POINT, [], {**os.environ, "PYTHONPATH": os.pathsep.join(path)})
         for work in (self._feed, self._listen):
             threading.Thread(target=work, daemon=True).start()
 
@@ -58,9 +50,7 @@ class Follower:
                 self.messages.put(msgpack.unpackb(self._process.stdout.read(*spools.FRAME_HEADER.unpack(header))))
         self.stop()
         status = self._process.wait()
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 400, 0))
-        last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        self.messages.put([DIED, last_words if status == 1 else f"status {status}"])
+        self.messages.put([DIED, self._process.last_words() if status == 1 else f"status {status}"])
 
     def _feed(self) -> None:
         pipe: IO[bytes] | None = self._process.stdin

@@ -64,14 +64,15 @@ def _listen_to_workers(process_class: Any, trace: Path, creator: _Creator) -> No
 def record_engine(core: Any, trace: Path) -> None:
     try:
         # These import torch, which a process without an engine should not pay for.
+        from vllm_trace.engine.features import FEATURES
+        from vllm_trace.engine.header import describe
         from vllm_trace.engine.tap.core import Tap
-        from vllm_trace.engine.tap.header import describe
         from vllm_trace.engine.tap.worker import WorkerNotes
         from vllm_trace.recorder.handover import Handover
 
         settings = read_settings(lambda complaint: say(f"{complaint} The safe value is used."))
         sink, notes = Handover(trace, settings.buffer), WorkerNotes(trace)
-        tap = Tap(core, sink, lambda core: describe(core, notes.facts(core)), notes.cause_of)
+        tap = Tap(core, sink, FEATURES, lambda core: describe(core, notes.facts(core)), notes.cause_of)
         atexit.register(tap.log.end)
         atexit.register(notes.discard)
         if unrecorded := ", ".join(tap.header.get("unrecorded", ())):

@@ -1,4 +1,4 @@
-"""Say how two events differ: in which field, for which request, and both values."""
+"""Compare two events, and say in which field and for which request they differ."""
 
 from typing import Any
 

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from vllm_trace.replayer.compare.outcomes import alone
-from vllm_trace.replayer.results import Result, Signature
+from vllm_trace.replayer.compare.outcomes import result_alone
+from vllm_trace.replayer.results import Result
 from vllm_trace.replayer.shrink.start import InputRun
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.limits import TEXT_BYTES
-from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.scenario.schema import Scenario
 from vllm_trace.traces.scenario.writer import scenario_text
 from vllm_trace.traces.text import new_file, replace_text
@@ -67,7 +66,7 @@ def as_a_scenario(
     input_run: InputRun, release: str | None, output: Path, *, as_a_test: bool, replay: Callable[[Path], Result]
 ) -> Exported:
     """The scenario is replayed from its text, to see whether it ends as the input does."""
-    original, scenario = alone(input_run.ran, bisect=False), input_run.whole
+    original, scenario = result_alone(input_run.done), input_run.whole
     text = scenario_text(replace(scenario, vllm=release))
     if len(text) > TEXT_BYTES:
         raise CannotJudge(
@@ -78,19 +77,13 @@ def as_a_scenario(
         again = replay(Path(folder, "exported.toml"))
     if as_a_test:
         name = "_".join(re.findall("[a-z0-9]+", output.stem.lower().removeprefix("test"))) or "scenario"
-        options = ", worker=False" * (not again.worker and again.outcome == "failed")
-        if code := input_run.ran.job.code:
+        options = ", worker=False" if not again.worker and again.outcome == "failed" else ""
+        if code := input_run.engine.code:
             options += f", code={[os.path.relpath(it) for it in code]!r}"
         text = _TEST.format(scenario=text.replace("'", "\\u0027"), name=name, options=options)
     replace_text(output, text)
-    if original.outcome == "unknown" or (original.outcome, _signature(original)) != (again.outcome, _signature(again)):
-        omitted = "".join(
-            f" A scenario can't hold {it}." for it in getattr(input_run.ran.run.transcript, "omitted", ())
-        )
+    if original.outcome == "unknown" or (original.outcome, original.signature) != (again.outcome, again.signature):
+        omitted = input_run.done.run.transcript.omitted if input_run.done.run.transcript else ""
         return Exported(str(output), False, f"The input: {original.reason} The scenario: {again.reason}{omitted}")
     ending = "fails in the same way" if again.failure else "is clean, as the input is"
     return Exported(str(output), True, f"Replayed on vLLM {again.vllm}, it {ending}.")
-
-
-def _signature(result: Result) -> Signature:
-    return Signature.of(result.failure if isinstance(result.failure, Raised) else None, result.findings)

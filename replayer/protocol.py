@@ -1,96 +1,94 @@
-"""What the tool asks of an engine's process, and what it gets back."""
+"""A `Job` asks an engine's process for one run of one input, and a `Run` is what comes back."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vllm_trace.engine.interface import NoWorker, Setup
+from vllm_trace.replayer.drivers.plan import Plan
+from vllm_trace.replayer.failure import Failure, Finding, Signature
 from vllm_trace.replayer.observers.behaviour import Behaviour
 from vllm_trace.replayer.observers.checksums import Snapshot
-from vllm_trace.replayer.observers.plan import Plan
+from vllm_trace.replayer.observers.history import History
 from vllm_trace.replayer.observers.race import InputKey, RacePoint
 from vllm_trace.replayer.observers.transcript import Transcript
-from vllm_trace.replayer.results import Change, Divergence, Failure, Finding, HistoryLine, Signature
+from vllm_trace.replayer.results import Fidelity
+from vllm_trace.traces.errors import Obstacle
 from vllm_trace.traces.format.layout import Origin
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.requests import LifeKey
 from vllm_trace.traces.scenario.schema import Scenario
 
 CHECKPOINT_EVERY = 2000
-"""Steps, in a run that is saved."""
+"""How many steps lie between two checkpoints of a saved run."""
 
 
 @dataclass(frozen=True)
 class Recording:
+    """A part of a trace, and how to replay it."""
+
     path: str
     stream: str
     origin: Origin = Origin(1, 0, False)  # noqa: RUF009
     until: int | None = None
     """The last segment, if not the recording's."""
     plan: Plan | None = None
-    """With a plan the replay is guided, without one exact."""
-    setup: Setup | None = None
-    """For code that can't take the recorded config as it is."""
+    """With a plan the run is guided, and without one it is exact."""
+    carried: bool = False
+    """The engine is built from the plan's `setup`, because it can't take the recorded config as it is."""
+
+
+@dataclass(frozen=True)
+class FromBaseline:
+    """What a run has to know of the run that it will be compared with."""
+
+    output_fields: tuple[str, ...] = ()
+    started_transfers: tuple[InputKey, ...] = ()
+
+
+@dataclass(frozen=True)
+class Collect:
+    """What to collect besides the findings. Each takes an observer that ordinary runs do without."""
+
+    plan: bool = False
+    transcript: bool = False
+    checksums: bool = False
+    snapshot_at: int | None = None
+    history: tuple[tuple[str, ...], Failure] | None = None
+    """The requests to follow, and the failure at which to stop."""
+    audits: tuple[int, int] = (0, 0)
+    """The range of steps in which the costly checks of all blocks and queues run after each step."""
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What a run does besides returning a `Run`."""
+
+    output: str | None = None
+    """The folder in which it is saved as a trace."""
+    checkpoint_every: int = CHECKPOINT_EVERY
+    journal: str | None = None
+    """The file in which every state is written down for the viewer."""
+    follows: bool = False
+    """With a journal, wait for more of a recording that still goes on."""
+    debug_at: int | None = None
+    """The step at which to stop in Python's debugger."""
 
 
 @dataclass(frozen=True)
 class Job:
     input: Recording | Scenario
-    code: tuple[str, ...] = ()
     worker: bool = False
-    triton: str | None = None
-    """Where Triton lies, if a kernel has to be interpreted."""
-    output: str | None = None
-    checkpoint_every: int = CHECKPOINT_EVERY
     quick: bool = False
     """A scenario's engine may share its config with others. Its run can't be saved."""
-    make_plan: bool = False
-    transcribe: bool = False
-    started: frozenset[InputKey] = frozenset()
-    baseline_fields: frozenset[str] | None = None
-    checksums: bool = False
-    focus: int | None = None
-    """The step to take a snapshot of."""
-    audit_steps: range = range(0)
-    story_of: tuple[str, ...] = ()
-    story_until: Failure | None = None
-    journal: str | None = None
-    """The file in which to write down every state."""
-    follows: bool = False
-    """With a journal: a recording that still goes on is waited for."""
-    debug_at: int | None = None
-    """The step at which to stop in the debugger."""
+    baseline: FromBaseline = FromBaseline()
+    collect: Collect = Collect()
+    effects: Effects = Effects()
 
     @property
     def is_exact(self) -> bool:
         return isinstance(self.input, Recording) and self.input.plan is None
 
-    @property
-    def leaves_only_its_run(self) -> bool:
-        return self.output is None and self.journal is None and self.debug_at is None
-
-    def with_no_other_effects(self) -> "Job":
-        return replace(self, output=None, journal=None, debug_at=None)
-
-
-@dataclass(frozen=True)
-class RemoteCall:
-    """Any other work for an engine's process: a function of this package, by name since the tool can't import it."""
-
-    function: str
-    arguments: tuple[Any, ...]
-    code: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Done:
-    value: Any
-
-
-@dataclass(frozen=True)
-class Steps:
-    """Progress."""
-
-    done: int
+    def collecting(self, **wanted: Any) -> "Job":
+        return replace(self, collect=replace(self.collect, **wanted))
 
 
 @dataclass
@@ -99,52 +97,35 @@ class Run:
     last_step: int = 0
     runner: str | None = None
     """The model runner that was replayed."""
-    no_worker: NoWorker | None = None
-    """Why it could not be, though it was asked for. The run then ended early."""
-    worker_left_out: NoWorker | None = None
-    """Why an earlier try with the worker was given up, and this run has only the core."""
     raised: Raised | None = None
     findings: tuple[Finding, ...] = ()
     warnings: tuple[Finding, ...] = ()
-    recorded: Raised | None = None
-    recorded_a_worker: bool = False
-    explains_recorded: bool = False
-    """The recorded exception is the device's answer to an invalid token id, and the replay has found that id."""
-    divergence: Divergence | None = None
-    obstacle: str | None = None
-    """Why the run could not go on. Nothing can be concluded from it."""
-    is_refused: bool = False
-    """The obstacle is a feature that this vLLM, or the replayed worker, doesn't offer. It is no fault of ours."""
-    gap: str | None = None
-    """Says so if it ended at one. What failed before that has failed all the same."""
-    inherited: frozenset[str] = frozenset()
-    """Of the requests that the failure names, those that are older than the checkpoint."""
-    strangers: frozenset[str] = frozenset()
-    """Of these, those that had ended by then."""
-    truncated: str | None = None
-    modified_files: tuple[str, ...] = ()
-    """Where the recorded vLLM's source differs from this engine's."""
     caveats: tuple[str, ...] = ()
-    invented: int = 0
+    """Reasons why it proves nothing if it is clean."""
+    obstacle: Obstacle | None = None
+    worker_left_out: Obstacle | None = None
+    """Why an earlier try with the worker was given up, so that this run has only the engine core."""
     last_clean_audit: int = 0
-    race_points: dict[InputKey, RacePoint] = field(default_factory=dict)
+    fidelity: Fidelity = field(default_factory=Fidelity)
+    # What each observer has collected:
     behaviour: Behaviour = field(default_factory=Behaviour)
+    race_points: dict[InputKey, RacePoint] = field(default_factory=dict)
     improper_ends: dict[LifeKey, str] = field(default_factory=dict)
-    output_fields: frozenset[str] = frozenset()
     plan: Plan | None = None
-    setup: Setup | str | None = None
-    """Comes with the plan. A string says why there is none."""
-    transcript: Transcript | str | None = None
-    """A string says why there is none."""
+    transcript: Transcript | None = None
+    why_no_transcript: str = ""
     checksums: list[int] = field(default_factory=list)
     snapshot: Snapshot = field(default_factory=Snapshot)
-    history: tuple[HistoryLine, ...] = ()
-    changes: tuple[Change, ...] = ()
-    worker_view: dict[str, dict[str, Any]] = field(default_factory=dict)
+    history: History | None = None
 
     @property
     def steps(self) -> int:
         return self.last_step + 1 - self.first_step
+
+    @property
+    def is_faithful(self) -> bool:
+        """An exact replay that went as recorded, as far as the recording goes."""
+        return self.fidelity.divergence is None and self.obstacle is None
 
     @property
     def failure(self) -> Failure | None:

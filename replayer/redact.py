@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_trace.engine.provision import cache
-from vllm_trace.replayer.results import Finding, Result, Signature
+from vllm_trace.replayer.results import Result
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.format.reader import Trace
@@ -39,7 +39,7 @@ def redact(
         copy = replay(Trace(folder))
     if original.outcome == "unknown" and (copy.outcome, copy.exact) == ("unknown", True) and original.exact:
         return Redacted(False, f"Both replay exactly as far as they go. {original.reason}{how}", original, copy)
-    if not copy.exact or "unknown" in (original.outcome, copy.outcome) or _signature(copy) != _signature(original):
+    if not copy.exact or "unknown" in (original.outcome, copy.outcome) or copy.signature != original.signature:
         return Redacted(False, f"The original: {original.reason} The copy: {copy.reason}{how}", original, copy)
     same = "fails in the same way" if copy.failure else "is clean too"
     return Redacted(True, f"The copy {same}. {copy.reason}{how}", original, copy)
@@ -72,7 +72,3 @@ def _write(trace: Trace, folder: Path) -> None:
     if trace.damage is not None:
         writer.add(stamped._replace(event=ev.Gap("the original is damaged here")))
     writer.close()
-
-
-def _signature(result: Result) -> Signature:
-    return Signature.of(None if isinstance(result.failure, Finding) else result.failure, result.findings)

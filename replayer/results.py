@@ -1,49 +1,17 @@
 """What a replay found. `Result.to_json` is the object that `trace replay --json` prints."""
 
-import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+import msgspec
+
+from vllm_trace.replayer.failure import Failure, Finding, Signature
 from vllm_trace.traces.raised import Raised
 
 Outcome = Literal["clean", "failed", "unknown"]
 Verdict = Literal["reproduced", "different-failure", "fixed", "inconclusive"]
 
-INVALID_ID = re.compile("device-side assert|index out of range in self")
-"""What torch says of an id that the embedding lacks, on a GPU and on a CPU."""
 EXIT_CODES: dict[Outcome, int] = {"clean": 0, "failed": 1, "unknown": 125}
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A broken check, or a warning."""
-
-    kind: str
-    rule: str
-    step: int
-    request: str | None
-    message: str
-    others: tuple[str, ...] = ()
-    """Other requests that had a part in it."""
-    form: str = ""
-    """Which way the rule was broken, if there are several: a count that is too high is not one that is negative."""
-
-
-Failure = Raised | Finding
-
-
-@dataclass(frozen=True)
-class Signature:
-    """Two failures are the same when these agree. Steps, ids, lines and messages don't count."""
-
-    exception: tuple[str, str | None] | None
-    rule: str | None
-    form: str = ""
-
-    @classmethod
-    def of(cls, raised: Raised | None, findings: tuple[Finding, ...] = ()) -> "Signature":
-        exception = (raised.type, raised.function) if raised else None
-        return cls(exception, findings[0].rule, findings[0].form) if findings else cls(exception, None)
 
 
 @dataclass(frozen=True)
@@ -62,6 +30,36 @@ class Divergence:
 
     step: int
     change: Change
+
+    def __str__(self) -> str:
+        whose = f" of {self.change.request!r}" if self.change.request else ""
+        values = f"is {str(self.change.after)[:200]}, recorded {str(self.change.before)[:200]}"
+        return f"diverges at step {self.step}: {self.change.field}{whose} {values}"
+
+
+@dataclass
+class Fidelity:
+    """How a run compares with the recording that it replays. For a scenario, everything keeps its default."""
+
+    divergence: Divergence | None = None
+    invented: int = 0
+    """How many tokens and answers a guided run had to make up."""
+    crash: Raised | None = None
+    """The recorded exception."""
+    crash_is_explained: bool = False
+    """That exception is the device's answer to an invalid token id, and the replay has found the id."""
+    outside: str | None = None
+    """The run has stopped at a recorded exception that no replayed code raises. This says where that came from."""
+    gap: str | None = None
+    """The run has stopped at a gap in the recording. What failed before that has failed all the same."""
+    truncated: str | None = None
+    had_worker: bool = False
+    modified_files: tuple[str, ...] = ()
+    """Where the recorded vLLM's source differs from this engine's."""
+    inherited: frozenset[str] = frozenset()
+    """The requests that the failure names and that are older than the checkpoint where the run began."""
+    already_over: frozenset[str] = frozenset()
+    """Those of them that had ended by that checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -114,8 +112,28 @@ class Result:
     """Later than 1 if the run began at a checkpoint."""
 
     @property
+    def signature(self) -> Signature:
+        return Signature.of(self.failure, self.findings)
+
+    @property
     def exit_code(self) -> int:
         return 2 if self.truncated and self.outcome == "unknown" else EXIT_CODES[self.outcome]
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Result":
+        failure, baseline = data["failure"], data["baseline"]
+        fields = vars(msgspec.convert(data, _UntypedResult))
+        fields["failure"] = failure and msgspec.convert(failure, Raised if failure["kind"] == "exception" else Finding)
+        fields["baseline"] = baseline and Result.from_json(baseline)
+        return Result(**fields)
+
+
+@dataclass(frozen=True)
+class _UntypedResult(Result):
+    """msgspec can't tell two dataclasses in a union apart."""
+
+    failure: Any = None
+    baseline: Any = None

@@ -1,4 +1,4 @@
-"""Each verb as a method: it opens the input, reads the options and hands over. This is the heart of the public API."""
+"""The Python API: one method for each verb of the command line, which opens the input and hands it on."""
 
 import contextlib
 import os
@@ -11,7 +11,8 @@ from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.names import EngineName, parse_engine, parse_range
 from vllm_trace.engine.provision.patch import read_patch
 from vllm_trace.replayer.cases.reproducers import release_of
-from vllm_trace.replayer.compare.course import Options, RecordingTrial, trial_of
+from vllm_trace.replayer.compare.course import judge
+from vllm_trace.replayer.compare.inputs import Options, RecordingReplay, replay_of
 from vllm_trace.replayer.compare.members import PortableInput
 from vllm_trace.replayer.compare.outcomes import unknown
 from vllm_trace.replayer.compare.ranges import Range, RangeResult
@@ -21,8 +22,9 @@ from vllm_trace.replayer.fuzz.report import Found, Fuzzed
 from vllm_trace.replayer.journal.filling import States, filled, states_in
 from vllm_trace.replayer.journal.subject import Subject
 from vllm_trace.replayer.pool.engines import Engines
-from vllm_trace.replayer.pool.local import Target, open_pool
-from vllm_trace.replayer.protocol import CHECKPOINT_EVERY
+from vllm_trace.replayer.pool.local import open_pool
+from vllm_trace.replayer.pool.slots import Target
+from vllm_trace.replayer.protocol import CHECKPOINT_EVERY, Effects
 from vllm_trace.replayer.redact import Redacted, redact
 from vllm_trace.replayer.results import Result
 from vllm_trace.replayer.shrink.command import Shrunk, shrink
@@ -70,18 +72,21 @@ class Session:
     ) -> Result:
         """As `trace replay`. Bad input raises `InputError`; whatever can't be judged has the outcome `unknown`."""
         source = _opened(input, stream)
-        options = replace(_options(patches, code, worker), bisect=bisect, from_step=from_step)
-        return self._replay(source, vllm, replace(options, checkpoint_every=max(checkpoint_every, 1)), output)
+        effects = Effects(checkpoint_every=max(checkpoint_every, 1))
+        options = replace(_options(patches, code, worker), bisect=bisect, from_step=from_step, effects=effects)
+        return self._replay(source, vllm, options, output)
 
     def _replay(
         self, source: Trace | Scenario, vllm: PathLike | None, options: Options, output: PathLike | None
     ) -> Result:
         name = None
         with new_trace(Path(output)) if output is not None else contextlib.nullcontext() as folder:
-            trial = trial_of(self.engines, replace(options, output=str(folder.absolute()) if folder else None), source)
+            if folder is not None:
+                options = replace(options, effects=replace(options.effects, output=str(folder.absolute())))
+            replay = replay_of(self.engines, options, source)
             try:
-                name = parse_engine(os.fspath(vllm)) if vllm else trial.own_engine()
-                return trial.on(name)
+                name = parse_engine(os.fspath(vllm)) if vllm else replay.own_engine()
+                return judge(replay, name)
             except CannotJudge as error:
                 return unknown(str(name) if name else None, error, bisect=options.bisect)
 
@@ -103,7 +108,7 @@ class Session:
         """As `trace replay --vllm FIRST..LAST`. `on_run` gets each engine's result as it comes."""
         source = _opened(input, stream)
         options = replace(_options(patches, code, worker), from_step=from_step)
-        members = Range(trial_of(self.engines, options, source), parse_range(vllm), on_run)
+        members = Range(replay_of(self.engines, options, source), parse_range(vllm), on_run)
         if bisect:
             return members.bisect()
         with open_pool(jobs, ray, self._progress) as pool:
@@ -157,7 +162,7 @@ class Session:
         input_run = InputRun(self.engines, name, source, replace(options, from_step=1))
 
         def replay(file: Path) -> Result:
-            return trial_of(self.engines, options, replace(read_scenario(file), vllm=None)).on(name)
+            return judge(replay_of(self.engines, options, replace(read_scenario(file), vllm=None)), name)
 
         return as_a_scenario(input_run, release_of(name, source), path, as_a_test=to == "pytest", replay=replay)
 
@@ -183,16 +188,16 @@ class Session:
         """As `trace fuzz`. After Ctrl-C it returns what it has found."""
         source, options = None if around is None else _opened(around, stream), _options(patches, code, worker)
         name = self._engine_for(source, vllm, options) if source else parse_engine(os.fspath(vllm or "latest"))
-        flags = ["--vllm", os.fspath(vllm)] * (not isinstance(name, str)) if vllm else []
+        flags = ["--vllm", os.fspath(vllm)] if vllm and not isinstance(name, str) else []
         flags += [word for it in patches for word in ("--patch", os.fspath(it))]
         flags += [word for it in code for word in ("--code", os.fspath(it))]
         target = Target(name, options.patches, options.code)
-        order = FuzzOptions(Path(output), source, seed, cases, minutes, reuse_ids, without, flags, on_found)
+        wanted = FuzzOptions(Path(output), source, seed, cases, minutes, reuse_ids, without, flags, on_found)
         with open_pool(jobs, ray, self._progress, self.engines) as pool:
-            return fuzz(order, self.engines, pool, target, options, self._progress)
+            return fuzz(wanted, self.engines, pool, target, options, self._progress)
 
     def _engine_for(self, source: Trace | Scenario, vllm: PathLike | None, options: Options) -> EngineName:
-        return parse_engine(os.fspath(vllm)) if vllm else trial_of(self.engines, options, source).own_engine()
+        return parse_engine(os.fspath(vllm)) if vllm else replay_of(self.engines, options, source).own_engine()
 
     def redact(
         self,
@@ -207,8 +212,9 @@ class Session:
         options = _options((), code, None)
 
         def start_over(trace: Trace, folder: Path) -> None:
-            trial = RecordingTrial(self.engines, options, trace)
-            trial.save_the_control(parse_engine(os.fspath(vllm)) if vllm else trial.own_engine(), folder)
+            RecordingReplay(self.engines, options, trace).save_the_control(
+                self._engine_for(trace, vllm, options), folder
+            )
 
         trace = input if isinstance(input, Trace) else open_trace(input, stream)
         return redact(trace, Path(output), lambda it: self._replay(it, vllm, options, None), start_over)
@@ -220,15 +226,15 @@ class Session:
 
     def fill(self, subject: Subject, journal: Path, output: Path | None) -> Result:
         """Replay and bisect, and write down every state on the way."""
-        options = replace(_options(subject.patches, subject.code, subject.worker), bisect=True, journal=str(journal))
-        options = replace(options, follows=subject.follows and output is None)
+        effects = Effects(journal=str(journal), follows=subject.follows and output is None)
+        options = replace(_options(subject.patches, subject.code, subject.worker), bisect=True, effects=effects)
         if subject.part is not None:
             options = replace(options, bisect=False, from_step=subject.part, to_next_checkpoint=True)
         return self._replay(open_input(subject.source, subject.stream), subject.vllm, options, output)
 
     def debug(self, subject: Subject, step: int, on_stop: Callable[[], None]) -> Result:
         """Replay, and stop in Python's debugger. The user may have changed the state or left, so it proves nothing."""
-        options = replace(_options(subject.patches, subject.code, subject.worker), debug_at=step)
+        options = replace(_options(subject.patches, subject.code, subject.worker), effects=Effects(debug_at=step))
         self.engines.console.on_stop = on_stop
         return self._replay(open_input(subject.source, subject.stream), subject.vllm, options, None)
 

@@ -32,7 +32,6 @@ import vllm_trace
 from vllm_trace.engine.provision.imports import missing_imports
 from vllm_trace.engine.provision.releases import TESTED
 from vllm_trace.replayer.compare.exercises import exercises
-from vllm_trace.replayer.protocol import RemoteCall
 
 PAGE = HERE.parent / "docs/releases.md"
 TABLE = re.compile(r"(?m)^\| Release .*\n(\|.*\n)+")
@@ -129,7 +128,7 @@ class Release:
                 assert not vllm_trace.open_trace(trace).header["unrecorded"]
         engine = self.session.engines.get(self.release)
         assert not missing_imports(engine.installed.source)
-        assert not (moved := engine.do(RemoteCall("vllm_trace.engine.standins.moved:notes", ()))), moved
+        assert not (moved := engine.call("engine.standins.moved:notes")), moved
         return "yes"
 
     def others(self):

@@ -7,7 +7,7 @@ from support import ASYNC_SCHEDULER, HERE, SCHEDULER, make_patch, scenario, trac
 
 from vllm_trace.replayer.checks import bounds, content, heuristics, ledger, lifetime, model_input, stall
 from vllm_trace.replayer.drivers import scripted as script
-from vllm_trace.replayer.state.run_state import Rule
+from vllm_trace.replayer.failure import Rule
 
 RELEASE = "0.20.1"
 KV_UTILS, POOL = "vllm/v1/core/kv_cache_utils.py", "vllm/v1/core/block_pool.py"

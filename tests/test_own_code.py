@@ -4,7 +4,7 @@ import pytest
 from support import HERE, assert_refused, scenario, trace
 
 import vllm_trace
-from vllm_trace.replayer.fuzz.generation import FEATURES
+from vllm_trace.replayer.fuzz.generation import SHARES
 
 CODE = HERE / "programs/careless_scheduler.py"
 SCRIPT = ",".join(f'{{do="submit", id="r{n}", prompt="{100 * n}-{100 * n + 9}"}}' for n in range(1, 5))
@@ -24,7 +24,7 @@ def test_a_bug_in_ones_own_scheduler_is_shrunk_exported_and_found(session, tmp_p
     assert session.export(run, tmp_path / "test_it.py", to="pytest", code=[CODE]).faithful
     assert CODE.name in (tmp_path / "test_it.py").read_text()
 
-    options = {"seed": 1, "cases": 4, "without": FEATURES, "worker": False, "jobs": 1}
+    options = {"seed": 1, "cases": 4, "without": SHARES, "worker": False, "jobs": 1}
     found = session.fuzz(tmp_path / "found", vllm="0.17.1", code=[CODE], **options).failures[0]
     assert found.failure.message == "two requests run at once"
     assert f"--code {CODE}" in found.command

@@ -8,7 +8,7 @@ from buried import FOUNDING, buried
 from support import SCHEDULER, TRACE, assert_refused, case, events_of, make_patch, scenario, trace, trace_json
 
 import vllm_trace
-from vllm_trace.replayer.results import Signature
+from vllm_trace.replayer.failure import Signature
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.scenario.reader import read_scenario
 from vllm_trace.traces.scenario.renaming import tokens_of

@@ -4,7 +4,7 @@ import pytest
 from support import SCHEDULER, V1_RUNNER, case, make_patch, record_script, trace, trace_json
 
 import vllm_trace
-from vllm_trace.replayer.checks.content import VALID_IDS
+from vllm_trace.replayer.failure import VALID_IDS
 
 RELEASE = "0.17.1"
 KEY_ERROR = ("KeyError", V1_RUNNER, 1104, "_update_states")

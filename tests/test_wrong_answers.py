@@ -6,7 +6,7 @@ import subprocess
 from support import HERE, NEWEST, SCHEDULER, V2_RUNNER, case, make_patch, scenario, source_of, trace
 
 from vllm_trace.replayer.checks import stall
-from vllm_trace.replayer.checks.content import VALID_IDS
+from vllm_trace.replayer.failure import VALID_IDS
 from vllm_trace.traces.inputs import EXAMPLES
 
 FAULTS = HERE / "faults"

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from rich.text import Text
 
+from vllm_trace.replayer.failure import Failure, Finding
 from vllm_trace.replayer.journal.reading import Journal
-from vllm_trace.replayer.results import Failure, Finding
 from vllm_trace.traces.raised import Raised
 from vllm_trace.tui.text import COLOURS, joined, text
 

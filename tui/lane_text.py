@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
+from vllm_trace.replayer.failure import Failure, Finding
 from vllm_trace.replayer.journal.phases import ENGINE, Phase
 from vllm_trace.replayer.journal.reading import Journal, Lane
-from vllm_trace.replayer.results import Failure, Finding
 from vllm_trace.tui.text import joined
 
 CLOSEST = -2

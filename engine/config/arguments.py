@@ -1,4 +1,4 @@
-"""Make this release's config from a `Setup`, through its own argument parsing, around the stand-in model."""
+"""Make a VllmConfig for the stand-in model from a `Setup`, through this release's own EngineArgs."""
 
 import dataclasses
 import os
@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import vllm.config
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.engine.arg_utils import EngineArgs
 
 from vllm_trace.engine.config.core import EngineSpec
 from vllm_trace.engine.config.model import worker_answers, write_model
+from vllm_trace.engine.features import FEATURES
 from vllm_trace.engine.interface import Setup
 from vllm_trace.engine.source import has_v1_runner
-from vllm_trace.engine.standins.connector import StandInConnector
 from vllm_trace.engine.standins.link import replaced, subclass_with
 from vllm_trace.traces.errors import InputError, UnknownSetting
 from vllm_trace.traces.scenario.reader import unknown_word
@@ -32,8 +31,6 @@ LOADS_OR_REACHES_OUT = re.compile(
 _WORD = re.compile(r"[\w-]*")
 _NEEDS_NO_DRAFT_MODEL = ("ngram", "suffix", "mtp")
 
-KVConnectorFactory.register_connector(StandInConnector.__name__, StandInConnector.__module__, StandInConnector.__name__)
-
 
 def configure(setup: Setup, place: str) -> EngineSpec:
     """The choice of runner stays in the environment, where vLLM reads it again and again. The caller restores that."""
@@ -45,12 +42,8 @@ def configure(setup: Setup, place: str) -> EngineSpec:
         if drafter := settings.get("speculative_config"):
             supplied = not str(drafter.get("method")).startswith(_NEEDS_NO_DRAFT_MODEL)
             settings["speculative_config"] = {**drafter, **({"model": folder} if supplied else {})}
-        if "kv_transfer_config" in settings:
-            transfer = {"kv_role": "kv_both", **settings["kv_transfer_config"]}
-            settings["kv_transfer_config"] = vllm.config.KVTransferConfig(
-                kv_connector=StandInConnector.__name__, engine_id="scenario", **transfer
-            )
-            settings.setdefault("disable_hybrid_kv_cache_manager", False)
+        for feature in FEATURES:
+            feature.adapt_arguments(settings)
         caches_mamba = settings["enable_prefix_caching"] and any(layer.kind == "mamba" for layer in setup.layers)
         if caches_mamba and "mamba_cache_mode" in ARGUMENTS:
             settings.setdefault("mamba_cache_mode", "align")

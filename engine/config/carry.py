@@ -66,9 +66,9 @@ def setup_of(core: Any, header: Fields, layers: list[tuple[str, int, int | None]
         tuple(Layer(_KINDS[manager], *sizes) for manager, *sizes in layers),
         encoder_budget=tuple(header["encoder_budget"]),
         runner="V2" if uses_v2 else "V1",
-        names_read=frozenset(source.names_read()),
+        names_read=tuple(sorted(source.names_read())),
     )
-    return replace(setup, tuning=dict(_tuning(config, configure(setup, _PLACE).config, setup.names_read)))
+    return replace(setup, tuning=dict(_tuning(config, configure(setup, _PLACE).config, frozenset(setup.names_read))))
 
 
 def _optional_parts(config: Any) -> dict[str, Any]:

@@ -9,20 +9,18 @@ from types import SimpleNamespace
 from typing import Any
 
 from vllm.distributed.kv_events import EventPublisherFactory, NullEventPublisher
-from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.v1 import structured_output
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched import scheduler as vllm_scheduler
 from vllm.v1.engine import core as vllm_core
 
-from vllm_trace.engine.standins.connector import StandInConnector
+from vllm_trace.engine.features import FEATURES
 from vllm_trace.engine.standins.executor import StandInExecutor
-from vllm_trace.engine.standins.grammar import Compiler
-from vllm_trace.engine.standins.link import Link, ours, replaced
+from vllm_trace.engine.standins.link import Link, nothing, ours, replaced, subclass_with
 from vllm_trace.engine.standins.moved import standing_in
 from vllm_trace.engine.tap.order import WalkOrder, has_walk_order
-from vllm_trace.traces.events import WALK_ORDER
+from vllm_trace.traces.events import WALK_ORDER, Fields
 
 
 @dataclass
@@ -36,7 +34,8 @@ class EngineSpec:
     encoder_budget: tuple[int, ...] = (0, 0)
     """Tokens that the encoder may compute in a step, and that its cache holds. The model's processor would say."""
     tokenizer: Any = None
-    connector_traits: dict[str, bool] = field(default_factory=dict)
+    header: Fields = field(default_factory=dict)
+    """That of the recording. It is empty for a scenario."""
     worker_answers: dict[str, Any] = field(default_factory=dict)
     overrides: dict[str, Any] = field(default_factory=dict)
     """Methods of the engine that would need the device or other engines."""
@@ -50,41 +49,38 @@ class _NoSleep:
 
 
 def build_core(spec: EngineSpec, link: Link) -> Any:
-    def create_connector(config: Any, role: Any, kv_cache_config: Any) -> Any:
-        connector = StandInConnector(config, role, kv_cache_config)
-        connector.connect(link, spec.connector_traits)
-        return connector
-
     attributes = {
         "link": link,
         "batch_queue_size": spec.batch_queue_size,
         "worker_answers": spec.worker_answers,
     }
-    executor = type(
-        StandInExecutor.__name__, (StandInExecutor,), {**attributes, "__module__": StandInExecutor.__module__}
-    )
+    executor = subclass_with(StandInExecutor, attributes)
     compute_budget, cache_size = spec.encoder_budget
     budget = SimpleNamespace(
         encoder_compute_budget=compute_budget, encoder_cache_size=cache_size, mm_max_toks_per_item={}
     )
     cache_owner = vllm_core if hasattr(vllm_core, "engine_receiver_cache_from_config") else MULTIMODAL_REGISTRY
     vllm_core.time = _NoSleep()
-    with (
-        standing_in(structured_output, "cached_tokenizer_from_config", lambda *args, **kwargs: spec.tokenizer),
-        standing_in(vllm_scheduler, "MultiModalBudget", lambda *args, **kwargs: budget),
-        standing_in(KVConnectorFactory, "create_connector", create_connector),
-        standing_in(EventPublisherFactory, "create", lambda *args, **kwargs: NullEventPublisher()),
-        # Older releases ask the registry, and newer ones the config.
-        replaced(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", lambda *args: bool(cache_size)),
+    replacements = [
+        (structured_output, "cached_tokenizer_from_config", lambda *args, **kwargs: spec.tokenizer),
+        (vllm_scheduler, "MultiModalBudget", lambda *args, **kwargs: budget),
+        (EventPublisherFactory, "create", lambda *args, **kwargs: NullEventPublisher()),
         # Submits are recorded after this cache has filled them in.
-        standing_in(cache_owner, "engine_receiver_cache_from_config", lambda *args: None),
+        (cache_owner, "engine_receiver_cache_from_config", nothing),
         # Both are for a process with one engine: the first would leak ours, the second pin their switches.
-        standing_in(vllm_core, "freeze_gc_heap", lambda: None),
-        standing_in(vllm_core, "enable_envs_cache", lambda: None),
-    ):
+        (vllm_core, "freeze_gc_heap", nothing),
+        (vllm_core, "enable_envs_cache", nothing),
+        *(it for feature in FEATURES for it in feature.replacements(link, spec.header)),
+    ]
+    with contextlib.ExitStack() as stack:
+        for replacement in replacements:
+            stack.enter_context(standing_in(*replacement))
+        # Older releases ask the registry, and newer ones the config.
+        stack.enter_context(replaced(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", lambda *args: bool(cache_size)))
         core = _construct(spec, executor)
     kv_cache_utils.NONE_HASH = spec.none_hash
-    core.structured_output_manager.executor = Compiler(link)
+    for feature in FEATURES:
+        feature.stand_in(core, link, spec.header)
     return core
 
 
@@ -111,7 +107,7 @@ def _construct(spec: EngineSpec, executor: type) -> Any:
 
 
 def force_walk_order(scheduler: Any, link: Link) -> None:
-    """`finish_requests` walks set(ids). Let the world, and not the hash seed, decide in which order.
+    """`finish_requests` walks set(ids). Let the driver, and not the hash seed, decide in which order.
 
     The order in which blocks are freed changes which ones later requests get, and so the batches.
     """

@@ -16,13 +16,13 @@ from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
 
 from vllm_trace.engine.config.arguments import ARGUMENTS, RUNNER_SWITCH, configure
 from vllm_trace.engine.config.core import EngineSpec, build_core
+from vllm_trace.engine.header import describe
 from vllm_trace.engine.interface import Layer, Setup
 from vllm_trace.engine.serde.freeze import freeze
 from vllm_trace.engine.source import has_v1_runner
 from vllm_trace.engine.standins import user_code
 from vllm_trace.engine.standins.link import Link
-from vllm_trace.engine.tap.header import describe
-from vllm_trace.traces.errors import CannotJudge, InputError
+from vllm_trace.traces.errors import InputError, Unsupported
 from vllm_trace.traces.events import QUEUE, Fields, Submit
 from vllm_trace.traces.scenario.reader import unknown_word
 from vllm_trace.traces.scenario.schema import ENGINE_DEFAULTS, EOS_TOKEN_ID, Image, Model, Scenario, Send
@@ -32,11 +32,11 @@ _kept: dict[str, tuple[EngineSpec, str]] = {}
 """The latest configs of quick engines, each with its choice of runner. One takes longer to make than a small run."""
 
 
-def invent_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tuple[Any, Fields]:
+def scenario_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tuple[Any, Fields]:
     """Returns the engine and its header. A `quick` one may share its config with others, and can't be saved."""
     setup, model, place = _setup_of(scenario), scenario.model, f"{scenario.name}, [engine]"
     if model.runner == "V1" and not has_v1_runner():
-        raise CannotJudge(f"vLLM {vllm.__version__} has no V1 model runner, which {scenario.name} asks for.")
+        raise Unsupported(f"vLLM {vllm.__version__} has no V1 model runner, which {scenario.name} asks for.")
     spec = _kept_spec(setup, place) if quick else configure(setup, place)
     scheduling = spec.config.scheduler_config
     if own := user_code.scheduler_class(async_scheduling=bool(scheduling.async_scheduling)):
@@ -82,7 +82,7 @@ def _setup_of(scenario: Scenario) -> Setup:
 
 
 def tables_for(setup: Setup, worker: Fields) -> tuple[Fields, Model]:
-    """The way back from a `Setup`. Whatever a scenario has by default is left out."""
+    """A scenario's [engine] and [model] tables for this `Setup`. Whatever is the default is left out."""
     usual = {**ENGINE_DEFAULTS, "scheduling_policy": "fcfs", "enable_prompt_embeds": False, "pipeline_parallel_size": 1}
     given = {**setup.settings, **{name: it for name, it in setup.tuning.items() if name in ARGUMENTS}, "runner": None}
     sizes = set(worker.get("kernel_block_sizes") or ()) - {given["block_size"]}

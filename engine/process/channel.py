@@ -1,5 +1,6 @@
-"""The other end of `process.py`: the pipes to the tool, inside an engine's process."""
+"""The pipes to the tool, inside an engine's process, and the messages that go through them. See `launch.py`."""
 
+import enum
 import io
 import os
 import pickle
@@ -7,19 +8,45 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 
-@dataclass(frozen=True)
-class Printed:
+class RemoteCall(NamedTuple):
+    """The tool's only request. The function is named, since the tool can't import a module that imports vLLM."""
+
+    function: str
+    """As in `replayer.run.job:run_jobs`."""
+    arguments: tuple[Any, ...]
+    code: tuple[str, ...]
+    """The files of `--code`."""
+
+
+class Returned(NamedTuple):
+    value: Any
+
+
+class Steps(NamedTuple):
+    """How far the run has got."""
+
+    done: int
+
+
+class Printed(NamedTuple):
     """What vLLM's code printed. People add print() to a patch to see what happens."""
 
     text: str
 
 
-class Asks:
-    """It reads a line of standard input, as a debugger does. The tool sends the line."""
+class Need(enum.Enum):
+    """What the process can ask the tool for in the middle of a call."""
+
+    LINE = "a line of standard input, for a debugger"
+    TRITON = "the folder that holds Triton, or the error that kept it from being fetched"
+
+
+def tell_tool(message: Steps | Need) -> Any:
+    """Returns the tool's answer to a `Need`. In a process that has no channel it does nothing."""
+    return sys.stdin.exchange(message) if isinstance(sys.stdin, Channel) else None
 
 
 class Channel(io.TextIOBase):
@@ -33,7 +60,7 @@ class Channel(io.TextIOBase):
         self._mutex = threading.Lock()
         threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
 
-    def jobs(self) -> Iterator[Any]:
+    def calls(self) -> Iterator[RemoteCall]:
         sys.stdout = sys.stdin = self
         while self._from_tool.peek(1):
             yield pickle.load(self._from_tool)
@@ -48,8 +75,11 @@ class Channel(io.TextIOBase):
         return len(text)
 
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
-        self.send(Asks())
-        return str(pickle.load(self._from_tool))
+        return str(self.exchange(Need.LINE))
+
+    def exchange(self, message: object) -> Any:
+        self.send(message)
+        return pickle.load(self._from_tool) if isinstance(message, Need) else None
 
 
 def _end_with_parent(parent: int) -> None:

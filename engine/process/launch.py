@@ -7,12 +7,11 @@ import contextlib
 import os
 import pickle
 import shutil
-import subprocess
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from vllm_trace.engine.process.package_copy import NO_DEVICE, declare_platform, kit
+from vllm_trace.engine.process.package_copy import declare_platform, kit
+from vllm_trace.engine.process.spawn import NO_DEVICE, ReplayProcess
 from vllm_trace.engine.provision import cache
 from vllm_trace.engine.provision.dependencies import bytecode_store
 from vllm_trace.engine.provision.patch import Patched
@@ -41,10 +40,10 @@ class EngineProcess:
         """`entry_point` is a module that talks to us through a `Channel`. Nothing runs before `start` or `send`."""
         self.label = f"{'patched ' * bool(patched)}vLLM {installed.version}"
         self._installed, self._patched, self._entry_point = installed, patched, entry_point
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: ReplayProcess | None = None
         self._cleanup = contextlib.ExitStack()
 
-    def start(self) -> "subprocess.Popen[bytes]":
+    def start(self) -> ReplayProcess:
         """Returns at once, while the process imports vLLM."""
         if self._process is not None and self._process.poll() is None:
             return self._process
@@ -54,16 +53,10 @@ class EngineProcess:
         if self._patched is not None:
             source = stack.enter_context(cache.scratch_folder()) / "patched"
             _copy_with_changes(installed.source, source, self._patched)
-        self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [installed.python, "-P", "-m", self._entry_point, source, bytecode_store()],
-            env=replay_environment(folder, source, installed),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            process_group=0,
-        )
-        stack.callback(_stop, self._process)
+        environment = replay_environment(folder, source, installed)
+        arguments = [source, bytecode_store()]
+        self._process = ReplayProcess(installed.python, self._entry_point, arguments, environment, process_group=0)
+        stack.callback(self._process.close)
         return self._process
 
     def send(self, message: object) -> None:
@@ -79,26 +72,18 @@ class EngineProcess:
             return pickle.load(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
             status = self._process.wait()
-            self._log.seek(0)
-            lines = self._log.read().decode(errors="replace").strip().splitlines()
-            last_words = lines[-1][:400] if lines else "it said nothing"
+            last_words = self._process.last_words() or "it said nothing"
             raise ProcessDied(f"the process of {self.label} ended with status {status}: {last_words}") from None
 
     def interrupt(self) -> None:
-        """From another thread. The one that waits for an answer gets `ProcessDied`."""
+        """Kill the process from another thread. The thread that waits for an answer gets `ProcessDied`."""
         if (process := self._process) is not None:
             process.kill()
 
     def close(self) -> None:
-        """It can be started again."""
+        """End the process. It can be started again."""
         self._process = None
         self._cleanup.close()
-
-
-def _stop(process: "subprocess.Popen[bytes]") -> None:
-    process.kill()
-    with contextlib.suppress(BrokenPipeError), process:
-        pass
 
 
 def _copy_with_changes(source: Path, target: Path, patched: Patched) -> None:

@@ -1,4 +1,4 @@
-"""A copy of this package alone, for a Python that doesn't have it and must not see our dependencies."""
+"""Copy this package alone to a temporary folder, for a Python that lacks it and must not see our dependencies."""
 
 import contextlib
 import functools
@@ -9,19 +9,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-NO_DEVICE = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOGGING_LEVEL": "CRITICAL",
-    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
-    "CUDA_VISIBLE_DEVICES": "",
-    "HF_HUB_OFFLINE": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    "OMP_NUM_THREADS": "1",
-    "TORCH_COMPILE_DISABLE": "1",
-}
-"""For a process that replays."""
 _ROOT = "vllm_trace"
 _ROOMS = ("cli", "engine", "recorder", "replayer", "traces", "tui")
 

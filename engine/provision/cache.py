@@ -1,6 +1,10 @@
-"""The cache. An entry is a folder that counts only once it is marked whole, and is built under a lock."""
+"""The cache on disk: vLLM releases and their packages, the runs of baselines, and the viewer's journals.
+
+An entry is a folder. It is built under a lock, and counts only once it is marked whole.
+"""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import tempfile
@@ -16,6 +20,8 @@ Progress = Callable[[str], None]
 """Told in a few words what is being done now."""
 
 BASELINES, JOURNALS = "baselines", "journals"
+_MOST_BYTES = {BASELINES: 200 * 2**20, JOURNALS: 4 * 2**30}
+"""The kinds that are derived from users' traces. Only their owner may read them, and the least recently used go."""
 _WHOLE = ".whole"
 
 
@@ -36,7 +42,7 @@ def ensure(kind: str, name: str, build: Callable[[Path], None], progress: Progre
     if is_whole(entry):
         return entry
     try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
+        entry.parent.mkdir(0o700 if kind in _MOST_BYTES else 0o777, parents=True, exist_ok=True)
         if _is_busy(entry):
             progress(f"Waiting for another process that is fetching {name}")
         with _lock(entry):
@@ -53,6 +59,28 @@ def ensure(kind: str, name: str, build: Callable[[Path], None], progress: Progre
             f"the cache {root()} can't be written: {error.strerror}. Set VLLMTRACE_CACHE to another folder."
         ) from error
     return entry
+
+
+def derived(kind: str, key: bytes, build: Callable[[Path], None] | None = None) -> Path | None:
+    """The entry that is a function of `key`. None if there is none and none can be built, as in a read-only cache."""
+    entry = root() / kind / hashlib.sha256(key).hexdigest()[:32]
+    with contextlib.suppress(OSError, CannotJudge):
+        if build is not None:
+            ensure(kind, entry.name, build, lambda doing: None)
+        os.utime(entry)
+    return entry if is_whole(entry) else None
+
+
+def prune(kind: str) -> None:
+    """The two newest entries stay, whatever their size: a viewer may have both open."""
+    total = 0
+    with contextlib.suppress(OSError):
+        folders = sorted((it for it in (root() / kind).iterdir() if it.is_dir()), key=lambda it: -it.stat().st_mtime)
+        for number, entry in enumerate(folders):
+            total += size(entry)
+            if total > _MOST_BYTES[kind] and number > 1:
+                remove(entry)
+                Path(_lock(entry).lock_file).unlink(missing_ok=True)
 
 
 def remove(entry: Path) -> None:

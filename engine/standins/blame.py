@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from vllm_trace.engine.interface import StandInFailed
+from vllm_trace.engine.interface import Replayed, StandInFailed
 from vllm_trace.engine.source import OUR_FOLDERS, relative_to_vllm
 from vllm_trace.engine.standins import user_code
 
@@ -23,10 +23,6 @@ _DEVICE_LIBRARIES = re.compile(r"/(torch/(cuda|accelerator|distributed|_ops)|tri
 _NO_DEVICE = re.compile("cuda|accelerator|pin_memory|pinned", re.IGNORECASE)
 # These only hand vLLM's arguments on to torch, so what torch says of the arguments is not their doing.
 _PASS_THROUGH = tuple(os.path.join(OUR_FOLDERS[0], it) for it in ("cpu/memory.py", "worker/device.py"))
-
-
-class Replayed(Exception):
-    """The base of an exception that a stand-in raises because the recorded outside world did."""
 
 
 def is_ours(error: Exception, *, unanswered: bool = False) -> bool:

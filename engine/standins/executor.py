@@ -1,9 +1,9 @@
-"""The executor: it feeds the worker, if there is one, and asks the world for each output that is waited for."""
+"""The stand-in for vLLM's executor. It feeds the replayed worker, if any, and asks the driver for each output."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,17 +11,14 @@ from vllm.tasks import POOLING_TASKS
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
-from vllm_trace.engine.interface import FAILED_LOADS, POOLED, Allowed, Moment, StandInFailed, WorkerFailed, anything
+from vllm_trace.engine.interface import FAILED_LOADS, POOLED, Allowed, Moment, StandInFailed, anything
 from vllm_trace.engine.serde.thaw import thaw
 from vllm_trace.engine.standins import moved
 from vllm_trace.engine.standins.blame import is_ours, wants_a_device
-from vllm_trace.engine.standins.link import Link, ours
+from vllm_trace.engine.standins.link import Link, ReplayedWorker, ours
 from vllm_trace.engine.tap import capture
 from vllm_trace.engine.tap.order import WalkOrder
 from vllm_trace.traces.events import REWRITTEN, Drafts, ModelOutput
-
-if TYPE_CHECKING:
-    from vllm_trace.engine.worker.runner import Worker
 
 
 class StandInExecutor(Executor):
@@ -95,15 +92,15 @@ class StandInExecutor(Executor):
             self._run(worker, batch, lambda: worker.sample(grammar_output, batch.allowed))
         return batch if non_block else batch.result()
 
-    def _run(self, worker: "Worker", batch: "_Batch", call: Callable[[], Any]) -> None:
+    def _run(self, worker: ReplayedWorker, batch: "_Batch", call: Callable[[], Any]) -> None:
         """A worker that has raised is asked nothing more. Its exception waits in the futures."""
         if worker.failure is None:
             try:
                 batch.produced = call()
             except Exception as error:
                 if is_ours(error) or wants_a_device(error):
-                    cause = f"{type(error).__name__}: {error}"
-                    raise WorkerFailed(f"the model runner needs more than its stand-ins offer ({cause})") from error
+                    message = f"the model runner needs more than its stand-ins offer ({type(error).__name__}: {error})"
+                    raise StandInFailed(message, in_worker=True) from error
                 worker.failure = error
         batch.failure = worker.failure
         if worker.failure is not None and ours(self.link.world.worker_fails_now)():

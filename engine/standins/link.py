@@ -1,20 +1,32 @@
-"""What all stand-ins of one engine share: the world that they ask, and the way back to the engine."""
+"""What the stand-ins of one replayed engine share: the driver that they ask, and the way back to the engine."""
 
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, Protocol, TypeVar
 
-from vllm_trace.engine.interface import StandInFailed, World
-from vllm_trace.engine.tap.core import Tap
+from vllm_trace.engine.interface import Allowed, Inherited, StandInFailed, World
+from vllm_trace.engine.tap.state import TapState
 from vllm_trace.traces.events import Action, Fields
-
-if TYPE_CHECKING:
-    from vllm_trace.engine.worker.runner import Worker
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+
+class ReplayedWorker(Protocol):
+    """What the executor needs of `worker/runner.py`."""
+
+    runner: Any
+    failure: Exception | None
+    inherited: dict[str, Inherited]
+
+    @property
+    def has_drafts(self) -> bool: ...
+
+    def execute(self, batch: int, scheduler_output: Any) -> Any: ...
+
+    def sample(self, grammar_output: Any, allowed: Allowed | None) -> Any: ...
 
 
 class Link:
@@ -23,16 +35,16 @@ class Link:
     deliver: Callable[[Action], None]
 
     def __init__(self) -> None:
-        self.tap: Tap | None = None
-        self.worker: Worker | None = None
+        self.tap: TapState | None = None
+        self.worker: ReplayedWorker | None = None
         self.unanswered = False
         """vLLM has asked the workers something for which we have no answer."""
 
-    def ask(self, name: str, request_id: str | None, args: list[Any]) -> Fields:
-        """Asks exactly when the tap would record the answer."""
+    def ask(self, name: str, request_id: str | None = None, args: Sequence[Any] = ()) -> Fields:
+        """Get an answer from the driver, but only at a moment when the tap would record one."""
         if self.tap is None or not self.tap.log.inside:
             return {}
-        return self.world.answer(name, request_id, args)
+        return self.world.answer(name, request_id, list(args))
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
@@ -69,7 +81,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def environment(switches: dict[str, str] | None = None) -> Iterator[None]:
-    """Whatever is set within is taken back."""
+    """Set these environment variables for a while. Any others that are set meanwhile are taken back too."""
     before = dict(os.environ)
     os.environ.update(switches or {})
     try:

@@ -1,4 +1,4 @@
-"""Notes on where this vLLM no longer meets our stand-ins. `trace engines verify` reports them."""
+"""Note each name in vLLM that a stand-in expects and this release lacks. `trace engines verify` reports them."""
 
 import ast
 import contextlib

@@ -1,4 +1,4 @@
-"""A platform with no opinions. vLLM's own CPU platform won't do: it turns async scheduling off."""
+"""The vLLM platform of a replay, which changes no setting. vLLM's own CPU platform would turn async scheduling off."""
 
 from typing import Any
 

@@ -1,14 +1,31 @@
 """The files that the user named with `--code`, and the scheduler class that they give to scenarios."""
 
+import importlib.util
+import sys
+from collections.abc import Sequence
+from pathlib import Path
 from types import ModuleType
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from vllm_trace.traces.errors import InputError
+from vllm_trace.traces.errors import CannotJudge, InputError
 
 modules: list[ModuleType] = []
-"""An engine's process imports them once, before its first job."""
+
+
+def load(paths: Sequence[str]) -> None:
+    """Import the files that the user, and never a trace, has named. Each is imported once in a process."""
+    for path in map(Path, paths[len(modules) :]):
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        if spec is None or spec.loader is None:
+            raise InputError(f"--code {path} is not a Python file.")
+        module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except Exception as error:
+            raise CannotJudge(f"--code {path} can't be imported: {type(error).__name__}: {error}") from error
+        modules.append(module)
 
 
 def scheduler_class(*, async_scheduling: bool) -> type | None:

@@ -7,17 +7,15 @@ import gc
 import time
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vllm_trace.engine.serde import graph
 from vllm_trace.engine.serde.freeze import freeze
 from vllm_trace.engine.tap import capture, unpack
 from vllm_trace.engine.tap.log import describe_failure
+from vllm_trace.engine.tap.state import TapState
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
-
-if TYPE_CHECKING:
-    from vllm_trace.engine.tap.core import Tap
 
 CORE_STATE = ("num_executed_steps", "reject_new_requests", "_kv_cache_reclaimable")
 CLIENT_ID = "_vllm_trace_client_id"
@@ -25,14 +23,14 @@ _FIRST_PAUSE, _LONGEST_PAUSE, _RATION = 0.5, 600.0, 50
 """Seconds between two checkpoints in the server, doubled after each that fails; and at least so many times its cost."""
 
 
-def can_take(core: Any, tap: Tap) -> bool:
+def can_take(core: Any, tap: TapState) -> bool:
     """Not during a shutdown, nor while vLLM saves or restores its whole process."""
     states = (getattr(core, name, None) for name in ("shutdown_state", "_checkpoint_state"))
     return all(it is None or it.name == "RUNNING" for it in states) and tap.pauses.can_describe()
 
 
-def take(core: Any, tap: Tap) -> tuple[Any, ...]:
-    """The values of its frame."""
+def take(core: Any, tap: TapState) -> tuple[Any, ...]:
+    """Returns the values of a checkpoint frame: the header, the inherited events and the scheduler's objects."""
     deferred = getattr(core, "deferred_step", None)
     launched = [*(entry[1] for entry in reversed(core.batch_queue or ())), *(deferred or ())[:1]]
     batches = [(tap.batch_of(it), it) for it in launched]
@@ -41,7 +39,7 @@ def take(core: Any, tap: Tap) -> tuple[Any, ...]:
     gc.disable()  # the walk makes a great many lists and no garbage
     try:
         counters = {name: getattr(core, name) for name in CORE_STATE if hasattr(core, name)}
-        root = (core.scheduler, batches, deferred is not None, counters, dict(tap.outside.pins))
+        root = (core.scheduler, batches, deferred is not None, counters, dict(tap.pins))
         state = graph.write_down(root, core.scheduler, core.request_block_hasher)
         frames = [(ev.KIND_OF[type(it)], tap.log.steps, it) for it in _inherited(core.scheduler, tap, via)]
     finally:
@@ -55,9 +53,9 @@ def take(core: Any, tap: Tap) -> tuple[Any, ...]:
 
 
 class Fallback:
-    """The packer asks the server for one after a gap, or if the follower makes none. They stop it, so are rationed."""
+    """Checkpoints in the server itself, after a gap or when the follower makes none. They stall it, so are rationed."""
 
-    def __init__(self, core: Any, tap: Tap) -> None:
+    def __init__(self, core: Any, tap: TapState) -> None:
         self._core, self._tap = core, tap
         self._next, self._pause = 0.0, _FIRST_PAUSE
 
@@ -77,7 +75,7 @@ class Fallback:
         self._next = began + max(self._pause, _RATION * (time.monotonic() - began))
 
 
-def _inherited(scheduler: Any, tap: Tap, via: str) -> Iterator[ev.Event]:
+def _inherited(scheduler: Any, tap: TapState, via: str) -> Iterator[ev.Event]:
     """Each request as if it came now, with what it has generated as a part of its prompt."""
     for request in scheduler.requests.values():
         generated, request_id = request.num_output_tokens, request.request_id
@@ -95,11 +93,8 @@ def _inherited(scheduler: Any, tap: Tap, via: str) -> Iterator[ev.Event]:
             )
             queued = _submit(request, via, turn.sampling_params, turn.max_tokens, turn.prompt_token_ids, 0)
             yield queued._replace(fields={**queued.fields, "resumable": update is not None})
-        for report in ("finished_recving", "finished_sending"):
-            for answer in tap.outside.transfers.get((report, request_id), ()):
-                yield answer._replace(
-                    fields={key: answer.fields[key] for key in answer.fields.keys() & ("args", "value")}
-                )
+        for feature in tap.features:
+            yield from feature.pending_answers(request_id)
         if request.is_finished():
             yield ev.Abort([request_id], via, False)
     pause = scheduler.pause_state.name

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from threading import get_ident
 from time import monotonic_ns
 from typing import Any
@@ -19,19 +19,14 @@ from typing import Any
 from vllm_trace.engine.replayed_code import is_worker
 from vllm_trace.engine.serde.freeze import freeze
 from vllm_trace.engine.tap import capture, checkpoint, unpack
-from vllm_trace.engine.tap.connector import recorded_methods
+from vllm_trace.engine.tap.answers import FeatureTap, wrap
 from vllm_trace.engine.tap.crash import crash, message_of
-from vllm_trace.engine.tap.edits import reports_in
-from vllm_trace.engine.tap.hashes import HashNotes
-from vllm_trace.engine.tap.log import Log, Sink
+from vllm_trace.engine.tap.log import Sink
 from vllm_trace.engine.tap.order import walk_order
-from vllm_trace.engine.tap.outside import OutsideTap
-from vllm_trace.engine.tap.pauses import Pauses
+from vllm_trace.engine.tap.state import TapState
 from vllm_trace.engine.tap.unpack import IN_A_TURN, WANTS_CHECKPOINT
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
-
-DATA_PARALLEL_QUESTIONS = ("_should_throttle_prefills", "_pause_complete")
 
 # Without one of these the tap would miss events, and nobody could tell.
 _CORE_SEAMS = ("add_request", "preprocess_add_request", "abort_requests", "_process_aborts_queue")
@@ -44,43 +39,28 @@ _TURN, _ACTION, _ABORTS = "turn", "action", "aborts"
 _Method = Callable[..., Any]
 
 
-class Tap:
+class Tap(TapState):
     def __init__(
         self,
         core: Any,
         sink: Sink,
+        features: Sequence[type[FeatureTap]],
         describe: Callable[[Any], ev.Fields],
         cause_of: Callable[[ev.Crash], ev.Crash] = lambda crash: crash,
     ) -> None:
-        self.log, self._flags = Log(sink), sink.flags
-        self.outside = OutsideTap(self.log)
-        self.hashes = HashNotes(core.scheduler, self.log)
-        self.pauses = Pauses(core, self.log)
-        self._cause_of = cause_of
-        self._core = core
-        self._batches: dict[int, capture.Launched] = {}
-        self._calls: dict[int, str] = {}
+        super().__init__(core, sink, features)
+        self._core, self._flags, self._cause_of = core, sink.flags, cause_of
         self._scheduling = False
         self._crashed: Exception | None = None
         self._interrupted: str | None = None
         self._fallback = checkpoint.Fallback(core, self)
-        self.header: ev.Fields = self.log.attempt(describe, core) or {}
-        self._optional = self.header.get("records", ())
-        self._capture = capture.Capture(with_packed_logprobs=ev.PACKED_LOGPROBS in self._optional)
+        self.header = self.log.attempt(describe, core) or {}
+        self._capture = capture.Capture(with_packed_logprobs=ev.PACKED_LOGPROBS in self.header.get("records", ()))
         self.log.steps = self.header.get("steps_before", 0)
         self.log.emit(ev.Start, self.header)
         self.log.attempt(self._attach)
         if not self.log.is_on:
             self.log.end()
-
-    def batch_of(self, scheduler_output: Any) -> int:
-        return self._batches.get(id(scheduler_output), (0,))[0]
-
-    def note_batch(self, number: int, scheduler_output: Any) -> None:
-        self._batches[id(scheduler_output)] = capture.launched(number, scheduler_output)
-
-    def expect_reply(self, call_id: int, name: str) -> None:
-        self._calls[call_id] = name
 
     def _attach(self) -> None:
         core, scheduler = self._core, self._core.scheduler
@@ -88,54 +68,31 @@ class Tap:
         for owner, name in ((owner, name) for owner, names in needed for name in names):
             if not hasattr(owner, name):
                 raise AttributeError(f"this vLLM's {type(owner).__name__} has no method {name} to tap")
+        for feature in self.features:
+            feature.attach(core, self.header)
         for name in ("step", "step_with_batch_queue"):
-            self._wrap(core, name, self._step, name)
+            wrap(core, name, self._step, name)
         core.step_fn = getattr(core, core.step_fn.__name__)
-        self._wrap(core, "_process_engine_step", self._turn, (ev.LOOP,))
-        self._wrap(core, "preprocess_add_request", self._preprocess)
-        self._wrap(core, "_handle_client_request", self._client_request)
-        self._wrap(core, "add_request", self._add_request)
-        self._wrap(core, "abort_requests", self._abort_requests)
-        self._wrap(core, "_process_aborts_queue", self._aborts_queue)
-        if hasattr(core, "dp_group") and ev.MAY_RESUME in self._optional:
-            self._wrap(core, calls.RESUME, self._resume_with_peers)
+        wrap(core, "_process_engine_step", self._turn, (ev.LOOP,))
+        wrap(core, "preprocess_add_request", self._preprocess)
+        wrap(core, "_handle_client_request", self._client_request)
+        wrap(core, "add_request", self._add_request)
+        wrap(core, "abort_requests", self._abort_requests)
+        wrap(core, "_process_aborts_queue", self._aborts_queue)
         for name in (*calls.SCHEDULING_CALLS, *calls.CHORES):
-            self._wrap(core, name, self._call, name)
+            wrap(core, name, self._call, name)
         for name in calls.PAUSING_CALLS:
-            self._wrap(core, name, self.pauses.watch, name)
-        self._wrap(core, "run_busy_loop", self._busy_loop)
-        self._wrap(core, "shutdown", self._shutdown)
+            wrap(core, name, self.pauses.watch, name)
+        wrap(core, "run_busy_loop", self._busy_loop)
+        wrap(core, "shutdown", self._shutdown)
         if hasattr(core, "output_queue"):
-            self._wrap(core.output_queue, "put_nowait", self._put_output)
-        if hasattr(core, "dp_group"):
-            self._wrap(core, "_has_global_unfinished_reqs", self._data_parallel_sync)
-            for name in DATA_PARALLEL_QUESTIONS:
-                self.outside.tap_method(core, name, f"data_parallel.{name}")
-        if getattr(scheduler, "prefill_hold", None) is not None and ev.PREFILL_HOLD in self._optional:
-            self.outside.tap_attribute(scheduler.prefill_hold, "hold", ev.PREFILL_HOLD)
-        self._wrap(scheduler, "schedule", self._schedule)
-        self._wrap(scheduler, "update_from_output", self._update_from_output)
-        self._wrap(scheduler, "update_draft_token_ids_in_output", self._rewrite)
-        self._wrap(scheduler, "finish_requests", self._finish_requests)
-        self._wrap(scheduler, "add_request", self._guarded, "add_request")
-        self._wrap(core.model_executor, "take_draft_token_ids", self._take_drafts)
-        self.outside.tap_reasoner(core.structured_output_manager)
-        if (aggregator := getattr(core.model_executor, "kv_output_aggregator", None)) is not None:
-            self.outside.tap_ranks(aggregator)
-        if scheduler.connector is not None:
-            pool = scheduler.kv_cache_manager.block_pool
-            self.outside.tap_connector(scheduler.connector, pool, recorded_methods(self.header))
-
-    @staticmethod
-    def _wrap(owner: Any, name: str, handler: _Method, *bound: Any) -> None:
-        """Methods that this release lacks are passed over."""
-        method = getattr(owner, name, None)
-        if method is not None:
-            tapped = functools.partial(handler, *bound, method)
-
-            # vLLM reads a utility method's signature to convert its arguments.
-            tapped.__wrapped__, tapped.__name__ = method, name  # type: ignore[attr-defined]
-            setattr(owner, name, tapped)
+            wrap(core.output_queue, "put_nowait", self._put_output)
+        wrap(scheduler, "schedule", self._schedule)
+        wrap(scheduler, "update_from_output", self._update_from_output)
+        wrap(scheduler, "update_draft_token_ids_in_output", self._rewrite)
+        wrap(scheduler, "finish_requests", self._finish_requests)
+        wrap(scheduler, "add_request", self._guarded, "add_request")
+        wrap(core.model_executor, "take_draft_token_ids", self._take_drafts)
 
     def _enter(self, kind: str, method: _Method, args: Any, kwargs: Any, fatal: bool = True) -> Any:
         log = self.log
@@ -178,7 +135,7 @@ class Tap:
 
     def _busy_loop(self, method: _Method) -> Any:
         """An engine gets its fault-tolerance sentinel only after it was tapped."""
-        self.log.attempt(self._wrap, getattr(self._core, "ft_sentinel", None), "on_fault", self._fault)
+        self.log.attempt(wrap, getattr(self._core, "ft_sentinel", None), "on_fault", self._fault)
         try:
             return method()
         except Exception as error:
@@ -240,8 +197,6 @@ class Tap:
     def _update_from_output(self, method: _Method, scheduler_output: Any, model_runner_output: Any) -> Any:
         log = self.log
         try:
-            if self.outside.transfers:
-                self.outside.note_reports(reports_in(model_runner_output.kv_connector_output))
             batch = self._batches.pop(id(scheduler_output))
             if log.is_on:
                 values = self._capture.model_output(batch, model_runner_output)
@@ -283,9 +238,9 @@ class Tap:
         return result
 
     def _submit(self, request: Any, via: str) -> None:
-        """Also during a gap, since the request may outlive it."""
-        if request.structured_output_request is not None:
-            self.outside.tap_grammar(request.request_id, request.structured_output_request)
+        """This runs during a gap too, since the request may outlive the gap."""
+        for feature in self.features:
+            feature.on_submit(request)
         original = vars(request).pop(_ORIGINAL, None)
         vars(request)[checkpoint.CLIENT_ID] = getattr(original, "external_req_id", None)
         self.log.put("submit", capture.submit, request, original, via, bool(self.log.stack))
@@ -371,23 +326,6 @@ class Tap:
             name = self._calls.pop(utility.call_id, None)
             return None if name is None else ev.Reply(name, freeze(utility.failure_message))
         return ev.Note(ev.REJECTED, message.outputs[0].request_id, {}) if message.outputs else None
-
-    def _data_parallel_sync(self, method: _Method, *args: Any) -> Any:
-        running = method(*args)
-        if running != self._core.engines_running:
-            self.log.emit(ev.Note, "engines_running", None, {"value": running})
-        return running
-
-    def _resume_with_peers(self, method: _Method) -> Any:
-        """A data-parallel engine refuses while its peers have yet to agree to the pause."""
-        has_resumed = False
-        try:
-            result = method()
-            has_resumed = True
-            return result
-        finally:
-            if self.log.inside:
-                self.log.emit(ev.Answer, ev.MAY_RESUME, None, {"value": has_resumed})
 
     def _guarded(self, name: str, method: _Method, *args: Any, **kwargs: Any) -> Any:
         if not self.log.stack:

@@ -1,4 +1,4 @@
-"""The tap's side of a recording: where in the engine's work we are, and a safe way to emit."""
+"""Encode the tap's events and hand them to a sink, so that no failure of the recorder ever reaches vLLM."""
 
 from __future__ import annotations
 
@@ -44,6 +44,8 @@ class Log:
         self.stack: list[str] = []
         """The tapped calls that the engine's thread is inside."""
         self.thread = 0
+        self.is_answering = False
+        """The engine has called the outside world. Calls that it makes in turn are a part of that one answer."""
 
     @property
     def inside(self) -> bool:

@@ -2,11 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from vllm_trace.engine.interface import KvGroup, NoWorker, WorkerFailed
+from vllm_trace.engine.interface import KvGroup, StandInFailed
 from vllm_trace.engine.replayed_code import RUNNERS
 from vllm_trace.engine.source import has_v1_runner
 from vllm_trace.engine.standins.link import Link
-from vllm_trace.engine.worker.config import obstacle
+from vllm_trace.engine.worker.config import unsupported_feature
+from vllm_trace.traces.errors import Cause
 from vllm_trace.traces.events import Fields
 
 if TYPE_CHECKING:
@@ -22,9 +23,10 @@ def default_facts(core: Any) -> Fields:
 def build_worker(core: Any, link: Link, groups: tuple[KvGroup, ...], facts: Fields) -> "Worker":
     runner = next((name for name, cls in RUNNERS.items() if cls == facts["runner"]), None)
     if runner is None:
-        raise NoWorker(f"the recorded model runner, {facts['runner']}, is not one of vLLM's two GPU runners")
-    if feature := obstacle(core.vllm_config, groups, runner):
-        raise NoWorker(f"the worker can't be replayed with {feature}")
+        message = f"the recorded model runner, {facts['runner']}, is not one of vLLM's two GPU runners"
+        raise StandInFailed(message, Cause.UNSUPPORTED, in_worker=True)
+    if feature := unsupported_feature(core.vllm_config, groups, runner):
+        raise StandInFailed(f"the worker can't be replayed with {feature}", Cause.UNSUPPORTED, in_worker=True)
     try:
         if runner == "V1":
             from vllm_trace.engine.worker.v1 import V1Worker
@@ -35,6 +37,5 @@ def build_worker(core: Any, link: Link, groups: tuple[KvGroup, ...], facts: Fiel
         return V2Worker(core, link, groups, facts)
     except Exception as error:
         cause = " ".join(str(error).split())[:300]
-        raise WorkerFailed(
-            f"this {runner} model runner can't be built on the CPU ({type(error).__name__}: {cause})"
-        ) from error
+        message = f"this {runner} model runner can't be built on the CPU ({type(error).__name__}: {cause})"
+        raise StandInFailed(message, in_worker=True) from error

@@ -1,4 +1,4 @@
-"""The config of the one worker that stands for all of an engine's, and what no such worker can replay."""
+"""One model runner stands for all of an engine's workers. This makes its config, and lists what it can't replay."""
 
 import copy
 from typing import Any
@@ -35,7 +35,7 @@ _TURNED_OFF: dict[str, dict[str, Any]] = {
 }
 
 
-def obstacle(config: Any, groups: tuple[KvGroup, ...], runner: str) -> str | None:
+def unsupported_feature(config: Any, groups: tuple[KvGroup, ...], runner: str) -> str | None:
     """What this engine does that the replayed worker could not follow."""
     model, parallel, drafter = config.model_config, config.parallel_config, config.speculative_config
     method = getattr(drafter, "method", None)

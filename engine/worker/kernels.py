@@ -14,7 +14,8 @@ from typing import Any, ClassVar
 
 from vllm.triton_utils import triton
 
-from vllm_trace.engine.interface import NeedsTriton, StandInFailed
+from vllm_trace.engine.interface import StandInFailed
+from vllm_trace.engine.process import channel
 from vllm_trace.engine.standins import moved
 from vllm_trace.engine.worker.arrays import VERSIONS, Launch
 
@@ -29,10 +30,10 @@ def install() -> None:
 
 
 class Kernel:
-    triton: ClassVar[str | None] = None
-    """The folder that holds Triton, once the tool has fetched it."""
+    triton: ClassVar[str | Exception | None] = None
+    """The folder that holds Triton, once the tool has been asked for it, or why it could not be fetched."""
     tables: ClassVar[list[Any]] = []
-    """Tensors that kernels reach by their address."""
+    """The running engine's tensors that kernels reach by their address."""
 
     def __init__(self, function: Any) -> None:
         self.fn = function
@@ -78,7 +79,10 @@ class Kernel:
         if self.digest not in VERSIONS:
             moved.note(f"{self.__module__}.{self.__name__}", "this kernel is new or changed, and is interpreted slowly")
         if self.triton is None:
-            raise NeedsTriton(f"the kernel {self.__name__} is new or changed, and needs Triton's interpreter")
+            Kernel.triton = channel.tell_tool(channel.Need.TRITON)
+        if not isinstance(self.triton, str):
+            need = f"the kernel {self.__name__} is new or changed, and needs Triton's interpreter"
+            raise StandInFailed(f"{need}, but {str(self.triton).rstrip('.')}", in_worker=True)
         self._interpreted[grid](**named)
 
     @cached_property

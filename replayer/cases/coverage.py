@@ -1,7 +1,7 @@
 """The states that a run reaches, coarsely enough to recur. The search goes on from cases that reach rare ones.
 
 A state is how a request was scheduled, or how an action met it, together with what happened to it just before. It is
-made of the books alone, so it means the same on every release.
+made from the tap's events alone, so it means the same on every release.
 """
 
 import functools
@@ -18,9 +18,9 @@ def _number(label: Hashable) -> int:
     return zlib.crc32(repr(label).encode())
 
 
-def kind_of(label: int) -> int:
-    """What happened, whatever came before it and whatever its details."""
-    return label >> 32
+def kind_of(reached: int) -> int:
+    """The part of a state's number that says what happened, whatever came before it and whatever its details."""
+    return reached >> 32
 
 
 class States(Observer):

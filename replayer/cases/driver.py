@@ -1,36 +1,30 @@
-"""Direct a scenario that was made by a machine. Whatever no frontend or connector would do at that point is left out.
+"""The driver of a machine-made scenario. It skips each line that no real frontend or connector could send just then.
 
-What is left is noted as it is played, so the script that comes out does the same under an ordinary replay.
+For example, it skips an update for a request that has ended. The lines that are left are written down as they are
+played, so the script that comes out does the same under an ordinary replay.
 """
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
-from vllm_trace.replayer.drivers.scripted import ScriptedDriver
-from vllm_trace.replayer.drivers.simulated import Completion
+from vllm_trace.engine.interface import Move
+from vllm_trace.replayer.drivers.scripted import ScriptedDriver, SubmitFor
 from vllm_trace.replayer.observers.transcript import ScriptBuilder
 from vllm_trace.replayer.state.run_state import RunState
+from vllm_trace.replayer.state.transfers import Completion
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.edits import lengths
 
-if TYPE_CHECKING:
-    from vllm_trace.engine.running import RunningEngine
-
-
-class Endless(CannotJudge):
-    """A search must not hang on one case."""
-
 
 class CaseDriver(ScriptedDriver):
-    def __init__(self, engine: "RunningEngine", state: RunState, scenario: s.Scenario, *, lenient: bool) -> None:
-        """`lenient` lets in an id that is still in use, and reports of transfers that were never started."""
-        super().__init__(engine, state, scenario, ())
+    def __init__(self, state: RunState, scenario: s.Scenario, submit_for: SubmitFor, *, lenient: bool) -> None:
+        super().__init__(state, scenario, submit_for)
         self.played = ScriptBuilder()
         self._lenient, self._in_a_turn, self._has_drained = lenient, False, False
         waits = sum(it.times for it in scenario.script if isinstance(it, s.Step))
-        waits += sum(it.kv_lookup_delay + it.grammar_delay for it in scenario.sends())
+        waits += sum(getattr(it, key) for key in s.options_of(s.Turns) for it in scenario.sends())
         self._most_turns = 2000 + waits + 20 * sum(lengths(scenario)) if scenario.sends() else math.inf
         self._takes_updates: dict[str, bool] = {}
         self._aborted: set[str] = set()
@@ -39,7 +33,7 @@ class CaseDriver(ScriptedDriver):
         """As the frontend sees it: what it has sent counts at once, also while that is still on its way."""
         if request_id not in self._takes_updates or request_id in self._aborted:
             return False
-        on_its_way = any(it.id == request_id and it.do == "submit" for it in self._unclaimed.values())
+        on_its_way = any(it.id == request_id and it.do == "submit" for it in self._on_their_way.values())
         return on_its_way or request_id in self.state.lives.open
 
     def _allows(self, line: s.Arriving) -> bool:
@@ -64,21 +58,21 @@ class CaseDriver(ScriptedDriver):
             self.played.add(line, in_step=in_step and self._in_a_turn)
         return super()._actions(line, in_step=in_step and self._in_a_turn)
 
-    def turn(self, *, ready: bool = False) -> None:
-        if not (self.completing and self._has_drained):
-            self.played.add(s.Drain() if self.completing else s.Step(ready=ready))
+    def turn(self, *, ready: bool = False) -> Iterator[Move]:
+        if not (self.is_draining and self._has_drained):
+            self.played.add(s.Drain() if self.is_draining else s.Step(ready=ready))
         if (turns := self.state.turns) > self._most_turns:
-            raise Endless(f"the engine is still busy after {turns:,} turns, though no check broke")
-        self._has_drained, self._in_a_turn = self.completing, True
-        super().turn(ready=ready)
+            raise CannotJudge(f"the engine is still busy after {turns:,} turns, though no check broke")
+        self._has_drained, self._in_a_turn = self.is_draining, True
+        yield from super().turn(ready=ready)
         self._in_a_turn = False
 
-    def drain(self) -> None:
-        super().drain()
+    def drain(self) -> Iterator[Move]:
+        yield from super().drain()
         self._has_drained = False
 
     def _expect(self, line: s.Expect) -> None:
-        """It was written for another timing."""
+        """An `expect` was written for another timing, so it is ignored."""
 
     def completions(self, batch: int) -> tuple[list[Completion], ev.Fields]:
         """A report waits until the workers can know of its transfer."""
@@ -90,7 +84,7 @@ class CaseDriver(ScriptedDriver):
                 self._reports.append(report)
                 name = "saved" if report.direction == "save" else "failed" if report.failed else "loaded"
                 self.played.add_to_this_turn(s.KvDone(**{name: (report.request_id,)}))
-            elif key in pending and not self.completing:
+            elif key in pending and not self.is_draining:
                 later.append(report)
         due = super().completions(batch)
         self._reports = later

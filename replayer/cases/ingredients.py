@@ -1,59 +1,30 @@
-"""The ingredients that a failure may need. Each comes with the way to take it out of a scenario."""
+"""The things that a failure may depend on, such as async scheduling or an abort, and how to take each out.
 
-import functools
+`trace shrink` reports that a failure needs such an ingredient if the scenario no longer fails so without it.
+"""
+
 import itertools
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
 from vllm_trace.replayer.cases.records import CaseResult
+from vllm_trace.replayer.features import FEATURES, STOCK_SAMPLING
 from vllm_trace.traces.scenario import edits as edit
 from vllm_trace.traces.scenario import schema as s
+from vllm_trace.traces.scenario.removers import Remover, all_of, no_actions, no_options, no_sampling, no_settings
 
 WORKER = "the worker"
 TIMING = ("an action during a step", "a batch that is ready early")
 _BUDGET, _CHUNKS = "a tight token budget", "a chunked prompt"
-_PAUSES = ("pause_scheduler", "resume_scheduler", "pause_generation", "sleep", "wake_up")
-_Remover = Callable[[s.Scenario], s.Scenario]
 
 
-def _unset(*names: str) -> _Remover:
-    return lambda it: edit.with_settings(it, **dict.fromkeys(names)) if set(names) & set(it.engine) else it
-
-
-def _plain(**keys: Any) -> _Remover:
-    def change(send: s.Send) -> s.Send:
-        return replace(send, **keys) if any(getattr(send, key) != it for key, it in keys.items()) else send
-
-    return lambda it: edit.with_sends(it, change)
-
-
-def _no(is_one: Callable[[Any], bool]) -> _Remover:
-    return lambda it: edit.with_actions(it, lambda line: None if is_one(line) else line)
-
-
-def _model(**keys: Any) -> _Remover:
-    return lambda it: edit.with_model(it, **keys)
-
-
-def _all(*removers: _Remover) -> _Remover:
-    return lambda it: functools.reduce(lambda scenario, remove: remove(scenario), removers, it)
-
-
-def _at_least(name: str, ample: Callable[[s.Scenario], int]) -> _Remover:
+def _at_least(name: str, ample: Callable[[s.Scenario], int]) -> Remover:
     return lambda it: edit.with_settings(it, **{name: size}) if (size := ample(it)) > it.setting(name) else it
 
 
-def _sampling(keeps: Callable[[str], bool]) -> _Remover:
-    def change(send: s.Send) -> s.Send:
-        kept = {key: it for key, it in (send.sampling or {}).items() if keeps(key)}
-        return replace(send, sampling=kept or None) if send.sampling else send
-
-    return lambda it: edit.with_sends(it, change)
-
-
 def _lengths(scenario: s.Scenario) -> list[int]:
-    """With the drafts of two batches."""
+    """The most tokens that each request can hold, with the drafts of two batches."""
     return [it + 2 * edit.num_drafts(scenario) + 1 for it in edit.lengths(scenario)]
 
 
@@ -99,10 +70,6 @@ def _between_steps(scenario: s.Scenario) -> s.Scenario:
     return replace(scenario, script=tuple(lines))
 
 
-def _loads_succeed(line: s.Line) -> s.Line:
-    return s.KvDone(line.loaded + line.failed, line.saved) if isinstance(line, s.KvDone) else line
-
-
 def _no_cache(scenario: s.Scenario) -> s.Scenario:
     return (
         edit.with_settings(scenario, enable_prefix_caching=False)
@@ -111,40 +78,32 @@ def _no_cache(scenario: s.Scenario) -> s.Scenario:
     )
 
 
-_NO_LOADS = _plain(kv_load=None, kv_load_sync=False)
-_RIGHT_DRAFTS = _all(_plain(drafts=()), _model(wrong_draft_every=None))
-INGREDIENTS: dict[str, _Remover] = {
-    "async scheduling": lambda it: _unset("async_scheduling")(it) if it.setting("async_scheduling") else it,
-    "pipeline parallelism": _unset("pipeline_parallel_size"),
-    "drafts": _all(_unset("speculative_config"), _RIGHT_DRAFTS),
+def _model(**keys: Any) -> Remover:
+    return lambda it: edit.with_model(it, **keys)
+
+
+_RIGHT_DRAFTS = all_of(no_options("drafts"), _model(wrong_draft_every=None))
+INGREDIENTS: dict[str, Remover] = {
+    "async scheduling": lambda it: no_settings("async_scheduling")(it) if it.setting("async_scheduling") else it,
+    "pipeline parallelism": no_settings("pipeline_parallel_size"),
+    "drafts": all_of(no_settings("speculative_config"), _RIGHT_DRAFTS),
     "rejected or missing drafts": _RIGHT_DRAFTS,
-    "streaming input": _all(_no(lambda it: isinstance(it, s.Send) and it.do != "submit"), _plain(resumable=False)),
-    "an abort": _no(lambda it: isinstance(it, s.Cancel)),
+    "streaming input": all_of(
+        no_actions(lambda it: isinstance(it, s.Send) and it.do != "submit"), no_options("resumable")
+    ),
+    "an abort": no_actions(lambda it: isinstance(it, s.Cancel)),
     "a reused id": _own_ids,
-    "a KV connector": _all(
-        _unset("kv_transfer_config"),
-        _NO_LOADS,
-        _plain(kv_save=False, kv_lookup_delay=0),
-        _no(lambda it: isinstance(it, s.KvDone)),
-    ),
-    "a KV load": lambda it: edit.with_sends(it, lambda send: replace(send, kv_load=0) if send.kv_load else send),
-    "a failed KV load": lambda it: edit.with_actions(it, _loads_succeed),
-    "a KV save": lambda it: edit.with_sends(
-        it, lambda send: replace(send, kv_save=False, kv_load=send.kv_load or 0) if send.kv_save else send
-    ),
-    "priorities": _all(_unset("scheduling_policy"), _plain(priority=0)),
-    "a pause": _no(lambda it: isinstance(it, s.Utility) and it.method in _PAUSES),
-    "a cache reset": _no(lambda it: isinstance(it, s.Utility) and it.method.startswith("reset_")),
-    "structured output": _all(_sampling(lambda key: key != "structured_outputs"), _plain(grammar_delay=0)),
-    "sampling parameters": _sampling(lambda key: key == "structured_outputs"),
-    "pooling": _plain(pooling=False),
-    "LoRA": _all(_unset("enable_lora", "max_loras"), _plain(lora=None)),
-    "images": _plain(images=()),
+    **{name: remover for feature in FEATURES for name, remover in feature.ingredients.items()},
+    "priorities": all_of(no_settings("scheduling_policy"), no_options("priority")),
+    "sampling parameters": no_sampling(lambda key: key not in STOCK_SAMPLING),
+    "pooling": no_options("pooling"),
+    "LoRA": all_of(no_settings("enable_lora", "max_loras"), no_options("lora")),
+    "images": no_options("images"),
     "a sliding window": _model(sliding_window=None),
     "Mamba state": _model(mamba=False),
     "the V2 runner": lambda it: edit.with_model(it, runner=None) if it.model.runner == "V2" else it,
     "prefix caching": _no_cache,
-    _BUDGET: _all(_unset("long_prefill_token_threshold"), _at_least("max_num_batched_tokens", _ample_budget)),
+    _BUDGET: all_of(no_settings("long_prefill_token_threshold"), _at_least("max_num_batched_tokens", _ample_budget)),
     "a tight block pool": _at_least("num_gpu_blocks_override", _ample_pool),
     "the limit of max_num_seqs": _at_least("max_num_seqs", lambda it: len(edit.lengths(it))),
     "the limit of max_model_len": _longer_model,
@@ -166,5 +125,6 @@ def ingredients(played: CaseResult) -> tuple[str, ...]:
 
 
 def spare(had: Iterable[str], needs: Collection[str]) -> tuple[str, ...]:
+    """The ingredients that a scenario had and its failure does not need."""
     same = {_BUDGET, _CHUNKS} if {_BUDGET, _CHUNKS}.intersection(needs) else set()
     return tuple(it for it in dict.fromkeys(had) if it not in needs and it not in same)

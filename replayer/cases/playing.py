@@ -1,18 +1,17 @@
-"""Play machine-made scenarios, many a second. This runs in the engine's process, which the tool asks by `RemoteCall`."""
+"""Play cases, many a second, and report how each went. This runs in the engine's process."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from vllm_trace.engine.build import scenario_engine
-from vllm_trace.engine.interface import BuildFailed, NeedsTriton
 from vllm_trace.replayer.cases.coverage import States
-from vllm_trace.replayer.cases.driver import CaseDriver, Endless
-from vllm_trace.replayer.cases.records import CaseResult, PlayOptions, ShrunkCase, signature_of
+from vllm_trace.replayer.cases.driver import CaseDriver
+from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
+from vllm_trace.replayer.failure import Signature
 from vllm_trace.replayer.protocol import Job, Run
-from vllm_trace.replayer.run.job import run_job
-from vllm_trace.replayer.run.loop import Drive
-from vllm_trace.replayer.shrink.shrinker import Shrinker
+from vllm_trace.replayer.run.job import run_jobs
+from vllm_trace.replayer.run.loop import Runner, run_engines
 from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.traces.errors import TraceError
 from vllm_trace.traces.scenario.edits import blocks_for
@@ -23,16 +22,14 @@ from vllm_trace.traces.scenario.writer import scenario_text
 
 def play(scenario: Scenario, rules: PlayOptions) -> CaseResult:
     try:
-        with scenario_engine(scenario, quick=True) as engine:
-            state = RunState(engine.probe, None, 0)
-            director, states = (
-                CaseDriver(engine, state, scenario, lenient=rules.lenient),
-                States(state, worker=rules.worker),
-            )
-            run = Drive(engine, state, [states]).run(director, worker=rules.worker, triton=rules.triton)
+        engine = scenario_engine(scenario, quick=True)
+        state = RunState(engine.probe)
+        driver = CaseDriver(state, scenario, engine.submit_for, lenient=rules.lenient)
+        states = States(state, worker=rules.worker)
+        (run,) = run_engines(Runner(engine, state, driver, [states], worker=rules.worker))
     except TraceError as error:
-        return CaseResult(scenario, obstacle=str(error), is_refused=not isinstance(error, BuildFailed | Endless))
-    played = replace(scenario, script=director.played.script())
+        return CaseResult(scenario, obstacle=error.obstacle)
+    played = replace(scenario, script=driver.played.script())
     if played.needs_connector != scenario.needs_connector:
         played = replace(played, engine={**played.engine, "kv_transfer_config": {}})
     longest = max((len(it.prompt) for it in played.sends()), default=0)
@@ -43,7 +40,7 @@ def play(scenario: Scenario, rules: PlayOptions) -> CaseResult:
 
 
 def play_all(scenarios: Sequence[Scenario], rules: PlayOptions) -> list[CaseResult]:
-    """They share their engine's settings. If those are refused, they are tried only once."""
+    """The cases share their engine's settings. If those are refused, they are tried only once."""
     first = play(scenarios[0], rules)
     if first.obstacle and not first.steps:
         return [first]
@@ -51,28 +48,17 @@ def play_all(scenarios: Sequence[Scenario], rules: PlayOptions) -> list[CaseResu
 
 
 def replay(scenario: Scenario, rules: PlayOptions) -> CaseResult:
-    """As `trace replay` would: from its text, and with a config of its own."""
+    """Run a case as `trace replay` would: from its text, and with a config of its own."""
     try:
         written = parse_scenario(scenario_text(scenario), Path(scenario.name))
-        return _played(
-            scenario, run_job(Job(written, worker=rules.worker, triton=rules.triton), (), lambda steps: None)
-        )
+        return _played(scenario, *run_jobs(Job(written, rules.worker)))
     except TraceError as error:
-        return CaseResult(scenario, obstacle=str(error))
-
-
-def minimize(failing: CaseResult, rules: PlayOptions) -> ShrunkCase | None:
-    return Shrinker(failing, rules, lambda scenarios, how: (play(it, how) for it in scenarios), replay).minimize()
+        return CaseResult(scenario, obstacle=error.obstacle)
 
 
 def _played(scenario: Scenario, run: Run) -> CaseResult:
     if run.obstacle is not None:
-        needs_triton = isinstance(run.no_worker, NeedsTriton)
-        return CaseResult(
-            scenario, steps=run.steps, obstacle=run.obstacle, is_refused=run.is_refused, needs_triton=needs_triton
-        )
+        return CaseResult(scenario, steps=run.steps, obstacle=run.obstacle)
     calls = tuple((name, it.error) for (name, _), it in run.behaviour.calls.items() if it.answered)
-    played = CaseResult(scenario, steps=run.steps, calls=calls, runner=run.runner)
-    if run.failure is None:
-        return played
-    return replace(played, signature=signature_of(run), failure=run.failure, findings=run.findings)
+    signature = Signature.of(run.failure, run.findings, on_a_gpu=True) if run.failure else None
+    return CaseResult(scenario, signature, run.failure, run.findings, run.steps, calls=calls, runner=run.runner)

@@ -1,12 +1,12 @@
-"""The text of a scenario that fails: its title says how, and a comment what that takes."""
+"""Write a failing case as a scenario file, with a title that says how it fails and a comment on what it needs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from vllm_trace.engine.provision.names import EngineName
 from vllm_trace.engine.provision.releases import TESTED
-from vllm_trace.replayer.cases.records import DEVICE_ASSERT, CaseResult
-from vllm_trace.replayer.checks.content import VALID_IDS
+from vllm_trace.replayer.cases.records import CaseResult
+from vllm_trace.replayer.failure import DEVICE_ASSERT, VALID_IDS
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.scenario.schema import Scenario

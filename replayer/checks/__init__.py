@@ -7,9 +7,11 @@ from vllm_trace.replayer.checks.ledger import Ledger
 from vllm_trace.replayer.checks.lifetime import Lifetime
 from vllm_trace.replayer.checks.model_input import ModelInputs
 from vllm_trace.replayer.checks.stall import Stall
+from vllm_trace.replayer.features import FEATURES
 from vllm_trace.replayer.state.run_state import Observer, RunState
 
 
 def all_checks(state: RunState, content: Content, ledger: Ledger) -> list[Observer]:
     """Causes come before their effects, since the first finding of a step names the failure."""
-    return [Lifetime(state), Bounds(state), ModelInputs(state), content, ledger, Stall(state), Heuristics(state)]
+    causes = [Lifetime(state), *(check(state) for feature in FEATURES for check in feature.observers)]
+    return [*causes, Bounds(state), ModelInputs(state), content, ledger, Stall(state), Heuristics(state)]

@@ -2,8 +2,9 @@
 
 from operator import add
 
+from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch
-from vllm_trace.replayer.state.run_state import Observer, Rule
+from vllm_trace.replayer.state.run_state import Observer
 from vllm_trace.traces.requests import Delivery, max_tokens_of
 
 POSITIVE = Rule("bounds", "A scheduled request gets a positive number of tokens, from a position that exists")

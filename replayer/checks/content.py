@@ -3,13 +3,13 @@
 from collections import defaultdict
 
 from vllm_trace.replayer.checks.shadow import BadRead, Reader, ShadowCache
+from vllm_trace.replayer.failure import VALID_IDS, Rule
 from vllm_trace.replayer.state.batches import Batch, Context, Row
-from vllm_trace.replayer.state.run_state import Observer, Rule, RunState
+from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.replayer.state.transfers import Direction, Transfer, failures
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Delivery
 
-VALID_IDS = Rule("content", "The model gets a valid token id at every position that it computes")
 OWN_TOKENS = Rule("content", "A request is sent to the worker as its prompt and the tokens that its client got")
 OWN_KV = Rule("content", "Each KV slot that a request reads was computed from its own prefix")
 SAMPLED = Rule("content", "The client gets exactly the tokens that were sampled for it, in order")
@@ -30,7 +30,7 @@ class Content(Observer):
             self._turn_off("the model is not autoregressive")
 
     def take_over(self, earlier: "Content") -> None:
-        """From the run that led to our checkpoint, what the KV cache holds. Batches in flight may change that."""
+        """Go on with the shadow cache of the run that led to our checkpoint, but for blocks that are being written."""
         for _, reader in earlier._resident.values():
             earlier._shadow.catch_up(reader)
         rows = [row for batch in earlier.state.batches.in_flight.values() for row in batch.rows.values()]

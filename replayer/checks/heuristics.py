@@ -1,7 +1,8 @@
 """Warnings: behaviour that is legal, but that an operator would want to know of."""
 
+from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch
-from vllm_trace.replayer.state.run_state import Observer, RequestProgress, Rule, RunState
+from vllm_trace.replayer.state.run_state import Observer, RequestProgress, RunState
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Life

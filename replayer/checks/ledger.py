@@ -3,8 +3,9 @@
 from collections import Counter
 
 from vllm_trace.replayer.checks.stall import PATIENCE
+from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch, Row
-from vllm_trace.replayer.state.run_state import Observer, Rule, RunState
+from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
 
 PLACEHOLDERS = Rule("ledger", "A running request's placeholders stand for tokens that a batch in flight can bring")
@@ -37,7 +38,7 @@ class Ledger(Observer):
     def on_rest(self, *, crashed: bool) -> None:
         state, touched, self._touched = self.state, self._touched, {}
         if crashed:
-            return  # it died between two entries in the books
+            return  # it died in the middle of its bookkeeping
         self._check_placeholders(touched)
         # An audit is paid for by the work since the last one, so its cost stays a fixed share of the replay's.
         self._credit += _CREDIT_A_STEP + _CREDIT_A_ROW * len(touched)

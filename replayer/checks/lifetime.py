@@ -1,17 +1,15 @@
-"""An output or a transfer affects only the request that it was made for, and keeps its blocks while it runs."""
+"""A batch's output affects only the request that it was made for, and a request that is over gets nothing more."""
 
 from vllm_trace.engine.interface import RequestState
+from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch, Row
-from vllm_trace.replayer.state.run_state import Observer, Rule, RunState
-from vllm_trace.replayer.state.transfers import Transfer
+from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Delivery
 
 OWN_OUTPUT = Rule("lifetime", "A batch's output reaches only the request that the batch was made for")
 OWN_TURN = Rule("lifetime", "Tokens sampled for a streaming turn that has stopped are not delivered")
 OVER = Rule("lifetime", "A request that is over is not scheduled and gets no more tokens")
-OWN_TRANSFER = Rule("lifetime", "A transfer's completion affects only the request that it was started for")
-BLOCKS_IN_USE = Rule("lifetime", "No block is freed while a KV transfer still uses it")
 _STILL_SCHEDULED = OVER.broken_as("it is scheduled")
 
 
@@ -72,16 +70,3 @@ class Lifetime(Observer):
             life.request_id,
             f"it was given {row.sampled} from batch {step}, made for the earlier request with its id",
         )
-
-    def on_transfer_start(self, transfer: Transfer) -> None:
-        earlier = transfer.displaces
-        if earlier is not None and earlier.life is not transfer.life:
-            message = f"its {transfer.direction} starts while that of an earlier request with its id is pending"
-            self.state.report(OWN_TRANSFER, transfer.life.request_id, f"{message}; the report will fit both")
-
-    def on_blocks_freed(self, blocks: list[int]) -> None:
-        for (direction, request_id), transfer in self.state.transfers.pending.items():
-            if used := sorted(transfer.blocks.intersection(blocks)):
-                shown = f"{used[:8]}{' and more' * (len(used) > 8)}"
-                message = f"blocks {shown} were freed, but the connector has not yet reported their {direction}"
-                self.state.report(BLOCKS_IN_USE.broken_as(f"under a {direction}"), request_id, message)

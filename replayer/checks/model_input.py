@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from vllm_trace.engine.interface import ModelInput
-from vllm_trace.replayer.checks.content import VALID_IDS
+from vllm_trace.replayer.failure import VALID_IDS, Rule
 from vllm_trace.replayer.state.batches import Batch, Row
-from vllm_trace.replayer.state.run_state import Observer, Rule, RunState
+from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
 
 OWN_IDS = Rule("content", "The model gets a request's own tokens, each at its position")

@@ -2,8 +2,9 @@
 
 from collections import Counter
 
+from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch, Track
-from vllm_trace.replayer.state.run_state import Observer, RequestProgress, Rule, RunState
+from vllm_trace.replayer.state.run_state import Observer, RequestProgress, RunState
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Delivery, Life

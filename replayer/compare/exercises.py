@@ -11,13 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from vllm_trace.replayer.features import FEATURES
 from vllm_trace.traces.scenario.reader import parse_scenario
 from vllm_trace.traces.scenario.schema import EOS_TOKEN_ID, Model, Scenario
 
 _SWITCHES = ("async_scheduling", "enable_prefix_caching", "enable_chunked_prefill", "scheduling_policy")
 """The settings of the input's engine that every exercise takes over. Sizes stay small."""
 
-_DECODING = '{do="submit", id="a", prompt="100-119", max_tokens=12}, {do="step", times=3},'
+_OF_FEATURES = [it.exercise for it in FEATURES if it.exercise]
 _SCRIPTS = {
     "plain requests": f"""
         {{do="submit", id="a", prompt="100-139", max_tokens=6}}, {{do="submit", id="b", prompt="200-203"}},
@@ -34,18 +35,7 @@ _SCRIPTS = {
         {do="submit", id="a", prompt="100-107", max_tokens=3, resumable=true}, {do="drain"},
         {do="update", id="a", prompt="200-203", max_tokens=3}, {do="drain"}, {do="close", id="a"},
     """,
-    "KV transfers": """
-        {do="submit", id="a", prompt="100-131 7", max_tokens=3, kv_load=32, kv_save=true},
-        {do="submit", id="b", prompt="200-203", max_tokens=12},
-    """,
-    "structured output": """
-        {do="submit", id="a", prompt="100-103", sampling={structured_outputs={regex="[0-9]{3}"}}},
-    """,
-    "a pause": f"""
-        {_DECODING} {{do="call", method="pause_scheduler", args=["keep", false]}}, {{do="step", times=3}},
-        {{do="call", method="resume_scheduler"}},
-    """,
-    "a cache reset": f'{_DECODING} {{do="drain"}}, {{do="call", method="reset_prefix_cache"}},',
+    **{it.title: it.script for it in _OF_FEATURES},
 }
 ALL = tuple(_SCRIPTS)
 _DRAFTER = {"method": "eagle", "num_speculative_tokens": 2}
@@ -70,9 +60,6 @@ def relevant(settings: Mapping[str, Any], inputs: Collection[str]) -> list[str]:
     used = {
         "drafts": bool(settings.get("speculative_config")),
         "streaming input": "resumable" in inputs,
-        "KV transfers": any(it.startswith("connector.") for it in inputs),
-        "structured output": any(it.startswith("grammar.") for it in inputs),
-        "a pause": any(it.startswith(("pause", "sleep")) for it in inputs),
-        "a cache reset": "reset_prefix_cache" in inputs,
+        **{it.title: any(name.startswith(it.used_by) for name in inputs) for it in _OF_FEATURES},
     }
     return [name for name in ALL if used.get(name, True)]

@@ -1,93 +1,89 @@
-"""Put a run's `Result` together: its judgement, its baseline's, and what --bisect adds."""
+"""Put a `Result` together from a run, its verdict, its baseline and what `--bisect` adds."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from vllm_trace.engine.interface import NoWorker
 from vllm_trace.engine.provision.releases import TESTED
-from vllm_trace.replayer.compare import bisect as bisecting
-from vllm_trace.replayer.compare.bisect import CompletedJob
-from vllm_trace.replayer.compare.verdict import (
-    Judgement,
-    capitalized,
-    does_less,
-    judge_against,
-    judge_alone,
-    with_the_worker_left_out,
-    without_a_control,
-)
-from vllm_trace.replayer.protocol import Recording
-from vllm_trace.replayer.results import Bisection, Finding, Result
+from vllm_trace.replayer.compare import verdict
+from vllm_trace.replayer.compare.bisect import explain, with_the_first_difference
+from vllm_trace.replayer.compare.runs import CompletedJob
+from vllm_trace.replayer.failure import Finding
+from vllm_trace.replayer.protocol import Job, Recording
+from vllm_trace.replayer.results import Bisection, Result
+from vllm_trace.traces.errors import Obstacle
 
 
 @dataclass(frozen=True)
 class Baseline:
+    job: Job
+    """What the candidate is to run."""
     control: CompletedJob
-    """The baseline code, under the driver that leads the run to be judged."""
     exact: CompletedJob | None = None
-    """For a recording, its exact replay."""
-    at_home: CompletedJob | None = None
-    """The recorded code under that driver, if the control is other code."""
+    recorded_control: CompletedJob | None = None
+    """The control on the recorded code, if `control` is another release."""
+
+    def judge(self, done: CompletedJob) -> verdict.Judgement:
+        """By these runs alone. `course.final_verdict` adds the exercises."""
+        exact = self.exact.run if self.exact else None
+        on_recorded_code = (self.recorded_control or self.control).run
+        if exact is not None and not verdict.control_holds(on_recorded_code, exact):
+            return verdict.without_a_control(on_recorded_code, exact)
+        return verdict.judge_against(done.run, self.control.run, exact, done.engine.unreplayed(done.run.runner))
 
 
 def unknown(version: str | None, error: Exception, *, bisect: bool = False) -> Result:
-    return Result(version, "unknown", None, capitalized(str(error)), bisect=Bisection() if bisect else None)
+    return Result(version, "unknown", None, verdict.capitalized(str(error)), bisect=Bisection() if bisect else None)
 
 
-def alone(ran: CompletedJob, *, bisect: bool) -> Result:
-    judgement = judge_alone(ran.run, recording=ran.job.is_exact)
-    return _result(ran, judgement, bisecting.explain(ran) if bisect else None, ran.run.worker_left_out)
+def result_alone(done: CompletedJob, *, bisect: bool = False) -> Result:
+    judgement = verdict.judge_alone(done.run, recording=done.job.is_exact)
+    return _result(done, judgement, explain(done) if bisect else None, done.run.worker_left_out)
 
 
-def against(
-    ran: CompletedJob, baseline: Baseline, *, bisect: bool, exercise: Callable[[], str | None] = lambda: None
+def result_against(
+    done: CompletedJob, baseline: Baseline, judgement: verdict.Judgement, *, bisect: bool = False
 ) -> Result:
-    """`exercise` is called if all else says `fixed`, and returns what the code has lost on healthy traffic."""
     control, exact = baseline.control, baseline.exact
-    judgement = (exact and without_a_control((baseline.at_home or control).run, exact.run)) or judge_against(
-        ran.run, control.run, exact.run if exact else None, ran.engine.unreplayed(ran.run.runner)
-    )
-    runs = [it.run for it in (ran, control, baseline.at_home, exact) if it is not None]
-    left_out = None if ran.run.runner else next(filter(None, (it.worker_left_out for it in runs)), None)
-    if judgement.verdict == "fixed" and (lost := exercise()):
-        judgement = does_less(lost)
-    shown = exact if exact and not baseline.at_home and (exact.run.failure or not control.run.failure) else control
+    runs = [it.run for it in (done, control, baseline.recorded_control, exact) if it is not None]
+    left_out = None if done.run.runner else next(filter(None, (it.worker_left_out for it in runs)), None)
+    shown = control
+    if exact and not baseline.recorded_control and (exact.run.failure or not control.run.failure):
+        shown = exact
     bisection = None
     if bisect:
         # The report is about the failure at hand: this run's, or else the one that it no longer has.
-        bisection = bisecting.explain(ran if ran.run.failure else shown)
-        if ran.job.checksums:
-            bisection = bisecting.compare(bisection, control, ran)
-    result = _result(ran, judgement, bisection, left_out)
-    return replace(result, baseline=alone(shown, bisect=False), truncated=exact.run.truncated if exact else None)
+        bisection = explain(done if done.run.failure else shown)
+        if done.job.collect.checksums:
+            bisection = with_the_first_difference(bisection, control, done)
+    result = _result(done, judgement, bisection, left_out)
+    return replace(result, baseline=result_alone(shown), truncated=exact.run.fidelity.truncated if exact else None)
 
 
-def _result(ran: CompletedJob, judgement: Judgement, bisection: Bisection | None, left_out: NoWorker | None) -> Result:
-    judgement = with_the_worker_left_out(judgement, left_out)
-    run, name, recording = ran.run, ran.engine.name, isinstance(ran.job.input, Recording)
-    untested = (
-        f"vLLM {name} is not among the releases that this vllm-trace was tested with, {TESTED[0]} to {TESTED[-1]}"
-    )
+def _result(
+    done: CompletedJob, judgement: verdict.Judgement, bisection: Bisection | None, left_out: Obstacle | None
+) -> Result:
+    judgement = verdict.with_the_worker_left_out(judgement, left_out)
+    run, name, divergence = done.run, done.engine.name, done.run.fidelity.divergence
     notices = []
     if isinstance(name, str) and name not in TESTED:
-        notices.append(Finding("warning", "The release is a tested one", 0, None, untested))
+        tested = f"the releases that this vllm-trace was tested with, {TESTED[0]} to {TESTED[-1]}"
+        notices.append(Finding.warning("The release is a tested one", f"vLLM {name} is not among {tested}"))
     if left_out is not None:
-        notices.append(Finding("warning", "The worker is replayed", 0, None, f"only the core was replayed: {left_out}"))
+        notices.append(Finding.warning("The worker is replayed", f"only the core was replayed: {left_out.clause}"))
     return Result(
-        vllm=ran.engine.version,
+        vllm=done.engine.version,
         outcome=judgement.outcome,
         verdict=judgement.verdict,
         reason=judgement.reason,
         steps=run.steps,
         worker=run.runner is not None,
-        exact=run.divergence is None if recording else None,
-        diverged_at=run.divergence.step if run.divergence else None,
+        exact=divergence is None if isinstance(done.job.input, Recording) else None,
+        diverged_at=divergence.step if divergence else None,
         failure=run.failure,
         findings=run.findings,
         warnings=(*notices, *run.warnings),
         bisect=bisection,
-        divergence=run.divergence,
-        invented_answers=run.invented,
-        truncated=run.truncated,
+        divergence=divergence,
+        invented_answers=run.fidelity.invented,
+        truncated=run.fidelity.truncated,
         first_step=run.first_step,
     )

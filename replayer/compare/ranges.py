@@ -1,18 +1,19 @@
 """One input on a range of releases or commits: run them all, or search for the point at which the result changes."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
 
 from vllm_trace.engine.provision.names import EngineName, title_of
-from vllm_trace.replayer.compare.course import Trial
-from vllm_trace.replayer.compare.members import Judged, PortableInput, judge, judge_in_a_slot
-from vllm_trace.replayer.compare.outcomes import Baseline, against, unknown
+from vllm_trace.replayer.compare.members import AnyReplay, Judged, PortableInput, judge_in_a_slot, judge_member
+from vllm_trace.replayer.compare.outcomes import Baseline, unknown
 from vllm_trace.replayer.compare.search import find_change
-from vllm_trace.replayer.pool.local import Pending, Pool
-from vllm_trace.replayer.results import EXIT_CODES, Result, Signature
+from vllm_trace.replayer.failure import Signature
+from vllm_trace.replayer.pool.slots import Pending, Pool
+from vllm_trace.replayer.results import EXIT_CODES, Result
 from vllm_trace.traces.errors import CannotJudge
 
 
@@ -41,8 +42,8 @@ class RangeResult:
 
 
 class Range:
-    def __init__(self, trial: Trial, members: Sequence[EngineName], on_run: Callable[[Result], None]) -> None:
-        self._trial, self._members, self._on_run = trial, members, on_run
+    def __init__(self, replay: AnyReplay, members: Sequence[EngineName], on_run: Callable[[Result], None]) -> None:
+        self._replay, self._members, self._on_run = replay, members, on_run
         self._results: dict[int, Result] = {}
         self._runs: dict[int, Judged] = {}
 
@@ -60,6 +61,7 @@ class Range:
             for it in range(index, min(index + pool.size + 1, count)):
                 begun[it] = begun.get(it) or pool.submit(judge_in_a_slot, portable, self._members[it], failing)
             self._note(index, begun.pop(index).result)
+        self._give_verdicts(lambda name, last: pool.submit(judge_in_a_slot, portable, name, last).result)
         outcomes = {result.outcome for result in self._results.values()}
         worst = next(it for it in ("failed", "unknown", "clean") if it in outcomes)
         counts = ", ".join(
@@ -71,12 +73,13 @@ class Range:
         """Like `git bisect`, it finds one boundary. Where there are several, it prefers one of outcome."""
         count, no_boundary = len(self._members), EXIT_CODES["unknown"]
         self._start(0, count - 1)
-        found = find_change(count, self._judged, self._kind)
+        found = find_change(count, self._judged, self._signature)
+        self._give_verdicts(lambda name, last: functools.partial(judge_member, self._replay, name, last))
         if not found:
             return self._result("Fewer than two engines in the range can be judged.", no_boundary)
         low, high = found[0], found[-1]
-        if self._kind(low) == self._kind(high):
-            alike = "fail in the same way" if self._kind(low) else "are clean"
+        if self._signature(low) == self._signature(high):
+            alike = "fail in the same way" if self._signature(low) else "are clean"
             ends = f"Both {self._members[low]} and {self._members[high]} {alike}."
             return self._result(ends + " Something between them may differ." * (len(found) > 2), no_boundary)
         return self._result(self._what_else_changes(low), 0)
@@ -85,7 +88,7 @@ class Range:
         judged = [index for index in sorted(self._results) if self._results[index].outcome != "unknown"]
         reason = f"{len(self._results)} of {len(self._members)} engines were run."
         for one, other in pairwise(judged):
-            if one != found and self._kind(one) != self._kind(other):
+            if one != found and self._signature(one) != self._signature(other):
                 reason += f" The result changes again between {self._members[one]} and {self._members[other]}."
         return reason
 
@@ -94,9 +97,9 @@ class Range:
         for index in indices:
             if index < len(self._members):
                 with contextlib.suppress(CannotJudge):  # its run will say so
-                    self._trial.started(self._members[index])
+                    self._replay.start(self._members[index])
 
-    def _kind(self, index: int) -> Signature | None:
+    def _signature(self, index: int) -> Signature | None:
         return self._runs[index].run.signature if self._results[index].outcome == "failed" else None
 
     def _failing(self, among: Iterable[int]) -> Judged | None:
@@ -105,7 +108,7 @@ class Range:
 
     def _judged(self, index: int) -> bool:
         if index not in self._results:
-            self._note(index, lambda: judge(self._trial, self._members[index], self._failing(range(index))))
+            self._note(index, lambda: judge_member(self._replay, self._members[index], self._failing(range(index))))
         return self._results[index].outcome != "unknown"
 
     def _note(self, index: int, judged: Callable[[], Judged]) -> None:
@@ -116,18 +119,27 @@ class Range:
             self._results[index] = unknown(str(self._members[index]), error)
         self._on_run(self._results[index])
 
-    def _with_a_verdict(self, index: int) -> Result:
-        """A member with no failure before it is compared with the last one. To say what broke, clean is enough."""
-        result, last = self._results[index], self._failing(reversed(range(len(self._members))))
-        if result.verdict is not None or result.outcome == "unknown" or last is None:
-            return result
-        compared = against(self._runs[index].ran(self._trial), Baseline(last.ran(self._trial)), bisect=False)
-        return replace(result, verdict=compared.verdict) if compared.outcome == result.outcome else result
+    def _give_verdicts(self, start: Callable[[EngineName, Judged], Callable[[], Judged]]) -> None:
+        """Compare the members that had no failure before them with the last that fails. `start` runs one again."""
+        if (last := self._failing(reversed(range(len(self._members))))) is None:
+            return
+        baseline, again = Baseline(last.job, last.completed(self._replay)), {}
+        for index, result in self._results.items():
+            if result.verdict is None and result.outcome != "unknown":
+                judgement = baseline.judge(self._runs[index].completed(self._replay))
+                if judgement.verdict == "fixed":  # that takes the exercises too
+                    again[index] = start(self._members[index], last)
+                elif judgement.outcome == result.outcome:
+                    self._results[index] = replace(result, verdict=judgement.verdict)
+        for index, finish in again.items():
+            with contextlib.suppress(CannotJudge):  # it stays clean, which is enough to say where the failure began
+                if finish().result.verdict == "fixed":
+                    self._results[index] = replace(self._results[index], verdict="fixed")
 
     def _result(self, reason: str, exit_code: int) -> RangeResult:
         tried, boundaries = sorted(self._results), []
         for one, other in pairwise(index for index in tried if self._results[index].outcome != "unknown"):
-            between, before, after = range(one + 1, other), self._kind(one), self._kind(other)
+            between, before, after = range(one + 1, other), self._signature(one), self._signature(other)
             if before != after and all(index in self._results for index in between):
                 boundaries.append(
                     Boundary(
@@ -138,5 +150,5 @@ class Range:
                         title_of(self._members[other]),
                     )
                 )
-        runs = tuple(map(self._with_a_verdict, tried))
+        runs = tuple(self._results[index] for index in tried)
         return RangeResult(runs, tuple(boundaries), reason, len(self._members), exit_code)

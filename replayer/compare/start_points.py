@@ -1,14 +1,15 @@
-"""Where in a recording to start. A failure is looked for from the checkpoint before it, and then further back.
+"""Choose the checkpoint from which a recording is replayed.
 
-A recording with no known failure is replayed whole, because only then can it be called clean.
+A known failure is looked for from the checkpoint before it, and then from earlier ones. A recording with no known
+failure is replayed whole, because only then can it be called clean.
 """
 
 from collections.abc import Callable, Iterator
 
 from vllm_trace.engine.replayed_code import is_worker
-from vllm_trace.replayer.compare.bisect import CompletedJob
+from vllm_trace.replayer.compare.runs import CompletedJob
+from vllm_trace.replayer.failure import INVALID_ID, Finding
 from vllm_trace.replayer.protocol import Recording, Run
-from vllm_trace.replayer.results import INVALID_ID, Finding
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.format.layout import Origin
@@ -43,11 +44,11 @@ class StartPoints:
         return Recording(str(self._trace.path.absolute()), self._trace.stream, self._all[index], until)
 
     def one_part(self) -> Recording:
-        """With the segment after it, in which its last batches land."""
+        """From the chosen checkpoint to the next, and the segment after that, in which its last batches land."""
         return self._recording(self._first, next((it.segment for it in self._all[self._first + 1 :]), None))
 
     def before(self, recording: Recording) -> Iterator[Recording]:
-        """Twice as far back each time."""
+        """The same recording from ever earlier checkpoints, twice as far back each time."""
         index, stride = self._all.index(recording.origin), 1
         while index > 0 and not self._is_chosen:
             index, stride = max(index - stride, 0), 2 * stride
@@ -61,18 +62,18 @@ class StartPoints:
         request = self._crash.request_id if self._crash else self._sought.request if self._sought else None
         while len(candidates) > 1 and self._is_no_use(candidates[0].origin, candidates[1].origin, request):
             del candidates[0]
-        ran = exactly(candidates[0])
+        done = exactly(candidates[0])
         for earlier in candidates[1:]:
-            if not self._wants_more(ran.run):
+            if not self._wants_more(done.run):
                 break
             try:
                 longer = exactly(earlier)
             except CannotJudge:
                 continue
-            if longer.run.last_step < ran.run.last_step:
+            if longer.run.last_step < done.run.last_step:
                 break  # a gap is in the way
-            ran = longer
-        return self._part_by_part(0, exactly) if self._sought and ran.run.failure is None else ran
+            done = longer
+        return self._part_by_part(0, exactly) if self._sought and done.run.failure is None else done
 
     def _is_no_use(self, origin: Origin, earlier: Origin, request: str | None) -> bool:
         """It is damaged, or the failing request is older than it and nothing is missing since the earlier one."""
@@ -85,50 +86,53 @@ class StartPoints:
         return not self._trace.has_a_gap(earlier.segment, origin.segment)
 
     def _wants_more(self, run: Run) -> bool:
-        if run.gap is not None and run.failure is None and self._crash is not None:
+        if run.fidelity.gap is not None and run.failure is None and self._crash is not None:
             return False
-        if run.divergence is not None or run.inherited:
+        if run.fidelity.divergence is not None or run.fidelity.inherited:
             return True
         if self._sought is not None:
             return not any(it.rule == self._sought.rule for it in run.findings)
         # A rebuilt worker lacks whatever had gone wrong in the recorded one.
-        recorded = run.recorded if run.obstacle and run.runner else None
+        recorded = run.fidelity.crash if run.obstacle and run.runner else None
         return recorded is not None and (is_worker(recorded.file or "") or bool(INVALID_ID.search(recorded.message)))
 
     def _part_by_part(self, index: int, exactly: Callable[[Recording], CompletedJob]) -> CompletedJob:
-        """A gap keeps it from being clean, but not from failing later."""
-        first = ran = exactly(self._recording(index))
-        while _may_go_on(ran.run):
-            later = (n for n, it in enumerate(self._all) if n > index and it.steps_before >= ran.run.last_step)
+        """Replay across gaps. A gap keeps a recording from being clean, but not from failing later."""
+        first = done = exactly(self._recording(index))
+        while _may_go_on(done.run):
+            later = (n for n, it in enumerate(self._all) if n > index and it.steps_before >= done.run.last_step)
             if not (index := next(later, 0)):
                 break
-            ran = exactly(self._recording(index))
-        return ran if ran.run.failure else first
+            done = exactly(self._recording(index))
+        return done if done.run.failure else first
 
-    def notes(self, ran: CompletedJob) -> Iterator[Finding]:
+    def notes(self, done: CompletedJob) -> Iterator[Finding]:
         """What the user has to know about where this run began."""
-        assert isinstance(ran.job.input, Recording)
-        origin, run, first = ran.job.input.origin, ran.run, self._all[0]
+        assert isinstance(done.job.input, Recording)
+        origin, run, first = done.job.input.origin, done.run, self._all[0]
         if unrecorded := ", ".join(self._trace.header.get("unrecorded", ())):
             words = f"the recorded vLLM has parts that were not recorded, so a replay may diverge: {unrecorded}"
-            yield Finding("warning", "Every input of the engine is recorded", 0, None, words)
+            yield Finding.warning("Every input of the engine is recorded", words)
         if origin.is_checkpoint:
-            rebuilt = "the worker was rebuilt from" if ran.job.is_exact else "other code starts over with"
             words = f"the replay began at the checkpoint before step {run.first_step:,}: KV from before is trusted"
-            words += f", and {rebuilt} the live requests" * bool(run.runner or not ran.job.is_exact)
-            words += f". --from {first.steps_before + 1} replays all" * (origin != first)
-            yield Finding("warning", "A replay begins at the engine's start-up", 0, None, words)
-        for request in sorted(run.inherited):
+            if not done.job.is_exact:
+                words += ", and other code starts over with the live requests"
+            elif run.runner:
+                words += ", and the worker was rebuilt from the live requests"
+            if origin != first:
+                words += f". --from {first.steps_before + 1} replays all"
+            yield Finding.warning("A replay begins at the engine's start-up", words)
+        for request in sorted(run.fidelity.inherited):
             where = "the checkpoint" if self._is_chosen and origin != first else "the window that was kept"
             words = f"it began before step {run.first_step:,}, so the cause may lie before {where}"
-            yield Finding("warning", "A failure's requests begin within the replay", 0, request, words)
+            yield Finding.warning("A failure's requests begin within the replay", words, 0, request)
         for it in [it for it in self._noted if not run.first_step <= it.step <= run.last_step][:1]:
             words = f"while the server ran, a check broke here too: {it.rule}. See it with --from {it.step}"
-            yield Finding("warning", "One failure is replayed at a time", it.step, it.request, words)
+            yield Finding.warning("One failure is replayed at a time", words, it.step, it.request)
 
 
 def _may_go_on(run: Run) -> bool:
     """Whether the run stopped at a gap, or at a fault outside the replayed code, which the engine may have survived."""
-    if run.failure or run.divergence:
+    if run.failure or run.fidelity.divergence:
         return False
-    return run.recorded is not None if run.obstacle else bool(run.gap or run.truncated)
+    return run.fidelity.crash is not None if run.obstacle else bool(run.fidelity.gap or run.fidelity.truncated)

@@ -1,32 +1,30 @@
-"""Exact replay: supply every input at its recorded point, and compare every output.
+"""The driver of an exact replay: it supplies every input at its recorded point, and compares every output.
 
-The recording is taken one *episode* at a time: an entry into the engine and all that happened until it was at
-rest again. The replayed engine is tapped as the live one was, so it must emit each episode again, in order.
+The recording is taken one episode at a time: an entry into the engine, and all that happened until it was at rest
+again. The replayed engine is tapped as the live one was, so it must emit each episode's events again, in order.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from vllm_trace.engine.interface import Allowed, Halt, Moment, Sampling
+from vllm_trace.engine.interface import Allowed, Halt, Moment, Move, Sampling
 from vllm_trace.engine.replayed_code import is_worker
 from vllm_trace.replayer.differences import difference, with_fields_of, worker_difference
+from vllm_trace.replayer.drivers.base import Driver
 from vllm_trace.replayer.drivers.read_ahead import ReadAhead
 from vllm_trace.replayer.results import Change, Divergence
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.raised import Raised
 
-if TYPE_CHECKING:
-    from vllm_trace.engine.running import RunningEngine
 
-
-class ExactDriver:
+class ExactDriver(Driver):
     def __init__(self, events: Iterable[ev.Stamped], header: ev.Fields, *, knows_rows: bool) -> None:
-        """`knows_rows` unless the worker is rebuilt, which loses the order of its rows."""
+        """`knows_rows` is False for a worker that is rebuilt at a checkpoint, which loses the order of its rows."""
+        super().__init__()
         self._events, self._had_worker = ReadAhead(events), knows_rows and bool(header.get("worker"))
         self._is_redacted = bool(header.get("redacted"))
-        self.gap: str | None = None
         self._expected: deque[ev.Stamped] = deque()
         self._handed_over: set[int] = set()
         self._hashes: dict[str | None, dict[int, str]] = {}
@@ -34,28 +32,24 @@ class ExactDriver:
         self._next_hashes: dict[str | None, dict[int, str]] = {}
         self._is_last = self._ended = self._executor_failed = False
         self._step = 0
-        self.recorded: Raised | None = None
-        self.divergence: Divergence | None = None
-        self.obstacle: str | None = None
-        """Why the rest of the recording can't be replayed."""
-        self.stopped_at_crash = False
 
-    def run(self, engine: "RunningEngine", settle: Callable[[], None]) -> None:
+    def moves(self) -> Iterator[Move]:
         for episode in self._episodes():
             self._expected = deque(episode)
             self._hashes, self._next_hashes = self._next_hashes, {}
             self._handed_over.clear()
             entry = episode[0].event
-            if isinstance(entry, ev.Action | ev.Turn):
-                engine.perform(entry)
-            if self._expected:
-                self._lacks(None)
-            settle()
+            if not isinstance(entry, ev.Action | ev.Turn):
+                self._mismatch(None)
+            yield entry
+
+    def after_move(self) -> None:
+        if self._expected:
+            self._mismatch(None)
 
     @property
-    def exhausted(self) -> bool:
-        """The recording holds nothing beyond this point."""
-        return self._is_last and not self._expected
+    def knows_that_the_step_ends(self) -> bool:
+        return bool(self._expected) or not self._is_last
 
     def _episodes(self) -> Iterator[list[ev.Stamped]]:
         episode: list[ev.Stamped] = []
@@ -67,10 +61,11 @@ class ExactDriver:
                     hashes = enumerate(event.fields.get("hashes", ()), event.fields.get("first", 0))
                     self._next_hashes.setdefault(event.request_id, {}).update(hashes)
             elif isinstance(event, ev.Gap):
-                self.gap = f"The recording has a gap after step {stamped.step}: {event.message}."
+                self.fidelity.gap = f"The recording has a gap after step {stamped.step}: {event.message}."
                 break
             elif isinstance(event, ev.Resume):  # the follower says that the engine is at rest
-                yield from [episode] * bool(episode)
+                if episode:
+                    yield episode
                 episode = []
             elif isinstance(event, ev.End):
                 self._ended = True
@@ -81,28 +76,28 @@ class ExactDriver:
                     episode = []
                 episode.append(stamped)
                 if isinstance(event, ev.Crash):
-                    self.recorded = Raised.of(event)
+                    self.fidelity.crash = Raised.of(event)
                     break
         self._is_last = True
         if episode:
             yield episode
 
-    def expect(self, step: int, event: ev.Event) -> None:
+    def before_event(self, step: int, event: ev.Event) -> None:
         """Raises `Halt` unless the event is the next one in the recording."""
         self._step = step
-        if isinstance(event, ev.Note):
+        if isinstance(event, ev.Note | ev.Start):
             return
         if self._is_redacted and self._expected and isinstance(event, ev.Schedule | ev.Output):
             event = with_fields_of(self._expected[0].event, event)
         if not self._expected:
             if not (self._is_last and isinstance(event, ev.Crash) and not self._ended):
-                self._lacks(event)
+                self._mismatch(event)
         elif difference(self._expected[0].event, event) is None:
             self._expected.popleft()
         else:
-            self._lacks(event)
+            self._mismatch(event)
 
-    def _lacks(self, event: ev.Event | None) -> NoReturn:
+    def _mismatch(self, event: ev.Event | None) -> NoReturn:
         """The replay wants, or did, something else than what comes next in the recording."""
         upcoming = self._expected[0] if self._expected else None
         recorded = upcoming.event if upcoming else None
@@ -115,21 +110,21 @@ class ExactDriver:
         self._diverge(change)
 
     def _diverge(self, change: Change) -> NoReturn:
-        self.divergence = Divergence(max(self._expected[0].step if self._expected else 0, self._step, 1), change)
+        step = max(self._expected[0].step if self._expected else 0, self._step, 1)
+        self.fidelity.divergence = Divergence(step, change)
         raise Halt
 
     def _came_from_outside(self) -> bool:
-        assert self.recorded is not None
-        frames, place = self.recorded.traceback, (self.recorded.file, self.recorded.line)
-        in_worker = is_worker(self.recorded.file or "")
-        return self._executor_failed or in_worker or not frames or (frames[-1].file, frames[-1].line) != place
+        crash = self.fidelity.crash
+        assert crash is not None
+        is_innermost = any((it.file, it.line) == (crash.file, crash.line) for it in crash.traceback[-1:])
+        return self._executor_failed or is_worker(crash.file or "") or not is_innermost
 
     def _stop_outside(self, where: str) -> NoReturn:
-        frames = self.recorded.traceback if self.recorded else ()
-        place = f" ({frames[-1].file}, {frames[-1].function})" if frames else ""
-        what = f"The recorded {self.recorded.type}" if self.recorded else "An exception"
-        self.obstacle = f"{what} came from {where}{place}, and no part that was replayed raises it."
-        self.stopped_at_crash = self.recorded is not None
+        crash = self.fidelity.crash
+        place = f" ({crash.traceback[-1].file}, {crash.traceback[-1].function})" if crash and crash.traceback else ""
+        what = f"The recorded {crash.type}" if crash else "An exception"
+        self.fidelity.outside = f"{what} came from {where}{place}, and no part that was replayed raises it."
         raise Halt
 
     def _next_model_output(self) -> ev.ModelOutput | None:
@@ -142,7 +137,7 @@ class ExactDriver:
         return bool(self._expected) and isinstance(self._expected[0].event, ev.Crash)
 
     def sample(self, batch: int, rows: list[Sampling], allowed: Allowed) -> list[list[int]]:
-        """What was thrown away, or never came back, was not recorded."""
+        """A token that vLLM threw away, or that never came back, was not recorded. Any will do for it."""
         sampled = self._events.sampled(batch)
         return [sampled.get(request_id, [])[: len(drafts) + 1] or [0] for request_id, _, drafts in rows]
 
@@ -167,7 +162,7 @@ class ExactDriver:
         return due
 
     def model_output(self, batch: int, allowed: Allowed, produced: ev.ModelOutput | None) -> ev.ModelOutput:
-        recorded = self._next_model_output() or self._lacks(ev.ModelOutput(batch, [], [], [], [], {}))
+        recorded = self._next_model_output() or self._mismatch(ev.ModelOutput(batch, [], [], [], [], {}))
         if produced is not None and (change := worker_difference(recorded, produced, ordered=self._had_worker)):
             self._diverge(change)
         return recorded
@@ -183,7 +178,7 @@ class ExactDriver:
             return {"value": [known[it] for it in takewhile(known.__contains__, range(first, first + count))]}
         upcoming = self._expected[0].event if self._expected else None
         if not isinstance(upcoming, ev.Answer) or (upcoming.name, upcoming.request_id) != (name, request_id):
-            self._lacks(ev.Answer(name, request_id, {}))
+            self._mismatch(ev.Answer(name, request_id, {}))
         if "raised" in upcoming.fields and name != ev.GRAMMAR_READY:
             self._stop_outside(f"the {name.partition('.')[0]}")
         return upcoming.fields

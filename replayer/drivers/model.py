@@ -1,4 +1,4 @@
-"""The model's stand-in in a guided replay. It answers by request and position, however they are batched."""
+"""Choose the tokens and drafts of a scripted or guided run. They depend on request and position, never on batching."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from vllm_trace.replayer.state.batches import Batch, Context, Place, Row
 from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.traces.events import Drafts
 from vllm_trace.traces.requests import Life, LifeKey, stop_tokens_of
-from vllm_trace.traces.scenario.schema import Draft
+from vllm_trace.traces.scenario.schema import Draft, Model
 
 MOST_INVENTED = 64
 """Past the end of a recording, a request is ended within this many tokens."""
@@ -19,10 +19,10 @@ MOST_INVENTED = 64
 class TokenScript:
     """What the model says for one request."""
 
-    says: Sequence[int] = ()
+    says: tuple[int, ...] = ()
     """Its first tokens, as a scenario gives them."""
     fates: Mapping[int, Draft] = field(default_factory=dict)
-    """Of its drafts, as a scenario gives them."""
+    """A scenario's `drafts`, by the output token at which they begin."""
     tokens: dict[Place, int] = field(default_factory=dict)
     drafts: dict[Place, list[int]] = field(default_factory=dict)
     accepted: dict[Place, int] = field(default_factory=dict)
@@ -30,25 +30,17 @@ class TokenScript:
 
 
 class StandInModel:
-    def __init__(
-        self,
-        state: RunState,
-        token_scripts: Mapping[LifeKey, TokenScript],
-        *,
-        recorded: bool,
-        wrong_draft_every: int | None = None,
-    ) -> None:
-        self._state, self._token_scripts = state, token_scripts
-        self._recorded, self._wrong_draft_every = recorded, wrong_draft_every
+    def __init__(self, state: RunState, scripts: Mapping[LifeKey, TokenScript], model: Model | None = None) -> None:
+        """`model` is a scenario's. Without one, the scripts come from a recording."""
+        self._state, self._token_scripts = state, scripts
+        self._recorded, self._wrong_draft_every = model is None, model and model.wrong_draft_every
         self._last: Batch | None = None
         self._silent = TokenScript()
         self._invented: dict[LifeKey, int] = {}
+        self.invented = 0
+        """How many tokens were made up because the recording has none."""
         self.overdue: set[Life] = set()
         """Requests that should end now, and have no token that would end them."""
-
-    @property
-    def invented(self) -> int:
-        return sum(self._invented.values())
 
     def run(self, batch: Batch, allowed: Allowed) -> list[list[int]]:
         if batch.rows:
@@ -90,6 +82,7 @@ class StandInModel:
             token = self._token(context, position, allowed(life.request_id, number))
             if self._recorded and context.place(position) not in script.tokens and not life.ended:
                 self._invented[life.key] = self._invented.get(life.key, 0) + 1
+                self.invented += 1
                 if self._invented[life.key] >= MOST_INVENTED:
                     self.overdue.add(life)
                     token = next(iter(stop_tokens_of(life.submit)), token)

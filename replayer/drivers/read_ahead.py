@@ -1,4 +1,4 @@
-"""Read ahead in a recording. The worker samples a batch at its launch, long before its output is recorded."""
+"""Look ahead in a recording. The replayed worker samples a batch at its launch, before its output was recorded."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator

@@ -1,92 +1,58 @@
-"""Guided replay: drive an engine that may schedule as it likes, and answer it by request.
+"""The base of the drivers that leave an engine free to schedule as it likes, and answer for each request by itself.
 
-`script.py` directs such a run from a scenario, and `cues.py` from a recording.
+`scripted.py` takes its inputs from a scenario, and `guided.py` from a recording.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from abc import abstractmethod
+from collections.abc import Iterator
 
-from vllm_trace.engine.interface import FAILED_LOADS, POOLED, Allowed, Moment, Sampling
+from vllm_trace.engine.interface import FAILED_LOADS, POOLED, Allowed, Deliver, Move, Sampling
 from vllm_trace.replayer.checks.stall import PATIENCE
+from vllm_trace.replayer.drivers.base import Driver
 from vllm_trace.replayer.drivers.model import StandInModel
 from vllm_trace.replayer.state.run_state import RunState
-from vllm_trace.replayer.state.transfers import Direction
+from vllm_trace.replayer.state.transfers import Completion
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 
-if TYPE_CHECKING:
-    from vllm_trace.engine.running import RunningEngine
 
-
-@dataclass(frozen=True)
-class Completion:
-    """The connector reports a transfer."""
-
-    direction: Direction
-    request_id: str
-    failed: bool = False
-
-
-class SimulatedDriver(ABC):
-    def __init__(self, engine: "RunningEngine", state: RunState, model: StandInModel, turn_via: str) -> None:
-        self.engine, self.state, self.model = engine, state, model
+class SimulatedDriver(Driver):
+    def __init__(self, state: RunState, model: StandInModel, turn_via: str) -> None:
+        super().__init__()
+        self.state, self.model = state, model
+        self.via = ev.QUEUE if state.probe.has_loop else ev.DIRECT
+        """How an action reaches this engine between two steps."""
         self._turn_via = turn_via
-        self._settle: Callable[[], None] = lambda: None
         self._ready = False
-        self.completing = False
-        """Pending transfers complete by themselves."""
-
-    def run(self, engine: "RunningEngine", settle: Callable[[], None]) -> None:
-        self._settle = settle
-        self.direct()
-
-    @abstractmethod
-    def direct(self) -> None:
-        """Play the whole input, and drain the engine."""
-
-    @abstractmethod
-    def arrivals(self, moment: Moment) -> list[ev.Action]: ...
+        self.is_draining = False
+        """While the engine is drained, pending transfers complete by themselves."""
 
     @abstractmethod
     def completions(self, batch: int) -> tuple[list[Completion], ev.Fields]:
         """What the connector reports with this batch's output, and any further fields of that report."""
 
-    @abstractmethod
-    def answer(self, name: str, request_id: str | None, args: list[Any]) -> ev.Fields: ...
-
-    @abstractmethod
-    def on_event(self, step: int, event: ev.Event) -> None:
-        """Called once the books have taken the event in."""
-
-    def act(self, *actions: ev.Action) -> None:
-        self.engine.handle_inputs(actions)
-        self._settle()
-
-    def turn(self, *, ready: bool = False) -> None:
+    def turn(self, *, ready: bool = False) -> Iterator[Move]:
+        """One turn of the busy loop. With `ready`, a batch in flight is done without the engine waiting for it."""
         self._ready = ready
         before = self.state.tokens_scheduled
-        self.engine.perform(ev.Turn(self._turn_via))
-        self._settle()
+        yield ev.Turn(self._turn_via)
         if self._turn_via != ev.LOOP:
-            executed = self.state.tokens_scheduled > before
-            self.act(ev.Call(calls.POST_STEP, ev.DIRECT, {"args": [executed]}))
-        self.act()
+            yield Deliver([ev.Call(calls.POST_STEP, ev.DIRECT, {"args": [self.state.tokens_scheduled > before]})])
+        yield Deliver()
 
-    def drain(self) -> None:
-        self.completing = True
+    def drain(self) -> Iterator[Move]:
+        self.is_draining = True
         self.state.quiet_turns = 0
         while self.can_go_on():
-            self.turn()
-            self.end_overdue_requests()
-        self.completing = False
+            yield from self.turn()
+            yield from self.abort_overdue_requests()
+        self.is_draining = False
 
-    def end_overdue_requests(self) -> None:
+    def abort_overdue_requests(self) -> Iterator[Move]:
         overdue, self.model.overdue = self.model.overdue, set()
         for life in sorted(overdue, key=lambda life: life.key):
             if not life.ended:
-                self.act(ev.Abort([life.request_id], ev.QUEUE if self.engine.has_loop else ev.DIRECT, False))
+                yield Deliver([ev.Abort([life.request_id], self.via, False)])
 
     def can_go_on(self) -> bool:
         state = self.state
@@ -116,11 +82,12 @@ class SimulatedDriver(ABC):
         landing = self.state.batches.about_to_land(batch)
         completions, fields = self.completions(batch)
         pending = self.state.transfers.pending
-        if self.completing:
+        if self.is_draining:
             named = {(it.direction, it.request_id) for it in completions}
             completions += [Completion(*key) for key, it in pending.items() if it.step <= batch and key not in named]
-        for it in completions:
-            if it.failed and (transfer := pending.get(("load", it.request_id))) is not None:
+        for it in (it for it in completions if it.failed):
+            self.state.transfers.failed_loads.add(it.request_id)
+            if (transfer := pending.get(("load", it.request_id))) is not None:
                 fields.setdefault(FAILED_LOADS, {})[it.request_id] = sorted(transfer.blocks)
         loaded, saved = ([it.request_id for it in completions if it.direction == way] for way in ("load", "save"))
         if produced is not None:

@@ -1,9 +1,8 @@
-"""Decide when each recorded input is due.
+"""Decide when each recorded input is due in a guided run.
 
 While the engine does just what it did in the recording, each input comes at its recorded turn. Once it has gone
-another way, turn numbers mean little, and each input is held to its cause: it comes when its request stands as it
-did then. The inputs of one id form a lane and keep their order. A utility call keeps its place among all inputs,
-and waits for all requests.
+another way, turn numbers mean little, and an input comes when its request has got as far as it had then. The inputs
+of one request form a lane and keep their order. A utility call keeps its place among all inputs.
 """
 
 import math
@@ -11,12 +10,11 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from vllm_trace.replayer.drivers.simulated import Completion
-from vllm_trace.replayer.observers.plan import PlannedInput
+from vllm_trace.replayer.drivers.plan import PlannedCall, PlannedInput, PlannedReport
 from vllm_trace.replayer.state.run_state import FINISHED, RunState
 
 _PATIENCE = 4
-"""Empty turns after which an input stops waiting for its cause."""
+"""Empty turns after which an input stops waiting for its request."""
 
 
 @dataclass(eq=False)
@@ -30,9 +28,12 @@ class InputTiming:
     def __init__(self, state: RunState, inputs: Iterable[PlannedInput]) -> None:
         self._state = state
         lanes: dict[str | None, _Lane] = {}
+        self._calls: deque[PlannedCall] = deque()
         for planned in inputs:
-            lanes.setdefault(planned.request_id, _Lane()).inputs.append(planned)
-        self._calls = lanes.pop(None, _Lane()).inputs
+            if isinstance(planned, PlannedCall):
+                self._calls.append(planned)
+            else:
+                lanes.setdefault(planned.request_id, _Lane()).inputs.append(planned)
         self._upcoming = deque(lanes.values())
         self._active: list[_Lane] = []
         self.diverged = False
@@ -41,13 +42,13 @@ class InputTiming:
         return bool(self._calls or self._upcoming or self._active)
 
     def take(self, turn: int, in_step: bool, fits: Callable[[PlannedInput], bool]) -> list[PlannedInput]:
-        """The cues that are due now and can be delivered here, in recorded order."""
+        """The inputs that are due now and can be delivered here, in recorded order."""
         while self._upcoming and self._upcoming[0].inputs[0].turn <= turn:
             self._active.append(self._upcoming.popleft())
         barrier = self._calls[0].order if self._calls else math.inf
         due = []
         for lane in self._active:
-            # One cue a lane: the next must see what this one has done.
+            # One input a lane: the next must see what this one has done.
             planned = lane.inputs[0]
             if planned.order < barrier and fits(planned) and self._is_due(lane, planned, turn, in_step):
                 due.append((lane, planned))
@@ -67,30 +68,28 @@ class InputTiming:
     def _at_rest(self) -> bool:
         return self._state.quiet_turns >= _PATIENCE or not self._state.probe.has_work
 
-    def _caught_up(self, call: PlannedInput) -> bool:
+    def _caught_up(self, call: PlannedCall) -> bool:
         """A pause or a shutdown must not cut off a request that had ended, or got further, by then."""
         if not self.diverged or self._at_rest:
             return True
         busy = (life for life in self._state.lives.open.values() if not life.idle)
-        return all(life.delivered >= call.progress.get(life.key, math.inf) for life in busy)
+        return all(life.delivered >= call.delivered.get(life.key, math.inf) for life in busy)
 
     def _is_due(self, lane: _Lane, planned: PlannedInput, turn: int, in_step: bool) -> bool:
         if not self.diverged:
-            is_time = (planned.turn, planned.in_step) <= (turn, in_step) and (
-                planned.in_step == in_step or planned.turn < turn
-            )
+            is_time = planned.turn < turn or (planned.turn, planned.in_step) == (turn, in_step)
             if not (is_time and self._completes_nothing(planned)):
                 return is_time
             self.diverged = True  # though no output shows it
         previous = lane.previous
         on_time = turn >= planned.turn + (lane.fired_at - previous.turn if previous else 0)
-        if on_time and self._at_rest and (isinstance(planned.input, Completion) or not in_step):
+        if on_time and self._at_rest and (isinstance(planned, PlannedReport) or not in_step):
             return True
         if planned.in_step != in_step:
             return False
         if previous is not None and (previous.turn, previous.in_step) == (planned.turn, planned.in_step):
             return True  # they came together
-        now, then = self._state.progress_of(planned.request_id or ""), planned.meets
+        now, then = self._state.progress_of(planned.request_id or ""), planned.found
         if now is None or then is None or (now.status == FINISHED and not now.in_flight and not then.in_flight):
             return on_time
         overtaken = now.delivered > then.delivered or (
@@ -102,15 +101,14 @@ class InputTiming:
 
     def _completes_nothing(self, planned: PlannedInput) -> bool:
         """It reports a transfer that the recorded engine had started by now, and this one hasn't."""
-        report, pending = planned.input, self._state.transfers.pending
-        return (
-            isinstance(report, Completion) and planned.started and (report.direction, report.request_id) not in pending
-        )
+        if not isinstance(planned, PlannedReport) or not planned.started:
+            return False
+        return (planned.report.direction, planned.report.request_id) not in self._state.transfers.pending
 
     def abandon(self) -> None:
         """Drop the completions that no model output will ever carry, because the engine is idle."""
         for lane in self._active:
-            while lane.inputs and isinstance(lane.inputs[0].input, Completion):
+            while lane.inputs and isinstance(lane.inputs[0], PlannedReport):
                 lane.inputs.popleft()
         self._active = [lane for lane in self._active if lane.inputs]
 
@@ -119,4 +117,4 @@ class InputTiming:
         barrier = self._calls[0].order if self._calls else math.inf
         heads = [lane.inputs[0] for lane in self._active if lane.inputs[0].order < barrier]
         next_lane_blocked = not self._upcoming or self._upcoming[0].inputs[0].order > barrier
-        return bool(heads) and next_lane_blocked and all(isinstance(planned.input, Completion) for planned in heads)
+        return bool(heads) and next_lane_blocked and all(isinstance(planned, PlannedReport) for planned in heads)

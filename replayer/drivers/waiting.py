@@ -1,10 +1,9 @@
-"""Refuse a scenario that would have the engine spin for ever, as soon as that shows and not when the limit is reached.
+"""Refuse a scenario in which the engine would wait for too many turns, as soon as that can be foreseen.
 
-The numbers alone don't tell: `times=1000000000` ends when the engine is idle, and an abort ends any delay.
+The file's numbers alone don't tell: `times=1000000000` ends when the engine is idle, and an abort ends any delay.
 """
 
 import math
-from collections.abc import Callable
 
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.limits import EMPTY_TURNS
@@ -15,19 +14,21 @@ _LOOK_AHEAD_EVERY = 1000
 class EmptyTurns:
     """Counts the turns of the busy loop in which no token is scheduled."""
 
-    def __init__(self, scenario_name: str, shortest_delay: Callable[[], float]) -> None:
-        """`shortest_delay` gives the turns until a lookup or a grammar is ready, or infinity if none is pending."""
-        self._name, self._shortest_delay = scenario_name, shortest_delay
+    def __init__(self, scenario_name: str) -> None:
+        self._name = scenario_name
+        self.delays: dict[object, int] = {}
+        """For each question that the engine has asked in this turn, how many more times it will get "not yet"."""
         self._total = self._in_a_row = 0
         self.turns_left: float = math.inf
-        """Of the `step` line that is being played."""
+        """How many turns the `step` line that is being played has left."""
 
     def count(self, *, empty: bool) -> None:
         self._total += empty
         self._in_a_row = self._in_a_row + 1 if empty else 0
         ahead = 0.0
         if self._in_a_row and self._in_a_row % _LOOK_AHEAD_EVERY == 0:
-            ahead = min(self.turns_left, self._shortest_delay())
+            ahead = min([self.turns_left, *(it for it in self.delays.values() if it >= 0)])
+        self.delays.clear()
         expected = self._total + (ahead if ahead < math.inf else 0)
         if expected > EMPTY_TURNS:
             raise InputError(

@@ -1,1 +1,23 @@
-"""x"""
+"""Optional parts of vLLM that a scenario can use, with one module for each. `base.py` lists what a feature supplies.
+
+The drivers, the checks, `trace fuzz`, `trace shrink` and `trace export` reach them through `FEATURES`. A feature
+that records answers of the outside world has a module of the same name in `engine/features/`.
+"""
+
+from vllm_trace.replayer.features.base import Feature
+from vllm_trace.replayer.features.cache_reset import CacheReset
+from vllm_trace.replayer.features.kv_connector import KvConnector
+from vllm_trace.replayer.features.pauses import Pauses
+from vllm_trace.replayer.features.structured_output import StructuredOutput
+
+FEATURES: tuple[Feature, ...] = (KvConnector(), Pauses(), CacheReset(), StructuredOutput())
+"""Their order decides which cases a seed of `trace fuzz` gives."""
+STOCK_SAMPLING = {name: stock for it in FEATURES for name, stock in it.stock_sampling.items()}
+
+_BY_PREFIX = {it.answer_prefix: it for it in FEATURES if it.answer_prefix}
+_NO_FEATURE = Feature()
+
+
+def feature_of(answer_name: str) -> Feature:
+    """The feature that an answer such as `connector.request_finished` belongs to."""
+    return _BY_PREFIX.get(answer_name.partition(".")[0], _NO_FEATURE)

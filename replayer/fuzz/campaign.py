@@ -1,4 +1,4 @@
-"""Keep a crew busy with cases, and with shrinking those that fail.
+"""Run a search: keep a pool busy with cases, and with shrinking those that fail.
 
 Answers are taken in the order in which the work was given out, and new work depends only on answers that are a fixed
 number of pieces old. So a seed gives the same search however fast, and on however many cores up to `_UNDER_WAY`.
@@ -7,19 +7,17 @@ number of pieces old. So a seed gives the same search however fast, and on howev
 import math
 import time
 from collections import Counter, deque
-from dataclasses import replace
 
 from vllm_trace.engine.provision.cache import Progress
-from vllm_trace.engine.provision.dependencies import triton_layer
-from vllm_trace.replayer.cases.records import CaseResult, PlayOptions, ShrunkCase, playing
+from vllm_trace.replayer.cases.records import PLAY_ALL, CaseResult
 from vllm_trace.replayer.fuzz.caveats import Caveats
 from vllm_trace.replayer.fuzz.groups import FailingCase, Groups
 from vllm_trace.replayer.fuzz.report import Fuzzed, Report
 from vllm_trace.replayer.fuzz.sources import Batch, Source
-from vllm_trace.replayer.pool.local import Pending, Pool, PoolSlot, Target
+from vllm_trace.replayer.pool.slots import Pending, Pool, PoolSlot, Target
 from vllm_trace.traces.errors import CannotJudge
-from vllm_trace.traces.scenario.schema import Scenario
 
+_MINIMIZE = "replayer.fuzz.minimize:minimize"
 _UNDER_WAY = 32
 _MOST_REFUSED = 50
 """Batches in a row of which no case could be run."""
@@ -30,7 +28,6 @@ class Campaign:
         self, pool: Pool, target: Target, source: Source, report: Report, caveats: Caveats, progress: Progress
     ) -> None:
         self._caveats = caveats
-        self._needs_triton = False
         self._pool, self._target, self._source, self._report, self._progress = pool, target, source, report, progress
         self._groups, self._began = Groups(), time.monotonic()
         self._pending: deque[tuple[Batch | FailingCase, Pending]] = deque()
@@ -61,7 +58,7 @@ class Campaign:
                     self._report.keep(group)
                     self._write(interrupted=True)
             elif is_open or not pending.cancel():
-                self._take(work, *pending.result())
+                self._take(work, pending.result())
             rate, found = self._cases / (time.monotonic() - self._began), len(self._groups.all)
             self._progress(
                 f"{self._cases:,} cases, {rate:.0f} a second, {len(self._states):,} states, {found} failures"
@@ -70,21 +67,20 @@ class Campaign:
     def _give_out(self, cases: int) -> bool:
         work: Batch | FailingCase | None = self._groups.to_shrink(samples=cases > self._promised)
         if isinstance(work, FailingCase):
-            pending = self._pool.submit(_minimize, self._target, work, self._needs_triton)
+            pending = self._pool.submit(PoolSlot.call, self._target, _MINIMIZE, work.played, work.rules)
         elif cases > self._promised and (work := self._source.batch(cases - self._promised)) is not None:
             self._promised += len(work.scenarios)
-            pending = self._pool.submit(_play, self._target, work.scenarios, work.rules, self._needs_triton)
+            pending = self._pool.submit(PoolSlot.call, self._target, PLAY_ALL, work.scenarios, work.rules)
         else:
             return False
         self._pending.append((work, pending))
         return True
 
-    def _take(self, batch: Batch, results: list[CaseResult], needs_triton: bool) -> None:
-        self._needs_triton |= needs_triton
+    def _take(self, batch: Batch, results: list[CaseResult]) -> None:
         for played in results:
             self._caveats.note(played)
         ran = [it for it in results if it.obstacle is None]
-        self._refusals.update(it.obstacle[:200] for it in results if it.obstacle is not None)
+        self._refusals.update(it.obstacle.message[:200] for it in results if it.obstacle is not None)
         self._promised -= len(batch.scenarios) - len(ran)
         self._refused_in_a_row = 0 if ran else self._refused_in_a_row + 1
         if self._refused_in_a_row >= _MOST_REFUSED:
@@ -112,27 +108,3 @@ class Campaign:
             refused=dict(self._refusals.most_common(20)),
             interrupted=interrupted,
         )
-
-
-def _play(
-    slot: PoolSlot, target: Target, scenarios: list[Scenario], rules: PlayOptions, needs_triton: bool
-) -> tuple[list[CaseResult], bool]:
-    """The results, and whether they took Triton's interpreter."""
-    if needs_triton:
-        rules = _with_triton(slot, target, rules)
-    results: list[CaseResult] = slot.do(target, playing("play_all", scenarios, rules))
-    if not needs_triton and any(it.needs_triton for it in results):
-        return _play(slot, target, scenarios, rules, True)
-    return results, needs_triton
-
-
-def _minimize(slot: PoolSlot, target: Target, failing: FailingCase, needs_triton: bool) -> ShrunkCase | None:
-    rules = _with_triton(slot, target, failing.rules) if needs_triton else failing.rules
-    minimal: ShrunkCase | None = slot.do(target, playing("minimize", failing.played, rules))
-    return minimal
-
-
-def _with_triton(slot: PoolSlot, target: Target, rules: PlayOptions) -> PlayOptions:
-    """It is fetched on the machine that runs the cases."""
-    engine = slot.engine(target)
-    return replace(rules, triton=str(triton_layer(engine.installed.python, engine.progress)))

@@ -20,8 +20,8 @@ class Caveats:
 
     def note(self, played: CaseResult) -> None:
         if played.obstacle is not None:
-            if not played.is_refused:
-                self._obstacles[played.obstacle[:400]] += 1
+            if not played.obstacle.is_unsupported:
+                self._obstacles[played.obstacle.message[:400]] += 1
             return
         self._runners.add(played.runner)
         for name, error in played.calls:

@@ -7,15 +7,14 @@ from pathlib import Path
 
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.replayer.cases.reproducers import release_of
-from vllm_trace.replayer.compare.course import Options
+from vllm_trace.replayer.compare.inputs import Options
 from vllm_trace.replayer.fuzz.campaign import Campaign
 from vllm_trace.replayer.fuzz.caveats import Caveats
-from vllm_trace.replayer.fuzz.generation import FEATURES, ON_REQUEST
+from vllm_trace.replayer.fuzz.generation import ON_REQUEST, SHARES
 from vllm_trace.replayer.fuzz.report import Found, Fuzzed, Report
 from vllm_trace.replayer.fuzz.sources import AroundAnInput, CoverageGuided, Source
 from vllm_trace.replayer.pool.engines import Engines
-from vllm_trace.replayer.pool.local import Pool, PoolSlot, Target
-from vllm_trace.replayer.protocol import RemoteCall
+from vllm_trace.replayer.pool.slots import Pool, PoolSlot, Target
 from vllm_trace.replayer.shrink.start import InputRun
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.format.reader import Trace
@@ -37,12 +36,12 @@ class FuzzOptions:
     reuse_ids: bool
     without: Sequence[str]
     flags: Sequence[str]
-    """Those that a replay of the scenarios found needs."""
+    """The options that `trace replay` needs for the scenarios that are found."""
     on_found: Callable[[Found], None]
 
     def __post_init__(self) -> None:
-        for name in set(self.without) - set(FEATURES):
-            raise unknown_word("--without", "feature", name, FEATURES)
+        for name in set(self.without) - set(SHARES):
+            raise unknown_word("--without", "feature", name, SHARES)
         if self.around is not None and (self.reuse_ids or self.without):
             raise InputError("a search around an input keeps its actions, so --without and --reuse-ids don't apply.")
         if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
@@ -50,34 +49,34 @@ class FuzzOptions:
 
 
 def fuzz(
-    order: FuzzOptions, engines: Engines, pool: Pool, target: Target, options: Options, progress: Progress
+    wanted: FuzzOptions, engines: Engines, pool: Pool, target: Target, options: Options, progress: Progress
 ) -> Fuzzed:
-    seed = random.randrange(10**6) if order.seed is None else order.seed
+    seed = random.randrange(10**6) if wanted.seed is None else wanted.seed
     engine = engines.get(target.name, target.patches, target.code)
     try:
-        order.folder.mkdir(parents=True, exist_ok=True)
+        wanted.folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"{order.folder} can't be created: {error.strerror}. Choose another -o.") from error
+        raise InputError(f"{wanted.folder} can't be created: {error.strerror}. Choose another -o.") from error
     pool.warm_up(target)
-    report = Report(order.folder, str(target.name), release_of(target.name, order.around), seed, order.flags)
-    report.on_found = order.on_found
+    report = Report(wanted.folder, str(target.name), release_of(target.name, wanted.around), seed, wanted.flags)
+    report.on_found = wanted.on_found
     source: Source
-    if order.around is None:
-        features = set(FEATURES).difference(order.without, [ON_REQUEST] * (not order.reuse_ids))
-        both = pool.submit(PoolSlot.do, target, RemoteCall("vllm_trace.engine.source:has_two_runners", ())).result()
+    if wanted.around is None:
+        features = set(SHARES).difference(wanted.without, [] if wanted.reuse_ids else [ON_REQUEST])
+        both = pool.submit(PoolSlot.call, target, "engine.source:has_two_runners").result()
         source = CoverageGuided(random.Random(seed), features, options.worker, has_two_runners=both)
     else:
-        source = _neighbours(order.around, engines, target, options, seed)
-    minutes = MINUTES if order.cases is None and order.minutes is None else order.minutes
-    return Campaign(pool, target, source, report, Caveats(engine), progress).run(order.cases, minutes)
+        source = _neighbours(wanted.around, engines, target, options, seed)
+    minutes = MINUTES if wanted.cases is None and wanted.minutes is None else wanted.minutes
+    return Campaign(pool, target, source, report, Caveats(engine), progress).run(wanted.cases, minutes)
 
 
 def _neighbours(
     around: Trace | Scenario, engines: Engines, target: Target, options: Options, seed: int
 ) -> AroundAnInput:
-    """Of the part that fails on the input's own code, which is where the race is. If nothing does, of all of it."""
+    """Search around the part of the input that fails on its own code, or around all of it if nothing does."""
     input_run = InputRun(engines, release_of(None, around) or target.name, around, replace(options, patches=()))
-    if input_run.ran.run.failure is None:
+    if input_run.done.run.failure is None:
         return AroundAnInput(random.Random(seed), renamed(input_run.whole, frozenset()), input_run.rules)
     start = input_run.smallest_start()
     return AroundAnInput(random.Random(seed), start.played.scenario, start.rules)

@@ -5,11 +5,12 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from vllm_trace.replayer.observers.transcript import ANY_TEXT
+from vllm_trace.replayer.features import FEATURES
+from vllm_trace.replayer.features.base import Feature
 from vllm_trace.traces.scenario import edits as edit
 from vllm_trace.traces.scenario import schema as s
 
-FEATURES = {
+SHARES = {
     "async": 0.6,
     "drafts": 0.45,
     "streaming": 0.3,
@@ -20,30 +21,27 @@ FEATURES = {
     "tight-budget": 0.4,
     "tight-length": 0.4,
     "shared-prefixes": 0.7,
-    "connector": 0.3,
-    "pauses": 0.15,
-    "resets": 0.1,
-    "structured": 0.06,
+    **{it.name: it.share for it in FEATURES},
     "pooling": 0.04,
     "sliding-window": 0.1,
     "pipeline": 0.05,
     "reused-ids": 0.25,
 }
-"""With the share of the engines that have each. Few at a time go deeper than all at once."""
+"""What share of the generated engines have each feature. A few at a time go deeper than all at once."""
 ON_REQUEST = "reused-ids"
 """vLLM's own frontend makes ids unique, so only code that drives the core itself can reuse one."""
 
 _VOCABULARY, _TEXT = 1000, 100
 """A text is a run of ids from a multiple of `_TEXT`. Prompts and answers that follow one text share its blocks."""
-_NOT_WHEN_POOLING = {"drafts", "streaming", "structured"}
-_GRAMMARS = (ANY_TEXT, ANY_TEXT, {"regex": "[a-f]{2,5}"}, {"regex": "ab"}, {"regex": "("})
+_NOT_WHEN_POOLING = {"drafts", "streaming"}
 
 
 class CaseGenerator:
-    """For one engine, with a random subset of the features."""
+    """Makes scripts for one engine, which has a random subset of the features."""
 
     def __init__(self, rng: random.Random, features: Collection[str], engine: s.Scenario) -> None:
         self._rng, self.features, self.engine = rng, features, engine
+        self._optional = [it for it in FEATURES if it.name in features]
         self._block: int = engine.setting("block_size")
 
     def script(self) -> s.Scenario:
@@ -71,15 +69,9 @@ class CaseGenerator:
             return (s.Step(rng.choice([1, 1, 1, 2, 2, 3, 5]), during, self._chance(0.1)),)
         if self._chance(0.08):
             return (s.Drain(),)
-        if "pauses" in self.features and self._chance(0.2):
-            mode = rng.choice(["keep", "keep", "abort", "wait"])
-            pause = s.Utility("pause_scheduler", (mode, self._chance(0.3)))
-            return (
-                pause,
-                *self._arrivals(before)[: rng.randint(0, 1)],
-                s.Step(rng.randint(1, 3)),
-                s.Utility("resume_scheduler"),
-            )
+        for feature in self._optional:
+            if lines := feature.generate_lines(rng, lambda: self._arrivals(before)):
+                return tuple(lines)
         return self._arrivals(before)
 
     def _arrivals(self, before: s.Scenario) -> tuple[s.Arriving, ...]:
@@ -87,8 +79,7 @@ class CaseGenerator:
         submits = [it for it in before.sends() if it.do == "submit"]
         sessions = [it for it in submits if it.resumable]
         answered = [it for it in submits if it.says[:1] == (it.prompt[-1] + 1,)]
-        moving = [it for it in submits if it.kv_load or it.kv_save]
-        weights = {
+        weights: dict[str | Feature, float] = {
             "submit": 3 if len(submits) < 3 else 1,
             "update": 4 * bool(sessions),
             "close": 0.5 * bool(sessions),
@@ -96,10 +87,11 @@ class CaseGenerator:
             "reuse": 2 * (has(ON_REQUEST) and bool(submits)),
             "follow-up": 2 * (has("shared-prefixes") and bool(answered)),
             "retry": 1.5 * (has("shared-prefixes") and bool(submits)),
-            "report": 3 * bool(moving),
-            "reset": has("resets"),
+            **{it: it.action_weight(submits) for it in self._optional},
         }
         match rng.choices(list(weights), list(weights.values()))[0]:
+            case Feature() as feature:
+                return (feature.generate_action(rng, submits, self.engine),)
             case "update":
                 session = rng.choice(sessions)
                 update = self._turn(s.Send("", "update", session.id), rng.randrange(7, 9) * _TEXT)
@@ -117,38 +109,24 @@ class CaseGenerator:
                 return (replace(self._submit(before), prompt=prompt, says=()),)
             case "retry":  # the same question again, as for a second opinion
                 return (replace(self._submit(before), prompt=rng.choice(submits).prompt, says=()),)
-            case "report":
-                send = rng.choice(moving)
-                kinds = ["loaded", "loaded", "failed"][: 3 - bool(self.engine.model.sliding_window)] * bool(
-                    send.kv_load
-                )
-                return (s.KvDone(**{rng.choice(kinds + ["saved"] * 2 * send.kv_save): (send.id,)}),)
-            case "reset":
-                return (s.Utility("reset_prefix_cache", (self._chance(0.7),)),)
         return (self._submit(before),)
 
     def _submit(self, before: s.Scenario) -> s.Send:
         rng, has, taken = self._rng, self.features.__contains__, before.ids()
         text = rng.choice([1, 1, 2]) if has("shared-prefixes") else 1 + len(taken) % 6
         send = self._turn(s.Send("", "submit", f"r{rng.getrandbits(32)}"), text * _TEXT)
-        keys: dict[str, Any] = {"pooling": has("pooling"), "resumable": has("streaming") and self._chance(0.6)}
+        send = replace(send, pooling=has("pooling"), resumable=has("streaming") and self._chance(0.6))
         if has("priorities"):
-            keys["priority"] = rng.randint(0, 2)
-        if has("connector"):
-            keys["kv_load"] = rng.choice(
-                [0, self._block, 2 * self._block, len(send.prompt) // self._block * self._block]
-            )
-            keys |= {"kv_save": self._chance(0.4), "kv_lookup_delay": rng.choice([0, 0, 0, 2])}
-        if has("structured") and not keys["resumable"] and self._chance(0.6):
-            keys |= {
-                "sampling": {"structured_outputs": rng.choice(_GRAMMARS)},
-                "grammar_delay": rng.choice([0, 0, 2]),
-            }
-        elif has("shared-prefixes") and not has("pooling") and self._chance(0.5):
-            keys["says"] = tuple(range(send.prompt[-1] + 1, send.prompt[-1] + 1 + send.max_tokens))
-        elif self._chance(0.1) and not has("pooling"):
-            keys["says"] = (*range(900, 900 + rng.randrange(send.max_tokens)), s.EOS_TOKEN_ID)
-        return replace(send, **keys)
+            send = replace(send, priority=rng.randint(0, 2))
+        for feature in self._optional:
+            send = replace(send, **feature.generate_keys(rng, send, self.engine))
+        if send.sampling:  # the feature that set it decides what the model may say
+            return send
+        if has("shared-prefixes") and not send.pooling and self._chance(0.5):
+            return replace(send, says=tuple(range(send.prompt[-1] + 1, send.prompt[-1] + 1 + send.max_tokens)))
+        if self._chance(0.1) and not send.pooling:
+            return replace(send, says=(*range(900, 900 + rng.randrange(send.max_tokens)), s.EOS_TOKEN_ID))
+        return send
 
     def _turn(self, send: s.Send, first: int) -> s.Send:
         prompt = tuple(range(first, first + self.length()))
@@ -173,7 +151,7 @@ class CaseGenerator:
 
 
 def random_generator(rng: random.Random, allowed: Collection[str], runner: str | None) -> CaseGenerator:
-    features = {name for name, share in FEATURES.items() if rng.random() < share and name in allowed}
+    features = {name for name, share in SHARES.items() if rng.random() < share and name in allowed}
     features -= _NOT_WHEN_POOLING if "pooling" in features else set()
     has, block = features.__contains__, s.ENGINE_DEFAULTS["block_size"]
     model = s.Model(
@@ -190,8 +168,9 @@ def random_generator(rng: random.Random, allowed: Collection[str], runner: str |
         model = replace(model, wrong_draft_every=rng.choice([None, None, None, 1, 2, 3, 5]))
     if has("priorities"):
         settings["scheduling_policy"] = "priority"
-    if has("connector"):
-        settings["kv_transfer_config"] = {"kv_load_failure_policy": rng.choice(["recompute", "fail"])}
+    for feature in FEATURES:
+        if has(feature.name):
+            settings |= feature.generate_settings(rng)
     if has("tight-budget"):
         settings |= {
             "max_num_batched_tokens": rng.choice([8, 16, 16, 20, 32]),

@@ -1,8 +1,8 @@
-"""Sort a search's failures into groups, and choose the few that are worth shrinking.
+"""Sort a search's failing cases into groups, and choose the few that are worth shrinking.
 
-A group is one failure with the ingredients that its smallest case needs. It explains every case that fails in the
-same way and has those ingredients. A case that no group explains is shrunk, and now and then one that a group does,
-since two bugs can look alike.
+A group is one failure together with the ingredients that its smallest case needs, such as drafts and an abort. A case
+belongs to a group if it fails in the same way and has those ingredients. A case that belongs to no group is shrunk.
+Now and then one that does is shrunk too, since two bugs can look alike.
 """
 
 from collections import Counter, defaultdict
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from vllm_trace.replayer.cases.ingredients import TIMING, WORKER, ingredients
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions, ShrunkCase
-from vllm_trace.replayer.results import Signature
+from vllm_trace.replayer.failure import Signature
 from vllm_trace.replayer.shrink.reductions import size
 
 _SAMPLING = 4

@@ -1,4 +1,4 @@
-"""A scenario's neighbours: the same actions at other times, slightly other actions, or a tighter engine."""
+"""Vary a scenario: the same actions at other times, slightly different actions, or an engine with tighter limits."""
 
 import random
 from collections.abc import Collection

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm_trace.replayer.cases.reproducers import headline, reproducer
+from vllm_trace.replayer.failure import Failure, Finding
 from vllm_trace.replayer.fuzz.groups import Group
-from vllm_trace.replayer.results import EXIT_CODES, Failure, Finding
+from vllm_trace.replayer.results import EXIT_CODES
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.text import printable, replace_text
 

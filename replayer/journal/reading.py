@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from vllm_trace.replayer.failure import Failure, Finding
 from vllm_trace.replayer.journal.changes import Chunk, State
 from vllm_trace.replayer.journal.checksums import COUNTS, first_in_outputs, first_in_states
 from vllm_trace.replayer.journal.store import BUCKET, LANES, OPEN, STATES, Store
 from vllm_trace.replayer.journal.subject import SAVED_RUN, Subject, journal_folder
-from vllm_trace.replayer.results import Failure, Finding, Result
+from vllm_trace.replayer.results import Result
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.format.seek import Steps

@@ -7,9 +7,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from vllm_trace.replayer import results
-from vllm_trace.replayer.pool.codec import Codec
-from vllm_trace.traces import raised
+import msgpack
+import msgspec
+
+from vllm_trace.replayer.failure import Finding
+from vllm_trace.replayer.results import Result
+from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.requests import LifeKey
 
 LANES, STATES = "lanes.db", "states.db"
@@ -18,7 +21,7 @@ OPEN = 2**62
 BUCKET = 256
 """The lives that go on are listed once in so many steps."""
 
-_CODEC = Codec(raised, results)
+_RECORDS: dict[str, Any] = {"crash": Raised | None, "findings": list[Finding]}
 _SECONDS_A_WRITE = 0.3
 # A life is the columns id and n. A step's checksum covers all steps before it too.
 _TABLES = {
@@ -60,7 +63,7 @@ class Store:
         return time.monotonic() - self._written > _SECONDS_A_WRITE
 
     def write(self, **facts: Any) -> None:
-        self.rows["facts"] += [(name, _CODEC.pack(value)) for name, value in facts.items()]
+        self.rows["facts"] += [(name, _encode(value)) for name, value in facts.items()]
         with self._connection:
             while self.rows:
                 name, rows = self.rows.popitem()
@@ -73,10 +76,19 @@ class Store:
         return self._connection.execute(f"SELECT {query}", values)
 
     def facts(self) -> dict[str, Any]:
-        return {name: _CODEC.unpack(value) for name, value in self.select("* FROM facts")}
+        return {name: _decode(name, value) for name, value in self.select("* FROM facts")}
 
     def close(self) -> None:
         self._connection.close()
+
+
+def _encode(fact: Any) -> bytes:
+    return bytes(msgpack.packb(fact, default=vars, unicode_errors="backslashreplace"))
+
+
+def _decode(name: str, data: bytes) -> Any:
+    fact = msgspec.msgpack.decode(data, type=_RECORDS.get(name, Any))
+    return Result.from_json(fact) if name == "result" else fact
 
 
 class Holdings:

@@ -1,12 +1,9 @@
 """The run that a journal is about, and where that journal lies."""
 
 import contextlib
-import hashlib
 import os
 import re
-import shutil
 import sqlite3
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,12 +16,11 @@ from vllm_trace.traces.inputs import locate, locate_code
 from vllm_trace.traces.scenario.schema import Scenario
 
 SAVED_RUN = "trace"
-_MOST_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
 class Subject:
-    """As the arguments of `trace replay`."""
+    """What the viewer shows: an input, with the options that `trace replay` would take."""
 
     source: str
     stream: str | None = None
@@ -68,54 +64,45 @@ def journal_folder(subject: Subject, opened: Trace | Scenario) -> Iterator[Path]
     """It is kept for next time, unless the input or the engine may be another by then."""
     is_release = not subject.vllm or re.fullmatch(r"\d[\d.]*", subject.vllm)
     is_fixed = is_release and not (isinstance(opened, Trace) and opened.is_recording)
-    kept = None
-    with contextlib.suppress(OSError, sqlite3.Error):  # a cache that is only read works too
-        kept = _kept(cache.root() / cache.JOURNALS / _key(subject, opened)) if is_fixed else None
-    with contextlib.nullcontext(kept) if kept else cache.scratch_folder() as folder:
-        yield folder if kept else _create(folder)
+    kept = cache.derived(cache.JOURNALS, _key(subject, opened), _create) if is_fixed else None
+    if kept is not None and _is_usable(kept):
+        yield kept
+        return
+    with cache.scratch_folder() as folder:
+        _create(folder)
+        yield folder
 
 
 def prune() -> None:
-    total = 0
-    with contextlib.suppress(OSError):
-        folders = sorted((cache.root() / cache.JOURNALS).iterdir(), key=lambda it: -it.stat().st_mtime)
-        for number, folder in enumerate(folders):
-            total += cache.size(folder)
-            if total > _MOST_BYTES and number > 1:
-                shutil.rmtree(folder, ignore_errors=True)
+    cache.prune(cache.JOURNALS)
 
 
-def _kept(folder: Path) -> Path:
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = _create(Path(tempfile.mkdtemp(dir=folder.parent)))  # only its owner may read it: it holds tokens
-        try:
-            draft.rename(folder)
-        except OSError:
-            shutil.rmtree(draft)  # another viewer was quicker
-    os.utime(folder)
+def _is_usable(folder: Path) -> bool:
+    """A damaged one is removed. One in a cache that can only be read is of no use, since it may need to be filled."""
+    if not os.access(folder, os.W_OK):
+        return False
     try:
         for name in (LANES, STATES):
             with contextlib.closing(Store(folder / name)) as store:
                 store.facts()
     except (sqlite3.Error, ValueError, KeyError, TypeError):
-        shutil.rmtree(folder)
-        raise sqlite3.DatabaseError from None
-    return folder
+        cache.remove(folder)
+        return False
+    return True
 
 
-def _create(folder: Path) -> Path:
+def _create(folder: Path) -> None:
+    folder.mkdir(0o700, exist_ok=True)
     for name in (LANES, STATES):
         with contextlib.closing(Store(folder / name)) as store:
             store.create()
-    return folder
 
 
-def _key(subject: Subject, opened: Trace | Scenario) -> str:
+def _key(subject: Subject, opened: Trace | Scenario) -> bytes:
     """Files count by their size and times: reading a long trace to hash it would delay the first screen."""
     files = [*source_files(), *(locate(it, ".patch") for it in subject.patches), *map(Path, subject.code)]
     if isinstance(opened, Trace):
         files += [opened.path] if opened.path.is_file() else sorted((opened.path / opened.stream).iterdir())
     stats = [(it.st_dev, it.st_ino, it.st_size, it.st_ctime_ns) for it in map(os.stat, files)]
     what = opened.stream if isinstance(opened, Trace) else opened
-    return hashlib.sha256(repr((what, subject.vllm, subject.worker, stats)).encode()).hexdigest()[:24]
+    return repr((what, subject.vllm, subject.worker, stats)).encode()

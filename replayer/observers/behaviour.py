@@ -9,12 +9,13 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+from vllm_trace.replayer.features import FEATURES
 from vllm_trace.replayer.state.batches import Batch
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.replayer.state.transfers import Transfer
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.requests import Life, LifeKey
+from vllm_trace.traces.requests import LifeKey
 
 OVERLAPS_BATCHES = "has several batches in flight"
 
@@ -23,12 +24,7 @@ _NO_REQUESTS = "no request is left"
 _HELD_BACK = "nothing is scheduled until the next call"
 _HELD_BACK_ONCE_ANSWERED = "nothing is scheduled between its answer and the next call"
 
-_OWED = {
-    ev.LOOKUP: "the KV connector was never asked what it holds for",
-    ev.REQUEST_FINISHED: "the KV connector was never told of the end of",
-    ev.GRAMMAR_ACCEPT: "the grammar was never given the tokens of",
-}
-"""Questions to the outside world that a request is owed, each with what it means if the question was not asked."""
+_REQUIRED = {it.name: it for feature in FEATURES for it in feature.required_calls}
 
 
 @dataclass
@@ -46,7 +42,7 @@ class Behaviour:
     """Utility calls, by name and by how many of that name came before."""
     asked: frozenset[tuple[str, LifeKey]] = frozenset()
     not_asked: frozenset[tuple[str, LifeKey]] = frozenset()
-    """The questions that were not asked, of requests that got far enough for them."""
+    """Like `asked`, the required calls to the outside world that were due for a request and never made."""
     transfers: frozenset[tuple[str, LifeKey]] = frozenset()
     """The loads and saves that were started."""
     inputs: frozenset[str] = frozenset()
@@ -57,6 +53,8 @@ class Behaviour:
     """Each request's finish reason and number of tokens. Streaming sessions and aborted requests are left out."""
     checked_groups: int = 0
     """How many KV cache groups the shadow cache could follow."""
+    output_fields: frozenset[str] = frozenset()
+    """The names of the fields of this vLLM's outputs."""
     stays_busy: bool = False
     """At the end it asks for more steps, though no request or transfer is under way."""
 
@@ -79,7 +77,7 @@ class BehaviourObserver(Observer):
     def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.Answer):
             self._answers.add(event.name)
-            if event.name in _OWED and (life := self.state.lives.latest.get(event.request_id or "")):
+            if event.name in _REQUIRED and (life := self.state.lives.latest.get(event.request_id or "")):
                 self._asked.add((event.name, life.key))
         elif isinstance(event, ev.Call) and event.name in calls.SCHEDULING_CALLS:
             result = self._behaviour.calls[event.name, self._numbers[event.name]] = CallResult(before=self._facts())
@@ -162,9 +160,15 @@ class BehaviourObserver(Observer):
         state, behaviour = self.state, self._behaviour
         lives = list(state.lives.latest.values())
         behaviour.asked, behaviour.transfers = frozenset(self._asked), frozenset(self._transfers)
-        behaviour.not_asked = frozenset((name, it.key) for it in lives for name in self._due(it)) - behaviour.asked
+        due = (
+            (name, it.key)
+            for name, is_due, _ in _REQUIRED.values()
+            for it in lives
+            if is_due(it, it.key in self._scheduled)
+        )
+        behaviour.not_asked = frozenset(due) - behaviour.asked
         behaviour.inputs = frozenset([*self._answers, *self._numbers, *("resumable" for it in lives if it.resumable)])
-        behaviour.features = frozenset(self._features)
+        behaviour.features, behaviour.output_fields = frozenset(self._features), state.probe.output_fields
         behaviour.endings = {
             it.key: (it.finish_reason, it.delivered) for it in lives if not it.resumable and it.finish_reason != "abort"
         }
@@ -172,20 +176,12 @@ class BehaviourObserver(Observer):
         behaviour.stays_busy = is_at_rest and not state.probe.pins and state.probe.has_work
         return behaviour
 
-    def _due(self, life: Life) -> Iterator[str]:
-        if life.key in self._scheduled:
-            yield ev.LOOKUP
-        if life.ended:
-            yield ev.REQUEST_FINISHED
-        if life.delivered:
-            yield ev.GRAMMAR_ACCEPT
-
 
 def shortfall(candidate: Behaviour, baseline: Behaviour, racing: Collection[str] | None, *, whole: bool) -> str | None:
     """The first thing that the baseline did and the candidate did not, in words.
 
-    The transfers of the `racing` ids are owed, or those of all ids for None. Others may have become needless, as when
-    a request now finds its prefix in the local cache. `whole` says that the baseline ran to its end.
+    The candidate must start the baseline's transfers for the `racing` ids, or for all ids if that is None. Others may
+    be needless now, as when a request finds its prefix in the local cache. `whole` is False if the baseline crashed.
     """
     return next(_shortfalls(candidate, baseline, racing, whole), None)
 
@@ -195,7 +191,7 @@ def _shortfalls(
 ) -> Iterator[str]:
     yield from _of_calls(candidate, baseline)
     for name, (request_id, _) in sorted(baseline.asked & candidate.not_asked):
-        yield f"{_OWED[name]} {request_id!r}, as it is in the baseline"
+        yield f"{_REQUIRED[name].if_missing} {request_id!r}, as it is in the baseline"
     for direction, (request_id, _) in sorted(baseline.transfers - candidate.transfers):
         if racing is None or request_id in racing:
             yield f"the KV {direction} of {request_id!r} was never started, as it is in the baseline"

@@ -1,4 +1,4 @@
-"""Find the first step at which two runs part, in their outputs or in the state of any request, and say how."""
+"""Find the first step at which two runs differ, in their outputs or in the state of any request, and say how."""
 
 import zlib
 from dataclasses import dataclass, field
@@ -17,14 +17,15 @@ from vllm_trace.traces import events as ev
 class Snapshot:
     """One step of one run."""
 
-    outputs: list[ev.Event] = field(default_factory=list)
+    outputs: list[tuple[str, list[Any]]] = field(default_factory=list)
+    """The kind and the values of each event."""
     requests: dict[str, dict[str, Any]] = field(default_factory=dict)
     inputs: dict[str, dict[str, Any]] = field(default_factory=dict)
     free_blocks: int = 0
 
 
 class StepChecksums(Observer):
-    """A checksum for each step, and the whole of one step."""
+    """Keeps a checksum of each step, and a full snapshot of the step `focus`."""
 
     def __init__(self, state: RunState, focus: int | None) -> None:
         super().__init__(state)
@@ -45,7 +46,7 @@ class StepChecksums(Observer):
             event = without(event, self.state.added_fields)
             self._add(step, comparable(event))
             if step == self._focus:
-                self.snapshot.outputs.append(event)
+                self.snapshot.outputs.append((ev.KIND_OF[type(event)], list(event)))
 
     def on_model_input(self, batch: Batch) -> None:
         assert batch.given is not None
@@ -78,11 +79,12 @@ def first_difference(one: list[int], other: list[int], first_step: int) -> int |
 
 
 def differences(one: Snapshot, other: Snapshot) -> tuple[Change, ...]:
-    raised = [next((it for it in side.outputs if isinstance(it, ev.Crash)), None) for side in (one, other)]
+    outputs = [[ev.KINDS[kind](*values) for kind, values in it.outputs] for it in (one, other)]
+    raised = [next((it for it in side if isinstance(it, ev.Crash)), None) for side in outputs]
     changes = []
     if describe(raised[0]) != describe(raised[1]):
         changes.append(Change(None, "raises", describe(raised[0]), describe(raised[1])))
-    for pair in zip_longest(one.outputs, other.outputs):
+    for pair in zip_longest(*outputs):
         if not any(isinstance(it, ev.Crash) for it in pair) and (change := difference(*pair)):
             changes.append(change)
             break

@@ -1,8 +1,7 @@
-"""Did every request come to its proper end? A patch can stop a crash by cutting its victim short."""
+"""Note each request that ends without a cause, or never. A patch can stop a crash by cutting its victim short."""
 
 from vllm_trace.replayer.state.batches import Batch
 from vllm_trace.replayer.state.run_state import Observer, RunState
-from vllm_trace.replayer.state.transfers import failures
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Delivery, LifeKey, max_tokens_of, sampling_fields, stop_tokens_of
@@ -11,8 +10,6 @@ from vllm_trace.traces.requests import Delivery, LifeKey, max_tokens_of, samplin
 class Endings(Observer):
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
-        self._excused: set[str] = set()
-        """Requests whose grammar or KV load failed."""
         self._in_call = False
         self._improper: dict[LifeKey, str] = {}
 
@@ -23,18 +20,8 @@ class Endings(Observer):
     def on_event(self, event: ev.Event) -> None:
         if ev.is_entry(event):
             self._in_call = isinstance(event, ev.Call) and event.name != calls.POST_STEP
-        elif isinstance(event, ev.Answer) and event.request_id is not None:
-            # A grammar also turns down drafts. Only its last verdict can have ended the request.
-            if "raised" in event.fields or (event.name == ev.GRAMMAR_ACCEPT and not event.fields.get("value")):
-                self._excused.add(event.request_id)
-            elif event.name == ev.GRAMMAR_ACCEPT:
-                self._excused.discard(event.request_id)
-
-    def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
-        invalid, failed = failures(event)
-        self._excused |= failed
-        if invalid:
-            self._excused.update(it for it in self.state.lives.open if invalid & set(self.state.probe.blocks_of(it)))
+        elif isinstance(event, ev.Answer) and event.request_id is not None and "raised" in event.fields:
+            self.state.may_end_early.add(event.request_id)
 
     def on_delivery(self, deliveries: list[Delivery], batch: Batch | None) -> None:
         for delivery in deliveries:
@@ -54,4 +41,4 @@ class Endings(Observer):
                 return delivery.offset + len(tokens) == max_tokens_of(submit) or at_limit or refused_update
             case "repetition":
                 return "repetition_detection" in sampling_fields(submit)
-        return self._in_call or self.state.probe.paused or life.request_id in self._excused
+        return self._in_call or self.state.probe.paused or life.request_id in self.state.may_end_early

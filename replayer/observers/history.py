@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from vllm_trace.replayer.results import Change, Failure, Finding, HistoryLine
+from vllm_trace.replayer.failure import Failure, Finding
+from vllm_trace.replayer.results import Change, HistoryLine
 from vllm_trace.replayer.state.batches import Batch
 from vllm_trace.replayer.state.run_state import FINISHED, Observer, RequestProgress, RunState
 from vllm_trace.replayer.state.transfers import Direction, Transfer
@@ -28,6 +29,13 @@ def _blocks(ids: Sequence[int]) -> str:
     return str(list(ids)) if len(ids) <= 8 else f"[{ids[0]}, {ids[1]}, ... {ids[-1]}] ({len(ids)})"
 
 
+class History(NamedTuple):
+    lines: tuple[HistoryLine, ...]
+    changes: tuple[Change, ...]
+    """What the first bad step did to the requests, the latest change first."""
+    worker_view: dict[str, dict[str, Any]]
+
+
 class HistoryObserver(Observer):
     """Runs in a second pass, when it is known which requests to watch and where things first go wrong."""
 
@@ -44,24 +52,22 @@ class HistoryObserver(Observer):
         self._over = self._crashed = False
         self.worker_view: dict[str, dict[str, Any]] = {}
 
-    def history(self) -> tuple[HistoryLine, ...]:
-        lines = [happening for _, happening in sorted([*self._routine, *self._notable], key=lambda it: it[0])]
+    def history(self) -> History:
+        lines = [line for _, line in sorted([*self._routine, *self._notable], key=lambda it: it[0])]
         if isinstance(first := self._first_bad, Finding):
             lines.append(HistoryLine(first.step, first.kind, first.message, bad=True))
-        # What came after the first finding matters only as the way to a crash.
-        return (*lines, *(self._later if self._crashed else ()))
-
-    def changes(self) -> tuple[Change, ...]:
-        """Over the first bad step, the latest first."""
-        return tuple(it for it in self._changes.values() if it.before != it.after)
+        if self._crashed:  # what came after the first finding matters only as the way to a crash
+            lines += self._later
+        changes = tuple(it for it in self._changes.values() if it.before != it.after)
+        return History(tuple(lines), changes, self.worker_view)
 
     def _tell(self, source: str, text: str, step: int | None = None) -> None:
-        happening = HistoryLine(self.state.step if step is None else step, source, text)
+        line = HistoryLine(self.state.step if step is None else step, source, text)
         self._told += 1
         if not self._over:
-            (self._routine if source in _ROUTINE else self._notable).append((self._told, happening))
+            (self._routine if source in _ROUTINE else self._notable).append((self._told, line))
         elif source not in _ROUTINE:
-            self._later.append(happening)
+            self._later.append(line)
 
     def _look(self) -> None:
         if self._over:

@@ -1,7 +1,8 @@
-"""Was the race offered again? A run that never met the race proves nothing about a patch.
+"""Check that a patched run went through the same race as the baseline. If it did not, it proves nothing.
 
-It was if, up to the baseline's first bad step, each action and each completion on the requests that the failure
-names met its request with the same status, delivered tokens and batches in flight, as many of which sample for it.
+Say the bug needs an abort to arrive while a batch is in flight. A patch that only shifts the timing, so that the abort
+now finds no batch in flight, has fixed nothing. So for the requests that the baseline's failure names, each action and
+each transfer report up to the first bad step must find the same `RequestProgress` in both runs.
 """
 
 from collections import Counter
@@ -21,23 +22,23 @@ class RacePoint(NamedTuple):
     progress: RequestProgress | None
     step: int
     started: bool = False
-    """A completion of a transfer that the engine had started."""
+    """It reports a transfer, and the engine had started that transfer."""
 
 
 class RacePoints(Observer):
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
-        self.met_as: dict[InputKey, RacePoint] = {}
-        self.counts: Counter[tuple[str, str]] = Counter()
+        self.points: dict[InputKey, RacePoint] = {}
+        self._counts: Counter[tuple[str, str]] = Counter()
 
     def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
-        self.met_as[what, request_id, self.counts[what, request_id]] = RacePoint(progress, step)
-        self.counts[what, request_id] += 1
+        self.points[what, request_id, self._counts[what, request_id]] = RacePoint(progress, step)
+        self._counts[what, request_id] += 1
 
     def on_transfer_report(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
-        key = (direction, request_id, self.counts[direction, request_id] - 1)
-        if transfer is not None and key in self.met_as:
-            self.met_as[key] = self.met_as[key]._replace(started=True)
+        key = (direction, request_id, self._counts[direction, request_id] - 1)
+        if transfer is not None and key in self.points:
+            self.points[key] = self.points[key]._replace(started=True)
 
 
 def missed_race(
@@ -46,7 +47,7 @@ def missed_race(
     requests: Collection[str],
     first_bad_step: int,
 ) -> str | None:
-    """Says in words what went differently. A failure that names no request is held to all of them."""
+    """What went differently, in words. If the failure names no requests, all of them are compared."""
     for key, point in baseline.items():
         what, request_id, _ = key
         if point.step > first_bad_step or (requests and request_id not in requests):

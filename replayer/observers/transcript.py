@@ -1,9 +1,10 @@
 """Write down a run as a scenario: each action at its turn, with what the model and the outside world answered."""
 
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from vllm_trace.replayer.features import FEATURES, STOCK_SAMPLING
 from vllm_trace.replayer.state.batches import Batch, Row
 from vllm_trace.replayer.state.run_state import Observer, RequestProgress, RunState
 from vllm_trace.replayer.state.transfers import Direction, Transfer
@@ -13,14 +14,11 @@ from vllm_trace.traces.requests import Life, LifeKey, sampling_fields, stop_toke
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.edits import with_sends
 
-ANY_TEXT = {"regex": "[a-z ]*"}
-"""Stands for a recorded grammar, which was written for another tokenizer."""
-UNCOMPILABLE = {"regex": "("}
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed"),
     *("min_tokens", "logprobs", "prompt_logprobs"),
 )
-"""Those that change what the scheduler or the model runner does, apart from stop tokens and grammars."""
+"""Sampling parameters that change what the scheduler or the model runner does, apart from stop tokens and grammars."""
 
 _UNCACHED = "skip_reading_prefix_cache"
 
@@ -62,13 +60,14 @@ class ScriptBuilder:
         return tuple(lines)
 
 
-@dataclass(frozen=True)
 class Transcript:
-    scenario: s.Scenario
-    by_recency: tuple[str, ...]
-    """The ids, beginning with those that the engine dealt with last."""
-    omitted: tuple[str, ...]
-    """What the run had, and a scenario can't say."""
+    """It is no dataclass, so that the cache of runs knows to leave it alone."""
+
+    def __init__(self, scenario: s.Scenario, by_recency: Iterable[str], omitted: Iterable[str]) -> None:
+        self.scenario = scenario
+        self.by_recency = tuple(by_recency)
+        """The ids, beginning with those that the engine dealt with last."""
+        self.omitted = "".join(f" A scenario can't hold {it}." for it in omitted)
 
 
 @dataclass
@@ -77,8 +76,7 @@ class _Learned:
 
     says: dict[int, int] = field(default_factory=dict)
     drafts: dict[int, s.Draft] = field(default_factory=dict)
-    keys: Counter[str] = field(default_factory=Counter)
-    grammar_fails: bool = False
+    answers: list[ev.Answer] = field(default_factory=list)
 
 
 class Transcriber(Observer):
@@ -95,7 +93,7 @@ class Transcriber(Observer):
     def transcript(self, engine: ev.Fields, model: s.Model) -> Transcript:
         scenario = s.Scenario("the transcript", self._turns.script(), engine=engine, model=model)
         by_recency = sorted(self._last_seen, key=self._last_seen.__getitem__)[::-1]
-        return Transcript(with_sends(scenario, self._completed), tuple(by_recency), tuple(self._omitted))
+        return Transcript(with_sends(scenario, self._completed), by_recency, self._omitted)
 
     def on_event(self, event: ev.Event) -> None:
         self._event = event
@@ -107,8 +105,6 @@ class Transcriber(Observer):
                 self._turns.add(s.Utility(event.name, tuple(given[: [*given, None].index(None)])))
             case ev.Call() if event.name == calls.SHUTDOWN_REQUESTED:
                 self._omitted["a shutdown"] = None
-            case ev.Answer():
-                self._answered(event)
 
     def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
         event, lives = self._event, self.state.lives
@@ -132,8 +128,7 @@ class Transcriber(Observer):
             return s.Send("", do, event.request_id)
         sampling = {name: params[name] for name in _SAMPLING if type(params.get(name)) in (int, float)}
         sampling |= {_UNCACHED: True} if params.get(_UNCACHED) else {}
-        if params.get("structured_outputs"):
-            sampling["structured_outputs"] = ANY_TEXT
+        sampling |= {name: stock.values[0] for name, stock in STOCK_SAMPLING.items() if params.get(name)}
         if fields.get("prompt_embeds"):
             self._omitted["prompt embeddings"] = None
         prompt, most = tuple(event.prompt_token_ids or (0,)), fields.get("max_tokens") or 1
@@ -152,23 +147,11 @@ class Transcriber(Observer):
             "images": tuple(s.Image(str(name), it["offset"], it["length"]) for name, it in places),
         }
 
-    def _answered(self, event: ev.Answer) -> None:
-        life, value = self.state.lives.latest.get(event.request_id or ""), event.fields.get("value")
+    def on_answer(self, event: ev.Answer, life: Life | None) -> None:
         if event.fields.get("effects") or event.fields.get("edits"):
             self._omitted["a connector that acts on blocks or requests by itself"] = None
-        if life is None:
-            return
-        learned = self._learned[life.key]
-        if event.name == ev.GRAMMAR_READY:
-            learned.keys["grammar_delay"] += value is False
-            learned.grammar_fails |= "raised" in event.fields
-        elif event.name == ev.LOOKUP and value and "kv_load" not in learned.keys:
-            if value[0] is None:
-                learned.keys["kv_lookup_delay"] += 1
-            elif value[0]:
-                learned.keys.update(kv_load=event.fields["args"][0] + value[0], kv_load_sync=not value[1])
-        elif event.name == ev.REQUEST_FINISHED and value and value[0]:
-            learned.keys["kv_save"] = 1
+        if life is not None:
+            self._learned[life.key].answers.append(event)
 
     def on_schedule(self, batch: Batch) -> None:
         self._last_seen.update(dict.fromkeys(batch.rows, batch.step))
@@ -203,12 +186,8 @@ class Transcriber(Observer):
     def _completed(self, send: s.Send) -> s.Send:
         if (learned := self._submits.get(id(send))) is None:
             return send
-        keys: dict[str, Any] = {
-            key: bool(it) if key in ("kv_save", "kv_load_sync") else it for key, it in learned.keys.items()
-        }
         says = tuple(learned.says.get(it, s.EOS_TOKEN_ID + 1) for it in range(max(learned.says, default=-1) + 1))
-        if "structured_outputs" in (sampling := send.sampling or {}):
-            keys["sampling"] = {**sampling, "structured_outputs": UNCOMPILABLE if learned.grammar_fails else ANY_TEXT}
-            keys["max_tokens"] = says.index(s.EOS_TOKEN_ID) + 1 if s.EOS_TOKEN_ID in says else send.max_tokens
-            says = ()
-        return replace(send, says=says, drafts=tuple(it for it in learned.drafts.values() if it.at >= 0), **keys)
+        send = replace(send, says=says, drafts=tuple(it for it in learned.drafts.values() if it.at >= 0))
+        for feature in FEATURES:
+            send = feature.transcribe(send, learned.answers)
+        return send

@@ -1,25 +1,26 @@
-"""The engines of a session. Each imports vLLM once, in a process of its own, and is kept for further jobs."""
+"""The engines of a session. An engine is one version of vLLM, imported once in a process that is kept for more jobs."""
 
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TextIO
 
-from vllm_trace.engine import replayed_code
-from vllm_trace.engine.process.channel import Asks, Printed
+from vllm_trace.engine.process.channel import Need, Printed, RemoteCall, Returned, Steps
 from vllm_trace.engine.process.launch import EngineProcess
 from vllm_trace.engine.provision import checkouts
 from vllm_trace.engine.provision.cache import Progress
+from vllm_trace.engine.provision.dependencies import triton_layer
 from vllm_trace.engine.provision.names import EngineName
 from vllm_trace.engine.provision.patch import Patch, Patched, apply_patches, text_in
 from vllm_trace.engine.provision.patch_scope import Changed, changes_outside_the_core
 from vllm_trace.engine.provision.releases import Installed
-from vllm_trace.replayer.pool import run_cache
+from vllm_trace.engine.replayed_code import config_fingerprint, fingerprint, is_replayed, is_worker, short_hash
 from vllm_trace.replayer.pool.console import Console
-from vllm_trace.replayer.protocol import Done, Job, RemoteCall, Run, Steps
-from vllm_trace.traces.errors import TraceError
+from vllm_trace.replayer.pool.run_cache import cached_run
+from vllm_trace.replayer.protocol import Effects, Job, Run
+from vllm_trace.traces.errors import CannotJudge, TraceError
 
 _ENTRY_POINT = "vllm_trace.replayer.run.main"
 _MOST_ENGINES = 6
@@ -31,11 +32,12 @@ class Engine:
     process: EngineProcess
     installed: Installed
     patched: Patched | None
+    code: tuple[str, ...]
     outside_the_core: Sequence[Changed]
     progress: Progress
     console: Console
     is_baseline: bool = False
-    """Its runs may come from an earlier call, and then its process never starts."""
+    """Its runs may come from the cache, and then its process never starts."""
 
     @property
     def version(self) -> str:
@@ -43,24 +45,18 @@ class Engine:
 
     @property
     def fingerprint(self) -> dict[str, str]:
-        own, texts = replayed_code.fingerprint(self.installed.source), self.patched.texts if self.patched else {}
-        for name, text in texts.items():
+        own = fingerprint(self.installed.source)
+        for name, text in self.patched.texts.items() if self.patched else ():
             own.pop(name, None)
-            if (
-                text is not None
-                and name.endswith(".py")
-                and (replayed_code.is_replayed(name) or replayed_code.is_worker(name))
-            ):
-                own[name] = replayed_code.short_hash(text.encode("utf-8", "surrogateescape"))
+            if text is not None and name.endswith(".py") and (is_replayed(name) or is_worker(name)):
+                own[name] = short_hash(text.encode("utf-8", "surrogateescape"))
         return own
 
     def takes_the_config_of(self, other: "Engine") -> bool:
-        return replayed_code.config_fingerprint(self.installed.source) == replayed_code.config_fingerprint(
-            other.installed.source
-        )
+        return config_fingerprint(self.installed.source) == config_fingerprint(other.installed.source)
 
     def as_a_change_to(self, baseline: "Engine") -> "Engine":
-        """So that a checkout and a patch with the same code get the same verdict."""
+        """Treat a checkout as a patch to the baseline, so that both get the same verdict for the same code."""
         if self.name == baseline.name:
             return self
         changes = checkouts.changes_from(baseline.installed.source, self.name, self.installed.source)
@@ -68,63 +64,71 @@ class Engine:
 
     @property
     def patches_the_worker(self) -> bool:
-        return any(replayed_code.is_worker(*change) for change in self.outside_the_core)
+        return any(is_worker(*change) for change in self.outside_the_core)
 
     def unreplayed(self, runner: str | None) -> list[str]:
         """What a patch or an edit changes that a replay with this model runner, or with none, doesn't run."""
-        return [str(it) for it in self.outside_the_core if runner is None or not replayed_code.is_worker(*it, runner)]
+        return [str(it) for it in self.outside_the_core if runner is None or not is_worker(*it, runner)]
 
     def run(self, job: Job, doing: str, *, quiet: bool = False) -> Run:
-        """`quiet` drops what the engine prints, for a pass that repeats an earlier one."""
-        run = functools.partial(self._run, job, f"{doing} on {self.process.label}", quiet)
-        is_fixed = isinstance(self.name, str) or self.name.commit is not None
-        if self.is_baseline and is_fixed and self.patched is None and job.leaves_only_its_run and not job.code:
-            return run_cache.remembered(self.version, job, run)
-        return run()
+        """`quiet` drops what vLLM prints, for a pass that repeats an earlier one."""
 
-    def do(self, call: RemoteCall) -> Any:
-        return self._answer(call, lambda steps: None, None, quiet=True)
+        def compute() -> Run:
+            self.progress(label := f"{doing} on {self.process.label}")
+            console = self.console if job.effects.debug_at else None
+            printer = console or (None if quiet else sys.stderr)
+            runs: list[Run] = self.call("replayer.run.job:run_jobs", job, doing=label, printer=printer)
+            return runs[0]
 
-    def _run(self, job: Job, doing: str, quiet: bool) -> Run:
-        self.progress(doing)
-        console = self.console if job.debug_at else None
-        run: Run = self._answer(job, lambda steps: self.progress(f"{doing}, step {steps:,}"), console, quiet=quiet)
-        return run
+        is_fixed = (isinstance(self.name, str) or self.name.commit is not None) and not (self.patched or self.code)
+        if self.is_baseline and is_fixed and job.effects == Effects():
+            return cached_run(self.version, job, compute)
+        return compute()
 
-    def _answer(
-        self, job: Job | RemoteCall, on_steps: Callable[[int], None], console: Console | None, *, quiet: bool
-    ) -> Any:
-        self.process.send(job)
+    def call(self, function: str, *arguments: Any, doing: str = "", printer: Console | TextIO | None = None) -> Any:
+        """Call a function of this package in the engine's process, which starts if it has to."""
+        self.process.send(RemoteCall(function, arguments, self.code))
         try:
-            while not isinstance(message := self.process.receive(), Done | TraceError):
-                if isinstance(message, Steps):
-                    on_steps(message.done)
-                elif isinstance(message, Asks):
-                    self.process.send(console.ask() if console else "")
-                elif isinstance(message, Printed) and (console or not quiet):
-                    (console or sys.stderr).write(message.text)
+            while not isinstance(message := self.process.receive(), Returned | TraceError):
+                if isinstance(message, Steps) and doing:
+                    self.progress(f"{doing}, step {message.done:,}")
+                elif isinstance(message, Printed) and printer is not None:
+                    printer.write(message.text)
+                elif message is Need.LINE:
+                    self.process.send(printer.ask() if isinstance(printer, Console) else "")
+                elif message is Need.TRITON:
+                    self.process.send(self._triton())
         except BaseException:
-            self.process.close()  # its next message would answer the wrong job
+            self.process.close()  # its next message would answer the wrong call
             raise
         if isinstance(message, TraceError):
             raise message
         return message.value
 
+    def _triton(self) -> str | CannotJudge:
+        try:
+            return str(triton_layer(self.installed.python, self.progress))
+        except CannotJudge as error:
+            return CannotJudge(str(error))
+
+
+_Open = tuple[Engine, contextlib.ExitStack]
+
 
 class Engines:
     def __init__(self, progress: Progress) -> None:
         self._progress, self.console = progress, Console()
-        self._open: dict[Hashable, tuple[Engine, contextlib.ExitStack]] = {}
+        self._open: dict[Hashable, _Open] = {}
 
     def get(self, name: EngineName, patches: Sequence[Patch] = (), code: tuple[str, ...] = ()) -> Engine:
         """It stays usable until several others have been asked for. Its process starts with its first job."""
         key = (name, checkouts.state_of(name), tuple(str(file) for it in patches for file in it.files), code)
-        self._open[key] = self._open.pop(key) if key in self._open else self._provide(name, patches)
+        self._open[key] = self._open.pop(key) if key in self._open else self._provide(name, patches, code)
         if len(self._open) > _MOST_ENGINES:
             self._open.pop(next(iter(self._open)))[1].close()
         return self._open[key][0]
 
-    def _provide(self, name: EngineName, patches: Sequence[Patch]) -> tuple[Engine, contextlib.ExitStack]:
+    def _provide(self, name: EngineName, patches: Sequence[Patch], code: tuple[str, ...]) -> _Open:
         with contextlib.ExitStack() as stack:
             installed = stack.enter_context(checkouts.provided(name, self._progress))
             outside = checkouts.edits_outside_the_core(name)
@@ -132,7 +136,8 @@ class Engines:
             if patched is not None:
                 outside += changes_outside_the_core(patched, functools.partial(text_in, installed.source))
             process = stack.enter_context(contextlib.closing(EngineProcess(installed, patched, _ENTRY_POINT)))
-            return Engine(name, process, installed, patched, outside, self._progress, self.console), stack.pop_all()
+            engine = Engine(name, process, installed, patched, code, outside, self._progress, self.console)
+            return engine, stack.pop_all()
 
     def interrupt(self) -> None:
         for engine, _ in list(self._open.values()):

@@ -1,4 +1,4 @@
-"""A crew on a Ray cluster. Each piece of work is a task, which Ray runs again elsewhere if its worker is lost.
+"""A pool on a Ray cluster. Each piece of work is a task, which Ray runs again elsewhere if its worker is lost.
 
 A Ray worker keeps its engines from task to task, and fetches a release into its own node's cache.
 """
@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from vllm_trace.engine.process.package_copy import own_code
 from vllm_trace.replayer.pool.engines import Engines
-from vllm_trace.replayer.pool.local import Pending, PoolSlot, Target
+from vllm_trace.replayer.pool.slots import Pending, PoolSlot, Target
 from vllm_trace.traces.errors import CannotJudge, InputError, TraceError
 
 _RETRIES, _CONNECT_SECONDS = 8, 5

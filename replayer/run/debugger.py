@@ -1,5 +1,6 @@
-"""Stop in Python's debugger inside vLLM. This runs in the engine's process, whose standard streams are the tool's."""
+"""Stop in Python's debugger inside vLLM, at a step or an exception. The engine's standard streams lead to the tool."""
 
+import contextlib
 import pdb
 import sys
 from types import FrameType, TracebackType
@@ -47,12 +48,13 @@ class Debugger(Observer):
             print(f"vLLM is about to schedule step {self._step}. `self` is its scheduler; `q` leaves.")
             self._pdb.set_trace(frame)
 
-    def post_mortem(self, error: BaseException | None) -> None:
+    def on_exception(self, error: BaseException | None) -> None:
         if error is not None:
             self.close()
             print(f"vLLM has raised {error!r}.")
             self._pdb.reset()
-            self._pdb.interaction(None, error.__traceback__)
+            with contextlib.suppress(Halt):
+                self._pdb.interaction(None, error.__traceback__)
 
     def close(self) -> None:
         sys.setprofile(None)

@@ -1,6 +1,6 @@
 """The follower: replay a stream as it is recorded, run the checks, and take the checkpoints that the server is spared.
 
-Each checkpoint is proven by going on from it, in a new engine. That also closes the old books. It runs on the
+Each checkpoint is proven by going on from it, in a new engine. That also frees the old one's state. It runs on the
 server's own Python and vLLM, between two pipes of the packer (`recorder/following.py`), and says:
 
     ["checkpoint", segment, step, time_us, values]
@@ -22,10 +22,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from vllm_trace.engine.process.spawn import importing_vllm
 from vllm_trace.engine.tap.unpack import unpack_checkpoint
-from vllm_trace.replayer.compare.verdict import describe_divergence
 from vllm_trace.replayer.drivers.exact import ExactDriver
-from vllm_trace.replayer.run.main import GC_THRESHOLDS
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import TraceError
@@ -103,23 +102,24 @@ class _Follower:
 
     def _follow(self, start: ev.Checkpoint | ev.Fields) -> None:
         from vllm_trace.engine.build import restored_engine
-        from vllm_trace.replayer.run.loop import Drive
+        from vllm_trace.replayer.run.loop import Runner, run_engines
 
         header, began = start.header if isinstance(start, ev.Checkpoint) else start, time.process_time()
-        with restored_engine(header, (), verify=True) as engine:
-            if isinstance(start, ev.Checkpoint):
-                engine.restore(start)
-            state = RunState(engine.probe, None, header.get("steps_before", 0))
-            drive = Drive(engine, state, [_Reporter(state, self)])
-            if self._content is not None:
-                drive.content.take_over(self._content)
-            self._due = time.process_time() + max(_LEAST_SECONDS, _RATION * (self._cost + time.process_time() - began))
-            run = drive.run(ExactDriver(self._until_a_checkpoint(engine, state), header, knows_rows=False))
-        self._content = drive.content if self._next is not None and self._content_holds else None
-        if run.recorded is None and (run.divergence or run.obstacle):
-            self.send(
-                "lost", f"its replay {describe_divergence(run.divergence)}" if run.divergence else run.obstacle, False
-            )
+        engine = restored_engine(header, verify=True)
+        if isinstance(start, ev.Checkpoint):
+            engine.restore(start)
+        state = RunState(engine.probe, header.get("steps_before", 0))
+        driver = ExactDriver(self._until_a_checkpoint(engine, state), header, knows_rows=False)
+        runner = Runner(engine, state, driver, [_Reporter(state, self)])
+        if self._content is not None:
+            runner.content.take_over(self._content)
+        self._due = time.process_time() + max(_LEAST_SECONDS, _RATION * (self._cost + time.process_time() - began))
+        (run,) = run_engines(runner)
+        self._content = runner.content if self._next is not None and self._content_holds else None
+        if run.fidelity.crash is None and run.fidelity.divergence:
+            self.send("lost", f"its replay {run.fidelity.divergence}", False)
+        elif run.fidelity.crash is None and run.obstacle:
+            self.send("lost", run.obstacle.message, False)
 
     def _until_a_checkpoint(self, engine: "RunningEngine", state: RunState) -> Iterator[ev.Stamped]:
         self._content_holds = False
@@ -149,15 +149,11 @@ class _Reporter(Observer):
 def main() -> None:
     os.nice(10)
     follower = _Follower()
-    gc.disable()
-    from vllm_trace.engine.standins import platform
+    with importing_vllm():
+        from vllm_trace.engine.standins import platform
 
-    platform.install()
-    import vllm_trace.replayer.run.loop  # noqa: F401
-
-    gc.freeze()
-    gc.set_threshold(*GC_THRESHOLDS)
-    gc.enable()
+        platform.install()
+        import vllm_trace.replayer.run.loop  # noqa: F401
     follower.run()
 
 

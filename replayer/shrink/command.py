@@ -7,11 +7,11 @@ from typing import Any
 
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.replayer.cases.ingredients import removals, spare
-from vllm_trace.replayer.cases.records import CaseResult, PlayOptions, playing
+from vllm_trace.replayer.cases.records import PLAY, REPLAY, CaseResult, PlayOptions
 from vllm_trace.replayer.cases.reproducers import reproducer
-from vllm_trace.replayer.compare.outcomes import alone
-from vllm_trace.replayer.pool.local import Pool, PoolSlot, Target, in_order
-from vllm_trace.replayer.results import Failure, Finding
+from vllm_trace.replayer.compare.outcomes import result_alone
+from vllm_trace.replayer.failure import Failure, Finding
+from vllm_trace.replayer.pool.slots import Pool, PoolSlot, Target, in_order
 from vllm_trace.replayer.shrink.shrinker import Shrinker
 from vllm_trace.replayer.shrink.start import InputRun
 from vllm_trace.traces.errors import CannotJudge, InputError
@@ -63,7 +63,7 @@ def shrink(
     progress: Progress,
 ) -> Shrunk:
     """The file always holds the best so far. On `fixed` the result has to be clean."""
-    result = alone(input_run.ran, bisect=False)
+    result = result_alone(input_run.done)
     if result.outcome == "clean":
         raise InputError(
             f"there is no failure to shrink: {result.reason} Name an engine on which it fails with --vllm."
@@ -72,20 +72,20 @@ def shrink(
         raise CannotJudge(f"the failure can't be shrunk, since a replay doesn't reproduce it. {result.reason}")
     start = input_run.smallest_start()
     first = start.played
-    requests = max(len(input_run.whole.ids()), len(getattr(input_run.ran.run.transcript, "by_recency", ())))
-    before = Extent(requests, len(input_run.whole.actions()), input_run.ran.run.steps)
+    requests = max(len(input_run.whole.ids()), len(getattr(input_run.done.run.transcript, "by_recency", ())))
+    before = Extent(requests, len(input_run.whole.actions()), input_run.done.run.steps)
 
     def play_each(scenarios: Iterable[Scenario], rules: PlayOptions) -> Generator[CaseResult, None, None]:
-        return in_order(pool, target, (playing("play", it, rules) for it in scenarios))
+        return in_order(pool, target, PLAY, ((it, rules) for it in scenarios))
 
     def replay(scenario: Scenario, rules: PlayOptions) -> CaseResult:
-        played: CaseResult = pool.submit(PoolSlot.do, target, playing("replay", scenario, rules)).result()
+        played: CaseResult = pool.submit(PoolSlot.call, target, REPLAY, scenario, rules).result()
         return played
 
     def is_clean_when_fixed(failing: CaseResult) -> bool:
         if fixed is None:
             return True
-        played: CaseResult = pool.submit(PoolSlot.do, fixed, playing("play", failing.scenario, start.rules)).result()
+        played: CaseResult = pool.submit(PoolSlot.call, fixed, PLAY, failing.scenario, start.rules).result()
         return played.signature is None and played.obstacle is None
 
     if not is_clean_when_fixed(first):

@@ -1,6 +1,6 @@
 """Take the input's grammars and the text of its settings out of a scenario, without changing how it ends.
 
-`traces/renaming.py` does the same for tokens and names, which can be replaced without trying.
+`traces/scenario/renaming.py` does the same for tokens and names, which can be replaced without trying.
 """
 
 from collections.abc import Callable, Iterator
@@ -8,14 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_trace.replayer.cases.records import CaseResult
-from vllm_trace.replayer.observers.transcript import ANY_TEXT, UNCOMPILABLE
+from vllm_trace.replayer.features import STOCK_SAMPLING
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.scenario.edits import with_sends
 from vllm_trace.traces.scenario.schema import Scenario, Send
 
-_GRAMMAR = "structured_outputs"
-_STOCK_GRAMMARS = (ANY_TEXT, UNCOMPILABLE, *({"regex": f"[a-z]{{{length}}}"} for length in range(1, 33)))
-"""One that never ends, one that doesn't compile, and those that end after so many tokens."""
 _DRAFTER = ("speculative_config", "method")
 
 
@@ -30,29 +27,29 @@ def without_private_text(first: CaseResult, play: Callable[[Scenario], CaseResul
     for path in _paths_to_text(first.scenario.engine, ()):
         # A setting that the failure needs is one that vLLM reads, so its words are vLLM's.
         best = first_alike(iter([replace(best.scenario, engine=_without(best.scenario.engine, path))])) or best
-    if own := _own_grammars(best.scenario):
-        best = first_alike(iter([_with_grammar(best.scenario, own, ANY_TEXT)])) or best
-    while own := _own_grammars(best.scenario):
-        found = first_alike(_with_grammar(best.scenario, own[:1], stock) for stock in _STOCK_GRAMMARS)
-        if found is None:
-            raise CannotJudge(
-                "it ends so only with its own grammar, which is never given away. `trace export` keeps it."
-            )
-        best = found
+    for name, stock in STOCK_SAMPLING.items():
+        if own := _own_values(best.scenario, name):
+            best = first_alike(iter([_with_value(best.scenario, name, own, stock.values[0])])) or best
+        while own := _own_values(best.scenario, name):
+            found = first_alike(_with_value(best.scenario, name, own[:1], it) for it in stock.values)
+            if found is None:
+                raise CannotJudge(
+                    f"it ends so only with its own {stock.noun}, which is never given away. `trace export` keeps it."
+                )
+            best = found
     return best
 
 
-def _grammar_of(send: Send) -> Any:
-    return (send.sampling or {}).get(_GRAMMAR)
+def _own_values(scenario: Scenario, name: str) -> list[Any]:
+    """What the requests have for this sampling parameter, other than stock values."""
+    values = ((send.sampling or {}).get(name) for send in scenario.sends())
+    return [it for it in values if it is not None and it not in STOCK_SAMPLING[name].values]
 
 
-def _own_grammars(scenario: Scenario) -> list[Any]:
-    return [it for it in map(_grammar_of, scenario.sends()) if it is not None and it not in _STOCK_GRAMMARS]
-
-
-def _with_grammar(scenario: Scenario, old: list[Any], new: dict[str, str]) -> Scenario:
+def _with_value(scenario: Scenario, name: str, old: list[Any], new: Any) -> Scenario:
     def change(send: Send) -> Send:
-        return replace(send, sampling={**(send.sampling or {}), _GRAMMAR: new}) if _grammar_of(send) in old else send
+        sampling = send.sampling or {}
+        return replace(send, sampling={**sampling, name: new}) if sampling.get(name) in old else send
 
     return with_sends(scenario, change)
 

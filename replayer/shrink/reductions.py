@@ -1,6 +1,5 @@
 """The ways to make a scenario smaller. Each yields its boldest candidates first, and none knows whether they fail."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -8,7 +7,7 @@ from typing import Any, TypeVar
 
 from vllm_trace.replayer.cases.ingredients import removals
 from vllm_trace.replayer.cases.records import CaseResult
-from vllm_trace.replayer.observers.transcript import ANY_TEXT
+from vllm_trace.replayer.features import STOCK_SAMPLING
 from vllm_trace.traces.scenario import edits as edit
 from vllm_trace.traces.scenario import schema as s
 
@@ -18,8 +17,7 @@ POOL, LONGEST, BUDGET, SEQS = _SIZES = (
     "max_num_batched_tokens",
     "max_num_seqs",
 )
-_OPTIONS = {it.name: it.default for it in dataclasses.fields(s.Send)[5:]}
-"""The keys of a submit besides its prompt and max_tokens."""
+_PREFIXES, _NUMBERS = s.options_of(s.PrefixLength), s.options_of(s.Turns, int)
 _BLOCK: int = s.ENGINE_DEFAULTS["block_size"]
 _T = TypeVar("_T")
 Candidates = Iterator[s.Scenario]
@@ -29,7 +27,7 @@ def size(scenario: s.Scenario) -> tuple[int, ...]:
     """Smaller is better. Actions count most, then keys, then tokens and steps, then the engine's sizes."""
     actions, sends = scenario.actions(), scenario.sends()
     steps = [it for it in actions if isinstance(it, s.Step)]
-    keys = sum(getattr(it, key) != default for it in sends for key, default in _OPTIONS.items())
+    keys = sum(getattr(it, key) != default for it in sends for key, default in s.OPTIONS.items())
     keys += sum(len(it.sampling or ()) for it in sends) + sum(it.ready + len(it.during) + 1 for it in steps)
     keys += len({(it.id, it.max_tokens) for it in sends if it.do == "update" or it.resumable})  # turns stay alike
     keys += sum(len(it.args) + 1 for it in actions if isinstance(it, s.Utility))
@@ -39,7 +37,7 @@ def size(scenario: s.Scenario) -> tuple[int, ...]:
     )
     keys += sum(it != usual for it, usual in zip(vars(scenario.model).values(), vars(s.Model()).values(), strict=True))
     amount = sum(len(it.prompt) + it.max_tokens + len(it.says) + len(it.drafts) for it in sends)
-    amount += sum((it.kv_load or 0) + it.kv_lookup_delay + it.grammar_delay + abs(it.priority) for it in sends)
+    amount += sum(abs(getattr(it, key) or 0) for it in sends for key in (*_PREFIXES, *_NUMBERS))
     amount += sum(it.times for it in steps) + edit.num_drafts(scenario) + (scenario.model.sliding_window or 0)
     sizes = [scenario.engine[key] for key in _SIZES if key in scenario.engine]
     return len(actions), keys, amount, len(sizes), sum(sizes), sum(len(str(it.sampling)) for it in sends)
@@ -70,7 +68,7 @@ def with_pool(scenario: s.Scenario, blocks: int) -> s.Scenario:
 
 
 def _squeezed(best: CaseResult, less: s.Scenario) -> Candidates:
-    """If it was short of blocks, also with a pool that has lost what the requests have."""
+    """The smaller scenario, and if the failure may need a tight pool, also with a pool that has shrunk as much."""
     yield less
     if best.is_short_of_blocks and less.sends():
         before, after = (sum(edit.blocks_for(it, n) for n in edit.lengths(it)) for it in (best.scenario, less))
@@ -160,28 +158,35 @@ def _sooner(send: s.Send, by: int) -> s.Send:
 
 def plainer_requests(best: CaseResult) -> Candidates:
     scenario, sends = best.scenario, best.scenario.sends()
-    for key, usual in _OPTIONS.items():
+    for key, usual in s.OPTIONS.items():
         yield edit.with_sends(scenario, functools.partial(replace, **{key: usual}))
     for send in sends:
-        changes: list[dict[str, Any]] = [{key: usual} for key, usual in _OPTIONS.items() if getattr(send, key) != usual]
+        changes: list[dict[str, Any]] = [
+            {key: usual} for key, usual in s.OPTIONS.items() if getattr(send, key) != usual
+        ]
         if s.EOS_TOKEN_ID in send.says:
             changes.append({"says": (), "max_tokens": send.says.index(s.EOS_TOKEN_ID) + 1})
         for key in (sampling := send.sampling or {}):
             changes.append({"sampling": {k: it for k, it in sampling.items() if k != key} or None})
-        if "structured_outputs" in sampling:
-            changes.append({"sampling": {**sampling, "structured_outputs": ANY_TEXT}})
+        for key in sampling.keys() & STOCK_SAMPLING:
+            changes.append({"sampling": {**sampling, key: STOCK_SAMPLING[key].values[0]}})
         yield from (edit.with_action(scenario, send, replace(send, **it)) for it in changes)
 
 
+def _with_prefixes(send: s.Send, change: Callable[[int], int]) -> s.Send:
+    changed: dict[str, Any] = {key: change(getattr(send, key)) for key in _PREFIXES if getattr(send, key)}
+    return replace(send, **changed)
+
+
 def _scaled(scenario: s.Scenario, scale: Callable[[int], int]) -> s.Scenario:
-    """Every length in tokens. A prompt that has to grow goes on with the next ids."""
+    """Scale every length in tokens. A prompt that has to grow goes on with the next ids."""
 
     def change(send: s.Send) -> s.Send:
         if send.do == "close":
             return send
         length, most = max(scale(len(send.prompt)), 1), max(scale(send.max_tokens), 1)
         prompt = (*send.prompt, *range(send.prompt[-1] + 1, send.prompt[-1] + 1 + length - len(send.prompt)))[:length]
-        return replace(send, prompt=prompt, max_tokens=most, kv_load=send.kv_load and at_least_a_block(send.kv_load))
+        return _with_prefixes(replace(send, prompt=prompt, max_tokens=most), at_least_a_block)
 
     def at_least_a_block(tokens: int) -> int:
         """Real connectors and budgets are never smaller, and a reader would wonder whether that is the cause."""
@@ -198,9 +203,7 @@ def _without_a_start(scenario: s.Scenario, cut: int) -> s.Scenario:
     def change(send: s.Send) -> s.Send:
         if send.do != "submit" or len(send.prompt) <= cut or send.images:
             return send
-        return replace(
-            send, prompt=send.prompt[cut:], kv_load=send.kv_load and max(send.kv_load - cut, min(send.kv_load, _BLOCK))
-        )
+        return _with_prefixes(replace(send, prompt=send.prompt[cut:]), lambda it: max(it - cut, min(it, _BLOCK)))
 
     return edit.with_sends(scenario, change)
 
@@ -237,8 +240,9 @@ def shorter_requests(best: CaseResult) -> Candidates:
         changes = [
             {key: getattr(send, key)[:it]} for key in ("says", "drafts") for it in _less(len(getattr(send, key)))
         ]
-        changes += [{"kv_load": it * block} for it in _less(-(-(send.kv_load or 0) // block), lowest=0)]
-        for key in ("kv_lookup_delay", "grammar_delay", "priority"):
+        for key in _PREFIXES:
+            changes += [{key: it * block} for it in _less(-(-(getattr(send, key) or 0) // block), lowest=0)]
+        for key in _NUMBERS:
             changes += [{key: it} for it in _less(getattr(send, key), lowest=0)]
         yield from (edit.with_action(scenario, send, replace(send, **it)) for it in changes)
 

@@ -46,14 +46,14 @@ class Shrinker:
             self._reduce()
             if not self._fails(confirmed := self._replay(self.best.scenario, self._wanted)):
                 continue
-            needs = self._needs() + (WORKER,) * (
-                rules.worker and not self._fails(self._replay(confirmed.scenario, without))
-            )
-            had = (*ingredients(self._first), *[WORKER] * self._wanted.worker)
+            needs, had = self._needs(), ingredients(self._first)
+            if rules.worker and not self._fails(self._replay(confirmed.scenario, without)):
+                needs += (WORKER,)
+            if self._wanted.worker:
+                had += (WORKER,)
             usual = confirmed if self._wanted.worker else self._replay(confirmed.scenario, with_it)
-            return ShrunkCase(
-                confirmed, needs, spare(had, needs), not (self._fails(usual) or usual.obstacle), self.tries
-            )
+            differs = not (self._fails(usual) or usual.obstacle)
+            return ShrunkCase(confirmed, needs, spare(had, needs), differs, self.tries)
         return None
 
     def _fails(self, played: CaseResult) -> bool:

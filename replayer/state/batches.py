@@ -48,7 +48,7 @@ class Context:
 
 @dataclass(eq=False, slots=True)
 class Track:
-    """One life's dealings with the worker."""
+    """A request, with what the worker and its grammar hold of it."""
 
     life: Life
     context: Context | None = None
@@ -58,6 +58,8 @@ class Track:
 
 @dataclass(eq=False, slots=True)
 class Row:
+    """One request's part of a batch."""
+
     track: Track
     context: Context
     turn: int

@@ -1,4 +1,4 @@
-"""Keep the books from the tap's events, and tell the observers."""
+"""Update a run's state with each event of the tap, and call the observers' hooks."""
 
 from collections.abc import Sequence
 
@@ -44,7 +44,7 @@ class Monitor:
                 self._submit(event)
             case ev.Abort():
                 for request_id in dict.fromkeys(event.req_ids):
-                    self._meet("abort", request_id, event)
+                    self._input("abort", request_id, event)
                     self._end(request_id)
             case ev.Call() if event.name != calls.POST_STEP:
                 self._called, state.quiet_turns = True, 0
@@ -56,7 +56,7 @@ class Monitor:
                 self.raised = Raised.of(event)
 
     def inherit(self, events: Sequence[ev.Stamped]) -> None:
-        """Open the books of an engine that was restored from a checkpoint. What came before is not judged."""
+        """Take in the requests and batches of an engine restored from a checkpoint. What came before is not judged."""
         state, told = self._state, [it.event for it in events if not isinstance(it.event, ev.Schedule)]
         for event in told:
             self.on_event(state.step, event)
@@ -68,7 +68,7 @@ class Monitor:
         """Until a turn has made its SchedulerOutput, it works on the next step."""
         return self._state.step + self._before_schedule
 
-    def settle(self) -> None:
+    def at_rest(self) -> None:
         state = self._state
         self.rests += 1
         if self._called:
@@ -96,11 +96,15 @@ class Monitor:
         for observer in self._observers:
             observer.on_model_input(batch)
 
+    def on_exception(self, error: BaseException | None) -> None:
+        for observer in self._observers:
+            observer.on_exception(error)
+
     def end(self) -> None:
         for observer in self._observers:
             observer.on_end()
 
-    def _meet(self, what: str, request_id: str, event: ev.Event) -> None:
+    def _input(self, what: str, request_id: str, event: ev.Event) -> None:
         self._state.quiet_turns = 0
         progress, step = self._state.progress_of(request_id), ev.step_of(event, self._state.step)
         for observer in self._observers:
@@ -113,7 +117,7 @@ class Monitor:
     def _submit(self, event: ev.Submit) -> None:
         tracks = self._state.batches.tracks
         what, life = self._state.lives.submit(event)
-        self._meet(what, event.request_id, event)
+        self._input(what, event.request_id, event)
         if what == "submit":
             tracks[event.request_id] = Track(life)
         if life.ended:
@@ -135,7 +139,7 @@ class Monitor:
         for observer in self._observers:
             observer.on_model_output(self._landed, event)
         for direction, request_id in reports(event.finished_recving, event.finished_sending):
-            self._meet(direction, request_id, event)
+            self._input(direction, request_id, event)
             transfer = self._state.transfers.pending.pop((direction, request_id), None)
             for observer in self._observers:
                 observer.on_transfer_report(direction, request_id, transfer)
@@ -151,7 +155,7 @@ class Monitor:
             observer.on_delivery(deliveries, self._landed)
 
     def _without_routine(self, event: ev.Output) -> ev.Output:
-        """Book the deliveries that can break no rule, which are nearly all, and return the others.
+        """Count the deliveries that can break no rule, which are nearly all, and return the others.
 
         Such a delivery gives a request that goes on the one token that was sampled for it, as its next, within limits.
         """
@@ -180,29 +184,15 @@ class Monitor:
 
     def _answer(self, event: ev.Answer) -> None:
         state = self._state
-        value, edits = event.fields.get("value"), event.fields.get("edits", {})
-        if (event.name == ev.GRAMMAR_READY and value is False) or (
-            event.name == ev.LOOKUP and value and value[0] is None
-        ):
-            state.quiet_turns = 0  # the engine waits for the outside world
+        life, edits = state.lives.latest.get(event.request_id or ""), event.fields.get("edits", {})
+        for observer in self._observers:
+            observer.on_answer(event, life)
         if event.name == ev.CONNECTOR_OUTPUT:
             for key in reports(edits.get("finished_recving", []), edits.get("finished_sending", [])):
                 if (transfer := state.transfers.pending.pop(key, None)) is not None:
                     for observer in self._observers:
                         observer.on_transfer_report(*key, transfer)
-        life = state.lives.latest.get(event.request_id or "")
-        if life is None:
-            return
-        accepted = state.batches.tracks[life.request_id].in_grammar
-        if event.name == ev.GRAMMAR_ACCEPT and value:
-            accepted += event.fields["args"][0]
-        elif event.name == ev.GRAMMAR_ROLLBACK:
-            del accepted[len(accepted) - event.fields["args"][0] :]
-        if "num_prompt_tokens" in edits:
-            del life.prompt[edits["num_prompt_tokens"] :]
-        if "max_tokens" in edits:
-            life.submit = life.submit._replace(fields={**life.submit.fields, "max_tokens": edits["max_tokens"]})
-        if (transfer := state.transfers.answered(event, life, state.step)) is not None:
+        if life and (transfer := state.transfers.answered(event, life, state.step)) is not None:
             for observer in self._observers:
                 observer.on_transfer_start(transfer)
 

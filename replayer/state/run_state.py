@@ -1,8 +1,9 @@
 """What is known about a run so far, and the hooks through which checks and other observers follow it."""
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, NamedTuple
 
-from vllm_trace.replayer.results import Finding
+from vllm_trace.replayer.failure import Finding, Rule
 from vllm_trace.replayer.state.batches import Batch, Batches
 from vllm_trace.replayer.state.transfers import Direction, Transfer, Transfers
 from vllm_trace.traces import events as ev
@@ -15,24 +16,15 @@ FINISHED = "FINISHED"
 _MOST_FINDINGS = 200
 
 
-class Rule(NamedTuple):
-    kind: str
-    words: str
-    form: str = ""
-
-    def broken_as(self, form: str) -> "Rule":
-        """For a rule that can break in ways which are different bugs. The form is a few words, with no numbers."""
-        return self._replace(form=form)
-
-
 class RequestProgress(NamedTuple):
-    """How an action or a transfer's completion found its request."""
+    """How far a request had got when an action, or the report of a KV transfer, reached it."""
 
     status: str
     delivered: int
     in_flight: int
+    """How many batches with the request in them have been scheduled and have not returned."""
     sampling: int
-    """Of the batches in flight, those that will bring it a token. A prefill chunk races with nothing."""
+    """How many of those batches will bring it a token. The others only compute a chunk of its prompt."""
 
     def __str__(self) -> str:
         tokens = f"{self.delivered} token{'s' * (self.delivered != 1)}"
@@ -42,9 +34,10 @@ class RequestProgress(NamedTuple):
 
 
 class RunState:
-    def __init__(self, probe: "Probe", baseline_fields: frozenset[str] | None, steps_before: int) -> None:
+    def __init__(self, probe: "Probe", steps_before: int = 0, baseline_fields: Collection[str] = ()) -> None:
         self.probe = probe
-        self.added_fields = frozenset() if baseline_fields is None else probe.output_fields - baseline_fields
+        self.added_fields = probe.output_fields.difference(baseline_fields or probe.output_fields)
+        """The fields that a patch has added to vLLM's outputs."""
         self.limits = probe.limits
         self.lives = Lives()
         self.batches = Batches(probe)
@@ -56,6 +49,8 @@ class RunState:
         self.turns = 0
         self.quiet_turns = 0
         """Turns in a row in which nothing came in, nothing was scheduled and nothing went out."""
+        self.may_end_early: set[str] = set()
+        """Requests whose grammar or KV load has failed."""
         self.findings: list[Finding] = []
         self.warnings: list[Finding] = []
         self.caveats: list[str] = []
@@ -92,16 +87,19 @@ class Observer:
         self.state = state
 
     def on_event(self, event: ev.Event) -> None:
-        """Any event, before the books take it in."""
+        """Any event, before the run's state is updated with it."""
+
+    def on_answer(self, event: ev.Answer, life: Life | None) -> None:
+        """The outside world has answered, about this request. It comes after every observer's `on_event`."""
 
     def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
-        """An action or a completion meets a request: submit, update, close, abort, load or save."""
+        """An action or a transfer's report reaches a request. `what` is submit, update, close, abort, load or save."""
 
     def on_schedule(self, batch: Batch) -> None:
         """A SchedulerOutput was made."""
 
     def on_model_input(self, batch: Batch) -> None:
-        """The replayed worker has run the model on it."""
+        """The replayed worker has run the model on this batch."""
 
     def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         """A model output is about to be applied."""
@@ -120,6 +118,9 @@ class Observer:
 
     def on_rest(self, *, crashed: bool) -> None:
         """The engine is at rest, or dead."""
+
+    def on_exception(self, error: BaseException | None) -> None:
+        """vLLM has raised this, and its frames are still there to be looked at."""
 
     def on_end(self) -> None:
         """The run is over, perhaps with batches in flight."""

@@ -9,6 +9,15 @@ from vllm_trace.traces.requests import Life
 Direction = Literal["load", "save"]
 
 
+@dataclass(frozen=True)
+class Completion:
+    """The connector's report that a transfer is over."""
+
+    direction: Direction
+    request_id: str
+    failed: bool = False
+
+
 @dataclass(eq=False)
 class Transfer:
     direction: Direction
@@ -23,7 +32,7 @@ class Transfer:
     asynchronous: bool = True
     invalid: set[int] = field(default_factory=set)
     displaces: "Transfer | None" = None
-    """One in the same direction, under the same id, that was still pending."""
+    """An earlier transfer in the same direction, under the same id, that was still pending when this began."""
 
 
 class Transfers:
@@ -31,6 +40,8 @@ class Transfers:
         self._block_sizes = block_sizes
         self._lookups: dict[str, tuple[int, bool]] = {}
         self.pending: dict[tuple[Direction, str], Transfer] = {}
+        self.failed_loads: set[str] = set()
+        """The ids for which a driver has made up a failed load."""
 
     def answered(self, event: ev.Answer, life: Life, steps: int) -> Transfer | None:
         """Returns the transfer that this answer starts. A synchronous load is never pending."""

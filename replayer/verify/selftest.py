@@ -15,12 +15,13 @@ from vllm_trace.engine.provision import dependencies
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.imports import missing_imports
 from vllm_trace.engine.provision.names import EngineName
-from vllm_trace.replayer.compare.attempts import attempt
 from vllm_trace.replayer.compare.exercises import exercises
-from vllm_trace.replayer.compare.outcomes import alone
+from vllm_trace.replayer.compare.outcomes import result_alone
+from vllm_trace.replayer.compare.runs import run_on
+from vllm_trace.replayer.failure import Finding
 from vllm_trace.replayer.pool.engines import Engines
-from vllm_trace.replayer.protocol import Job, Recording, RemoteCall
-from vllm_trace.replayer.results import EXIT_CODES, Finding, Result
+from vllm_trace.replayer.protocol import Job, Recording
+from vllm_trace.replayer.results import EXIT_CODES, Result
 from vllm_trace.replayer.session import Session
 from vllm_trace.replayer.verify.live_server import record_a_server
 from vllm_trace.traces.errors import CannotJudge, TraceError
@@ -126,12 +127,13 @@ class _SelfTest:
         engine = self._engines.get(self._name)
         for name, path in self._recordings().items():
             recording = Recording(str(path), Trace(path).stream)
-            exact = attempt(engine, Job(recording, make_plan=True), "Replaying")
-            _require_clean(alone(exact, bisect=False), f"the exact replay of {name}")
-            if isinstance(exact.run.setup, str):
-                raise CannotJudge(f"the config of {name} can't be carried to other code: {exact.run.setup}")
-            guided = attempt(engine, Job(replace(recording, plan=exact.run.plan, setup=exact.run.setup)), "Replaying")
-            _require_clean(alone(guided, bisect=False), f"the guided replay of {name}")
+            exact = run_on(engine, Job(recording).collecting(plan=True), "Replaying")
+            _require_clean(result_alone(exact), f"the exact replay of {name}")
+            plan = exact.run.plan
+            if plan is not None and plan.setup is None:
+                raise CannotJudge(f"the config of {name} can't be carried to other code: {plan.why_no_setup}")
+            guided = run_on(engine, Job(replace(recording, plan=plan, carried=True)), "Replaying")
+            _require_clean(result_alone(guided), f"the guided replay of {name}")
 
     def worker(self) -> None:
         """Each model runner that this vLLM uses runs each exercise, and the trace replays exactly with it."""
@@ -181,7 +183,7 @@ class _SelfTest:
         return seams
 
     def _ask(self, function: str) -> Any:
-        return self._engines.get(self._name).do(RemoteCall(f"vllm_trace.{function}", ()))
+        return self._engines.get(self._name).call(function)
 
     def _recordings(self) -> dict[str, Path]:
         if not self._traces:

@@ -1,4 +1,4 @@
-"""Changed copies of a scenario, and the sizes that its engine must have to be one that vLLM would start."""
+"""Make changed copies of a scenario, and work out whether its engine is large enough for its requests."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace

@@ -6,7 +6,7 @@ import tomllib
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from vllm_trace.traces import limits
 from vllm_trace.traces.calls import SCHEDULING_CALLS
@@ -93,54 +93,47 @@ def _runner(value: Any, place: str) -> str:
     return str(value).upper()
 
 
-def _images(value: Any, place: str) -> tuple[s.Image, ...]:
-    keys = {"name": _text, "at": _at_least(0), "length": _at_least(1)}
-    return tuple(s.Image(**_read_table(_table(it, place), keys, place)) for it in _list(value, place))
+def _each(record: Any) -> _Reader:
+    """For a list of tables."""
+    return lambda value, place: tuple(
+        record(**_read_table(_table(it, place), _keys(record), place)) for it in _list(value, place)
+    )
 
 
-def _drafts(value: Any, place: str) -> tuple[s.Draft, ...]:
-    keys = dict.fromkeys(["at", "proposed", "accepted"], _at_least(0))
-    return tuple(s.Draft(**_read_table(_table(it, place), keys, place)) for it in _list(value, place))
+_BY_TYPE: dict[object, _Reader] = {
+    str: _text,
+    bool: _flag,
+    int: _integer,
+    dict[str, Any]: _table,
+    tuple[Any, ...]: lambda value, place: tuple(_list(value, place)),
+    s.Name: _text,
+    s.Tokens: _tokens,
+    s.Ids: _ids,
+    s.Positive: _at_least(1),
+    s.Recorded: _recorded_count,
+    **dict.fromkeys([s.Count, s.Turns, s.PrefixLength], _at_least(0)),
+    **{tuple[it, ...]: _each(it) for it in (s.Image, s.Draft)},  # type: ignore[valid-type]
+}
 
 
-_TURN = {"id": _text, "prompt": _tokens, "max_tokens": _recorded_count, "sampling": _table}
+def _keys(record: Any, **special: _Reader) -> dict[str, _Reader]:
+    """The reader of each field of a record, chosen by its type. An optional one is read as what it may be."""
+    kinds = {name: it for name, it in record.__annotations__.items() if name not in ("place", "do")}
+    return {name: special.get(name) or _BY_TYPE.get(it) or _BY_TYPE[get_args(it)[0]] for name, it in kinds.items()}
+
+
+_SUBMIT = _keys(s.Send)
 _KEYS: dict[str, Mapping[str, _Reader]] = {
-    "submit": {
-        **_TURN,
-        "resumable": _flag,
-        "priority": _integer,
-        "pooling": _flag,
-        "says": _tokens,
-        "drafts": _drafts,
-        "salt": _text,
-        "kv_load": _at_least(0),
-        "kv_load_sync": _flag,
-        "kv_save": _flag,
-        "kv_lookup_delay": _at_least(0),
-        "grammar_delay": _at_least(0),
-        "lora": _text,
-        "images": _images,
-    },
-    "update": _TURN,
+    "submit": _SUBMIT,
+    "update": {name: _SUBMIT[name] for name in ("id", "prompt", "max_tokens", "sampling")},
     "close": {"id": _text},
-    "abort": {"id": _text},
-    "step": {"times": _at_least(1), "during": _list, "ready": _flag},
-    "kv_done": {"loaded": _ids, "saved": _ids, "failed": _ids},
-    "call": {"method": _method, "args": lambda value, place: tuple(_list(value, place))},
+    **{verb: _keys(record, during=_list, method=_method) for verb, record in s.VERBS.items()},
     "load": {"file": _text, "requests": _at_least(1)},
-    "drain": {},
-    "expect": {"finished": _ids},
 }
 _REQUIRED = ("id", "prompt", "method", "file", "finished", "script", "name", "at", "length")
 _ARRIVING = ("submit", "update", "close", "abort", "call", "kv_done")
 _TOP = {"title": _text, "vllm": _text, "script": _list, "engine": _table, "model": _table}
-_MODEL = {
-    "vocab_size": _at_least(512),
-    "mamba": _flag,
-    "reorder_batch_threshold": _recorded_count,
-    "runner": _runner,
-    **dict.fromkeys(["sliding_window", "wrong_draft_every", "kernel_block_size"], _at_least(1)),
-}
+_MODEL = _keys(s.Model, vocab_size=_at_least(512), runner=_runner)
 
 
 def _read_table(table: Mapping[str, Any], keys: Mapping[str, _Reader], place: str) -> dict[str, Any]:
@@ -210,14 +203,8 @@ class _Script:
             self._count_workload(arrivals, place)
             self._submitted.update({f"{prefix}{number}": False for number in range(len(arrivals))})
             return s.Load(prefix, arrivals)
-        simple: dict[str, Callable[..., s.Line]] = {
-            "abort": s.Cancel,
-            "kv_done": s.KvDone,
-            "call": s.Utility,
-            "drain": s.Drain,
-            "expect": s.Expect,
-        }
-        return simple[do](**values)
+        record: s.Line = s.VERBS[do](**values)
+        return record
 
     def _count_workload(self, arrivals: Sequence[Arrival], place: str) -> None:
         """Line by line, since a short script can load one large file many times."""

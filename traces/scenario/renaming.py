@@ -1,4 +1,4 @@
-"""Give a scenario new tokens and names. Lengths, shared prefixes and the ends of texts stay as they are."""
+"""Replace a scenario's tokens and names, so that it can be shared. Lengths, shared prefixes and stops are kept."""
 
 import itertools
 import string
@@ -22,16 +22,14 @@ def tokens_of(scenario: s.Scenario) -> set[int]:
 
 def renamed(scenario: s.Scenario, avoid: Set[int]) -> s.Scenario:
     """A new token depends only on where its text parts from others. None is in `avoid`, if the vocabulary has room."""
-    ids, salts, loras, images, words = (defaultdict[str, str](_names().__next__) for _ in range(5))
+    ids, images, words = (defaultdict[str, str](_names().__next__) for _ in range(3))
+    names = {key: defaultdict[str, str](_names().__next__) for key in s.options_of(s.Name)}
     texts = _Texts(scenario.model.vocab_size, avoid)
 
     def change(send: s.Send) -> s.Send:
-        return replace(
-            texts.rewritten(send),
-            salt=send.salt and salts[send.salt],
-            lora=send.lora and loras[send.lora],
-            images=tuple(replace(it, name=images[it.name]) for it in send.images),
-        )
+        keys: dict[str, Any] = {key: new[old] for key, new in names.items() if (old := getattr(send, key))}
+        keys["images"] = tuple(replace(it, name=images[it.name]) for it in send.images)
+        return replace(texts.rewritten(send), **keys)
 
     def argument(value: Any) -> Any:
         if isinstance(value, dict):
@@ -51,7 +49,7 @@ def _is_a_number(value: Any) -> bool:
 
 
 def _harmless(sampling: dict[str, Any]) -> dict[str, Any]:
-    """Numbers and flags, but no token id and no seed of the user's. The caller answers for the grammar."""
+    """Numbers and flags, but no token id and no seed of the user's. `shrink/private_text.py` replaces grammars."""
     kept = {key: it for key, it in sampling.items() if _is_a_number(it) and "token_id" not in key}
     if "seed" in kept:
         kept["seed"] = 1

@@ -1,7 +1,11 @@
-"""A scenario: a reproducer that a person can write. `scenario_file.py` reads one; docs/scenarios.md explains."""
+"""The records of a scenario. Each field is a key of the file, and docs/scenarios.md says what it means.
 
-from dataclasses import dataclass, field
-from typing import Any
+A key is declared only here. Its type decides how it is read and checked, how `trace shrink` makes it smaller, and
+whether it is replaced before the scenario is shared.
+"""
+
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any
 
 from vllm_trace.traces.scenario.workload import Arrival
 
@@ -18,23 +22,32 @@ ENGINE_DEFAULTS: dict[str, Any] = {
     "enable_chunked_prefill": True,
 }
 
+Count = Annotated[int, "0 or more"]
+Positive = Annotated[int, "1 or more"]
+Recorded = Annotated[int, "1 or more, and stored in a trace as a 64-bit number"]
+Turns = Annotated[int, "turns of the busy loop for which the outside world makes the engine wait"]
+PrefixLength = Annotated[int | None, "a number of tokens from the start of the request's prompt"]
+Tokens = Annotated[tuple[int, ...], "token ids"]
+Ids = Annotated[tuple[str, ...], "ids of requests that were submitted before"]
+Name = Annotated[str | None, "a user's word, of which only equality matters"]
+
 
 @dataclass(frozen=True)
 class Image:
     """Prompt positions that an encoder fills. Equal names are equal images."""
 
     name: str
-    at: int
-    length: int
+    at: Count
+    length: Positive
 
 
 @dataclass(frozen=True)
 class Draft:
-    """The fate of the drafts that begin at one output token, counted from 0. None stands for all."""
+    """How many drafts are proposed and accepted from one output token on, counted from 0. None stands for all."""
 
-    at: int
-    proposed: int | None = None
-    accepted: int | None = None
+    at: Count
+    proposed: Count | None = None
+    accepted: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -42,24 +55,34 @@ class Send:
     """`submit`, `update` or `close`: the engine gets all three as a request."""
 
     place: str
+    """Where it stands in the file, for messages."""
     do: str
     id: str
-    prompt: tuple[int, ...] = (0,)
-    max_tokens: int = 16
+    prompt: Tokens = (0,)
+    max_tokens: Recorded = 16
     resumable: bool = False
     priority: int = 0
     pooling: bool = False
     sampling: dict[str, Any] | None = None
-    says: tuple[int, ...] = ()
+    says: Tokens = ()
     drafts: tuple[Draft, ...] = ()
-    salt: str | None = None
-    kv_load: int | None = None
+    salt: Name = None
+    kv_load: PrefixLength = None
     kv_load_sync: bool = False
     kv_save: bool = False
-    kv_lookup_delay: int = 0
-    grammar_delay: int = 0
-    lora: str | None = None
+    kv_lookup_delay: Turns = 0
+    grammar_delay: Turns = 0
+    lora: Name = None
     images: tuple[Image, ...] = ()
+
+
+OPTIONS = {it.name: it.default for it in fields(Send) if it.name not in ("place", "do", "id", "prompt", "max_tokens")}
+"""The optional keys of a `submit`, with their defaults."""
+
+
+def options_of(*kinds: object) -> list[str]:
+    """The names of those that have one of these types."""
+    return [name for kind in kinds for name in OPTIONS if Send.__annotations__[name] == kind]
 
 
 @dataclass(frozen=True)
@@ -75,9 +98,9 @@ class Utility:
 
 @dataclass(frozen=True)
 class KvDone:
-    loaded: tuple[str, ...] = ()
-    saved: tuple[str, ...] = ()
-    failed: tuple[str, ...] = ()
+    loaded: Ids = ()
+    saved: Ids = ()
+    failed: Ids = ()
 
 
 Arriving = Send | Cancel | Utility | KvDone
@@ -85,7 +108,7 @@ Arriving = Send | Cancel | Utility | KvDone
 
 @dataclass(frozen=True)
 class Step:
-    times: int = 1
+    times: Positive = 1
     during: tuple[Arriving, ...] = ()
     ready: bool = False
 
@@ -103,20 +126,29 @@ class Drain:
 
 @dataclass(frozen=True)
 class Expect:
-    finished: tuple[str, ...]
+    finished: Ids
 
 
 Line = Arriving | Step | Load | Drain | Expect
+VERBS: dict[str, Any] = {
+    "abort": Cancel,
+    "step": Step,
+    "kv_done": KvDone,
+    "call": Utility,
+    "drain": Drain,
+    "expect": Expect,
+}
+"""By the value of `do`, the records other than `Send` and `Load`."""
 
 
 @dataclass(frozen=True)
 class Model:
     vocab_size: int = 32000
-    sliding_window: int | None = None
+    sliding_window: Positive | None = None
     mamba: bool = False
-    wrong_draft_every: int | None = None
-    reorder_batch_threshold: int | None = None
-    kernel_block_size: int | None = None
+    wrong_draft_every: Positive | None = None
+    reorder_batch_threshold: Recorded | None = None
+    kernel_block_size: Positive | None = None
     runner: str | None = None
 
 

@@ -9,14 +9,7 @@ from typing import Any
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.text import printable
 
-_VERBS = {
-    s.Cancel: "abort",
-    s.Utility: "call",
-    s.KvDone: "kv_done",
-    s.Step: "step",
-    s.Drain: "drain",
-    s.Expect: "expect",
-}
+_VERBS = {record: verb for verb, record in s.VERBS.items()}
 
 
 def scenario_text(scenario: s.Scenario, comments: Sequence[str] = ()) -> str:

@@ -5,11 +5,10 @@ from typing import Any
 
 from vllm.v1.engine import EngineCoreRequestType
 
+from vllm_trace.engine.features import FEATURES
 from vllm_trace.engine.interface import Inherited
-from vllm_trace.engine.serde.revive import SavedGrammar, revive
+from vllm_trace.engine.serde.revive import revive
 from vllm_trace.engine.serde.thaw import thaw
-from vllm_trace.engine.standins.blame import Replayed
-from vllm_trace.engine.standins.grammar import RecordedGrammar
 from vllm_trace.engine.standins.link import Link, ours, replaced
 from vllm_trace.engine.tap.checkpoint import CORE_STATE
 from vllm_trace.traces import calls
@@ -20,7 +19,7 @@ _FIRST_CALL_ID = 2**62
 
 class Restored:
     def __init__(self, core: Any, link: Link, saved: ev.Checkpoint) -> None:
-        """Before the engine is tapped."""
+        """Put the checkpoint into an engine that is built but not yet tapped."""
         self._core, self._link = core, link
         extras = saved.header.get(ev.AT_CHECKPOINT, {})
         self._waiting_calls = extras.get("waiting_calls", [])
@@ -35,9 +34,8 @@ class Restored:
         for name in counters.keys() & CORE_STATE:
             setattr(core, name, type(getattr(core, name))(counters[name]))
         self._answers = [it.event for it in saved.inherited if isinstance(it.event, ev.Answer)]
-        self._structured = [it for it in core.scheduler.requests.values() if it.structured_output_request is not None]
-        for request in self._structured:
-            self._give_grammar(request)
+        for feature in FEATURES:
+            feature.restore(core, link)
 
     def _repeat_waiting_calls(self) -> None:
         """The engine is still empty, and passes for busy. So all that a pause does is to leave its callback."""
@@ -52,29 +50,18 @@ class Restored:
                 else:
                     getattr(core, name)(*args, **thaw(call["kwargs"]))
 
-    def _give_grammar(self, request: Any) -> None:
-        structured, saved = request.structured_output_request, request.structured_output_request._grammar
-        if isinstance(saved, SavedGrammar) and saved.is_compiling:
-            self._core.structured_output_manager.grammar_init(request)
-        elif isinstance(saved, SavedGrammar) and saved.error is not None:
-            structured._grammar = type(str(saved.error), (Replayed,), {})()
-        elif saved is not None:
-            structured._grammar = RecordedGrammar(self._link, request.request_id)
-
-    def resume(self) -> None:
-        """Once the engine is tapped: tell the tap what it would know by now, and requeue the batches in flight."""
+    def requeue_batches_in_flight(self) -> None:
+        """Called once the engine is tapped. It also tells the tap what it would know by now."""
         core, tap = self._core, self._link.tap
         assert tap is not None
-        tap.outside.pins.update(self._pins)
+        tap.pins.update(self._pins)
         tap.pauses.adopt(self._waiting_calls)
         for call_id, call in enumerate(self._waiting_calls, _FIRST_CALL_ID):
             tap.expect_reply(call_id, call["name"])
         if self._hash_scope:
             tap.hashes.start(self._hash_scope)
-        for answer in self._answers:
-            tap.outside.note(answer)
-        for request in self._structured:
-            tap.outside.tap_grammar(request.request_id, request.structured_output_request)
+        for feature in tap.features:
+            feature.resume(core, self._answers)
         for number, batch in self._batches:
             tap.note_batch(number, batch)
             deferred = self._has_deferred and number == self._batches[-1][0]

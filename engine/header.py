@@ -1,4 +1,4 @@
-"""Describe an engine after start-up: all that a replay needs to build it again on another machine."""
+"""Describe a live engine in a recording's header: all that a replay needs to build it again on another machine."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import vllm
 from vllm import envs
 
 from vllm_trace.engine import source
+from vllm_trace.engine.features import FEATURES
 from vllm_trace.engine.serde.freeze import class_name, freeze, freeze_fields
 from vllm_trace.engine.serde.secrets import HIDDEN, is_secret
-from vllm_trace.engine.tap.connector import describe_connector
 from vllm_trace.engine.tap.unknown import unrecorded_inputs
 from vllm_trace.traces.events import OPTIONAL, Fields
 
@@ -24,9 +24,9 @@ _SCALAR = (bool, int, float, str, type(None))
 def describe(core: Any, worker: Fields | None = None) -> Fields:
     from vllm.platforms import current_platform
     from vllm.v1.core import kv_cache_utils
-    from vllm.v1.engine.core import DPEngineCoreProc, EngineCoreProc
+    from vllm.v1.engine.core import EngineCoreProc
 
-    scheduler, grammars = core.scheduler, core.structured_output_manager
+    scheduler = core.scheduler
     encoder_cache = scheduler.encoder_cache_manager
     derived = _derived_values(core.vllm_config)
     return {
@@ -36,21 +36,18 @@ def describe(core: Any, worker: Fields | None = None) -> Fields:
         "records": list(OPTIONAL),
         "unrecorded": unrecorded_inputs(core),
         "has_loop": isinstance(core, EngineCoreProc),
-        "data_parallel": isinstance(core, DPEngineCoreProc),
-        "data_parallel_rank": getattr(core, "engine_index", None),
         "vocab_size": core.vllm_config.model_config.get_vocab_size(),
         "platform": class_name(type(current_platform)),
         "executor": class_name(type(core.model_executor)),
         "worker": worker,
         "scheduler": class_name(type(scheduler)),
         "encoder_cache": class_name(type(encoder_cache)),
-        "connector": describe_connector(scheduler.connector),
+        **{name: value for feature in FEATURES for name, value in feature.describe(core).items()},
         "other_connectors": [
             class_name(type(value))
             for name, value in vars(scheduler).items()
             if name.endswith("_connector") and value is not None
         ],
-        "reasoner": bool(getattr(grammars, "reasoner", None) or getattr(grammars, "reasoner_cls", None)),
         "collects_stats": bool(getattr(core, "collect_stats", getattr(core, "log_stats", False))),
         "reports_finished": scheduler.finished_req_ids_dict is not None,
         "batch_queue_size": core.batch_queue_size,

@@ -1,43 +1,60 @@
-"""A recording, rearranged by request and by cause, so that other code can be led through the same run."""
+"""Rearrange a recording by request and by cause during its exact replay, so that other code can be led through it."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
+from vllm_trace.engine.interface import Setup
 from vllm_trace.replayer.drivers.model import TokenScript
-from vllm_trace.replayer.drivers.simulated import Completion
-from vllm_trace.replayer.grammars import Grammar, state_of
+from vllm_trace.replayer.features import feature_of
+from vllm_trace.replayer.features.base import Question
 from vllm_trace.replayer.state.batches import Batch
 from vllm_trace.replayer.state.run_state import Observer, RequestProgress, RunState
-from vllm_trace.replayer.state.transfers import Direction, Transfer, failures
+from vllm_trace.replayer.state.transfers import Completion, Direction, Transfer, failures
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import LifeKey
 
-Question = tuple[str, LifeKey | None, str]
-"""An answer's name, the request that it is about, and what a grammar was asked in which state."""
-
 _REPORTS = {"load": "finished_recving", "save": "finished_sending"}
 
 
-@dataclass(frozen=True)
-class PlannedInput:
-    """One input, with the point at which it came and how it found its request."""
+class _Planned(msgspec.Struct, tag=True):
+    """One recorded input, with the point at which it came and how it found its request."""
 
     order: int
     event: int
-    """Cues that came in one event, such as an abort of several ids, share this."""
+    """Inputs that came in one event, such as an abort of several ids, share this."""
     turn: int
     in_step: bool
-    input: ev.Action | Completion
-    request_id: str | None = None
-    meets: RequestProgress | None = None
-    started: bool = False
-    """For a completion: the engine had started the transfer. A connector may also report what it wasn't asked."""
+    request_id: str | None
+    found: RequestProgress | None
+
+
+class PlannedSubmit(_Planned):
+    action: ev.Submit
+
+
+class PlannedAbort(_Planned):
+    action: ev.Abort
+
+
+class PlannedCall(_Planned):
+    action: ev.Call
+    delivered: dict[LifeKey, int]
+    """How many tokens each open request had got by then."""
+
+
+class PlannedReport(_Planned):
+    report: Completion
+    started: bool
+    """The engine had started the transfer. A connector may also report one that it was never asked for."""
     withheld: bool = False
-    """For a completion: the connector took it out of the workers' report before the scheduler saw it."""
-    progress: dict[LifeKey, int] = field(default_factory=dict)
-    """For a utility call, which meets all requests: how many tokens each open one had got."""
+    """The connector took it out of the workers' report before the scheduler saw it."""
+
+
+PlannedInput = PlannedSubmit | PlannedAbort | PlannedCall | PlannedReport
 
 
 @dataclass
@@ -48,21 +65,22 @@ class Plan:
     inputs: list[PlannedInput] = field(default_factory=list)
     token_scripts: dict[LifeKey, TokenScript] = field(default_factory=lambda: defaultdict(TokenScript))
     answers: dict[Question, list[ev.Fields]] = field(default_factory=lambda: defaultdict(list))
-    grammars: dict[LifeKey, Grammar] = field(default_factory=dict)
     failed_blocks: dict[int, ev.Fields] = field(default_factory=dict)
     """By batch, the workers' reports of failed loads. They name blocks, so they fit only the recorded run."""
+    setup: Setup | None = None
+    """The engine's config, for a release that can't take the recorded one as it is."""
+    why_no_setup: str = ""
 
 
 def question(state: RunState, name: str, request_id: str | None, args: list[Any]) -> Question:
-    track = state.batches.tracks.get(request_id or "")
-    if track is None:
-        return name, None, ""
-    # A grammar's verdict depends on what it has accepted so far, and on nothing else.
-    return name, track.life.key, repr((state_of(track.in_grammar), args)) if name.startswith("grammar.") else ""
+    life = state.lives.latest.get(request_id or "")
+    if life is None:
+        return Question(name)
+    return Question(name, life.key, feature_of(name).context(name, args, life.request_id, state))
 
 
 class Planner(Observer):
-    """Follows an exact replay, which knows what a trace doesn't hold: the state that each input met."""
+    """Follows an exact replay, which shows what a trace doesn't hold: how far each input's request had got."""
 
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
@@ -79,8 +97,8 @@ class Planner(Observer):
                 plan.turn_via = event.via
                 plan.ready.append(False)
             case ev.Call() if event.name not in (calls.POST_STEP, calls.IDLE_CALLBACKS):
-                self._add(event, None, None)
-                plan.inputs[-1].progress.update({life.key: life.delivered for life in self.state.lives.open.values()})
+                delivered = {life.key: life.delivered for life in self.state.lives.open.values()}
+                self._add(PlannedCall, None, None, event, delivered)
             case ev.Answer():
                 self._answered(event)
             case ev.Drafts():
@@ -95,25 +113,22 @@ class Planner(Observer):
         plan, edits = self.plan, event.fields.get("edits", {})
         asked = question(self.state, event.name, event.request_id, event.fields.get("args", []))
         plan.answers[asked].append(event.fields)
-        if event.name.startswith("grammar.") and (track := self.state.batches.tracks.get(event.request_id or "")):
-            plan.grammars.setdefault(track.life.key, Grammar()).learn(event, track.in_grammar)
-        for planned in plan.inputs[self._first_reported :] if event.name == ev.CONNECTOR_OUTPUT else ():
-            if isinstance(report := planned.input, Completion):
-                kept = edits.get(_REPORTS[report.direction], [report.request_id])
-                plan.inputs[planned.order] = replace(planned, withheld=report.request_id not in kept)
+        for it in plan.inputs[self._first_reported :] if event.name == ev.CONNECTOR_OUTPUT else ():
+            if isinstance(it, PlannedReport):
+                it.withheld = it.request_id not in edits.get(_REPORTS[it.report.direction], [it.request_id])
 
     def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
         self._progress = progress
         if isinstance(self._event, ev.Submit):
             if not self._event.fields.get(ev.INHERITED_IDLE):  # its next update will start it over
-                self._add(self._event, request_id, progress)
+                self._add(PlannedSubmit, request_id, progress, self._event)
         elif isinstance(self._event, ev.Abort):
-            self._add(self._event._replace(req_ids=[request_id]), request_id, progress)
+            self._add(PlannedAbort, request_id, progress, self._event._replace(req_ids=[request_id]))
 
     def on_transfer_report(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
         if isinstance(self._event, ev.ModelOutput):
             completion = Completion(direction, request_id, failed=bool(transfer and transfer.invalid))
-            self._add(completion, request_id, self._progress, started=transfer is not None)
+            self._add(PlannedReport, request_id, self._progress, completion, transfer is not None)
 
     def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         self._first_reported = len(self.plan.inputs)
@@ -128,23 +143,6 @@ class Planner(Observer):
             if row.sampled and row.drafts:
                 script.accepted[row.context.place(row.position)] = len(row.sampled) - 1
 
-    def _add(
-        self,
-        what: ev.Action | Completion,
-        request_id: str | None,
-        meets: RequestProgress | None,
-        started: bool = False,
-    ) -> None:
-        in_step = not ev.is_entry(self._event)
-        self.plan.inputs.append(
-            PlannedInput(
-                len(self.plan.inputs),
-                self._events,
-                self.state.turns - in_step,
-                in_step,
-                what,
-                request_id,
-                meets,
-                started,
-            )
-        )
+    def _add(self, kind: type[PlannedInput], *values: Any) -> None:
+        in_step, inputs = not ev.is_entry(self._event), self.plan.inputs
+        inputs.append(kind(len(inputs), self._events, self.state.turns - in_step, in_step, *values))

@@ -1,0 +1,56 @@
+"""Start a Python process that replays vLLM with no device. The tool's engines and the recorder's follower both are."""
+
+import contextlib
+import gc
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+NO_DEVICE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "CRITICAL",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    "CUDA_VISIBLE_DEVICES": "",
+    "HF_HUB_OFFLINE": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",
+}
+GC_THRESHOLDS = (100_000, 20, 20)
+_LOG_TAIL = 4000
+
+
+class ReplayProcess(subprocess.Popen[bytes]):
+    """It is talked to through its standard input and output."""
+
+    def __init__(
+        self, python: object, module: str, arguments: Sequence[object], env: Mapping[str, str], **options: Any
+    ) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        command = [str(it) for it in (python, "-P", "-m", module, *arguments)]
+        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+        super().__init__(command, env={**env, **NO_DEVICE}, **pipes, **options)
+
+    def last_words(self) -> str:
+        """The last line of its standard error."""
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_TAIL, 0))
+        return self._log.read().decode(errors="replace").strip().rpartition("\n")[2][:400]
+
+    def close(self) -> None:
+        self.kill()
+        with contextlib.suppress(BrokenPipeError), self._log, self:
+            pass
+
+
+@contextlib.contextmanager
+def importing_vllm() -> Iterator[None]:
+    """Inside that process. Importing makes many objects and no garbage; a replay many lists and hardly any cycles."""
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.set_threshold(*GC_THRESHOLDS)
+    gc.enable()

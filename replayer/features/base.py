@@ -1,0 +1,113 @@
+"""What a feature supplies to the rest of the replayer. Every part has a default that does nothing."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from vllm_trace.replayer.state.run_state import Observer, RunState
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.requests import Life, LifeKey
+from vllm_trace.traces.scenario import schema as s
+from vllm_trace.traces.scenario.removers import Remover
+
+
+class Question(NamedTuple):
+    """What an answer in a recording is filed under, so that other code can ask for it in another order."""
+
+    name: str
+    life: LifeKey | None = None
+    context: tuple[int, ...] = ()
+    """Whatever else the answer depends on."""
+
+
+class RecordedAnswers:
+    """Gives a guided run a recording's answers. This class repeats them in their order, and then has none."""
+
+    def __init__(self, state: RunState, recorded: Mapping[Question, list[ev.Fields]]) -> None:
+        self.state, self.recorded = state, recorded
+        self.asked: Counter[Question] = Counter()
+        self.invented = 0
+        """How many answers that bear on scheduling had to be made up."""
+
+    def answer(self, question: Question, args: list[Any], *, diverged: bool) -> ev.Fields:
+        """`asked` does not count this call yet. `diverged` says that the run no longer goes as the recording did."""
+        answers, number = self.recorded.get(question, []), self.asked[question]
+        return answers[number] if number < len(answers) else {}
+
+
+class RequiredCall(NamedTuple):
+    """A call to the outside world that a patch may not drop, since that could hide a race and fix nothing."""
+
+    name: str
+    is_due: Callable[[Life, bool], object]
+    """Whether a request got far enough for it. The second argument says whether the request was ever scheduled."""
+    if_missing: str
+
+
+class Exercise(NamedTuple):
+    """A short, healthy scenario that a patch must still pass if the input uses the feature."""
+
+    title: str
+    script: str
+    used_by: tuple[str, ...]
+    """An input uses the feature if the name of one of its answers or utility calls begins with one of these."""
+
+
+class StockValues(NamedTuple):
+    """Replacements for a sampling parameter that holds users' text, the plainest first."""
+
+    noun: str
+    values: Sequence[Any]
+
+
+class Feature:
+    name = ""
+    """As `trace fuzz --without` takes it."""
+    share = 0.0
+    """Of the generated engines that have it."""
+    answer_prefix = ""
+    """The names of its answers begin with this and a dot."""
+    observers: Sequence[type[Observer]] = ()
+    """Its checks. They follow every run."""
+    recorded_answers = RecordedAnswers
+    required_calls: Sequence[RequiredCall] = ()
+    exercise: Exercise | None = None
+    ingredients: ClassVar[Mapping[str, Remover]] = {}
+    """What `trace shrink` may report that a failure needs, each with the function that takes it out."""
+    stock_sampling: ClassVar[Mapping[str, StockValues]] = {}
+
+    def scripted_answer(self, name: str, args: list[Any], send: s.Send, asked: int, state: RunState) -> ev.Fields:
+        """What a scenario answers about the request that `send` submitted, the `asked`th time that it is asked this."""
+        return {}
+
+    def delay(self, name: str, send: s.Send) -> int | None:
+        """How often a scenario answers this with "not yet". None if it is no answer of that kind."""
+        return None
+
+    def context(self, name: str, args: list[Any], request_id: str, state: RunState) -> tuple[int, ...]:
+        """See `Question.context`."""
+        return ()
+
+    def transcribe(self, send: s.Send, answers: Sequence[ev.Answer]) -> s.Send:
+        """Give a `submit` the keys that make a scenario answer as the recording did about that request."""
+        return send
+
+    def generate_settings(self, rng: random.Random) -> ev.Fields:
+        """For `trace fuzz`: keys of [engine]. This and the hooks below are called for engines that have the feature."""
+        return {}
+
+    def generate_keys(self, rng: random.Random, send: s.Send, engine: s.Scenario) -> ev.Fields:
+        """Keys of a `submit`."""
+        return {}
+
+    def action_weight(self, submits: Sequence[s.Send]) -> float:
+        """How likely `generate_action` is to be chosen next. A further submit has the weight 1."""
+        return 0
+
+    def generate_action(self, rng: random.Random, submits: Sequence[s.Send], engine: s.Scenario) -> s.Arriving:
+        raise NotImplementedError
+
+    def generate_lines(self, rng: random.Random, actions: Callable[[], Sequence[s.Arriving]]) -> Sequence[s.Line]:
+        """Now and then, several lines that belong together. `actions` generates some ordinary ones."""
+        return ()
