@@ -1,1 +1,1 @@
-"""The command line: one module for each verb, which parses, calls and prints."""
+"""The `trace` command and the pytest plugin. They parse, call the replayer or the recorder, and print."""

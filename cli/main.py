@@ -7,23 +7,28 @@ import traceback
 
 import click
 
-from vllm_trace.cli import output
-from vllm_trace.cli.engines import engines
-from vllm_trace.cli.examples import examples
-from vllm_trace.cli.export import export
-from vllm_trace.cli.fuzz import fuzz
-from vllm_trace.cli.record import record
-from vllm_trace.cli.redact import redact
-from vllm_trace.cli.replay import replay
-from vllm_trace.cli.show import show
-from vllm_trace.cli.shrink import shrink
-from vllm_trace.cli.snapshot import snapshot
-from vllm_trace.cli.view import view
+from vllm_trace.cli.commands import (
+    engines,
+    examples,
+    export,
+    fuzz,
+    record,
+    redact,
+    replay,
+    show,
+    shrink,
+    snapshot,
+    view,
+)
+from vllm_trace.cli.reports import output
 from vllm_trace.traces.errors import CannotJudge, TraceError
+
+_RECORDING = [record.record, snapshot.snapshot, redact.redact]
+_READING = [replay.replay, view.view, show.show, shrink.shrink, export.export, fuzz.fuzz]
 
 
 @click.group(
-    commands=[record, snapshot, replay, view, show, redact, shrink, export, fuzz, engines, examples],
+    commands=[*_RECORDING, *_READING, engines.engines, examples.examples],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="vllm-trace")
@@ -61,7 +66,7 @@ def main() -> None:
 
 
 def _wants_json() -> bool:
-    return "--json" in sys.argv and sys.argv[1] != record.name
+    return "--json" in sys.argv and sys.argv[1] != "record"
 
 
 def _fail(message: str, code: int) -> None:

@@ -1,14 +1,13 @@
-"""One disk budget for all the streams of a trace: those that are recorded side by side, and those of earlier runs.
+"""Keep a trace within --keep, over all its streams: those that are being recorded, and those of earlier runs.
 
-A packer writes only what it has claimed. To claim more it locks the trace, adds up all files and all other claims,
-and drops whole windows until the sum fits. Streams of format 1 are neither counted nor touched.
+Each stream's writer uses only what it has claimed. To claim more it locks the trace, adds up all files and claims, and
+drops windows (a checkpoint and the segments after it) until the sum fits. Streams of format 1 are left out.
 """
 
 import contextlib
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,7 +20,7 @@ _MARKS = 8 * _PAGE
 
 
 class NoRoom(Exception):
-    """Nothing more can be dropped."""
+    """The disk budget is used up, and nothing more can be dropped."""
 
 
 @dataclass(eq=False)
@@ -48,20 +47,26 @@ def on_disk(size: int) -> int:
 class Budget:
     def __init__(self, stream: Path, keep: int | None) -> None:
         self._stream, self._trace = stream, stream.parent
-        self.keep = keep or min(
-            DEFAULT_KEEP, max((shutil.disk_usage(stream).free + _size(self._scan(None))) // 2, _LEAST_BY_DEFAULT)
-        )
-        self.share = self.keep
-        """Of one live stream, as of the last claim."""
+        if not keep:
+            available = shutil.disk_usage(stream).free + _size(self._scan(None))
+            keep = min(DEFAULT_KEEP, max(available // 2, _LEAST_BY_DEFAULT))
+        self.keep = keep
+        self.share = keep
+        """One live stream's part of the budget, as of the last claim."""
         self._claimed, self._next_checkpoint = 0, self.keep // 8
 
     def take(self, size: int, new_start: int | None = None) -> None:
-        """Before writing so many bytes. `new_start` is a segment whose checkpoint they are."""
+        """Reserve space before a write. If it is for a checkpoint, `new_start` is the segment that follows it."""
         if new_start is not None:
             self._next_checkpoint = min(size * 5 // 4 + 2 * _PAGE, self.keep // 3)
         if size > self._claimed:
-            with self._locked():
+            descriptor = os.open(self._trace, os.O_RDONLY)
+            try:
+                with contextlib.suppress(OSError):  # some network file systems have no locks
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
                 self._claim(size + _PAGE, new_start)
+            finally:
+                os.close(descriptor)
         self._claimed -= size
 
     def _claim(self, size: int, new_start: int | None) -> None:
@@ -70,17 +75,17 @@ class Budget:
         if size > self.keep // 2:
             raise NoRoom  # before anything is dropped for it
         wanted = size + min(self.share // 32, 2**23)
-        while _size(streams) + wanted > self.keep and (victim := self._victim(streams, _size(streams) + size)):
-            _drop(victim)
+        while _size(streams) + wanted > self.keep and (window := self._next_to_drop(streams, _size(streams) + size)):
+            _drop(window)
             streams = [it for it in streams if it.windows or it.is_live]
         # A stream's only window must not have to go before the checkpoint that follows it is written.
         is_alone = new_start is None and any(it.folder == self._stream and len(it.windows) == 1 for it in streams)
-        if (room := self.keep - _size(streams) - self._next_checkpoint * is_alone) < size:
+        if (room := self.keep - _size(streams) - (self._next_checkpoint if is_alone else 0)) < size:
             raise NoRoom
         layout.write_atomically(self._stream / layout.CLAIM, b"%d\n" % min(wanted, room))
         self._claimed = min(wanted, room) - _PAGE
 
-    def _victim(self, streams: list[_Stream], needed: int) -> _Window | None:
+    def _next_to_drop(self, streams: list[_Stream], needed: int) -> _Window | None:
         """Runs that ended well go first. Runs that didn't and saved windows stay, while they take at most half."""
         windows = [it for stream in streams for it in stream.windows[: -1 if stream.is_live else None]]
         plain, saved = ([it for it in windows if it.is_saved == wanted] for wanted in (False, True))
@@ -90,8 +95,8 @@ class Budget:
         first_saved = {it for it in saved[:2] if it is saved[0] or _follows(it, saved[0])}
         precious = [it for it in crashed if it not in endings] + [it for it in saved if it not in first_saved] + endings
         is_too_much = sum(it.size for it in (*crashed, *saved)) > self.keep // 2
-        order = [it for it in plain if it.stream.is_clean] + precious * is_too_much + live
-        return next(iter(order + precious * (needed > self.keep)), None)
+        order = [it for it in plain if it.stream.is_clean] + (precious if is_too_much else []) + live
+        return next(iter(order + (precious if needed > self.keep else [])), None)
 
     def _scan(self, new_start: int | None) -> list[_Stream]:
         streams = []
@@ -106,19 +111,9 @@ class Budget:
                     streams.append(stream)
         return streams
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        descriptor = os.open(self._trace, os.O_RDONLY)
-        try:
-            with contextlib.suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)
-
 
 def _is_live(folder: Path) -> bool:
-    """Without a lock there is no telling, so it is left alone until it is sealed."""
+    """Whether a stream may still be written. One with no lock file counts as live until it is sealed."""
     return layout.is_recording(folder) or not any((folder / it).exists() for it in (layout.LOCK, layout.SEALED))
 
 
@@ -153,7 +148,7 @@ def _find_windows(stream: _Stream, new_start: int | None) -> bool:
 
 
 def _drop(window: _Window) -> None:
-    """Its marker goes last, so that what a kill leaves of it is still counted."""
+    """Delete a window's files, its marker last, so that what a kill leaves of it is still counted."""
     stream, order = window.stream, {layout.CHECKPOINT: 0, layout.WINDOW: 2}
     for _, name in sorted(window.files, key=lambda it: order.get(Path(it[1]).suffix, 1)):
         (stream.folder / name).unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Run a command with the tap in every Python process that it starts."""
+"""Run a user's command so that every Python process under it records any vLLM engine that it builds."""
 
 import contextlib
 import json
@@ -7,9 +7,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import FrameType
 
 from vllm_trace.engine.process.package_copy import kit
 from vllm_trace.recorder import settings
@@ -42,7 +41,7 @@ if spec is not None and spec.loader is not None:
 
 def record(command: Sequence[str], trace: Path, environment: Mapping[str, str]) -> int:
     """Returns the command's status as subprocess gives it: negative if a signal ended it."""
-    with kit() as folder:
+    with kit() as folder, contextlib.ExitStack() as stack:
         (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
         path = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
         ours = {"PYTHONPATH": path, settings.DIRECTORY: str(trace.absolute())}
@@ -50,34 +49,23 @@ def record(command: Sequence[str], trace: Path, environment: Mapping[str, str]) 
         try:
             process = subprocess.Popen(command, env={**environment, **ours}, close_fds=False)
         except OSError as error:
-            advice = " To serve with a managed CPU engine, add --vllm RELEASE." * (command[0] == "vllm")
+            advice = " To serve with a managed CPU engine, add --vllm RELEASE." if command[0] == "vllm" else ""
             raise InputError(f"{command[0]} can't be started: {error.strerror}.{advice}") from error
-        with _passing_signals_to(process):
-            process.wait()
-            _wait_for_engines(trace)
+
+        def pass_on(number: int, frame: object) -> None:
+            # A terminal sends Ctrl-C to the command too, and a second one would force it to quit.
+            if number not in _FROM_KEYBOARD or not _in_foreground():
+                process.send_signal(number)
+
+        for number in _PASSED_ON:
+            previous = signal.signal(number, pass_on)
+            stack.callback(signal.signal, number, previous)
+        process.wait()
+        # An engine's process can outlive the command by a moment, and its packer does.
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while any(map(layout.is_recording, trace.glob("engine-*"))) and time.monotonic() < deadline:
+            time.sleep(0.05)
         return process.returncode
-
-
-def _wait_for_engines(trace: Path) -> None:
-    """An engine's process can outlive the command by a moment, and its packer does."""
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while any(map(layout.is_recording, trace.glob("engine-*"))) and time.monotonic() < deadline:
-        time.sleep(0.05)
-
-
-@contextlib.contextmanager
-def _passing_signals_to(process: subprocess.Popen[bytes]) -> Iterator[None]:
-    def pass_on(number: int, frame: FrameType | None) -> None:
-        # A terminal sends Ctrl-C to the command too, and a second one would force it to quit.
-        if number not in _FROM_KEYBOARD or not _in_foreground():
-            process.send_signal(number)
-
-    previous = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def _in_foreground() -> bool:

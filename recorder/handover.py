@@ -1,10 +1,8 @@
-"""The tap's sink in a live server: frames go into shared memory, and a packer is kept alive to take them out.
+"""Hand a live engine's events to the packer, the process that stores them, through shared memory, and keep it alive.
 
 All that may block, from creating the stream's folder to starting a process, happens on a thread that sleeps for as
 long as the packer lives.
 """
-
-from __future__ import annotations
 
 import contextlib
 import fcntl
@@ -27,7 +25,7 @@ from vllm_trace.recorder.notice import Notices, say
 from vllm_trace.recorder.ring import Ring
 from vllm_trace.traces.format import layout
 
-_START_SECONDS, _LAST_WORDS_SECONDS, _LONGEST_PAUSE = 5.0, 3.0, 60.0
+_START_SECONDS, _DRAIN_SECONDS, _LONGEST_PAUSE = 5.0, 3.0, 60.0
 
 
 class Handover:
@@ -35,7 +33,7 @@ class Handover:
         self._ring, self._notices = Ring.create(buffer), Notices(trace)
         self.flags = self._ring.flags
         self.write: Callable[[bytes], None] = self._ring.write
-        self._lifeline: socket.socket | None = None
+        self._packer_socket: socket.socket | None = None
         self._lock: int | None = None
         self._is_open = True
         self._checkpoints = 0
@@ -55,32 +53,33 @@ class Handover:
             self._ring.write(frame, 0)
 
     def report(self, problem: str, *, is_a_gap: bool = True) -> None:
-        self._notices.once(problem[:40], f"{problem}.{' The trace has a gap.' * is_a_gap} vLLM carries on.")
+        self._notices.once(problem[:40], f"{problem}.{' The trace has a gap.' if is_a_gap else ''} vLLM carries on.")
 
     def took_checkpoint(self, step: int, seconds: float) -> None:
         self._checkpoints += 1
         if self._checkpoints.bit_count() == 1 or self._checkpoints < 10:
-            how_often = f" That has happened {self._checkpoints} times." * (self._checkpoints > 1)
+            how_often = f" That has happened {self._checkpoints} times." if self._checkpoints > 1 else ""
             say(
                 f"{self._notices.subject}: the engine was stopped for {seconds * 1000:.0f} ms, to take a checkpoint "
                 f"after step {step} that the follower did not.{how_often}"
             )
 
     def close(self) -> None:
-        """In a container the packer dies with us, so it is given a moment."""
-        was_open, self._is_open, deadline = self._is_open, False, time.monotonic() + _LAST_WORDS_SECONDS
+        """Give the packer a moment to store the rest, since in a container it dies with the engine."""
+        was_open, self._is_open = self._is_open, False
+        deadline = time.monotonic() + _DRAIN_SECONDS
         while was_open and self.backlog and time.monotonic() < deadline:
             time.sleep(0.005)
-        if was_open and self._lifeline is not None:
+        if was_open and self._packer_socket is not None:
             with contextlib.suppress(OSError):
-                self._lifeline.shutdown(socket.SHUT_RDWR)
+                self._packer_socket.shutdown(socket.SHUT_RDWR)
         self._disown()
 
     def _disown(self) -> None:
-        """Also runs in a forked child, which must neither write to this stream nor keep it looking alive."""
+        """Let go of the stream. A forked child does so too: it must neither write to it nor keep it looking alive."""
         self._is_open = False
         self._ring.disown()
-        lifeline, lock, self._lifeline, self._lock = self._lifeline, self._lock, None, None
+        lifeline, lock, self._packer_socket, self._lock = self._packer_socket, self._lock, None, None
         with contextlib.suppress(OSError):
             if lifeline is not None:
                 lifeline.close()
@@ -117,30 +116,26 @@ class Handover:
         return stream
 
     def _start_packer(self, stream: Path, is_first: bool) -> socket.socket:
-        """The shell ends at once. So the packer is no child of ours, and outlives a kill of our tree or group."""
+        """Start it through a shell that ends at once, so that it outlives a kill of our process tree or group."""
         given = json.loads(os.environ.get(settings.PACKER) or "null")
         if given is not None and not os.path.exists(given[0]):  # a Ray actor on another node
             given = None
         if given is None and not all(map(importlib.util.find_spec, ("msgpack", "pyarrow"))):
             raise ImportError("the packer needs msgpack and pyarrow, so install them beside this package")
         ours, theirs = socket.socketpair()
-        self._lifeline = ours
+        self._packer_socket = ours
         own: list[Any] = [sys.executable, [it for it in sys.path if os.path.isabs(it)]]
         if (root := Path(vllm_trace.__file__).parent).name == vllm_trace.__name__:
             own[1] = [*own[1], str(root.parent)]
         python, path = given or own
         handles = [self._ring.descriptor, theirs.fileno()]
         arguments = [str(stream), json.dumps([*handles, is_first, *own])]
+        variables = {"PYTHONPATH": os.pathsep.join(path), "CUDA_VISIBLE_DEVICES": "", settings.DIRECTORY: ""}
         with theirs:
             subprocess.run(
                 ["/bin/sh", "-c", '"$@" &', "sh", python, "-P", "-m", "vllm_trace.recorder.packer", *arguments],
-                env={
-                    **os.environ,
-                    "PYTHONPATH": os.pathsep.join(path),
-                    "CUDA_VISIBLE_DEVICES": "",
-                    settings.DIRECTORY: "",
-                },
-                pass_fds=[*handles, *[self._lock] * (self._lock is not None)],  # type: ignore[list-item]
+                env={**os.environ, **variables},
+                pass_fds=handles if self._lock is None else [*handles, self._lock],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,

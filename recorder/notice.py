@@ -1,6 +1,4 @@
-"""Speak to the operator from inside a server, whatever state its standard error is in."""
-
-from __future__ import annotations
+"""Print messages for a server's operator, without ever failing on a closed or broken standard error."""
 
 import contextlib
 import sys
@@ -14,7 +12,7 @@ def say(message: str) -> None:
 
 
 class Notices:
-    """Each kind of trouble is told once."""
+    """Prints each kind of message only once."""
 
     def __init__(self, subject: object) -> None:
         self.subject, self._told = subject, set[object]()

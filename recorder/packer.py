@@ -1,7 +1,7 @@
-"""The packer: a process that takes one engine's frames out of shared memory and keeps its stream on the disk.
+"""The packer: a process that takes one engine's events (msgpack frames) out of shared memory, and stores them.
 
 Frames leave the ring only once they are stored. So while the disk fails, or the packer is being replaced, nothing
-is lost until the ring is full, and then the tap marks the gap.
+is lost until the ring is full, and then the engine marks the gap.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from vllm_trace.recorder.notice import Notices, say
 from vllm_trace.recorder.ring import Ring
 from vllm_trace.recorder.settings import read_settings
 from vllm_trace.recorder.store import Store
-from vllm_trace.recorder.watch import Watch
+from vllm_trace.recorder.supervisor import Supervisor
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.format import layout, spools
 from vllm_trace.traces.format.checkpoints import pack_checkpoint
@@ -37,9 +37,10 @@ _NO_ROOM = "--keep left no room, since there was no later checkpoint to start fr
 
 class Packer:
     def __init__(self, stream: Path, ring: Ring, server: list[Any], *, is_first: bool) -> None:
-        self._ring, self._notices, settings = ring, Notices(stream), read_settings(lambda complaint: None)
+        self._ring, self._notices = ring, Notices(stream)
+        settings = read_settings(lambda complaint: None)
         self._store = Store(stream, Budget(stream, settings.keep))
-        self._watch = Watch(self._store, ring, settings, server, self._notices)
+        self._supervisor = Supervisor(self._store, ring, settings, server, self._notices)
         self._redactor = Redactor() if settings.redact else None
         ring.flags[unpack.REDACTS] = settings.redact
         self._read = max(ring.tail, self._store.position)
@@ -56,7 +57,7 @@ class Packer:
         return self._read == self._ring.head and not self._pending
 
     def work(self) -> bool:
-        """Returns whether the disk took all."""
+        """Store the frames that have arrived. Returns False if a write failed."""
         try:
             if not self._pending:
                 self._take_frames()
@@ -64,7 +65,7 @@ class Packer:
                 self._store_some()
             self._ring.release(self._read)
             with contextlib.suppress(NoRoom):
-                self._watch.look(self._last.step)
+                self._supervisor.poll(self._last.step)
         except OSError as error:
             self._notices.once("disk", f"the trace can't be written: {error}. vLLM carries on, and we keep trying.")
             return False
@@ -79,11 +80,11 @@ class Packer:
             if self._has_lost_the_key:  # only now is it known at which step
                 self._has_lost_the_key = False
                 self._last = ev.Stamped(step - (kind == unpack.SCHEDULE), time_us, ev.End())
-                self._break_off("the packer died, and with it the key that the tokens were redacted with")
+                self._begin_gap("the packer died, and with it the key that the tokens were redacted with")
             try:
                 self._take(kind, step, time_us, values)
             except Exception as error:
-                self._break_off(f"the packer failed with {type(error).__name__} on a frame of step {step}")
+                self._begin_gap(f"the packer failed with {type(error).__name__} on a frame of step {step}")
 
     def _take(self, kind: str, step: int, time_us: int, values: list[Any]) -> None:
         if kind == unpack.CHECKPOINT:
@@ -105,12 +106,12 @@ class Packer:
             except Exception as error:
                 why = f"it holds numbers in {error}" if isinstance(error, UnknownState) else type(error).__name__
                 self._notices.once("redact", f"a checkpoint could not be redacted ({why}), and is not stored.")
-                self._watch.ask_again_later()
+                self._supervisor.ask_again_later()
                 return
         self._in_a_gap = False
         self._pending.append((self._read, None, pack_checkpoint(checkpoint)))
 
-    def _break_off(self, why: str) -> None:
+    def _begin_gap(self, why: str) -> None:
         if not self._in_a_gap:
             self._in_a_gap, gap = True, self._last._replace(event=ev.Gap(why))
             self._pending.append((self._read, gap, spools.frame(gap)))
@@ -122,21 +123,21 @@ class Packer:
             if first is None:
                 store.next_segment(data)
                 store.append([], position)
-                self._watch.took_checkpoint(len(data))
+                self._supervisor.took_checkpoint(len(data))
                 self._pending.popleft()
             elif self._ends_the_segment(store.size, first.event):
                 store.next_segment()
             else:
                 self._append()
         except NoRoom:
-            self._watch.check_size(len(data))
+            self._supervisor.check_size(len(data))
             latest = first or self._last
             gap = latest._replace(step=latest.step - isinstance(latest.event, ev.Schedule), event=ev.Gap(_NO_ROOM))
             if not store.is_broken_off:
                 store.append([spools.frame(gap)], self._read, is_last=True)
             self._pending.clear()
             self._in_a_gap = store.is_broken_off = True
-            self._watch.ask_for_a_checkpoint()
+            self._supervisor.ask_for_a_checkpoint()
 
     def _ends_the_segment(self, size: int, event: ev.Event) -> bool:
         return size >= self._store.segment_bytes and ev.is_entry(event)
@@ -154,14 +155,14 @@ class Packer:
             self._pending.popleft()
             if isinstance(event, ev.Gap):
                 self._store.is_broken_off = True
-                self._watch.ask_for_a_checkpoint()
+                self._supervisor.ask_for_a_checkpoint()
             self._has_crashed |= isinstance(event, ev.Crash)
             if isinstance(event, ev.End) and not self._has_crashed:
                 layout.mark(self._store.folder / layout.CLEAN)
 
     def finish(self) -> None:
-        """The engine is gone."""
-        self._watch.stop()
+        """Store the rest and seal the stream, after the engine has ended."""
+        self._supervisor.stop()
         failures = 0
         while not self.is_done and failures < _LAST_TRIES:
             if not self.work():
@@ -182,7 +183,7 @@ def main() -> None:
     try:
         packer, pause = Packer(stream, Ring(ring), server, is_first=is_first), 0.0
         while not select.select([lifeline], [], [], pause)[0]:
-            pause = _RETRY_SECONDS if not packer.work() else _POLL_SECONDS * packer.is_done
+            pause = _RETRY_SECONDS if not packer.work() else _POLL_SECONDS if packer.is_done else 0.0
         packer.finish()
     except Exception as error:
         if is_first:  # the engine starts one after another

@@ -1,7 +1,5 @@
 """Carry the recording into vLLM's Ray actors, which inherit nothing from the process that asks for them."""
 
-from __future__ import annotations
-
 import functools
 import os
 import socket

@@ -1,10 +1,8 @@
-"""The shared memory between an engine and its packer. The engine never waits for the other side, nor for a disk.
+"""The ring buffer in shared memory between an engine and the packer, which stores its events. The engine never waits.
 
 It is a ring of whole msgpack frames. The engine alone moves the head, after writing; the packer alone moves the
 tail, after storing. Both count bytes from the beginning. The memory lives for as long as either process does.
 """
-
-from __future__ import annotations
 
 import mmap
 import os
@@ -18,7 +16,7 @@ from vllm_trace.recorder.settings import BUFFER, format_size
 _HEAD, _TAIL, _STARTED = range(3)
 _FLAGS, _DATA = 24, 64
 _RESERVE = 2**16
-"""For the frames that tell of a gap, a crash or the end."""
+"""Bytes held back for the frames that tell of a gap, a crash or the end."""
 
 
 class Ring:
@@ -34,7 +32,7 @@ class Ring:
         self._mutex = threading.RLock()
 
     @classmethod
-    def create(cls, size: int) -> Ring:
+    def create(cls, size: int) -> "Ring":
         if hasattr(os, "memfd_create"):
             descriptor = os.memfd_create("vllm-trace")
             os.posix_fallocate(descriptor, 0, _DATA + size)  # else a lack of memory would come as SIGBUS
@@ -59,7 +57,7 @@ class Ring:
         return self._words[_TAIL]
 
     def write(self, frame: bytes, reserve: int = _RESERVE) -> None:
-        """Raises `Full` if there is no room."""
+        """Append a frame, or raise `Full`."""
         with self._mutex:
             head = self._head + len(frame)
             if head < self._clear_until:
@@ -82,7 +80,7 @@ class Ring:
         self._shift, self._clear_until = _DATA - lap, min(free_until - _RESERVE, lap + self.size)
 
     def disown(self) -> None:
-        """This process writes no more."""
+        """Ignore all further writes of this process."""
         self._is_disowned, self._clear_until, self._mutex = True, 0, threading.RLock()
 
     def read(self, start: int, stop: int) -> bytes:

@@ -1,6 +1,4 @@
-"""How a recording is set up. It travels to the server, and on to its packer, in environment variables."""
-
-from __future__ import annotations
+"""The settings of a recording. They reach the server and its helper processes in VLLMTRACE_* variables."""
 
 import os
 import re
@@ -27,7 +25,7 @@ class Settings(NamedTuple):
 
 
 def parse_size(text: str) -> int:
-    """Raises ValueError with a message for the user."""
+    """The bytes in a size such as 500MB. Raises ValueError with a message for the user."""
     if text.strip().lower() == "all":
         return UNLIMITED
     match = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
@@ -50,7 +48,7 @@ def _parse_switch(text: str) -> bool:
 
 
 def read_settings(complain: Callable[[str], None]) -> Settings:
-    """A typo must not stop a server, so it gets the safe value."""
+    """Read the environment. A typo must not stop a server, so it is passed to `complain` and gets the safe value."""
 
     def read(name: str, parse: Callable[[str], _T], unset: _T, safe: _T) -> _T:
         try:

@@ -1,4 +1,4 @@
-"""Write one stream within the budget: spool, pack, and mark windows, checkpoints and findings.
+"""Write the files of one engine's stream within the disk budget. traces/format/layout.py describes them.
 
 Any method may raise OSError or `NoRoom`, and can then be called again.
 """
@@ -19,21 +19,21 @@ from vllm_trace.traces.limits import Damaged
 
 _SMALLEST_SEGMENT, _LARGEST_SEGMENT, _LARGEST_WINDOW = 2**14, 2**23, 2**29
 _MOST_FINDINGS = 8
-"""Of one segment."""
+"""The most that are saved for one segment."""
 
 
 class Store:
     def __init__(self, folder: Path, budget: Budget) -> None:
-        """It goes on where an earlier packer was killed."""
+        """Open the stream, and go on where an earlier packer was killed."""
         self.folder, self.budget = folder, budget
         self.position = self.size = 0
-        """How much of the tap's output is stored, and the size of the newest spool file."""
+        """How much of the ring's data is stored, and the size of the newest spool file."""
         self.since_a_start = self._in_the_window = 0
         """Bytes packed since the last window that has a checkpoint began, and since the last of any kind."""
         self._window_sizes: dict[int, int] = {}
         self._prompts, self._packed = PromptIndex(), 0
         self.is_broken_off = False
-        """The last that was stored is a gap."""
+        """Whether the last stored event is a gap."""
         names = os.listdir(folder)
         for name in (it for it in names if it.endswith(".tmp")):
             (folder / name).unlink()
@@ -59,24 +59,21 @@ class Store:
         return min(self.budget.share // 8, _LARGEST_WINDOW)
 
     def append(self, frames: Sequence[bytes], position: int, *, is_last: bool = False) -> None:
-        """The few bytes that tell of a gap fit in what the budget holds back."""
+        """Append to the spool file. A last frame, which tells of a gap, fits in what the budget holds back."""
         if not self._path(self.number, layout.SPOOL).exists():
             self.size = 0  # dropped for a checkpoint that then didn't fit
-        data = spools.MAGIC * (not self.size) + spools.block(frames, position)
+        data = (b"" if self.size else spools.MAGIC) + spools.block(frames, position)
         if not is_last:
             self.budget.take(on_disk(self.size + len(data)) - on_disk(self.size))
         descriptor = os.open(self._path(self.number, layout.SPOOL), os.O_WRONLY | os.O_CREAT, 0o600)
-        try:
-            os.ftruncate(descriptor, self.size)  # what a failed write left
-            written = 0
-            while written < len(data):
-                written += os.pwrite(descriptor, data[written:], self.size + written)
-        finally:
-            os.close(descriptor)
+        with open(descriptor, "wb") as file:
+            file.truncate(self.size)  # what a failed write left
+            file.seek(self.size)
+            file.write(data)
         self.size, self.position = self.size + len(data), position
 
     def next_segment(self, checkpoint: bytes | None = None) -> None:
-        """With a checkpoint, it begins a window."""
+        """Pack the current segment and begin the next. With a checkpoint, that begins a window."""
         number = self.number + 1
         if checkpoint is not None or self._in_the_window >= self.window_bytes:
             layout.mark(self._path(number, layout.WINDOW))
@@ -98,7 +95,7 @@ class Store:
         self._window_sizes = {it: size - before for it, size in self._window_sizes.items() if it > number}
 
     def _pack(self, number: int) -> None:
-        """A spool file that can't be packed is left as it is: readers take both forms."""
+        """Convert a spool file to Arrow. One that can't be converted is left as it is: readers take both forms."""
         spool, size = self._path(number, layout.SPOOL), 0
         if self._path(number, layout.WINDOW).exists() or number != self._packed + 1:
             self._prompts = PromptIndex()
@@ -118,36 +115,37 @@ class Store:
         self.since_a_start += size
 
     def add_checkpoint(self, number: int, data: bytes) -> None:
-        """The follower's. One inside a window only saves a replay time, so few of those are kept."""
+        """Store a checkpoint that the follower took. One inside a window only saves time, so few of those are kept."""
         if not any(self._path(number, it).exists() for it in (layout.PACKED, layout.SPOOL)):
             return
         begins_a_window = self._path(number, layout.WINDOW).exists()
-        if begins_a_window or self._thin_out(self.window_bytes - len(data)):
-            self.budget.take(on_disk(len(data)), number)
-            layout.write_atomically(self._path(number, layout.CHECKPOINT), data)
+        if not begins_a_window:
+            if len(data) > self.window_bytes:
+                return
+            self._thin_out(self.window_bytes - len(data))
+        self.budget.take(on_disk(len(data)), number)
+        layout.write_atomically(self._path(number, layout.CHECKPOINT), data)
         if begins_a_window:
             self._started_at(number)
 
-    def _thin_out(self, room: int) -> bool:
-        """Those go first that lie closest to the one before, for their age."""
+    def _thin_out(self, room: int) -> None:
+        """Fit the checkpoints inside windows into `room`. Those closest to the one before, for their age, go first."""
         names = os.listdir(self.folder)
         numbers, windows = (layout.segment_numbers(names, it) for it in (layout.CHECKPOINT, layout.WINDOW))
         spare = [(it - before) / (self.number + 1 - it) for before, it in pairwise([0, *numbers])]
         ranked = [it for _, it in sorted(zip(spare, numbers, strict=True), reverse=True) if it not in windows]
-        left = room
-        for number in ranked if room >= 0 else ():
+        for number in ranked:
             with contextlib.suppress(FileNotFoundError):
-                left -= self._path(number, layout.CHECKPOINT).stat().st_size
-                if left < 0:
+                room -= self._path(number, layout.CHECKPOINT).stat().st_size
+                if room < 0:
                     self.remove_checkpoint(number)
-        return room >= 0
 
     def remove_checkpoint(self, number: int) -> None:
         if number > min(layout.segment_numbers(os.listdir(self.folder)), default=number):
             self._path(number, layout.CHECKPOINT).unlink(missing_ok=True)
 
     def save(self, number: int, findings: Sequence[Fields]) -> None:
-        """Keep the window around this segment from being dropped."""
+        """Store findings, which keeps the window around this segment from being dropped."""
         path = self._path(number, layout.FINDINGS)
         earlier = json.loads(path.read_bytes()) if path.exists() else []
         if len(earlier) < _MOST_FINDINGS:

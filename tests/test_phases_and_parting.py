@@ -6,7 +6,7 @@ import pytest
 from support import SCHEDULER, V1_RUNNER, case, make_patch, scenario
 
 from vllm_trace.replayer.journal.filling import filled
-from vllm_trace.replayer.journal.phases import Phase
+from vllm_trace.replayer.journal.store import Phase
 from vllm_trace.replayer.journal.subject import Subject
 
 SCRIPT = '{do="submit", id="a", prompt="100-107", max_tokens=4}'

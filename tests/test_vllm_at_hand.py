@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import source_of
 
-from vllm_trace.cli.vllm_at_hand import vllm_at_hand
+from vllm_trace.cli.pytest_plugin import vllm_at_hand
 from vllm_trace.traces.inputs import EXAMPLES
 
 

@@ -1,1 +1,1 @@
-"""The data: events, the Arrow format, scenarios and the bundled examples."""
+"""The data that every other part shares: events, the trace format, redaction, scenarios and the bundled examples."""

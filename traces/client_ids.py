@@ -40,6 +40,6 @@ def names_of(external_req_id: str) -> tuple[str, ...]:
 
 
 def external_id_of(request_id: str) -> str:
-    """From the engine's own id, which adds the number of the choice if n > 1, and eight random characters."""
+    """Strip what the engine adds to an id: the number of the choice if n > 1, and eight random characters."""
     match = re.fullmatch(r"(?:\d+_)?(.+)-[0-9a-f]{8}", request_id, re.DOTALL)
     return match[1] if match else request_id

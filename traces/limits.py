@@ -1,4 +1,4 @@
-"""How much a file from a stranger may ask of us. Each limit is far above real use; docs/format.md lists them."""
+"""Limits on the resources that an untrusted trace or scenario may use. docs/format.md lists them."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ SETTINGS = {
     **dict.fromkeys(["num_speculative_tokens", "batch_queue_size", "pipeline_parallel_size"], 1024),
     **dict.fromkeys(["tensor_parallel_size", "world_size"], 65_536),
 }
-"""Those by which vLLM or a stand-in allocates."""
+"""The limits of the settings by which vLLM or a stand-in allocates memory."""
 
 _FRAME_MAGICS = (rb"\x28\xb5\x2f\xfd", rb"\x04\x22\x4d\x18", rb"\x2a\x4d\x18")
 """Of zstd, of LZ4, and the last three bytes of a frame that both skip."""
@@ -51,7 +51,7 @@ def step_seconds() -> float:
 
 
 def read_file(path: Path | zipfile.Path, most: int = -1) -> bytes:
-    """With `most`, only its beginning."""
+    """A regular file's contents within the size limit, or with `most` only its beginning."""
     if isinstance(path, Path) and not stat.S_ISREG(os.stat(path).st_mode):
         raise Damaged("is no regular file")
     with path.open("rb") as file:
@@ -62,7 +62,7 @@ def read_file(path: Path | zipfile.Path, most: int = -1) -> bytes:
 
 
 def check_compressed_buffers(data: bytes) -> None:
-    """In an Arrow file, each begins with its unpacked length. Compressed bytes that only look so give absurd ones."""
+    """Refuse a decompression bomb. Each Arrow buffer begins with its unpacked length; absurd ones are false matches."""
     starts = (it.end() - 4 for magic in _FRAME_MAGICS for it in re.finditer(magic, data))
     lengths = [size for start in starts if (size := int.from_bytes(data[start - 8 : start], "little")) < 2**40]
     if max(lengths, default=0) > FILE_BYTES or sum(lengths) > UNPACKED_BYTES:
@@ -79,7 +79,7 @@ def is_too_deep(data: Any) -> bool:
 
 
 def excessive_setting(data: Any) -> str | None:
-    """In words, from anywhere in a config."""
+    """Describe a setting that is past its limit, anywhere in a config."""
     for name, value in data.items() if isinstance(data, dict) else enumerate(data if isinstance(data, list) else ()):
         if name in SETTINGS and isinstance(value, int) and value > SETTINGS[name]:
             return f"{name} is {value:,}, past the limit of {SETTINGS[name]:,}"

@@ -1,4 +1,4 @@
-"""Requests as the frontend sees them, worked out from events alone.
+"""Follow each request through a trace's events: its tokens, streaming turns and end, and whether it prefills.
 
 An id can be used again, so a request is a *life*: an id and how often that id had been used before.
 """
@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from vllm_trace.traces.events import INHERITED_IDLE, Fields, Output, Submit
+from vllm_trace.traces.events import INHERITED, INHERITED_IDLE, Fields, Output, Schedule, Submit
 
 LifeKey = tuple[str, int]
 
@@ -20,7 +20,7 @@ def sampling_fields(submit: Submit) -> Fields:
 def stop_tokens_of(submit: Submit) -> list[int]:
     params = sampling_fields(submit)
     eos = params.get("_eos_token_id")
-    return [eos] * (eos is not None) + list(params.get("stop_token_ids") or ())
+    return ([] if eos is None else [eos]) + list(params.get("stop_token_ids") or ())
 
 
 def max_tokens_of(submit: Submit) -> int | None:
@@ -56,7 +56,7 @@ class Life:
         return self.finish_reason is not None
 
     def forget_tokens(self) -> None:
-        """Keep a long run's memory flat."""
+        """Drop the tokens, to keep a long run's memory flat."""
         self.prompt, self.output = [], []
         self.submit = self.submit._replace(prompt_token_ids=None, fields={})
 
@@ -94,7 +94,7 @@ class Lives:
         return ("update" if event.fields.get("resumable") else "close"), life
 
     def resume(self) -> None:
-        """After a gap. The requests that are still open then are submitted anew."""
+        """Forget the open requests after a gap. The checkpoint that follows submits its own anew."""
         self.open.clear()
         self.num_idle = 0
 
@@ -106,7 +106,7 @@ class Lives:
         return life
 
     def output(self, event: Output) -> list[Delivery]:
-        """Outputs for ids that were never submitted are left out."""
+        """Apply an EngineCoreOutputs. Rows for ids that were never submitted are left out."""
         deliveries = []
         rows: Any = zip(event.req_ids, event.token_ids, event.finish_reasons, strict=False)
         for request_id, tokens, reason in rows:
@@ -152,3 +152,47 @@ class Lives:
     def _set_idle(self, life: Life, idle: bool) -> None:
         self.num_idle += idle - life.idle
         life.idle = idle
+
+
+@dataclass(slots=True)
+class _Lengths:
+    life: Life
+    prompt_length: int
+    prefill_end: int
+    update_lengths: list[int] = field(default_factory=list)
+
+    def num_tokens(self) -> int:
+        """A streaming update replaces the last token of the turn before it."""
+        updates = sum(length - 1 for length in self.update_lengths[: self.life.turn])
+        return self.prompt_length + self.life.delivered + updates
+
+
+class Prefills:
+    """Tells prefill from decode in a SchedulerOutput. A preempted request prefills its own output again."""
+
+    def __init__(self) -> None:
+        self._requests: dict[str, _Lengths] = {}
+
+    def submit(self, event: Submit, what: str, life: Life) -> None:
+        """`what` and `life` are what `Lives.submit` returned for the event."""
+        length = len(event.prompt_token_ids or ())
+        if what == "submit":
+            earlier_output = event.fields.get(INHERITED) or 0
+            self._requests[event.request_id] = _Lengths(life, length, length - earlier_output)
+        elif what == "update":
+            self._requests[event.request_id].update_lengths.append(length)
+
+    def in_batch(self, event: Schedule) -> set[str]:
+        """The ids that prefill in this step. All others in it decode."""
+        for request_id in (*event.new_req_ids, *event.resumed_req_ids):
+            if admitted := self._requests.get(request_id):
+                admitted.prefill_end = admitted.num_tokens()
+        prefilling = set()
+        for row, request_id in enumerate(event.req_ids):
+            request = self._requests.get(request_id)
+            drafts = len(event.draft_token_ids[row]) if event.draft_token_ids else 0
+            is_chunk = event.num_scheduled_tokens[row] - drafts > 1
+            is_last_token = request and not drafts and event.num_computed_tokens[row] < request.prefill_end
+            if is_chunk or is_last_token:
+                prefilling.add(request_id)
+        return prefilling

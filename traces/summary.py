@@ -1,4 +1,4 @@
-"""What a trace holds, as a whole, for one step and for one request. None of this needs an engine."""
+"""Summarise a trace, one of its steps or one of its requests, for `trace show`. None of this needs an engine."""
 
 import difflib
 from collections.abc import Iterator
@@ -37,9 +37,9 @@ class Summary:
     truncated: str | None = None
     last_step: int = 0
     checkpoints: list[int] = field(default_factory=list)
-    """The first step after each."""
+    """The first step after each checkpoint."""
     findings: list[dict[str, Any]] = field(default_factory=list)
-    """Of the follower, while the server ran."""
+    """The checks that broke while the server ran."""
     data_parallel_rank: int | None = None
     redacted: bool = False
 
@@ -72,7 +72,8 @@ def summarize(trace: Trace) -> Summary:
     summary.findings = [{"step": it.step, "rule": it.rule, "request": it.request} for it in trace.noted()]
     summary.redacted = bool(trace.header.get("redacted"))
     summary.data_parallel_rank = trace.header.get("data_parallel_rank")
-    recording, lives, ids, began = trace.is_recording or trace.is_snapshot, Lives(), dict[str, None](), 0
+    recording = trace.is_recording or trace.is_snapshot
+    lives, ids, began = Lives(), dict[str, None](), 0
     for step, time_us, event in trace.events():
         if isinstance(event, ev.Start):
             summary.first_step, began = step + 1, time_us
@@ -123,7 +124,7 @@ def find_step(trace: Trace, step: int) -> StepEvents:
             found.append({"kind": ev.KIND_OF[type(event)], **event._asdict()})
     if not found or step < steps.first:
         summary = summarize(trace)
-        held = f"steps {summary.first_step} to {summary.last_step}" + " with a gap" * bool(summary.gap)
+        held = f"steps {summary.first_step} to {summary.last_step}" + (" with a gap" if summary.gap else "")
         raise InputError(summary.truncated or f"{trace.path} has {held}, and no step {step}.")
     return StepEvents(step, found)
 
@@ -161,11 +162,9 @@ def _entries(event: ev.Event, own: str, lives: Lives) -> Iterator[dict[str, Any]
     elif isinstance(event, ev.Submit) and event.request_id == own:
         what = lives.submit(event)[0]
         sent = {"prompt_token_ids": event.prompt_token_ids, "max_tokens": max_tokens_of(event)}
-        yield (
-            {"event": "inherited"}
-            if ev.INHERITED in event.fields
-            else {"event": what, **(sent if what != "close" else {})}
-        )
+        if ev.INHERITED in event.fields:
+            what = "inherited"
+        yield {"event": what, **({} if what in ("close", "inherited") else sent)}
     elif isinstance(event, ev.Resume):
         lives.resume()
     elif own not in lives.latest:
@@ -190,11 +189,7 @@ def _entries(event: ev.Event, own: str, lives: Lives) -> Iterator[dict[str, Any]
         yield from ({"event": it} for it in ("finished_recving", "finished_sending") if own in getattr(event, it))
     elif isinstance(event, ev.Output):
         for delivery in lives.output(event):
-            yield {
-                "event": "delivered",
-                "token_ids": delivery.token_ids,
-                "finish_reason": delivery.finish_reason,
-            }
+            yield {"event": "delivered", "token_ids": delivery.token_ids, "finish_reason": delivery.finish_reason}
     elif isinstance(event, ev.Answer) and event.request_id == own and event.name in (ev.LOOKUP, ev.REQUEST_FINISHED):
         yield {"event": event.name, "value": event.fields.get("value")}
     elif isinstance(event, ev.Crash) and event.request_id == own:
@@ -202,7 +197,7 @@ def _entries(event: ev.Event, own: str, lives: Lives) -> Iterator[dict[str, Any]
 
 
 def _external_ids(trace: Trace) -> dict[str, str | None]:
-    """By the engine's id, in the order of arrival. A request that never passed vLLM's frontend has none."""
+    """Each request's `external_req_id`, in the order of arrival. One that never passed vLLM's frontend has none."""
     found: dict[str, str | None] = {}
     for _, _, event in trace.events():
         if isinstance(event, ev.Submit) or (isinstance(event, ev.Note) and event.name == ev.REJECTED):
@@ -212,7 +207,7 @@ def _external_ids(trace: Trace) -> dict[str, str | None]:
 
 
 def _engine_ids(trace: Trace, external_ids: dict[str, str | None], wanted: str) -> list[str]:
-    """Those that the id stands for: several if the client sent several prompts, asked for n > 1, or sent it again."""
+    """The requests that an id stands for: several if the client sent several prompts, n > 1, or the id again."""
     if wanted in external_ids:
         return [wanted]
     names = {own: names_of(external or external_id_of(own)) for own, external in external_ids.items()}

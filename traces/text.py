@@ -1,4 +1,4 @@
-"""Text files: those that people type, however their editor saved them, and those that we write. Strings from traces."""
+"""Read the text files that users write, create new ones safely, and make strings from traces safe to print."""
 
 import codecs
 import contextlib
@@ -15,7 +15,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udf
 
 
 def printable(text: str) -> str:
-    """With nothing in it that a terminal would obey."""
+    """The text with all control characters escaped, so that a terminal obeys nothing in it."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -45,7 +45,7 @@ def read_text(path: Path, what: str) -> str:
 
 
 def require_new(path: Path) -> None:
-    """Before the work begins whose result is to go there."""
+    """Refuse an output path that is taken or has no folder, before any work is done for it."""
     if os.path.lexists(path):
         raise InputError(f"{path} already exists, and is not overwritten. Choose another -o.")
     if not path.absolute().parent.is_dir():
@@ -54,7 +54,7 @@ def require_new(path: Path) -> None:
 
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[IO[str]]:
-    """It appears whole or not at all, and is private to its owner, as a trace is."""
+    """Yield a file that appears whole or not at all, and is private to its owner, as a trace is."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w", encoding="utf-8") as file:

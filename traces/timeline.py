@@ -7,8 +7,7 @@ from typing import IO, Any
 
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.prefills import Prefills
-from vllm_trace.traces.requests import Life, Lives
+from vllm_trace.traces.requests import Life, Lives, Prefills
 
 _ENGINE, _REQUESTS = 1, 2
 """Perfetto groups tracks by process."""
@@ -27,7 +26,8 @@ class _Track:
 class _Timeline:
     def __init__(self, marks: Sequence[Mark]) -> None:
         self._lives, self._tracks, self._steps = Lives(), dict[str, _Track](), _Track(0)
-        self._marks, self._made, self._now, self._step = sorted(marks, key=lambda it: -it[0]), 0, 0, 0
+        self._marks = sorted(marks, key=lambda it: -it[0])
+        self._made = self._now = self._step = 0
         self._prefills = Prefills()
         self.out: list[dict[str, Any]] = [
             *(_named("process", pid, 0, name) for pid, name in ((_ENGINE, "Engine"), (_REQUESTS, "Requests"))),
@@ -49,7 +49,7 @@ class _Timeline:
             case ev.Schedule():
                 self._schedule(event)
             case ev.ModelOutput():
-                self._landed(event)
+                self._model_output(event)
             case ev.Output():
                 for it in self._lives.output(event):
                     self._delivered(it.life, it.finish_reason)
@@ -71,7 +71,7 @@ class _Timeline:
         if what == "submit":
             self._made += 1
             self._tracks[event.request_id] = _Track(self._made)
-            name = event.request_id + f" (use {life.key[1] + 1})" * bool(life.key[1])
+            name = f"{event.request_id} (use {life.key[1] + 1})" if life.key[1] else event.request_id
             self.out.append(_named("thread", _REQUESTS, 1 + self._made, name))
         self._instant(event.request_id, what, prompt_tokens=len(event.prompt_token_ids or ()))
         if life.ended:
@@ -80,16 +80,14 @@ class _Timeline:
             self._enter(event.request_id, "waiting")
 
     def _schedule(self, event: ev.Schedule) -> None:
-        while self._marks and self._marks[-1][0] < self._step:
-            self._mark(self._marks.pop())
+        self._add_findings_through(self._step - 1)
         tokens = sum(event.num_scheduled_tokens)
         self._change(self._steps, None if event.req_ids else "empty steps")
         if event.req_ids:
             self._change(self._steps, f"step {self._step}")
             self._steps.details.update(requests=len(event.req_ids), tokens=tokens)
-            self.out.append(
-                {"ph": "C", "pid": _ENGINE, "name": "Scheduled", "ts": self._now, "args": {"tokens": tokens}}
-            )
+            counter = {"ph": "C", "pid": _ENGINE, "name": "Scheduled", "ts": self._now, "args": {"tokens": tokens}}
+            self.out.append(counter)
         for request_id in event.preempted_req_ids:
             self._enter(request_id, "preempted")
         prefilling = self._prefills.in_batch(event)
@@ -98,7 +96,7 @@ class _Timeline:
             if track is not None:
                 track.details.update(last_step=self._step, tokens=track.details.get("tokens", 0) + count)
 
-    def _landed(self, event: ev.ModelOutput) -> None:
+    def _model_output(self, event: ev.ModelOutput) -> None:
         for request_id in event.finished_recving:
             self._instant(request_id, "KV loaded")
             if request_id in self._tracks and self._tracks[request_id].phase == "loading KV":
@@ -135,18 +133,17 @@ class _Timeline:
 
     def _instant(self, request_id: str | None, name: str, **details: Any) -> None:
         place = _place(self._tracks.get(request_id or "", self._steps))
-        self.out.append(
-            {"ph": "i", "s": "t", "name": name, **place, "ts": self._now, "args": {"step": self._step, **details}}
-        )
+        args = {"step": self._step, **details}
+        self.out.append({"ph": "i", "s": "t", "name": name, **place, "ts": self._now, "args": args})
 
-    def _mark(self, mark: Mark) -> None:
-        step, request_id, kind, words = mark
-        self._instant(request_id, f"BROKEN: {kind}", step=step, rule=words)
+    def _add_findings_through(self, last_step: int) -> None:
+        while self._marks and self._marks[-1][0] <= last_step:
+            step, request_id, kind, words = self._marks.pop()
+            self._instant(request_id, f"BROKEN: {kind}", step=step, rule=words)
 
     def end(self) -> None:
         self._now += 1
-        while self._marks and self._marks[-1][0] <= self._step + 1:
-            self._mark(self._marks.pop())
+        self._add_findings_through(self._step + 1)
         for track in (self._steps, *self._tracks.values()):
             self._change(track, None)
 
@@ -170,8 +167,8 @@ def _entries(events: Iterable[ev.Stamped], marks: Sequence[Mark]) -> Iterator[di
 
 
 def write_timeline(file: IO[str], events: Iterable[ev.Stamped], marks: Sequence[Mark]) -> None:
-    """It holds no tokens."""
+    """Write the timeline of these events, with the findings in `marks`. It holds no tokens."""
     file.write('{"traceEvents": [')
     for number, entry in enumerate(_entries(events, marks)):
-        file.write(",\n"[not number :] + json.dumps(entry, separators=(",", ":")))
+        file.write((",\n" if number else "\n") + json.dumps(entry, separators=(",", ":")))
     file.write("\n]}\n")

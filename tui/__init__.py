@@ -1,1 +1,1 @@
-"""Present traces and states. The modules named `*_text` make plain lines, which `trace show` prints too."""
+"""The terminal viewer of `trace view`. The modules named `*text` make plain lines, which `trace show` prints too."""

@@ -1,4 +1,4 @@
-"""The application behind `trace view`."""
+"""The Textual application behind `trace view`: its theme, its command palette and its handling of errors."""
 
 import functools
 import gc
@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from rich.color import parse_rgb_hex
 from rich.terminal_theme import TerminalTheme
 from textual import events
 from textual.app import App, SystemCommand
@@ -16,21 +17,12 @@ from vllm_trace.tui.position import Position
 from vllm_trace.tui.screen import Viewer
 
 # Black, red, green, yellow, blue, magenta, cyan and white.
-_DARK_INKS = [
-    (0, 0, 0),
-    (170, 20, 20),
-    (20, 110, 20),
-    (150, 75, 0),
-    (30, 70, 190),
-    (130, 40, 150),
-    (0, 100, 130),
-    (90, 90, 90),
-]
-_LEGIBLE_ON_WHITE = TerminalTheme((247, 247, 247), (0, 0, 0), _DARK_INKS)
+_DARK_COLOURS = ("000000", "aa1414", "146e14", "964b00", "1e46be", "822896", "006482", "5a5a5a")
+_LEGIBLE_ON_WHITE = TerminalTheme((247, 247, 247), (0, 0, 0), [parse_rgb_hex(it) for it in _DARK_COLOURS])
 
 
 class TraceApp(App[int]):
-    """It ends with the number of a run if the user wants the debugger there. The position outlives it."""
+    """Its result is the index of the run to debug, or None if the user quits. The position outlives it."""
 
     TITLE = "vllm-trace"
 
@@ -45,7 +37,7 @@ class TraceApp(App[int]):
         return self.viewer
 
     def show(self) -> int | None:
-        """Run it. A fault of ours is raised, to be told in one line like any other."""
+        """Run the viewer. An error of ours is raised, so that the command line reports it in one line."""
         side = self.run()
         if self._exception is not None:
             raise self._exception

@@ -1,4 +1,4 @@
-"""A list to choose from, and the help."""
+"""The viewer's two dialogs: a list of places to go to, and the help."""
 
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -64,11 +64,9 @@ class Help(Dialog):
     ]
 
     def compose(self) -> ComposeResult:
-        lines = [text("The timeline", "bold"), legend()]
-        lines += [text("The second sign of a phase says that a batch with the request is in flight.", "dim")]
-        lines += [
-            text("In a request, * marks a field that this step changed, and ≠ one in which two runs differ.", "dim")
-        ]
+        in_flight = "The second sign of a phase says that a batch with the request is in flight."
+        marks = "In a request, * marks a field that this step changed, and ≠ one in which two runs differ."
+        lines = [text("The timeline", "bold"), legend(), text(in_flight, "dim"), text(marks, "dim")]
         for title, keys in GROUPS.items():
             lines += [Text(), text(title, "bold"), *(joined((f"  {it.shown:<9}", "cyan"), it.words) for it in keys)]
         lines.append(joined((f"  {'^p':<9}", "cyan"), "The command palette"))

@@ -7,19 +7,18 @@ from rich.text import Text
 from vllm_trace.replayer.failure import Failure, Finding
 from vllm_trace.replayer.journal.reading import Journal
 from vllm_trace.traces.raised import Raised
-from vllm_trace.tui.text import COLOURS, joined, text
+from vllm_trace.tui.text import COLOURS, joined, request_suffix, text
 
 _MOST_FRAMES = 5
 
 
 def headline(failure: Failure) -> Text:
     what = failure.kind if isinstance(failure, Finding) else failure.summary
-    whose = f", request {failure.request!r}" * bool(failure.request)
-    return joined((f"! {what}", "bold red"), f"{whose}: {failure.message}")
+    return joined((f"! {what}", "bold red"), f"{request_suffix(failure.request)}: {failure.message}")
 
 
 def status_of(journal: Journal) -> Text:
-    """In a few words."""
+    """The run's verdict, or how far its replay has got."""
     result, through = journal.result, journal.replayed.get("through", 0)
     if result is not None:
         word = (result.verdict or result.outcome).upper() if result.steps or result.failure else "NO STATE"
@@ -29,42 +28,40 @@ def status_of(journal: Journal) -> Text:
         return text(f"replaying {min((through - before) / max(journal.last_step - before, 1), 1):.0%}", "yellow")
     if journal.is_recording and through:
         return text("following", "yellow")
-    return text(_doing(journal).split(" on ")[0].split(" (")[0] if journal.replays else "not replayed", "yellow")
+    return text(_progress(journal).split(" on ")[0].split(" (")[0] if journal.replays else "not replayed", "yellow")
 
 
-def _doing(journal: Journal) -> str:
+def _progress(journal: Journal) -> str:
     return str(journal.replayed.get("doing", "Starting"))
 
 
 def why_no_state(journal: Journal) -> str:
-    if journal.is_on_a_detour:
+    if journal.is_replaying_a_part:
         return "The state comes from a replay, which starts at the checkpoint before this step…"
     if journal.result is not None:
         return f"The replay did not get here. {journal.result.reason}"
-    return "The state comes from a replay" + (
-        f". {_doing(journal)}…" if journal.replays else ", and none was asked for."
-    )
+    progress = f". {_progress(journal)}…" if journal.replays else ", and none was asked for."
+    return f"The state comes from a replay{progress}"
 
 
 def finding_lines(journal: Journal) -> Iterator[Text]:
-    """They are meant to be wrapped."""
+    """The lines of the findings pane, not yet wrapped."""
     result, findings = journal.result, [it for it in journal.failures if isinstance(it, Finding)]
     if result is not None and result.failure and result.bisect is not None and result.bisect.history:
         yield text(f"What led to step {result.bisect.first_bad_step}", "bold")
         for it in result.bisect.history:
             line = f"{it.step:>3} {it.source.upper() if it.bad else it.source:<9} {it.text}"
-            yield text(line, "bold red" * it.bad)
-    for number, finding in enumerate(findings):
-        if not number:
-            yield text("Broken rules", "bold")
-        whose = f", request {finding.request!r}" * bool(finding.request)
+            yield text(line, "bold red" if it.bad else "")
+    if findings:
+        yield text("Broken rules", "bold")
+    for finding in findings:
         yield joined(f"{finding.step:>3} ", (f"{finding.kind:<9}", "red"), f" {finding.rule}.")
-        yield text(f"{'':14}Step {finding.step}{whose}: {finding.message}", "dim")
+        yield text(f"{'':14}Step {finding.step}{request_suffix(finding.request)}: {finding.message}", "dim")
     if journal.crash is not None:
         yield from _traceback(journal.crash, journal.replayed.get("sources", {}))
     yield joined(status_of(journal), "  ", result.reason if result else why_no_state(journal))
     for warning in result.warnings if result else ():
-        yield joined(("warning", "yellow"), f", step {warning.step}" * bool(warning.step), f": {warning.message}")
+        yield joined(("warning", "yellow"), f", step {warning.step}" if warning.step else "", f": {warning.message}")
     if truncated := journal.recorded.get("truncated"):
         yield text(truncated, "yellow")
 

@@ -1,4 +1,4 @@
-"""Every key. The footer, the help and the command palette are all made from this table."""
+"""The viewer's key bindings. The footer, the help and the command palette are all made from this table."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ class Key(NamedTuple):
     shown: str
     action: str
     words: str
-    in_footer: str = ""
+    footer: str = ""
 
 
 GROUPS = {
@@ -73,15 +73,9 @@ GROUPS = {
     ),
 }
 KEYS = [key for group in GROUPS.values() for key in group]
-
-
-def bindings() -> list[Binding]:
-    """With priority a key's action is over before the next key is read, so what follows `:` goes to its question."""
-    return [
-        Binding(it.keys, it.action, it.in_footer or it.words, bool(it.in_footer), _in_the_footer(it), True, it.words)
-        for it in KEYS
-    ]
-
-
-def _in_the_footer(key: Key) -> str | None:
-    return {"step(1)": "←→", "history": "⏎"}.get(key.action)
+_FOOTER_KEYS = {"step(1)": "←→", "history": "⏎"}
+# With priority a key's action is over before the next key is read, so what follows `:` goes to its question.
+BINDINGS = [
+    Binding(it.keys, it.action, it.footer or it.words, bool(it.footer), _FOOTER_KEYS.get(it.action), True, it.words)
+    for it in KEYS
+]

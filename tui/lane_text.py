@@ -1,4 +1,4 @@
-"""The timeline as lines. Every phase and mark has a character of its own, so colour only repeats it."""
+"""Draw the viewer's timeline as text, one row a request. Each phase and mark has a character, not only a colour."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from vllm_trace.replayer.failure import Failure, Finding
-from vllm_trace.replayer.journal.phases import ENGINE, Phase
 from vllm_trace.replayer.journal.reading import Journal, Lane
+from vllm_trace.replayer.journal.store import ENGINE, Phase
 from vllm_trace.tui.text import joined
 
 CLOSEST = -2
@@ -55,7 +55,7 @@ class Scale:
         return range(self.start, self.step_at(self.width))
 
     def step_at(self, cell: int) -> int:
-        """The first in it."""
+        """The first step in this cell."""
         return self.start + (cell << self.zoom if self.zoom > 0 else cell >> -self.zoom)
 
     def cell_of(self, step: int) -> int:
@@ -66,7 +66,7 @@ class Scale:
         return range(self.cell_of(step), max(self.cell_of(step + 1), self.cell_of(step) + 1))
 
     def around(self, step: int, last: int) -> "Scale":
-        """Itself while the step is in sight."""
+        """A scale that shows this step. It scrolls only if it has to."""
         if step in self.steps and self.start <= max(last - len(self.steps) // 2, 1):
             return self
         span, unit = len(self.steps), 1 << max(self.zoom, 0)
@@ -87,12 +87,8 @@ def legend() -> Text:
 def ruler(scale: Scale, step: int, last: int) -> Text:
     """The current step, and round numbers where there is room."""
     line, room = [" "] * scale.width, len(f"{last:,}") + 2
-    apart = next(
-        n
-        for power in itertools.count()
-        for it in (1, 2, 5)
-        if scale.cell_of(scale.start + (n := it * 10**power)) >= room
-    )
+    round_numbers = (digit * 10**power for power in itertools.count() for digit in (1, 2, 5))
+    apart = next(it for it in round_numbers if scale.cell_of(scale.start + it) >= room)
     label = f"▼{step:,}"
     here = scale.cell_of(step)
     if here + len(label) > scale.width:
@@ -131,13 +127,12 @@ def lane_row(journal: Journal, lane: Lane, scale: Scale, step: int) -> Text:
     return _row(cells, scale, step)
 
 
-def doing(journal: Journal, lane: Lane, step: int) -> str:
-    """In words."""
+def phase_in_words(journal: Journal, lane: Lane, step: int) -> str:
     phases = journal.phases(lane.serial, range(step, step + 1))
     if not phases:
         return "not yet submitted"
     _, phase, in_flight = phases[-1]
-    return PHASES[Phase(phase)][3] + ", in a batch in flight" * in_flight
+    return PHASES[Phase(phase)][3] + (", in a batch in flight" if in_flight else "")
 
 
 def _mark_of(failure: Failure) -> tuple[int, str]:
@@ -152,9 +147,10 @@ def _mark(cells: list[Cell], scale: Scale, marks: Iterable[tuple[int, str]], kee
             by_place.setdefault(scale.cells_of(step), {})[mark] = None
     for place, names in by_place.items():
         place = place[keep:] or place
-        weightiest = sorted(names, key=_RANK.__getitem__)[-len(place) :]
-        for cell, name in zip(place, (it for it in names if it in weightiest), strict=False):
-            cells[cell : cell + 1] = [MARKS[name]] * (cell < len(cells))
+        most_important = sorted(names, key=_RANK.__getitem__)[-len(place) :]
+        for cell, name in zip(place, (it for it in names if it in most_important), strict=False):
+            if cell < len(cells):
+                cells[cell] = MARKS[name]
 
 
 def _row(cells: Sequence[Cell], scale: Scale, step: int) -> Text:

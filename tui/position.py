@@ -1,7 +1,7 @@
-"""Where the viewer stands, and every way to move. Nothing here knows of the screen."""
+"""The viewer's selected step, request and field, and the ways to move them. Nothing here knows of the screen."""
 
 import bisect
-from collections.abc import Callable, Iterable
+import itertools
 from typing import Literal, NamedTuple
 
 from vllm_trace.replayer.journal.changes import WORKER
@@ -17,7 +17,7 @@ Place = tuple[int, LifeKey | None]
 class Filter(NamedTuple):
     text: str
     matches: list[tuple[int, LifeKey]]
-    """In step order."""
+    """Each step at which the condition becomes true for a request, in order."""
     lives: list[LifeKey]
 
 
@@ -51,31 +51,29 @@ class Position:
         return list(zip(self.journals, (0, self.shift), strict=False))
 
     def update(self) -> None:
-        """After the journals were refreshed."""
+        """Follow the anchor, after the journals were refreshed."""
         self.difference = self.main.first_difference(self.journals[1]) if self.compares else None
         if anchor := self.anchor:
             failures = self.failures()
             if isinstance(anchor, int):
-                guilty = next((life for step, life in failures if step == anchor), None)
-                self.go(anchor, guilty or self._busiest(min(anchor, self.last_step)))
+                failing = next((life for step, life in failures if step == anchor), None)
+                self.go(anchor, failing or self._recently_active(min(anchor, self.last_step)))
             elif anchor == "home" and self.difference is not None:
                 self.go(*self.first_difference())
             elif anchor == "home" and failures:
                 self.go(*failures[0])
             else:
-                self.go(self.last_step, self._busiest(self.last_step) if anchor == "home" else None)
+                self.go(self.last_step, self._recently_active(self.last_step) if anchor == "home" else None)
             self.anchor = anchor
         if self.life is None:
-            self.life = self._busiest(self.step)
+            self.life = self._recently_active(self.step)
 
     def go(self, step: int, life: LifeKey | None = None) -> None:
-        self.step, self.life, self.anchor = (
-            max(min(step, self.last_step), self.main.first_step),
-            life or self.life,
-            None,
-        )
+        self.step = max(min(step, self.last_step), self.main.first_step)
+        self.life = life or self.life
+        self.anchor = None
 
-    def _busiest(self, step: int) -> LifeKey | None:
+    def _recently_active(self, step: int) -> LifeKey | None:
         for at in range(step, max(step - 3, 0), -1):
             for event in reversed(self.main.events(at)):
                 if isinstance(event, ev.Schedule | ev.Output) and event.req_ids:
@@ -88,7 +86,7 @@ class Position:
         return next(filter(None, (it.lane(life) for it in self.journals)), None) if life else None
 
     def lanes(self, steps: range, most: int) -> list[Lane]:
-        """The selected one, and at most so many on each side of it that live within these steps or pass the filter."""
+        """The selected request, and at most `most` on each side that exist in these steps or pass the filter."""
         own = self.lane(self.life)
         if self.filter is not None:
             lives = self.filter.lives
@@ -97,18 +95,16 @@ class Position:
         lanes = {own.life: own} if own else {}
         for journal, shift in self._shifted():
             near = journal.lane(own.life) if own else None
-            for lane in journal.lanes_in(
-                range(steps.start + shift, steps.stop + shift), near.serial if near else 0, most
-            ):
+            shifted = range(steps.start + shift, steps.stop + shift)
+            for lane in journal.lanes_in(shifted, near.serial if near else 0, most):
                 lanes.setdefault(lane.life, lane)
         return sorted(lanes.values(), key=lambda lane: (lane.serial, lane.first))
 
     def columns(self) -> list[Column]:
         if self.life is None:
             return []
-        changes = [
-            change_of(journal, self.life, step, name) for (journal, step), name in zip(self.sides(), "AB", strict=False)
-        ]
+        runs = zip(self.sides(), "AB", strict=False)
+        changes = [change_of(journal, self.life, step, name) for (journal, step), name in runs]
         return changes if self.compares else scheduler_and_worker(changes[0])
 
     def move_field(self, by: int) -> None:
@@ -116,7 +112,7 @@ class Position:
             here = fields.index(self.field) if self.field in fields else 0
             self.field = fields[max(min(here + by, len(fields) - 1), 0)]
 
-    def views_of_the_field(self) -> list[str]:
+    def selected_fields(self) -> list[str]:
         return [self.field] if self.compares else [self.field, WORKER + self.field]
 
     # Places to go to. `way` is 1 or -1.
@@ -132,8 +128,8 @@ class Position:
     def first_difference(self) -> Place:
         assert self.difference is not None
         step, other = self.difference, self.journals[1]
-        guilty = [life for at, life in self.failures() if life and at >= step][:1]
-        lives = [*guilty, *(lane.life for lane in self.main.lanes_in(range(step - 1, step + 1)))]
+        failing = [life for at, life in self.failures() if life and at >= step][:1]
+        lives = [*failing, *(lane.life for lane in self.main.lanes_in(range(step - 1, step + 1)))]
         differing = (it for it in lives if self.main.state(it, step) != other.state(it, step))
         return step, next(differing, None) or next(iter(lives), None)
 
@@ -148,16 +144,16 @@ class Position:
         index = bisect.bisect_right(matches, here) if way > 0 else bisect.bisect_left(matches, here) - 1
         return matches[index] if 0 <= index < len(matches) else None
 
-    def next_change(self, way: int, fields: Iterable[str] | None) -> Place | None:
-        """Of the selected request, in these fields or in any."""
-        names, steps = None if fields is None else list(fields), []
-        for journal, shift in self._shifted() if self.life else ():
-            assert self.life is not None
+    def next_change(self, way: int, fields: list[str] | None) -> Place | None:
+        """The nearest step that changes the selected request, in these fields or else in any."""
+        if self.life is None:
+            return None
+        steps: list[int] = []
+        for journal, shift in self._shifted():
             changes = journal.changes(self.life, self.step + shift, way)
-            fitting = (at for at, *both in changes if names is None or any(map(Column("", *both).changed, names)))
-            steps += [at - shift for at in [next(fitting, None)] if at is not None]
-        nearest: Callable[[list[int]], int] = min if way > 0 else max
-        return (nearest(steps), None) if steps else None
+            fitting = (at for at, *both in changes if fields is None or any(map(Column("", *both).changed, fields)))
+            steps += [at - shift for at in itertools.islice(fitting, 1)]
+        return (min(steps) if way > 0 else max(steps), None) if steps else None
 
     def align(self) -> bool:
         """Shift the second run to where the selected request first has as many tokens as it has in the first."""

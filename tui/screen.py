@@ -13,21 +13,20 @@ from textual.worker import get_current_worker
 
 from vllm_trace.replayer.journal.conditions import Condition
 from vllm_trace.traces.errors import InputError
-from vllm_trace.tui import heading, keys, lookups
-from vllm_trace.tui.details import FindingsPane, RequestPane, StepPane
-from vllm_trace.tui.pane import Moved, Pane
+from vllm_trace.tui import keys, lookups
+from vllm_trace.tui.banner import Prompt, banner, top_line
+from vllm_trace.tui.panes import FindingsPane, Moved, Pane, RequestPane, StepPane
 from vllm_trace.tui.position import Filter, Place, Position
-from vllm_trace.tui.prompt import Prompt
 from vllm_trace.tui.text import name_of, text
 from vllm_trace.tui.timeline import Timeline
 
 _WIDE, _TALL = 130, 32
-_SECONDS_A_LOOK = 0.25
+_POLL_SECONDS = 0.25
 _NEEDS_TWO_RUNS = "This needs two runs: trace view A B, or --patch, or --vllm."
 
 
 class Viewer(Screen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = list(keys.bindings())
+    BINDINGS: ClassVar[list[BindingType]] = list(keys.BINDINGS)
     AUTO_FOCUS = "RequestPane"
     DEFAULT_CSS = """
     #top { height: 1; padding: 0 1; background: $panel; }
@@ -43,7 +42,7 @@ class Viewer(Screen[None]):
         self.panes: list[Pane] = [self.timeline, self.step_pane, RequestPane(position), FindingsPane(position)]
         self._top, self._banner = Static(id="top"), Static(id="banner")
         self._current = self._detail = self.panes[2]
-        self._alone, self._said = False, ""
+        self._alone, self._notice = False, ""
         self.prompt: Prompt | None = None
         self._condition: Condition | None = None
 
@@ -54,7 +53,7 @@ class Viewer(Screen[None]):
 
     def on_mount(self) -> None:
         self._arrange()
-        self.set_interval(_SECONDS_A_LOOK, self._look_for_news)
+        self.set_interval(_POLL_SECONDS, self._poll_journals)
 
     def on_resize(self) -> None:
         self._arrange()
@@ -75,21 +74,21 @@ class Viewer(Screen[None]):
         self.query_one("#details").display = shown != [self.timeline]
         self.redraw()
 
-    def redraw(self, said: str = "") -> None:
-        self._top.update(heading.top_line(self.position, self.app.size.width - 2), layout=False)
-        self._said = said
+    def redraw(self, notice: str = "") -> None:
+        self._top.update(top_line(self.position, self.app.size.width - 2), layout=False)
+        self._notice = notice
         self._draw_the_banner()
         for pane in self.panes:
             pane.redraw()
 
     def _draw_the_banner(self) -> None:
-        banner = text(self._said, "bold yellow") if self._said else heading.banner(self.position)
-        self._banner.update(self.prompt.lines(self.app.size.width - 2) if self.prompt else banner, layout=False)
+        line = text(self._notice, "bold yellow") if self._notice else banner(self.position)
+        self._banner.update(self.prompt.lines(self.app.size.width - 2) if self.prompt else line, layout=False)
 
-    def _look_for_news(self) -> None:
+    def _poll_journals(self) -> None:
         for journal, step in self.position.sides():
             journal.reach(step)
-        journals = [it for it in self.position.journals if not it.is_whole or it.is_on_a_detour]
+        journals = [it for it in self.position.journals if not it.is_whole or it.is_replaying_a_part]
         if sum(journal.refresh() for journal in journals):
             self.position.update()
             self._arrange()
@@ -122,7 +121,7 @@ class Viewer(Screen[None]):
             self.prompt = None
         self._draw_the_banner()
 
-    def _offer(self, title: str, choices: list[lookups.Choice]) -> None:
+    def _show_choices(self, title: str, choices: list[lookups.Choice]) -> None:
         from vllm_trace.tui.dialogs import Choices  # its widgets would delay the first screen
 
         self.app.push_screen(Choices(title, choices, self.position.step, self._go))
@@ -170,20 +169,20 @@ class Viewer(Screen[None]):
         self._go(self.position.next_change(way, None), f"No {_later(way)} change of this request.")
 
     def action_field_change(self, way: int) -> None:
-        place = self.position.next_change(way, self.position.views_of_the_field())
+        place = self.position.next_change(way, self.position.selected_fields())
         self._go(place, f"No {_later(way)} change of {self.position.field}.")
 
     def action_history(self) -> None:
         position = self.position
         if position.life and (choices := lookups.history(position)):
-            self._offer(f"{position.field} of {name_of(position.life)}", choices)
+            self._show_choices(f"{position.field} of {name_of(position.life)}", choices)
         else:
             self.redraw("The replay has no state of this request.")
 
     def action_block(self) -> None:
         def answered(words: str) -> None:
             block = _number(words, "block")
-            self._offer(f"Block {block}", lookups.holders(self.position, block))
+            self._show_choices(f"Block {block}", lookups.holders(self.position, block))
 
         states = [state for column in self.position.columns() for state in (column.after, column.before)]
         last = next((str(it["block_ids"][-1]) for it in states if it.get("block_ids")), "")
@@ -195,7 +194,7 @@ class Viewer(Screen[None]):
             if len(found) == 1:
                 self._go(found[0][1])
             else:
-                self._offer("Requests", found)
+                self._show_choices("Requests", found)
 
         self._ask("Request:", "The engine's id or the client's, or a part of one.", answered)
 
@@ -223,12 +222,11 @@ class Viewer(Screen[None]):
         if found.matches and condition.fields:
             position.field = condition.fields[0] if position.compares else condition.fields[0].rpartition(".")[2]
         place = next((it for it in found.matches if it[0] >= position.step), None) or position.next_match(-1)
-        self._go(place, f"No request has {found.text}" + " so far" * (not position.main.is_whole) + ".")
+        self._go(place, f"No request has {found.text}{'' if position.main.is_whole else ' so far'}.")
 
     def action_match(self, way: int) -> None:
-        self._go(
-            self.position.next_match(way), f"No {_later(way)} match." if self.position.filter else "& sets a filter."
-        )
+        otherwise = f"No {_later(way)} match." if self.position.filter else "& sets a filter."
+        self._go(self.position.next_match(way), otherwise)
 
     def action_clear(self) -> None:
         self.workers.cancel_all()
@@ -270,7 +268,7 @@ class Viewer(Screen[None]):
         self._go(place, "The runs have not parted." if position.compares else _NEEDS_TWO_RUNS)
 
     def action_shift(self, by: int) -> None:
-        self.position.shift += by * self.position.compares
+        self.position.shift += by if self.position.compares else 0
         self._go((self.position.step, None) if self.position.compares else None, _NEEDS_TWO_RUNS)
 
     def action_align(self) -> None:

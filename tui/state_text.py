@@ -37,17 +37,17 @@ class Column(NamedTuple):
 
 
 def _squeezed(field: str, values: list[Any], width: int) -> list[str]:
-    """The later value has the first claim to the room."""
+    """Shorten a field's old and new values to fit. The new one has the first claim to the room."""
     *earlier, latest = (_value(field, it, 1) for it in values)
     latest = shortened(latest, max(width - 3 - min(len(earlier[0]), 4), 3) if earlier else width)
     return [*(shortened(it, max(width - 3 - len(latest), 2)) for it in earlier), latest]
 
 
 def _value(field: str, value: Any, items: int) -> str:
-    """Lists change at their end."""
+    """A value as text. Of a long list only the end is shown, since that is where lists change."""
     if not isinstance(value, list) or len(value) <= items:
         return brief(value)
-    return f"[… {brief(value[-items:])[1:]}" + f" ({len(value)})" * (field == "block_ids")
+    return f"[… {brief(value[-items:])[1:]}" + (f" ({len(value)})" if field == "block_ids" else "")
 
 
 def change_of(journal: Journal, life: LifeKey, step: int, title: str = "") -> Column:
@@ -56,7 +56,7 @@ def change_of(journal: Journal, life: LifeKey, step: int, title: str = "") -> Co
 
 
 def scheduler_and_worker(whole: Column) -> list[Column]:
-    """The worker's column is left out if it holds nothing."""
+    """Split a request's fields into the scheduler's column and, if it has any, the worker's."""
 
     def part(state: State, in_worker: bool) -> State:
         return {name.removeprefix(WORKER): it for name, it in state.items() if name.startswith(WORKER) == in_worker}
@@ -86,26 +86,23 @@ def state_table(columns: Sequence[Column], width: int, *, compares: bool = False
         changed = any(it.changed(field) for it in columns)
         differs = compares and len({repr(it.after.get(field, ABSENT)) for it in columns}) > 1
         marks = joined(("≠" if differs else " ", "bold red"), ("* " if changed else "  ", CHANGED))
-        lines.append(line(marks, text(field, "bold" * changed), (it.cell(field, each) for it in columns)))
+        lines.append(line(marks, text(field, "bold" if changed else ""), (it.cell(field, each) for it in columns)))
     return lines
 
 
 def changes_in_words(change: Column) -> Iterator[Text]:
-    """One for each field that changed. A request that comes or goes would change in all, so only a few are told."""
+    """A phrase for each changed field. A request that comes or goes changes in all, so then only a few are told."""
     for field in filter(change.changed, fields_of([change])):
         in_both = field in change.before and field in change.after
-        value = change.after.get(field)
-        is_telling = field in ("status", "block_ids", f"{WORKER}row") or (
-            field.removeprefix(WORKER) in _FIRST[:5] and value
-        )
-        if in_both or is_telling:
+        is_key_field = field.removeprefix(WORKER) in _FIRST[:5] and change.after.get(field)
+        if in_both or is_key_field or field in ("status", "block_ids", f"{WORKER}row"):
             yield joined(f"{field} ", change.cell(field, 40))
 
 
 def changes_of_a_step(
     journal: Journal, step: int, selected: LifeKey | None, most: int | None
 ) -> Iterator[tuple[LifeKey, list[Text]]]:
-    """The requests that it changed, the selected one first. The worker lets go of a request a step after its end."""
+    """The requests that a step changed, the selected one first. The worker frees a request a step after its end."""
     lives = [it.life for it in journal.lanes_in(range(max(step - 2, 0), step + 1))]
     told = 0
     for life in dict.fromkeys([*filter(None, [selected]), *lives]):
@@ -115,7 +112,7 @@ def changes_of_a_step(
 
 
 def change_lines(changes: Iterable[tuple[LifeKey, list[Text]]], width: int, id_width: int | None) -> Iterator[Text]:
-    """As many fields a line as fit."""
+    """Each request's changes, with as many fields a line as fit."""
     for life, fields in changes:
         name = f"  {name_of(life, id_width)}  "
         line = text(name, "bold")

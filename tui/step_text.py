@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from rich.text import Text
 
@@ -10,7 +9,7 @@ from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.requests import max_tokens_of
-from vllm_trace.tui.text import Part, brief, count, joined, shortened, text
+from vllm_trace.tui.text import Part, brief, count, joined, pairs, shortened, text
 
 _ROUTINE_ANSWERS = ("connector.build_connector_meta", ev.CONNECTOR_OUTPUT, ev.WALK_ORDER, ev.GRAMMAR_TERMINATED)
 
@@ -20,7 +19,7 @@ class StepText:
     step: int
     selected: str | None = None
     most_rows: int | None = None
-    """Of a list of requests. The selected one comes first."""
+    """The most requests to list for an event. The selected one comes first."""
     id_width: int | None = None
     reused_ids: Callable[[int, int], Collection[str]] = lambda since, step: ()
     """The ids that a new request took over between two steps."""
@@ -33,17 +32,16 @@ class StepText:
         match event:
             case ev.Submit() | ev.Abort() | ev.Call():
                 if action := self._action(event):
-                    during = not ev.is_entry(event)
-                    yield joined(("frontend  ", "bold cyan"), action, (", while the model runs" * during, "bold"))
+                    during = "" if ev.is_entry(event) else ", while the model runs"
+                    yield joined(("frontend  ", "bold cyan"), action, (during, "bold"))
             case ev.Answer() if self._is_worth_a_line(event):
                 source, _, name = event.name.partition(".")
                 about = f" {self._id(event.request_id)}" if event.request_id else ""
-                yield joined((f"{source:<9} ", "cyan"), f"{name}{about}  {_pairs(event.fields)}")
+                yield joined((f"{source:<9} ", "cyan"), f"{name}{about}  {pairs(event.fields)}")
             case ev.Schedule():
                 fate = "" if lands_here else ", still in flight after this step"
-                yield joined(
-                    (f"SchedulerOutput {self.step}", "bold"), (fate, "yellow"), ": empty" * (not event.req_ids)
-                )
+                empty = "" if event.req_ids else ": empty"
+                yield joined((f"SchedulerOutput {self.step}", "bold"), (fate, "yellow"), empty)
                 yield from self._rows(event.req_ids, lambda row: _scheduled(event, row), event.new_req_ids)
                 yield from self._lists(event, "finished_req_ids", "preempted_req_ids")
             case ev.ModelOutput():
@@ -62,7 +60,7 @@ class StepText:
                 yield joined(("note      ", "yellow"), f"{event.name} {self._id(event.request_id or '')}")
             case ev.Crash():
                 raised = Raised.of(event)
-                earlier = f", which the worker met in batch {raised.step}" * (0 < raised.step < self.step)
+                earlier = f", which the worker met in batch {raised.step}" if 0 < raised.step < self.step else ""
                 yield text(f"vLLM raises {raised.summary}{earlier}", "bold red")
             case ev.Gap():
                 yield text(f"The recording has a gap from here: {event.message}", "bold yellow")
@@ -83,7 +81,7 @@ class StepText:
 
         def row(number: int) -> Part:
             request_id = event.req_ids[number]
-            stale = ", made for the earlier request with this id" * (request_id in reused)
+            stale = ", made for the earlier request with this id" if request_id in reused else ""
             return joined(brief(tokens.get(request_id, [])), (stale, "bold red"))
 
         yield from self._rows(event.req_ids, row, reused)
@@ -93,10 +91,9 @@ class StepText:
         if event.fields.keys() & {"raised", "edits", "effects"}:
             return True
         value = event.fields.get("value")
-        is_news = not event.name.startswith("connector.") or (
-            isinstance(value, list) and value[:1] not in ([0], [False])
-        )
-        is_shown = self.most_rows is None or event.request_id == self.selected or event.name.startswith("connector.")
+        is_connector = event.name.startswith("connector.")
+        is_news = not is_connector or (isinstance(value, list) and value[:1] not in ([0], [False]))
+        is_shown = self.most_rows is None or event.request_id == self.selected or is_connector
         return is_news and is_shown and event.name not in _ROUTINE_ANSWERS
 
     def _rows(self, ids: Sequence[str], told: Callable[[int], Part], notable: Collection[str]) -> Iterator[Text]:
@@ -107,7 +104,7 @@ class StepText:
         for row in rows:
             is_selected = ids[row] == self.selected
             name = f"{'▸' if is_selected else ' '} {self._id(ids[row]):<{width}}  "
-            yield joined((name, "bold" * is_selected), told(row))
+            yield joined((name, "bold" if is_selected else ""), told(row))
         if len(rows) < len(ids):
             yield text(f"  and {len(ids) - len(rows)} more", "dim")
 
@@ -122,10 +119,11 @@ class StepText:
 def _scheduled(event: ev.Schedule, row: int) -> str:
     request_id, drafts = event.req_ids[row], event.draft_token_ids[row] if event.draft_token_ids else []
     blocks = [block for table in event.block_ids[row] or () for block in table]
-    parts = [f"{count(event.num_scheduled_tokens[row], 'token')} from position {event.num_computed_tokens[row]}"]
-    parts += ["new"] * (request_id in event.new_req_ids) + ["resumed"] * (request_id in event.resumed_req_ids)
-    return ", ".join(parts + [f"blocks {brief(blocks)}"] * bool(blocks) + [f"drafts {brief(drafts)}"] * bool(drafts))
-
-
-def _pairs(fields: dict[str, Any]) -> str:
-    return "  ".join(f"{name}={brief(value)}" for name, value in fields.items())
+    parts = [
+        f"{count(event.num_scheduled_tokens[row], 'token')} from position {event.num_computed_tokens[row]}",
+        "new" if request_id in event.new_req_ids else "",
+        "resumed" if request_id in event.resumed_req_ids else "",
+        f"blocks {brief(blocks)}" if blocks else "",
+        f"drafts {brief(drafts)}" if drafts else "",
+    ]
+    return ", ".join(filter(None, parts))

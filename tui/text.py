@@ -1,5 +1,6 @@
-"""Values as text. Ids and messages come from traces, so they are never markup or escape codes."""
+"""Format values and lines for the terminal. Ids and messages come from traces, so they are never markup or escapes."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -20,9 +21,8 @@ def text(value: object, style: str = "") -> Text:
 
 
 def joined(*parts: Part) -> Text:
-    return Text.assemble(
-        *(it if isinstance(it, Text) else text(it) if isinstance(it, str) else text(*it) for it in parts)
-    )
+    texts = (it if isinstance(it, Text) else text(it) if isinstance(it, str) else text(*it) for it in parts)
+    return Text.assemble(*texts)
 
 
 def brief(value: Any) -> str:
@@ -35,12 +35,20 @@ def brief(value: Any) -> str:
     return str(value)[:160]
 
 
+def pairs(fields: dict[str, Any]) -> str:
+    return "  ".join(f"{name}={brief(value)}" for name, value in fields.items())
+
+
+def request_suffix(request_id: str | None) -> str:
+    return f", request {request_id!r}" if request_id else ""
+
+
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def shortened(name: str, width: int | None) -> str:
-    """Ids differ at their end."""
+    """Cut the middle out of a long name. Most of the end is kept, since that is where ids differ."""
     name = printable(name)
     if width is None or len(name) <= width:
         return name
@@ -49,7 +57,7 @@ def shortened(name: str, width: int | None) -> str:
 
 def name_of(life: LifeKey, width: int | None = None) -> str:
     """The second request to bear the id `a` is `a#2`."""
-    return shortened(life[0] + f"#{life[1] + 1}" * bool(life[1]), width)
+    return shortened(f"{life[0]}#{life[1] + 1}" if life[1] else life[0], width)
 
 
 def fitted(line: Text, width: int) -> Text:
@@ -59,7 +67,7 @@ def fitted(line: Text, width: int) -> Text:
 
 
 def wrapped(lines: Iterable[Text], width: int, indent: int) -> list[Text]:
-    """What doesn't fit goes on below, indented."""
+    """Wrap lines at spaces, with a hanging indent."""
     rows = []
     for line in lines:
         while line.cell_len > width > indent + 4:
@@ -72,11 +80,8 @@ def wrapped(lines: Iterable[Text], width: int, indent: int) -> list[Text]:
 
 
 def side_by_side(columns: Sequence[Sequence[Text]], width: int) -> list[Text]:
-    """`width` is that of each column."""
+    """Join one or two columns, each of this width."""
     if len(columns) == 1:
         return list(columns[0])
-    rows = range(max(map(len, columns)))
-    cells: Iterable[list[Text]] = (
-        [fitted(it[row] if row < len(it) else Text(), width) for it in columns] for row in rows
-    )
-    return [joined(left, (" │ ", "dim"), right) for left, right in cells]
+    rows = itertools.zip_longest(*columns, fillvalue=Text())
+    return [joined(fitted(left, width), (" │ ", "dim"), fitted(right, width)) for left, right in rows]

@@ -1,4 +1,4 @@
-"""The timeline: one lane a request, under the ruler, the KV cache's use and the batches in flight."""
+"""The viewer's timeline pane: one row a request, under the ruler, the KV cache's use and the batches in flight."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from textual import events
 from vllm_trace.replayer.journal.reading import Journal, Lane
 from vllm_trace.tui import lane_text
 from vllm_trace.tui.lane_text import CLOSEST, Scale, zoom_to_fit
-from vllm_trace.tui.pane import Moved, Pane
+from vllm_trace.tui.panes import Moved, Pane
 from vllm_trace.tui.position import Position
 from vllm_trace.tui.text import count, fitted, joined, name_of, side_by_side, text
 
@@ -29,7 +29,7 @@ class Timeline(Pane):
 
     @property
     def most_height(self) -> int | None:
-        """With its title, once it is known how many lanes there are."""
+        """The height that shows every row and the title, once the number of requests is known."""
         facts = [journal.recorded for journal in self.position.journals]
         is_known = all(it.get("done") for it in facts)
         return 1 + _ENGINE_ROWS + self.has_legend + max(it.get("lives", 1) for it in facts) if is_known else None
@@ -51,16 +51,14 @@ class Timeline(Pane):
         zoom = self.scale.zoom if self._has_zoomed else min(zoom_to_fit(position.last_step, cells), 0)
         self.scale = Scale(self.scale.start, zoom, cells).around(position.step, position.last_step)
         room = max(self.size.height - _ENGINE_ROWS - has_legend, 1)
-        self.shown = self._in_sight(position.lanes(self.scale.steps, room), room)
+        self.shown = self._visible_lanes(position.lanes(self.scale.steps, room), room)
         columns = [self._column(journal, step) for journal, step in position.sides()]
-        lines = [
-            joined(fitted(label, self._label_width), row)
-            for label, row in zip(self._labels(), side_by_side(columns, cells), strict=True)
-        ]
-        return lines + [Text()] * (room - len(self.shown)) + [lane_text.legend()] * has_legend
+        rows = zip(self._labels(), side_by_side(columns, cells), strict=True)
+        lines = [joined(fitted(label, self._label_width), row) for label, row in rows]
+        return lines + [Text()] * (room - len(self.shown)) + ([lane_text.legend()] if has_legend else [])
 
-    def _in_sight(self, lanes: list[Lane], room: int) -> list[Lane]:
-        """The top lane stays while the selected one is in sight."""
+    def _visible_lanes(self, lanes: list[Lane], room: int) -> list[Lane]:
+        """The lanes that fit. It scrolls only to keep the selected one visible."""
         lives = [lane.life for lane in lanes]
         selected = lives.index(self.position.life) if self.position.life in lives else 0
         top = next((lives.index(it.life) for it in self.shown if it.life in lives), selected - room // 2)
@@ -87,7 +85,7 @@ class Timeline(Pane):
         ]
 
     def zoom(self, by: int | None) -> None:
-        """None goes from the whole trace to single steps, and from anywhere else to the whole trace."""
+        """Zoom by so many levels. None goes from the whole trace to single steps, and else to the whole trace."""
         whole, zoom = zoom_to_fit(self.position.last_step, self.scale.width), self.scale.zoom
         zoom = (CLOSEST if zoom >= whole else whole) if by is None else max(min(zoom + by, max(whole, 0)), CLOSEST)
         self.scale, self._has_zoomed = Scale(1, zoom, self.scale.width), True

@@ -9,12 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.v1.attention.backend import (
-    AttentionBackend,
-    AttentionImpl,
-    AttentionMetadataBuilder,
-    AttentionType,
-)
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, AttentionType
 
 
 @dataclass(frozen=True)
@@ -37,7 +32,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Batch:
-    """Worked out once a step and shared by the layers."""
+    """The attention metadata of one step, which all layers share."""
 
     spans: list[Span]
     # Padding has a negative slot and is not among the rows to store.
@@ -53,11 +48,10 @@ class BatchBuilder(AttentionMetadataBuilder):
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch:
         common, block_size = common_attn_metadata, self.kv_cache_spec.block_size
         starts = common.query_start_loc.tolist()
+        requests = zip(starts, starts[1:], common.seq_lens.tolist(), common.block_table_tensor, strict=False)
         spans = [
             Span(slice(start, stop), table[: -(-seq_len // block_size)], seq_len)
-            for start, stop, seq_len, table in zip(
-                starts, starts[1:], common.seq_lens.tolist(), common.block_table_tensor, strict=False
-            )
+            for start, stop, seq_len, table in requests
             if stop > start
         ]
         rows = (common.slot_mapping[: common.num_actual_tokens] >= 0).nonzero().flatten()

@@ -1,4 +1,4 @@
-"""Broadcasts that are only enqueued, as they are on a GPU's side stream.
+"""Asynchronous broadcasts for pipeline parallelism on the CPU: a side stream only enqueues them, as on a GPU.
 
 Pipeline stages post a receive for sampled tokens long before those are sent, and wait for it by an event. gloo would
 block at the receive, and the stages would wait for each other for ever.
@@ -16,11 +16,6 @@ _entered: list["Stream"] = []
 """The side streams that are current, innermost last."""
 
 
-def _finish(broadcasts: list[Any]) -> None:
-    for broadcast in broadcasts:
-        broadcast.wait()
-
-
 class Event(streams.Event):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._before: list[Any] = []
@@ -33,7 +28,8 @@ class Event(streams.Event):
         return all(it.is_completed() for it in self._before)
 
     def wait(self, stream: Any = None) -> None:
-        _finish(self._before)
+        for broadcast in self._before:
+            broadcast.wait()
 
     synchronize = wait
 
@@ -54,7 +50,7 @@ class Stream(streams.Stream):
         stream.synchronize()
 
     def synchronize(self) -> None:
-        _finish(self.broadcasts)
+        self.record_event().wait()
 
 
 @contextlib.contextmanager
@@ -67,7 +63,7 @@ def _on(stream: Stream) -> Iterator[None]:
 
 
 def install() -> None:
-    """After `streams.install`, in a worker that is one of several pipeline stages."""
+    """Make broadcasts on side streams asynchronous. Call it after `streams.install`, in a pipeline stage's worker."""
     broadcast = torch.distributed.broadcast
 
     def enqueue(tensor: Any, src: int, group: Any = None, async_op: bool = False) -> Any:

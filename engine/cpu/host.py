@@ -1,4 +1,4 @@
-"""The answers of a platform whose device is the host's CPU, shared by the replay and the CPU server.
+"""The base of our two vLLM platforms, the replay's and the CPU server's, whose device is the host's CPU.
 
 It answers as a GPU does wherever vLLM's bookkeeping depends on the answer, so that the same code paths run.
 vLLM loads this module while it is itself half imported, so it imports only the platform's interface.

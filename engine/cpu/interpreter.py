@@ -25,7 +25,7 @@ VOCABULARY_KERNELS: dict[str, str | None] = {
 
 
 def install() -> None:
-    _interpret_for_good()
+    _patch_language_once()
     _keep_conditions_boolean()
     _widen_vocabulary_blocks()
     # The overflow checks feed assertions that are off, and double the cost of integer arithmetic.
@@ -37,7 +37,7 @@ def install() -> None:
     libdevice.log1p = lambda x: tl.log(1.0 + x)
 
 
-def _interpret_for_good() -> None:
+def _patch_language_once() -> None:
     """Switch the language to its interpreted form once, as this process will never compile a kernel.
 
     Triton does so at each launch and at each call within a kernel, which takes longer than the kernels.

@@ -1,4 +1,4 @@
-"""What vLLM asks of a platform, answered for the CPU.
+"""The vLLM platform of `trace record --vllm`, which serves a small dense model on the CPU.
 
 vLLM loads this module while it is itself half imported, so all but the interface is imported on use.
 """

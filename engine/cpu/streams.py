@@ -1,4 +1,4 @@
-"""Streams and events for a device that has finished each operation when the call returns."""
+"""CUDA streams and events for the CPU, where each operation has finished when its call returns."""
 
 import contextlib
 from typing import Any

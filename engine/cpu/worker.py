@@ -1,4 +1,4 @@
-"""vLLM's GPU worker, less what it does to claim, measure and warm up a GPU."""
+"""vLLM's GPU worker on the CPU: no device to claim, profile or warm up, and torch in place of sampling kernels."""
 
 import contextlib
 import functools
@@ -9,10 +9,11 @@ import torch
 from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker import gpu_worker, utils, worker_base
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from vllm_trace.engine.cpu import collectives, host, sampling, streams
+from vllm_trace.engine.cpu import collectives, host, streams
 from vllm_trace.engine.standins.link import replaced
 
 MIN_KV_CACHE_TOKENS = 8192
@@ -23,7 +24,7 @@ MAX_KV_CACHE_BYTES = 4 << 30
 @functools.cache
 def _install_stand_ins() -> None:
     streams.install()
-    sampling.install()
+    topk_topp_sampler.HAS_TRITON = False  # vLLM then takes its torch path; the Triton one fails in the interpreter
     if HAS_TRITON:
         from vllm_trace.engine.cpu import interpreter
 
@@ -55,13 +56,14 @@ class CpuDeviceWorker(gpu_worker.Worker):
         # The switch went when the V1 runner did.
         if getattr(self, "use_v2_model_runner", True):
             from vllm.v1.worker.gpu import model_runner
+            from vllm.v1.worker.gpu.sample import sampler
 
-            sampling.install_for_v2_runner()
+            sampler.gumbel_sample = _gumbel_sample
             host.answer_views_of_host_memory()
             return model_runner.GPUModelRunner
         from vllm.v1.worker import gpu_model_runner
 
-        sampling.install_for_v1_runner()
+        _give_xgrammar_lists()
         return gpu_model_runner.GPUModelRunner
 
     def _maybe_get_memory_pool_context(self, tag: str) -> contextlib.AbstractContextManager[None]:
@@ -88,3 +90,30 @@ class CpuDeviceWorker(gpu_worker.Worker):
         if hasattr(worker_base, "CompilationTimes"):
             return worker_base.CompilationTimes(language_model=0.0, encoder=0.0)
         return 0.0
+
+
+def _give_xgrammar_lists() -> None:
+    """The V1 runner names the rows to mask with a tensor, which only xgrammar's GPU kernel takes."""
+    import xgrammar
+
+    apply_bitmask = xgrammar.apply_token_bitmask_inplace
+
+    def apply_to_listed_rows(logits: Any, bitmask: Any, indices: Any = None) -> None:
+        apply_bitmask(logits, bitmask, indices=indices.tolist() if torch.is_tensor(indices) else indices)
+
+    xgrammar.apply_token_bitmask_inplace = apply_to_listed_rows
+
+
+def _gumbel_sample(logits: Any, idx_mapping: Any, temperatures: Any, seeds: Any, positions: Any, **_: Any) -> Any:
+    """Draw a token from each row of logits, which the sampler has already scaled by temperature.
+
+    As in the kernel, the draw depends on the request's seed and position alone, so neither batching nor
+    preemption changes a seeded request's text. The random numbers are not the GPU's.
+    """
+    tokens = logits.argmax(dim=-1)
+    for row, request in enumerate(idx_mapping.tolist()):
+        if temperatures[request] != 0:
+            generator = torch.Generator().manual_seed(hash((int(seeds[request]), int(positions[row]))))
+            waits = torch.empty(logits.shape[-1]).exponential_(generator=generator)
+            tokens[row] = (logits[row] - waits.log()).argmax()
+    return tokens

@@ -1,4 +1,4 @@
-"""An engine from a checkout or one of its commits. It runs from a copy, which has what a build would generate."""
+"""Prepare a vLLM checkout, or one of its commits, to be run: copy it, and add the files that a build generates."""
 
 import contextlib
 import hashlib
@@ -36,14 +36,13 @@ def provided(name: EngineName, progress: Progress) -> Iterator[Installed]:
         else:
             git.export(name.path, name.commit, "vllm", source)
             requirements = git.read(name.path, name.commit, _REQUIREMENTS)
-        _generate(source, _version_of(name))
-        yield with_dependencies(
-            str(name), source, requirements.splitlines() if requirements else requirements_of(name.path), progress
-        )
+        _write_version_files(source, _version_of(name))
+        lines = requirements.splitlines() if requirements else requirements_of(name.path)
+        yield with_dependencies(str(name), source, lines, progress)
 
 
 def state_of(name: EngineName) -> str:
-    """Changes when a checkout is edited."""
+    """A digest that changes whenever a checkout's files are edited. Empty for a release or a commit."""
     if isinstance(name, str) or name.commit is not None:
         return ""
     stats = ((file, (name.path / file).stat()) for file in sorted(_files(name.path)))
@@ -51,7 +50,7 @@ def state_of(name: EngineName) -> str:
 
 
 def edits_outside_the_core(name: EngineName) -> list[Changed]:
-    """Uncommitted edits are judged as a patch is."""
+    """What a checkout's uncommitted edits change outside the replayed code."""
     if isinstance(name, str) or name.commit is not None or not git.is_repository(name.path):
         return []
     files = git.uncommitted(name.path)
@@ -94,7 +93,7 @@ def _files(checkout: Path) -> Iterator[str]:
 
 
 def _version_of(name: Checkout) -> str:
-    """Never a release's own number: a trace recorded on this code must not pass for one of that release."""
+    """A development version, so that a trace recorded on this code can't pass for one of a release."""
     commit = name.commit or (git.is_repository(name.path) and git.find_commit(name.path, "HEAD"))
     if not commit:
         return "0.0.0.dev0"
@@ -103,10 +102,9 @@ def _version_of(name: Checkout) -> str:
     return f"{number}+g{commit[:12]}"
 
 
-def _generate(source: Path, version: str) -> None:
+def _write_version_files(source: Path, version: str) -> None:
     numbers = tuple(map(int, version.split(".")[:3]))
-    (source / _VERSION).write_text(
-        f"__version__ = version = {version!r}\n__version_tuple__ = version_tuple = {numbers!r}\n"
-    )
+    module = f"__version__ = version = {version!r}\n__version_tuple__ = version_tuple = {numbers!r}\n"
+    (source / _VERSION).write_text(module)
     (metadata := source / f"vllm-{version}.dist-info").mkdir()
     (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")

@@ -1,4 +1,4 @@
-"""The Python environment of an engine.
+"""Build the Python environment that a vLLM release or checkout runs in.
 
 A vLLM's own list of requirements decides what it gets. Most of that is in one of two pinned sets, which engines share.
 Whatever the set lacks, or has in a version that this vLLM refuses, goes into a small environment on top of it. All
@@ -96,7 +96,7 @@ def _environment(name: str, build: Callable[[Path], None], progress: Progress) -
 
 
 def _preferred(versions: dict[str, str], lacking: list[Requirement]) -> dict[str, str]:
-    """Where its own pinned set won't do, the newest set may have a version that is tested."""
+    """The versions to prefer: the engine's own pins, and where vLLM refuses one, that of the newest pinned set."""
     newest = requirements.versions_in(Path(__file__).with_name("transformers5.txt").read_text(), _PYTHON)
     refused = {it.name for it in lacking}
     return newest | {name: version for name, version in versions.items() if name not in refused}
@@ -136,7 +136,7 @@ def _resolve(wanted: Sequence[Requirement], preferred: Mapping[str, str]) -> dic
 
 
 def bytecode_store() -> Path:
-    """See engine/bytecode.py."""
+    """The folder of compiled modules that engine/process/bytecode.py uses."""
     with contextlib.suppress(CannotJudge):  # a cache that is only read works too, more slowly
         cache.ensure(LAYERS, f"bytecode-{_TAG}", Path.mkdir, lambda doing: None)
     return cache.root() / LAYERS / f"bytecode-{_TAG}"
@@ -151,11 +151,9 @@ def torch_layer(python: Path, progress: Progress) -> Path:
             return
         # On Linux the plain release is a CUDA build. Try the user's sources, then PyTorch's own CPU index.
         for choice in ((f"torch=={TORCH}+cpu",), ("--torch-backend=cpu", f"torch=={TORCH}")):
-            try:
+            with contextlib.suppress(InstallFailed):
                 run_uv(*install, "--no-deps", *choice)
-            except InstallFailed:
-                continue
-            return
+                return
         progress(f"No CPU build of torch {TORCH} can be had; installing the CUDA build (several GB, once)")
         run_uv(*install, f"torch=={TORCH}")
 
@@ -163,7 +161,7 @@ def torch_layer(python: Path, progress: Progress) -> Path:
 
 
 def triton_layer(python: Path, progress: Progress) -> Path:
-    """Its interpreter runs the model runner's kernels: all of them in a CPU server, patched ones in a replay."""
+    """Install Triton. Its interpreter runs all kernels in a CPU server, and the patched ones in a replay."""
     if sys.platform != "linux":
         raise CannotJudge("serving on the CPU and replaying a patched kernel need Triton, which is only for Linux.")
 

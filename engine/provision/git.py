@@ -1,4 +1,4 @@
-"""Read a user's repository. Nothing here writes to it, not even to its index."""
+"""Read commits and files from a user's vLLM repository. Nothing here writes to it, not even to its index."""
 
 import io
 import os
@@ -8,23 +8,18 @@ from pathlib import Path
 
 from vllm_trace.traces.errors import CannotJudge, InputError
 
+# A hook or an alias may have pointed these at another repository.
+_NOT_INHERITED = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+
 
 def _git(folder: Path, *arguments: str) -> bytes | None:
-    """None if git says no."""
-    # A hook or an alias may have pointed these at another repository.
-    inherited = {
-        name: it for name, it in os.environ.items() if name not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-    }
+    """Git's output, or None if it fails or isn't installed."""
+    environment = {name: it for name, it in os.environ.items() if name not in _NOT_INHERITED}
+    command: list[str | Path] = ["git", "--no-optional-locks", "-C", folder, *arguments]
     try:
-        done = subprocess.run(
-            ["git", "--no-optional-locks", "-C", folder, *arguments],
-            capture_output=True,
-            stdin=subprocess.DEVNULL,
-            env=inherited,
-        )
-    except FileNotFoundError:
+        return subprocess.check_output(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=environment)
+    except (FileNotFoundError, subprocess.CalledProcessError):
         return None
-    return None if done.returncode else done.stdout
 
 
 def _text(folder: Path, *arguments: str) -> str:
@@ -53,7 +48,7 @@ def commit_of(folder: Path, revision: str) -> str:
 
 
 def commits_between(folder: Path, first: str, last: str) -> list[str]:
-    """Along first parents, so a merged branch counts as its merge commit."""
+    """Oldest first, along first parents, so that a merged branch counts as its merge commit."""
     if _git(folder, "merge-base", "--is-ancestor", last, first) is not None:
         first, last = last, first
     return [first, *_text(folder, "rev-list", "--first-parent", "--reverse", f"{first}..{last}").split()]

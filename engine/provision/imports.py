@@ -16,7 +16,7 @@ _ONLY_FOR_THE_V1_RUNNER = "worker/v1.py"
 
 
 def missing_imports(source: Path) -> dict[str, str]:
-    """By dotted name, the file of ours that imports it. `source` holds the `vllm` package."""
+    """Map each missing name to the file of ours that imports it. `source` holds the `vllm` package."""
     has_v1_runner = _text_of(source, RUNNERS["V1"].partition(":")[0]) is not None
     missing = {}
     for path in sorted(_ENGINE.rglob("*.py")):
@@ -29,7 +29,7 @@ def missing_imports(source: Path) -> dict[str, str]:
 
 
 def _imports_from_vllm(path: Path) -> Iterator[tuple[str, str]]:
-    """Those at the top of the file. One inside a function is there because only some releases have it."""
+    """The module-level imports. One inside a function is there because only some releases have it."""
     for node in ast.parse(path.read_bytes()).body:
         if isinstance(node, ast.ImportFrom) and node.module and node.module.partition(".")[0] == "vllm":
             yield from ((node.module, alias.name) for alias in node.names)

@@ -10,21 +10,18 @@ from pathlib import Path
 import uv
 
 _UV_INDEX_VARIABLES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_CONFIG_FILE")
+_PIP_TO_UV = {"cert": "SSL_CERT_FILE", "proxy": "ALL_PROXY", "timeout": "UV_HTTP_TIMEOUT"}
 _TRUE = ("1", "true", "yes", "on")
 
 
 class InstallFailed(Exception):
-    """The message is uv's own, on one line."""
+    """uv has failed. The message is its own, on one line."""
 
 
 def run_uv(*arguments: str | Path, stdin: str = "") -> str:
     pip = _pip_settings()
     environment = dict(os.environ)
-    for setting, variable in (
-        ("cert", "SSL_CERT_FILE"),
-        ("proxy", "ALL_PROXY"),
-        ("timeout", "UV_HTTP_TIMEOUT"),
-    ):
+    for setting, variable in _PIP_TO_UV.items():
         if setting in pip:
             environment.setdefault(variable, pip[setting])
     # Sources go in the environment and not on the command line, since their URLs can hold passwords.
@@ -48,15 +45,12 @@ def run_uv(*arguments: str | Path, stdin: str = "") -> str:
 
 
 def _sources(pip: dict[str, str]) -> dict[str, str]:
+    links = [link for link in pip.get("find-links", "").split() if "://" in link or os.path.exists(link)]
     variables = {
         "UV_INDEX_URL": pip.get("index-url", ""),
         "UV_EXTRA_INDEX_URL": " ".join(pip.get("extra-index-url", "").split()),
         "UV_INSECURE_HOST": " ".join(pip.get("trusted-host", "").split()),
-        "UV_FIND_LINKS": ",".join(
-            link if "://" in link else os.path.abspath(link)
-            for link in pip.get("find-links", "").split()
-            if "://" in link or os.path.exists(link)
-        ),
+        "UV_FIND_LINKS": ",".join(link if "://" in link else os.path.abspath(link) for link in links),
     }
     if variables["UV_EXTRA_INDEX_URL"]:
         variables["UV_INDEX_STRATEGY"] = "unsafe-best-match"  # as pip treats several indexes

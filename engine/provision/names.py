@@ -39,7 +39,7 @@ def parse_engine(text: str) -> EngineName:
 
 
 def parse_range(text: str) -> list[EngineName]:
-    """Oldest first, both ends included."""
+    """The releases or commits of FIRST..LAST, oldest first and with both ends."""
     folder, rest = _split(text)
     first, _, last = (text if folder is None else rest).partition(_TO)
     if not first or not last or last.startswith("."):
@@ -51,7 +51,6 @@ def parse_range(text: str) -> list[EngineName]:
 
 
 def parse_releases(text: str) -> list[str]:
-    """One release or a range of them."""
     names = parse_range(text) if is_range(text) else [parse_engine(text)]
     if any(isinstance(name, Checkout) for name in names):
         raise InputError(f"{text} is a checkout, which is read where it lies. Give a release, such as `latest`.")

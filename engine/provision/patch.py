@@ -50,7 +50,7 @@ def read_patch(path: Path) -> Patch:
 
 
 def apply_patches(patches: Sequence[Patch], source: Path, version: str) -> Patched:
-    """Tests, docs and whatever else lies outside the package are passed over."""
+    """The files as the patches leave them. Tests, docs and all else outside the `vllm` package are skipped."""
     patched = Patched()
 
     def current(name: str) -> str | None:
@@ -100,12 +100,9 @@ def _apply_hunks(text: str, hunks: Any, failure: str, name: str) -> str:
         stated = hunk.source_start - bool(before)
         place = _find(lines, before, stated + shift, floor)
         if place is None:
-            applied = after and _find(lines, after, stated + shift, floor) is not None
-            advice = (
-                "The change is already there."
-                if applied
-                else "Rebase it onto that release, or choose its own with --vllm."
-            )
+            advice = "Rebase it onto that release, or choose its own with --vllm."
+            if after and _find(lines, after, stated + shift, floor) is not None:
+                advice = "The change is already there."
             raise CannotJudge(f"{failure}: hunk {number} of {name} has no match. {advice}")
         lines[place : place + len(before)] = after
         floor = place + len(after)

@@ -1,4 +1,4 @@
-"""Find what a patch changes outside the engine core. Unless that is the replayed worker, it can't be judged."""
+"""Find the functions that a patch changes outside the engine core. A replay can't judge code that it never runs."""
 
 import ast
 from collections.abc import Callable
@@ -8,7 +8,6 @@ from vllm_trace.engine.provision.patch import Patched
 from vllm_trace.engine.replayed_code import is_replayed
 from vllm_trace.traces.errors import CannotJudge
 
-_TOP_LEVEL = ""
 # Switches take effect in the code that reads them, and that code is judged where it lies.
 _SWITCHES = "vllm/envs.py"
 
@@ -27,7 +26,8 @@ def changes_outside_the_core(patched: Patched, old_text: Callable[[str], str | N
     for name, text in patched.texts.items():
         old = old_text(name)
         if not name.endswith(".py"):
-            found += [Changed(name)] * (old != text and not name.endswith(".md"))
+            if old != text and not name.endswith(".md"):
+                found.append(Changed(name))
             continue
         before, after = _definitions(old or "", name), _definitions(text or "", name)
         if old is None or name == _SWITCHES:
@@ -45,11 +45,9 @@ def _definitions(text: str, name: str) -> dict[str, list[str]]:
         tree = ast.parse(text)
     except (SyntaxError, ValueError) as error:
         raise CannotJudge(f"the change leaves {name} with a syntax error: {error}. Correct it.") from error
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
-            node.body = [
-                it for it in node.body if not (isinstance(it, ast.Expr) and isinstance(it.value, ast.Constant))
-            ]
+    for it in ast.walk(tree):
+        if isinstance(it, ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            it.body = [own for own in it.body if not (isinstance(own, ast.Expr) and type(own.value) is ast.Constant)]
     definitions: dict[str, list[str]] = {}
 
     def collect(body: list[ast.stmt], scope: str) -> None:
@@ -64,5 +62,5 @@ def _definitions(text: str, name: str) -> dict[str, list[str]]:
             else:
                 own.append(ast.dump(node))
 
-    collect(tree.body, _TOP_LEVEL)
+    collect(tree.body, "")
     return definitions

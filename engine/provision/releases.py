@@ -1,10 +1,11 @@
-"""Official vLLM releases, unpacked without their compiled files."""
+"""Resolve vLLM release numbers, and download their official wheels into the cache without the compiled files."""
 
+import contextlib
 import email
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,52 +43,47 @@ class Installed:
 
 
 def parse_release(name: str) -> str:
-    """Only a plain version gets through, so no file that names one can make us install anything else."""
+    """Normalise a release's name. Only a plain version passes, so no trace can make us install anything else."""
     if name == "latest":
-        return _latest()
+        with _fetching("the number of the latest vLLM"):
+            return _resolve("vllm")
     try:
         version = Version(name)
     except InvalidVersion:
         raise InputError(f"unknown vLLM release {name!r}: give a release number or `latest`. {_ADVICE}") from None
     if version < OLDEST:
         raise InputError(f"unknown or unsupported vLLM release {name!r}: the oldest is {OLDEST}. {_ADVICE}")
-    return version.public + ".0" * (version.public.count(".") == 1)
+    return f"{version.public}.0" if version.public.count(".") == 1 else version.public
 
 
 def releases_between(first: str, last: str) -> list[str]:
     """Oldest first. The package index is asked only about releases that we have not tested."""
     low, high = sorted(map(Version, (first, last)))
     found = {it for it in TESTED if low <= Version(it) <= high}
-    try:
+    with _fetching("the list of vLLM's releases"):
         found |= {_published(str(end)) for end in (low, high) if str(end) not in TESTED}
         newer = high
         while (newer := Version(_resolve(f"vllm<{newer}")) if newer > Version(TESTED[-1]) else low) > low:
             found.add(str(newer))
-    except InstallFailed as error:
-        raise _unavailable("the list of vLLM's releases", error) from error
     return sorted(found, key=Version)
 
 
 def provision(version: str, progress: Progress) -> Installed:
-    try:
+    with _fetching(f"vLLM {version}"):
         source = cache.ensure(RELEASES, version, lambda entry: _unpack(version, entry, progress), progress)
-    except InstallFailed as error:
-        raise _unavailable(f"vLLM {version}", error) from error
     return with_dependencies(version, source, requirements_of(source), progress)
 
 
 def requirements_of(source: Path) -> list[str]:
-    """By the wheel's metadata, which lies beside the `vllm` package. Empty if there is none."""
+    """The requirements in the wheel's metadata, which lies beside the `vllm` package. Empty if there is none."""
     files = source.glob("vllm-*.dist-info/METADATA")
     return [it for file in files for it in email.message_from_bytes(file.read_bytes()).get_all("Requires-Dist", [])]
 
 
 def with_dependencies(version: str, source: Path, requirements: Sequence[str], progress: Progress) -> Installed:
-    try:
+    with _fetching(f"the packages that vLLM {version} needs"):
         python = dependencies.environment_for(source, requirements, progress)
         return Installed(version, source, python, dependencies.torch_layer(python, progress))
-    except InstallFailed as error:
-        raise _unavailable(f"the packages that vLLM {version} needs", error) from error
 
 
 def is_needed(file: Path) -> bool:
@@ -124,12 +120,9 @@ def _resolve(requirement: str) -> str:
     return str(re.findall(r"^vllm==([^\s+]+)", pinned, re.MULTILINE)[0])
 
 
-def _latest() -> str:
+@contextlib.contextmanager
+def _fetching(what: str) -> Iterator[None]:
     try:
-        return _resolve("vllm")
+        yield
     except InstallFailed as error:
-        raise _unavailable("the number of the latest vLLM", error) from error
-
-
-def _unavailable(what: str, error: InstallFailed) -> CannotJudge:
-    return CannotJudge(f"{what} can't be had: {error} Check the network, and your pip or uv settings.")
+        raise CannotJudge(f"{what} can't be had: {error} Check the network, and your pip or uv settings.") from error

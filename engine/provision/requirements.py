@@ -1,4 +1,4 @@
-"""Which packages a vLLM needs without a GPU, by its own list, and which of those a pinned set doesn't provide."""
+"""Read a vLLM's requirements: which packages it needs without a GPU, and which of those a list of pins lacks."""
 
 import contextlib
 import itertools
@@ -12,18 +12,14 @@ NEVER_INSTALLED = ("torch", "triton", "opencv-python-headless", "ray", "ninja")
 
 
 def needed(lines: Sequence[str], python: str) -> list[Requirement]:
-    """Of a wheel's `Requires-Dist` or a checkout's requirements/common.txt, for that version of Python.
+    """Select from a wheel's `Requires-Dist` or a checkout's requirements/common.txt, for that version of Python.
 
     A wheel lists the common requirements first. torch and all that follows it come from requirements/cuda.txt, and are
     kernels and drivers. A requirement that names a URL is left out, since installing it would run its build.
     """
     common = itertools.takewhile(lambda it: it.name != "torch", _parsed(lines))
-    environment = {"extra": "", "python_version": python}
-    return [
-        it
-        for it in common
-        if it.name not in NEVER_INSTALLED and not it.url and (it.marker is None or it.marker.evaluate(environment))
-    ]
+    applying = (it for it in common if it.marker is None or it.marker.evaluate({"extra": "", "python_version": python}))
+    return [it for it in applying if it.name not in NEVER_INSTALLED and not it.url]
 
 
 def specifier_of(name: str, lines: Sequence[str]) -> Requirement | None:
@@ -31,7 +27,7 @@ def specifier_of(name: str, lines: Sequence[str]) -> Requirement | None:
 
 
 def versions_in(pins: str, python: str) -> dict[str, str]:
-    """By package, from lines such as `numpy==2.3.5 ; python_version < '3.13'`."""
+    """Each package's version, from lines such as `numpy==2.3.5 ; python_version < '3.13'`."""
     environment = {"python_version": python, "python_full_version": f"{python}.0"}
     applying = (it for it in _parsed(pins.splitlines()) if it.marker is None or it.marker.evaluate(environment))
     return {it.name: next(iter(it.specifier)).version for it in applying}
@@ -42,7 +38,6 @@ def unmet(wanted: Iterable[Requirement], versions: Mapping[str, str]) -> list[Re
 
 
 def _parsed(lines: Iterable[str]) -> list[Requirement]:
-    """Comments and pip's options are passed over."""
     found = []
     for line in lines:
         with contextlib.suppress(InvalidRequirement):

@@ -1,4 +1,4 @@
-"""The environment in which a user's command runs on a managed CPU engine."""
+"""The environment in which `trace record --vllm` runs a user's command on a cached vLLM, on the CPU."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from vllm_trace.engine.provision.releases import Installed
 
 @contextlib.contextmanager
 def serving_environment(installed: Installed, progress: Progress) -> Iterator[dict[str, str]]:
-    """In it, `vllm` and `python` are the engine's."""
+    """Yield environment variables under which `vllm` and `python` are those of the installed engine."""
     triton = dependencies.triton_layer(installed.python, progress)
     with tempfile.TemporaryDirectory(prefix="vllm-trace-") as name:
         folder = Path(name)

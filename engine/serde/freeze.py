@@ -1,10 +1,8 @@
 """Turn any vLLM object into JSON data, fields that we have never heard of included.
 
-What JSON lacks becomes an object with the key "$" (docs/format.md). `standins/thaw.py` is the inverse.
+What JSON lacks becomes an object with the key "$" (docs/format.md). `thaw.py` is the inverse.
 A tensor on a device is described by its metadata alone: reading it would synchronise with the GPU.
 """
-
-from __future__ import annotations
 
 import array
 import dataclasses
@@ -46,7 +44,7 @@ def opaque(value: object) -> dict[str, Any]:
 
 
 def freeze(value: Any, *, contents: bool = False) -> Any:
-    """With `contents`, host tensors keep a digest, and small masks and indices their values."""
+    """The value as JSON data. With `contents`, host tensors keep a digest, and small masks and indices their values."""
     return _freeze(value, contents, PUBLIC, ())
 
 

@@ -1,4 +1,4 @@
-"""Write down a scheduler's objects as data, by a walk that knows no release. `standins/revive.py` is the inverse.
+"""Serialise the scheduler's objects for a checkpoint, by a walk that knows no release. `revive.py` is the inverse.
 
 Every mutable object is a numbered node, so what was shared is shared again. What belongs to the engine's set-up,
 such as configs, functions and the connector, is only marked: a restored engine has its own. Any other type is
@@ -6,8 +6,6 @@ refused, since leaving it out would lose state without a word.
 
 A value is a msgpack scalar, [node], or [tag, ...]. A node is [kind, class, content].
 """
-
-from __future__ import annotations
 
 import enum
 import functools
@@ -43,7 +41,6 @@ _SET_UP_MODULES = (
     *("vllm.multimodal.registry", "vllm.multimodal.encoder_budget", "logging", "_thread", "threading"),
 )
 _SET_UP_NAMES = ("connector", "publisher", "mm_budget", "mm_registry", "_config")
-_slots: dict[type, tuple[str, ...]] = {}
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType, functools.partial)
 
 
@@ -51,19 +48,14 @@ def is_state_class(cls: type) -> bool:
     return cls.__module__.startswith(STATE_MODULES)
 
 
-def slots_of(cls: type) -> tuple[str, ...]:
-    if cls not in _slots:
-        _slots[cls] = _find_slots(cls)
-    return _slots[cls]
-
-
-def _find_slots(cls: type) -> tuple[str, ...]:
+@functools.cache
+def slots_of(cls: Any) -> tuple[str, ...]:
     members = (it for base in cls.__mro__[:-1] for it in vars(base).items())
     return tuple(name for name, member in members if isinstance(member, types.MemberDescriptorType))
 
 
 def is_set_up(name: str, value: Any) -> bool:
-    """Whether this attribute stays as a fresh engine has it."""
+    """Whether an attribute is part of the engine's set-up, so that a restored engine keeps its own."""
     if type(value) in _SCALARS or isinstance(value, (list, dict, set, deque, tuple, enum.Enum)):
         return False
     module = type(value).__module__
@@ -153,7 +145,7 @@ class _Walk:
         return [base, class_name(type(value)), [*content, attributes]]
 
     def _object(self, value: Any) -> list[Any]:
-        cls = type(value)
+        cls: Any = type(value)
         names = (*slots_of(cls), *value.__dict__) if hasattr(value, "__dict__") else slots_of(cls)
         if (layout := self._layouts.get((cls, names))) is None:
             special = [n for n, name in enumerate(names) if _special(name, None) is not NotImplemented]
@@ -201,5 +193,5 @@ def _special(name: str, value: Any) -> Any:
 
 
 def write_down(root: Any, scheduler: Any, hasher: Any) -> bytes:
-    """`root` holds the scheduler, which may be of any class."""
+    """Serialise `root` as msgpack. It holds the scheduler, which may be of any class."""
     return bytes(msgspec.msgpack.encode(_Walk(scheduler, hasher).run(root)))

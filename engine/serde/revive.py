@@ -1,4 +1,4 @@
-"""Put a checkpoint's objects into a fresh engine. `seams/graph.py` wrote them.
+"""Restore the scheduler's objects from a checkpoint into a fresh engine. `graph.py` is the inverse.
 
 A checkpoint is untrusted. It can name only vLLM's bookkeeping classes, none of whose code is run here, and can't
 replace anything of the engine's set-up. Objects that the fresh engine has in the same place are filled in place,
@@ -25,7 +25,7 @@ _BUILT_IN = {class_name(it): it for it in (*graph.CONTAINERS.values(), tuple, fr
 
 
 class SavedGrammar:
-    """In the place of a grammar, until the engine's stand-ins have made one."""
+    """Takes the place of a restored request's grammar, until the replay has made a stand-in for it."""
 
     def __init__(self, is_compiling: bool, error: str | None = None) -> None:
         self.is_compiling, self.error = is_compiling, error
@@ -33,7 +33,7 @@ class SavedGrammar:
 
 def revive(state: bytes, scheduler: Any, hasher: Any) -> Any:
     """Returns the root that was written down, whose first item is `scheduler`."""
-    return _Revival(msgspec.msgpack.decode(state), hasher).run(scheduler)
+    return _Restorer(msgspec.msgpack.decode(state), hasher).run(scheduler)
 
 
 def _class(name: str) -> Any:
@@ -43,28 +43,28 @@ def _class(name: str) -> Any:
     return cls
 
 
-class _Revival:
+class _Restorer:
     def __init__(self, data: list[Any], hasher: Any) -> None:
         (self._top, self._layouts, self._nodes), self._hasher = data, hasher
         self._objects: list[Any] = [_ABSENT] * len(self._nodes)
 
     def run(self, scheduler: Any) -> Any:
-        self._match(self._top[2][0][0], scheduler)
+        self._reuse_fresh_objects(self._top[2][0][0], scheduler)
         for number, node in enumerate(self._nodes):
             if self._objects[number] is _ABSENT:
-                self._objects[number] = self._shell(*node)
+                self._objects[number] = self._empty_object(*node)
         # Objects first: a container may hash them by their attributes.
-        for wanted in (True, False):
-            for (kind, layout, content), target in zip(self._nodes, self._objects, strict=True):
-                if kind == tags.OBJECT and wanted:
-                    self._fill_object(target, layout, content)
-                elif kind in graph.CONTAINERS and not wanted:
-                    self._fill_container(target, content)
-                elif kind in graph.WEAK_TABLES and not wanted:
-                    target.update(zip(self._values(content[0], ()), self._values(content[1], ()), strict=True))
+        for (kind, layout, content), target in zip(self._nodes, self._objects, strict=True):
+            if kind == tags.OBJECT:
+                self._fill_object(target, layout, content)
+        for (kind, _, content), target in zip(self._nodes, self._objects, strict=True):
+            if kind in graph.CONTAINERS:
+                self._fill_container(target, content)
+            elif kind in graph.WEAK_TABLES:
+                target.update(zip(self._values(content[0], ()), self._values(content[1], ()), strict=True))
         return self._value(self._top, _ABSENT)
 
-    def _match(self, root: int, scheduler: Any) -> None:
+    def _reuse_fresh_objects(self, root: int, scheduler: Any) -> None:
         self._objects[root], taken, pending = scheduler, {id(scheduler)}, deque([root])
         while pending:
             number = pending.popleft()
@@ -91,7 +91,7 @@ class _Revival:
             elif type(saved) is list and saved[0] == tags.TUPLE and isinstance(mine, tuple):
                 pairs += zip(saved[2], mine, strict=False)
 
-    def _shell(self, kind: str, name: Any, content: Any) -> Any:
+    def _empty_object(self, kind: str, name: Any, content: Any) -> Any:
         if kind == tags.OBJECT:
             return object.__new__(_class(self._layouts[name][0]))
         if kind == tags.FROZEN:
@@ -107,7 +107,7 @@ class _Revival:
         return shell
 
     def _fill_object(self, target: Any, layout: int, values: list[Any]) -> None:
-        slots, attributes = graph.slots_of(type(target)), getattr(target, "__dict__", {})
+        slots, attributes = graph.slots_of(target.__class__), getattr(target, "__dict__", {})
         for name, saved in zip(self._layouts[layout][1], values, strict=True):
             own = getattr(target, name, _ABSENT) if name in slots else attributes.get(name, _ABSENT)
             if saved != [tags.KEPT] and (own is _ABSENT or not graph.is_set_up(name, own)):

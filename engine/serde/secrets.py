@@ -1,6 +1,4 @@
-"""Keep credentials out of traces."""
-
-from __future__ import annotations
+"""Recognise credentials in vLLM's configs and requests, so that they never reach a trace."""
 
 import hashlib
 import os
@@ -29,7 +27,7 @@ _SALT_KEY = os.urandom(16)
 
 @lru_cache(maxsize=4096)
 def secrecy(name: str) -> int:
-    """How much is to be hidden of all that stands under this name."""
+    """How much to hide of a value with this name: PUBLIC, FREE_FORM or CREDENTIAL."""
     if _CREDENTIAL_NAME.search(name):
         return CREDENTIAL
     return FREE_FORM if _FREE_FORM_NAME.search(name) else PUBLIC
@@ -54,7 +52,7 @@ def scrub(text: str) -> str:
 
 
 def disguise(salt: str) -> str:
-    """Only equality of cache salts matters to the engine. The key is never written."""
+    """A keyed hash of a cache salt, since only equality matters to the engine. The key is never written."""
     if salt.startswith(_DISGUISED):
         return salt
     return _DISGUISED + hashlib.blake2s(salt.encode(errors="replace"), key=_SALT_KEY, digest_size=12).hexdigest()

@@ -1,4 +1,4 @@
-"""Rebuild vLLM's objects from frozen data, without resolving anything again.
+"""Rebuild vLLM's configs and requests from the JSON data of `freeze.py`, with their recorded values as they are.
 
 A trace is untrusted. The only classes that it can name are the engine's own records and enums, whose
 constructors are not run (a msgspec Struct's validation apart), and the classes of its scheduling core.
@@ -156,8 +156,6 @@ def _tensor(data: dict[str, Any]) -> Any:
         dtype = np.dtype(data["dtype"])
         return np.broadcast_to(np.zeros((), dtype), shape) if values is None else np.array(values, dtype).reshape(shape)
     dtype = _dtype(data["dtype"])
-    return (
-        torch.zeros((), dtype=dtype).expand(shape)
-        if values is None
-        else torch.tensor(values, dtype=dtype).reshape(shape)
-    )
+    if values is None:
+        return torch.zeros((), dtype=dtype).expand(shape)
+    return torch.tensor(values, dtype=dtype).reshape(shape)

@@ -1,10 +1,8 @@
-"""Take from vLLM's objects what a trace needs, in as little time as can be. `unpack.py` makes events of it.
+"""Copy what a trace needs from requests, SchedulerOutputs and model outputs, on the engine's hot path.
 
 What is returned shares lists with vLLM, which changes them later. So it must be encoded at once.
 Differences between releases are settled here by what each object offers.
 """
-
-from __future__ import annotations
 
 from functools import cache
 from operator import attrgetter, is_
@@ -53,7 +51,7 @@ def _others(record: Any, columns: set[str]) -> Fields:
 
 
 def submit(request: Any, original: Any, via: str, in_step: bool) -> Submit:
-    """`original` is the EngineCoreRequest, unless a script built its Request by hand."""
+    """The event for a new request. `original` is its EngineCoreRequest, unless a script built the Request by hand."""
     if original is not None:
         fields = dict(record_fields(original))
     else:
@@ -74,8 +72,8 @@ def submit(request: Any, original: Any, via: str, in_step: bool) -> Submit:
     return Submit(request.request_id, request.prompt_token_ids, via, in_step, frozen)
 
 
-class _Rest:
-    """A record's fields that have no column, frozen. They are mostly what they were a step before."""
+class _OtherFields:
+    """Serialises a record's fields that have no column. They rarely change, so the last result is reused."""
 
     def __init__(self, columns: set[str], payload_suffix: str = " ") -> None:
         self._columns, self._payload_suffix = columns, payload_suffix
@@ -85,7 +83,7 @@ class _Rest:
         self._frozen: Fields = {}
 
     def of(self, record: Any) -> Fields:
-        """The caller must not change it."""
+        """The result is shared between calls, so the caller must not change it."""
         try:
             if self._values_of(record) == self._values and len(getattr(record, "__dict__", ())) == self._size:
                 return self._frozen
@@ -99,7 +97,7 @@ class _Rest:
         return self._frozen
 
     def _remember(self, record: Any) -> None:
-        """Only plain values, so that comparing them never reaches into a tensor."""
+        """Keep the values to compare next time, but only plain ones, so that no comparison reaches into a tensor."""
         names = [name for name, _ in record_fields(record) if _is_kept(name, self._columns)]
         self._values_of = attrgetter("__class__", "__class__", *names)
         self._size, values = len(getattr(record, "__dict__", ())), self._values_of(record)
@@ -120,18 +118,18 @@ class Launched(NamedTuple):
     shape: tuple[int, int]
     ids: list[str]
     encoded_ids: Any
-    """Its ids pass three times, and are most of what there is to encode."""
+    """The ids are written three times a step, and are most of what there is to encode."""
 
 
 class Capture:
-    """For what passes at every step. Each method gives the values of one frame."""
+    """Captures the objects of every step. Each method gives a frame's values, for `unpack.py`."""
 
     def __init__(self, *, with_packed_logprobs: bool = False) -> None:
         self._with_packed_logprobs = with_packed_logprobs
-        self._schedule = _Rest(_SCHEDULE_COLUMNS, "_metadata").of
-        self._cached = _Rest(_CACHED_COLUMNS).of
-        self._model_output = _Rest(_MODEL_OUTPUT_COLUMNS).of
-        self._landed: tuple[list[str], Any] = [], []
+        self._schedule = _OtherFields(_SCHEDULE_COLUMNS, "_metadata").of
+        self._cached = _OtherFields(_CACHED_COLUMNS).of
+        self._model_output = _OtherFields(_MODEL_OUTPUT_COLUMNS).of
+        self._last_applied: tuple[list[str], Any] = [], []
         self._has_more_than_tokens = True
 
     def schedule(self, batch: Launched) -> tuple[Any, ...]:
@@ -174,11 +172,11 @@ class Capture:
         if batch_shape(scheduled) != shape:  # a worker that shares the object has changed it
             names = ("total_num_scheduled_tokens", "num_scheduled_tokens", "scheduled_spec_decode_tokens")
             fields = {**fields, REWRITTEN: {name: freeze(getattr(scheduled, name)) for name in names}}
-        self._landed = own_ids, encoded_ids
+        self._last_applied = own_ids, encoded_ids
         return number, encoded_ids if ids == own_ids else ids, output.sampled_token_ids or [], loaded, saved, fields
 
     def output(self, client: int, message: Any) -> tuple[Any, ...] | None:
-        """None for a message that holds only statistics.
+        """The frame of an EngineCoreOutputs, or None if it holds only statistics.
 
         A row's further fields are looked at only if it stops, or if the model returned more than tokens.
         """
@@ -188,7 +186,7 @@ class Capture:
             fields["finished_requests"] = sorted(message.finished_requests)
         elif not rows:
             return None
-        ids, (landed_ids, encoded_ids) = [row.request_id for row in rows], self._landed
+        ids, (applied_ids, encoded_ids) = [row.request_id for row in rows], self._last_applied
         if self._has_more_than_tokens:
             special = rows
             if self._with_packed_logprobs and (logprobs := getattr(message, PACKED_LOGPROBS, None)) is not None:
@@ -196,7 +194,7 @@ class Capture:
         else:
             special = [it for it in rows if it.finish_reason is not None or it.stop_reason is not None]
         tokens = [row.new_token_ids for row in rows]
-        return encoded_ids if ids == landed_ids else ids, tokens, special and _describe(special, rows, ids), fields
+        return encoded_ids if ids == applied_ids else ids, tokens, special and _describe(special, rows, ids), fields
 
 
 def launched(number: int, output: Any) -> Launched:
@@ -213,12 +211,9 @@ def _describe(special: list[Any], rows: list[Any], ids: list[str]) -> list[tuple
         number = ids.index(row.request_id, number + 1)
         while rows[number] is not row:
             number = ids.index(row.request_id, number + 1)
-        values = extras_of(row)
-        extras = (
-            {}
-            if all(map(is_, values, defaults))
-            else {n: it for n, it in zip(names, values, strict=True) if _is_set(it)}
-        )
+        values, extras = extras_of(row), {}
+        if not all(map(is_, values, defaults)):
+            extras = {name: it for name, it in zip(names, values, strict=True) if _is_set(it)}
         if extras or row.finish_reason is not None:
             reason = None if row.finish_reason is None else str(row.finish_reason)
             described.append((number, reason, extras and freeze_fields(extras)))
@@ -226,7 +221,7 @@ def _describe(special: list[Any], rows: list[Any], ids: list[str]) -> list[tuple
 
 
 def _frozen_params(params: Any) -> Any:
-    """A request's pass twice, and many requests have the same. Their encoding tells whether they are."""
+    """SamplingParams as JSON data, cached by their encoding: they are written twice, and many requests share them."""
     if params.structured_outputs is not None or params.extra_args is not None:
         return freeze(params)
     try:

@@ -1,7 +1,5 @@
 """Describe an exception so that it reads, and compares, the same on any machine."""
 
-from __future__ import annotations
-
 import linecache
 import os
 import traceback
@@ -20,7 +18,7 @@ def message_of(error: BaseException) -> str:
 
 
 def crash(error: BaseException, step: int) -> Crash:
-    """The failure's place is the innermost frame of the code that a replay runs."""
+    """The event for an exception. Its place is the innermost frame of the code that a replay runs."""
     frames = []
     place: dict[str, object] = {}
     request_id = None

@@ -1,11 +1,9 @@
-"""Record the block hashes that a replay from the server's own checkpoint could not compute.
+"""Record the block hashes that a replay can't compute when it starts from a checkpoint that the server took.
 
 That checkpoint holds hashes made from real cache salts and embeddings, which a trace never has. Later requests hit
 those blocks only if they get the server's hashes too. Each hash includes the one before it, so a salted request needs
 its first, and one with embeddings those of its prompt. A redacted trace has other tokens, and needs them all.
 """
-
-from __future__ import annotations
 
 import functools
 import math
@@ -20,7 +18,7 @@ _Mark = tuple[Any, int, Any]
 
 
 class HashNotes:
-    """It costs nothing until it is started."""
+    """Notes requests' new block hashes. It wraps the scheduler only once `start` is called."""
 
     def __init__(self, scheduler: Any, log: Log) -> None:
         self._scheduler, self._log = scheduler, log
@@ -28,7 +26,7 @@ class HashNotes:
         self.scope: str | None = None
 
     def start(self, scope: str) -> None:
-        """At a checkpoint, which holds the hashes that the live requests have so far."""
+        """Begin to note hashes. Called at a checkpoint, which holds those that the running requests have so far."""
         scheduler = self._scheduler
         if self.scope is None:
             scheduler.add_request = functools.partial(self._add_request, scheduler.add_request)
@@ -54,7 +52,7 @@ class HashNotes:
                 self._log.attempt(self._note, [mark])
 
     def _watch(self, request: Any) -> _Mark | None:
-        """Under the id of a streaming session, it is that session that gets new hashes."""
+        """Begin to watch a new request, or the streaming session that it updates."""
         requests = self._scheduler.requests
         session = requests.get(request.request_id)
         if not self._needed(session or request):

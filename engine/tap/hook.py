@@ -1,13 +1,11 @@
 """Get a callback for every EngineCore that this process builds, without importing vLLM ourselves."""
 
-from __future__ import annotations
-
 import functools
 import importlib.abc
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -23,9 +21,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
         self._name, self._callback = name, callback
         self._searching = False
 
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, fullname: str, path: object, target: ModuleType | None = None) -> ModuleSpec | None:
         if fullname != self._name or self._searching:
             return None
         self._searching = True

@@ -1,6 +1,4 @@
-"""The order in which vLLM walks a set of ids. It depends on the process's hash seed, so it is an input."""
-
-from __future__ import annotations
+"""Record and reproduce the order in which vLLM iterates over a set of ids, which depends on the hash seed."""
 
 from collections.abc import Collection
 from typing import Any

@@ -1,9 +1,7 @@
-"""Make events of the frames that the tap hands over. This is the work that `capture.py` spares the server.
+"""Turn the raw msgpack frames that are captured in an engine into a trace's events, away from the hot path.
 
 It runs in the packer, and in a replay, on decoded msgpack. It needs only the standard library.
 """
-
-from __future__ import annotations
 
 import json
 import sys
@@ -16,7 +14,7 @@ from vllm_trace.traces.events import KINDS, Checkpoint, Event, Fields, Output, S
 SCHEDULE, OUTPUT, CHECKPOINT = "SchedulerOutput", "EngineCoreOutputs", "checkpoint"
 """The kinds of frame that are not yet events."""
 WANTS_CHECKPOINT, IN_A_TURN, REDACTS = range(3)
-"""The flags that the tap shares with the other side."""
+"""The flags in shared memory between an engine and the process that stores its events."""
 
 
 class Full(Exception):
@@ -36,7 +34,7 @@ def unpack_checkpoint(step: int, time_us: int, values: list[Any]) -> Checkpoint:
 
 
 def _digest(tokens: list[int]) -> Fields:
-    """For a token list that repeats what the trace holds elsewhere."""
+    """A length and a checksum, in place of a token list that the trace holds elsewhere."""
     data = array("q", tokens)
     if sys.byteorder == "big":
         data.byteswap()

@@ -5,8 +5,6 @@ shared memory, named for its engine's process, which the engine reads and remove
 and the trace's disk may hang, so they never go there.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json
@@ -25,7 +23,7 @@ from vllm_trace.traces.events import Crash, Fields
 
 
 def _facts(worker: Any, shares_objects: bool) -> Fields | None:
-    """None until it has its KV cache."""
+    """How the worker's model runner is set up. None until it has its KV cache."""
     runner = getattr(worker, "model_runner", None)
     if getattr(runner, "kv_cache_config", None) is None:
         return None
@@ -39,7 +37,7 @@ def _facts(worker: Any, shares_objects: bool) -> Fields | None:
 
 
 def tap_worker_processes(process_class: Any, trace: Path, engine_pid: Callable[[], int | None]) -> None:
-    """Every answer of a worker's process passes through `handle_output`. `engine_pid` gives None on another host."""
+    """Wrap `WorkerProc.handle_output`, which every reply passes through. `engine_pid` gives None on another host."""
     handle = process_class.handle_output
     described = False
     seen: set[type] = set()
@@ -86,13 +84,13 @@ def _note_late_errors(output_class: Any, leave: Callable[[Fields], None]) -> Non
 
 
 def _notes_file(trace: Path, engine_pid: int) -> Path:
-    """Containers may share the folder, and have the same process ids."""
+    """The name includes the host's, since containers may share the folder and have the same process ids."""
     folder = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
     return Path(folder, f"vllm-trace-{zlib.crc32(ascii((socket.gethostname(), trace)).encode()):08x}-{engine_pid}")
 
 
 def _open_own(path: str, flags: int) -> int:
-    """Anyone may write to the folder."""
+    """An opener that refuses links and other users' files, since anyone may write to the folder."""
     descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
     if os.fstat(descriptor).st_uid != os.geteuid():
         os.close(descriptor)
@@ -101,7 +99,7 @@ def _open_own(path: str, flags: int) -> int:
 
 
 class WorkerNotes:
-    """The engine's side."""
+    """Reads and removes, in the engine's process, the notes that its workers have left."""
 
     def __init__(self, trace: Path) -> None:
         self._path = _notes_file(trace, os.getpid())
@@ -116,12 +114,12 @@ class WorkerNotes:
             return []
 
     def discard(self) -> None:
-        """Notes of errors that the engine lived through are never asked for."""
+        """Remove the notes of errors that the engine survived, which are never read."""
         with contextlib.suppress(OSError):
             self._path.unlink()
 
     def facts(self, core: Any) -> Fields | None:
-        """None for an executor that runs none of vLLM's workers on this host."""
+        """How the model runner is set up. None if the executor runs none of vLLM's workers on this host."""
         own = _facts(getattr(core.model_executor, "driver_worker", None), shares_objects=True)
         return own or next(iter(self._take("facts")), None)
 

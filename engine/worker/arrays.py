@@ -1,4 +1,4 @@
-"""Array versions of the Triton kernels that do a model runner's bookkeeping.
+"""NumPy versions of the Triton kernels that do a model runner's bookkeeping, so that a replay needs no Triton.
 
 Each stands for a few exact sources, named by their digests (`Kernel.digest`), and is used for no other.
 tests/test_kernels.py proves each equal to the interpreted kernel, launch by launch.
@@ -174,9 +174,8 @@ def _gather_block_tables(k: Launch) -> None:
     states = k.batch_idx_to_req_idx[: min(k.get("num_reqs", k.grid[1]), k.grid[1])]
     for group in range(k.grid[0]):
         stride = int(k.block_table_strides[group])
-        source, target = (
-            k.at(it[group]).reshape(-1, stride) for it in (k.src_block_table_ptrs, k.dst_block_table_ptrs)
-        )
+        source = k.at(k.src_block_table_ptrs[group]).reshape(-1, stride)
+        target = k.at(k.dst_block_table_ptrs[group]).reshape(-1, stride)
         counts = k.num_blocks_ptr[group * k.num_blocks_stride + states]
         columns = np.arange(counts.max(initial=0))
         blocks = source[states, : len(columns)]
@@ -187,9 +186,8 @@ def _gather_block_tables(k: Launch) -> None:
         target[len(states) : k.grid[1]] = 0
 
 
-@_stands_for(
-    "47c90e014bf3", "a4b6fa58c1ab", "44f8d082fb28", "a06248b14fcd", "4164e3914758"
-)  # _compute_slot_mappings_kernel
+# _compute_slot_mappings_kernel
+@_stands_for("47c90e014bf3", "a4b6fa58c1ab", "44f8d082fb28", "a06248b14fcd", "4164e3914758")
 def _slot_mappings(k: Launch) -> None:
     assert k.CP_SIZE == 1
     count = k.grid[1] - 1

@@ -1,4 +1,4 @@
-"""A lone device that is the CPU, but whose memory is not the host's."""
+"""Make torch's CPU act as a single GPU for the replayed model runner: moving a tensor to or from it makes a copy."""
 
 import functools
 import math
@@ -21,19 +21,14 @@ def install() -> None:
     streams.install()
     _copy_between_host_and_device()
     _allocate_lazily()
-    alone = Passive(
-        parallel_state.GroupCoordinator,
-        **dict.fromkeys(["rank", "rank_in_group", "local_rank"], 0),
-        **dict.fromkeys(["is_first_rank", "is_last_rank"], True),
-        world_size=1,
-        ranks=[0],
-    )
+    ranks = {"rank": 0, "rank_in_group": 0, "local_rank": 0, "ranks": [0]}
+    alone = Passive(parallel_state.GroupCoordinator, **ranks, world_size=1, is_first_rank=True, is_last_rank=True)
     for name in ("_WORLD", "_TP", "_PP", "_DP", "_DCP", "_PCP"):
         setattr(parallel_state, name, alone)
 
 
 def _copy_between_host_and_device() -> None:
-    """On one device these return the tensor itself, and a later write to one side would show on the other."""
+    """Make `to` and `cpu` copy. Else they return the tensor itself, and a write to one side shows on the other."""
     to = torch.Tensor.to
 
     def to_a_copy(tensor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The model and its attention backend. They compute nothing, and keep what the runner gave them."""
+"""A stand-in model and attention backend for a replay. They compute nothing, and keep the runner's inputs."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from vllm_trace.engine.standins.link import ours
 from vllm_trace.traces.events import Fields
 
 
-class _PassOn(AttentionMetadataBuilder):
+class _PassThroughBuilder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
@@ -26,7 +26,7 @@ class _Layer(AttentionLayerBase):
     impl = None
 
     def __init__(self, kernel_block_size: int, reorder_batch_threshold: int | None) -> None:
-        builder = type("Builder", (_PassOn,), {"reorder_batch_threshold": reorder_batch_threshold})
+        builder = type("Builder", (_PassThroughBuilder,), {"reorder_batch_threshold": reorder_batch_threshold})
         methods = {
             "get_name": lambda: "CUSTOM",
             "get_builder_cls": lambda: builder,

@@ -1,4 +1,4 @@
-"""vllm.v1.worker.gpu_model_runner.GPUModelRunner, which releases up to 0.33 have."""
+"""Run vLLM's V1 GPUModelRunner (vllm.v1.worker.gpu_model_runner, up to 0.33) in a replay, with no model."""
 
 import inspect
 from types import SimpleNamespace
@@ -24,7 +24,8 @@ class V1Worker(Worker):
         # It would compile its search, which is the drafter's choice and not bookkeeping.
         with replaced(NgramProposer, "__init__", nothing):
             runner = GPUModelRunner(self.config, DEVICE)
-        runner.model, self.model.has_aux_hidden_states = self.model, runner.use_aux_hidden_state_outputs
+        runner.model = self.model
+        self.model.has_aux_hidden_states = runner.use_aux_hidden_state_outputs
         runner.sampler, runner.rejection_sampler = self._sample, self._verify
         runner.initialize_kv_cache_tensors = runner._get_prompt_logprobs_dict = lambda *args, **kwargs: {}
         runner._zero_block_ids = nothing
@@ -60,10 +61,10 @@ class V1Worker(Worker):
             block_ids=request.tables,
             num_computed_tokens=cached.num_computed_tokens[row],
             generator=None,
-            **{
-                name: getattr(own, name)
-                for name in ("mm_features", "sampling_params", "pooling_params", "lora_request")
-            },
+            mm_features=own.mm_features,
+            sampling_params=own.sampling_params,
+            pooling_params=own.pooling_params,
+            lora_request=own.lora_request,
         )
 
     def _sample(self, logits: Any, sampling_metadata: Any) -> Any:
@@ -76,7 +77,7 @@ class V1Worker(Worker):
     def _propose_lists(self, *args: Any, **kwargs: Any) -> list[list[int]]:
         given = _NGRAM_SIGNATURE.bind(None, *args, **kwargs).arguments
         rows = zip(self.propose(None), given["sampled_token_ids"], strict=True)
-        return [drafts[: given.get("num_speculative_tokens")] * bool(sampled) for drafts, sampled in rows]
+        return [drafts[: given.get("num_speculative_tokens")] if sampled else [] for drafts, sampled in rows]
 
     def _propose_tensor(self, **inputs: Any) -> Any:
         return torch.tensor(self.propose(self.runner.num_spec_tokens), dtype=torch.int64)

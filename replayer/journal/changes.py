@@ -1,4 +1,4 @@
-"""How a request's states are stored: in chunks, each of one whole state and the changes that followed it."""
+"""Store a request's fields over time compactly: in chunks, each of one whole state and the changes that followed."""
 
 import zlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Checksums by which the step where two runs part is found by bisection. Each covers its step and all before it."""
+"""Running checksums, one a step, with which the viewer bisects for the first step at which two runs differ."""
 
 import bisect
 import zlib
@@ -17,7 +17,7 @@ COUNTS = ("num_computed_tokens", "num_output_placeholders", "num_tokens", FREE_B
 
 
 class FieldChecksums:
-    """One for each field, since a patch or another release may have fields that the other run lacks."""
+    """A running checksum for each field, since a patch or another release may have fields that the other run lacks."""
 
     def __init__(self) -> None:
         self._step = 0
@@ -26,7 +26,7 @@ class FieldChecksums:
 
     @property
     def fields(self) -> list[str]:
-        """In the order of `packed`."""
+        """The fields' names, in the order of `packed`."""
         return list(self._before_this_step)
 
     def note(self, step: int, field: str, life: LifeKey, value: Any) -> None:
@@ -49,7 +49,7 @@ class FieldChecksums:
 
 
 def first_in_outputs(one: Store, other: Store) -> int | None:
-    """The first step that differs between two journals of lanes."""
+    """The first step at which two runs schedule, output or raise something different."""
     through = min(it.facts().get("through", 0) for it in (one, other))
     return _first(through, lambda step: _checksum_at(one, step) != _checksum_at(other, step))
 

@@ -1,4 +1,4 @@
-"""A condition on a request's state, such as `num_output_placeholders < 0`. It is parsed as Python, and never run."""
+"""The viewer's filter on a request's state, such as `num_output_placeholders < 0`. It is parsed, and never run."""
 
 import ast
 import difflib
@@ -32,21 +32,21 @@ class Condition:
     def __init__(self, text: str, fields: Collection[str]) -> None:
         self.text, self._known = text.strip(), fields
         self.fields: list[str] = []
-        """Those that it reads."""
+        """The fields that the condition reads."""
         try:
             self._value = self._compile(ast.parse(self.text, mode="eval").body)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             raise InputError(f"{self.text!r} is no condition. {_FORMS}") from None
 
     def holds(self, state: State) -> bool:
-        """It doesn't where a field is missing or of another type."""
+        """False also where a field is missing or of another type."""
         try:
             return bool(state) and bool(self._value(state))
         except (KeyError, TypeError):
             return False
 
     def beginnings(self, chunks: Iterable[tuple[LifeKey, Chunk]]) -> Iterator[tuple[int, LifeKey]]:
-        """Each step at which it comes to hold for a request."""
+        """Each step at which the condition becomes true for a request."""
         for life, chunk in chunks:
             held = self.holds(chunk.start)
             for step, _, after in chunk.states():

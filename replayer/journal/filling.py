@@ -1,4 +1,4 @@
-"""Fill a journal: index the recording, and replay it."""
+"""Build the viewer's index of a run: read the recording for the timeline, and replay it for the requests' states."""
 
 import contextlib
 import shutil
@@ -28,15 +28,15 @@ Replay = Callable[[Subject, Path, Path | None], Result]
 
 
 def fill(subject: Subject, folder: Path, replay: Replay | None) -> None:
-    """What is there already is left alone. A second viewer waits here, and reads what the first one writes."""
+    """Add what the journal in `folder` lacks. A second viewer waits here, and reads what the first one writes."""
     opened = open_input(subject.source, subject.stream)
     name = subject.states_file
     with filelock.FileLock(folder / f"{name}.lock"), contextlib.closing(Store(folder / name)) as store:
         if subject.part is not None and replay is not None:
             _replay(subject, store, folder, None, replay)
         elif isinstance(opened, Trace) and not subject.makes_a_new_run(opened):
-            indexing = threading.Thread(target=_index, args=(folder, opened.path, opened.stream, subject.follows))
-            indexing.daemon = True
+            arguments = (folder, opened.path, opened.stream, subject.follows)
+            indexing = threading.Thread(target=_index, args=arguments, daemon=True)
             indexing.start()
             if replay is not None:
                 _replay(subject, store, folder, None, replay)
@@ -76,7 +76,7 @@ def _replay(subject: Subject, store: Store, folder: Path, output: Path | None, r
 
 @contextlib.contextmanager
 def filled(subject: Subject, replay: Replay, step: int | None = None) -> Iterator[Journal]:
-    """With `step`, at least around that."""
+    """Yield the journal once it is filled: wholly, or with `step` at least around that step."""
     with contextlib.closing(Journal(subject)) as journal:
         if not journal.is_whole and not (step and journal.part_for(step)):
             fill(subject, journal.folder, replay)
@@ -88,13 +88,12 @@ def filled(subject: Subject, replay: Replay, step: int | None = None) -> Iterato
 
 
 def is_quick(subject: Subject) -> bool:
-    """Whether its journal is whole, or takes seconds and no network to fill."""
+    """Whether the run's journal is complete, or takes seconds and no network to fill."""
     with contextlib.closing(Journal(subject)) as journal:
         release = journal.trace.vllm.partition("+")[0] if journal.trace else None
         has_engine = any(entry.name == release for entry in releases.cached())
-        return journal.is_whole or (
-            has_engine and journal.last_step - journal.first_step < _QUICK_STEPS and not journal.is_recording
-        )
+        is_short = journal.last_step - journal.first_step < _QUICK_STEPS and not journal.is_recording
+        return journal.is_whole or (has_engine and is_short)
 
 
 @dataclass(frozen=True)

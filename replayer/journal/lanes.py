@@ -1,20 +1,18 @@
-"""Work out from a recording alone what each request was doing at each step. This needs no engine."""
+"""Index a recording for the viewer's timeline: each request's phase and KV blocks at each step. It needs no engine."""
 
 import itertools
 import zlib
 from dataclasses import dataclass
 
 from vllm_trace.replayer.differences import comparable, in_common
-from vllm_trace.replayer.journal.phases import ENGINE, Phase
-from vllm_trace.replayer.journal.store import BUCKET, OPEN, Holdings, Store
+from vllm_trace.replayer.journal.store import BUCKET, ENGINE, OPEN, Holdings, Phase, Store
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.client_ids import response_id
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.format.seek import by_step, following
-from vllm_trace.traces.prefills import Prefills
 from vllm_trace.traces.raised import Raised
-from vllm_trace.traces.requests import Life, Lives
+from vllm_trace.traces.requests import Life, Lives, Prefills
 
 
 @dataclass(eq=False, slots=True)
@@ -53,7 +51,7 @@ class Indexer:
                 if self._store.is_due:
                     self._store.write(through=step - 1)
             self._made = made
-            self._take(event)
+            self._add_event(event)
         self._write()
         self._store.write(done=True, truncated=trace.truncation)
 
@@ -61,7 +59,7 @@ class Indexer:
         self._end_step()
         self._store.write(through=self._step, lives=self._serial, crash=self._crash)
 
-    def _take(self, event: ev.Event) -> None:
+    def _add_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.Schedule | ev.Rewrite | ev.Output | ev.Crash):
             self._checksum = zlib.crc32(repr(comparable(in_common(event))).encode(), self._checksum)
         match event:
@@ -113,7 +111,7 @@ class Indexer:
             client_id = external_id and response_id(external_id)
             lane = self._latest[event.request_id] = _Lane(self._serial, life, client_id, self._step)
             self._alive.add(lane)
-            self._list(lane, OPEN)
+            self._write_lifetime(lane, OPEN)
             life.forget_tokens()
         if submitted := self._mark(event.request_id, what):
             submitted.input_checksum = zlib.crc32(repr(event.prompt_token_ids).encode(), submitted.input_checksum)
@@ -174,9 +172,9 @@ class Indexer:
                 self._holdings.keep(self._step, lane.life.key, ())
                 if not lane.in_flight and lane in self._alive:
                     self._alive.remove(lane)
-                    self._list(lane, self._step)
+                    self._write_lifetime(lane, self._step)
         self._touched.clear()
         rows["steps"].append((self._step, self._checksum, self._holdings.used, len(self._batches)))
 
-    def _list(self, lane: _Lane, last: int) -> None:
+    def _write_lifetime(self, lane: _Lane, last: int) -> None:
         self._store.rows["lives"].append((lane.serial, *lane.life.key, lane.client_id, lane.first, last))

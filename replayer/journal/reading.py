@@ -1,4 +1,4 @@
-"""Questions to a run: its trace and its journal, which may both still be growing. Each is answered from an index."""
+"""Answer the viewer's queries about a run from its trace and its SQLite index, both of which may still be growing."""
 
 import bisect
 import contextlib
@@ -26,7 +26,7 @@ from vllm_trace.traces.requests import LifeKey
 
 class Lane(NamedTuple):
     serial: int
-    """Lives are numbered in the order of their submits."""
+    """Requests are numbered in the order of their submits."""
     id: str
     n: int
     client_id: str | None
@@ -47,13 +47,13 @@ class Holding(NamedTuple):
 class Journal:
     def __init__(self, subject: Subject, *, replays: bool = True) -> None:
         """Without `replays`, only the recording is read in the background."""
-        self.subject, self.replays, self._stack = subject, replays, contextlib.ExitStack()
+        self.subject, self.replays = subject, replays
+        self._stack = contextlib.ExitStack()
         opened = self._opened = open_input(subject.source, subject.stream)
         subject.check()
         self.folder = self._stack.enter_context(journal_folder(subject, opened))
-        self._lanes, self._states = (
-            self._stack.enter_context(contextlib.closing(Store(self.folder / name))) for name in (LANES, STATES)
-        )
+        self._lanes = self._stack.enter_context(contextlib.closing(Store(self.folder / LANES)))
+        self._states = self._stack.enter_context(contextlib.closing(Store(self.folder / STATES)))
         self.trace = opened if isinstance(opened, Trace) and not subject.makes_a_new_run(opened) else None
         self._steps: Steps | None = None
         self._chunk = functools.lru_cache(64)(Chunk.unpack)
@@ -65,8 +65,8 @@ class Journal:
         self._origins: list[int] = []
         self._parts: dict[int, tuple[Store, dict[str, Any]]] = {}
         """By their first step, the stretches that were replayed by themselves, with their facts."""
-        self._detour = self._stack.enter_context(contextlib.ExitStack())
-        self._detour_to: Subject | None = None
+        self._part_replay = self._stack.enter_context(contextlib.ExitStack())
+        self._replayed_part: Subject | None = None
         self._is_filling = False
         self.refresh()
 
@@ -93,16 +93,16 @@ class Journal:
         return None if self._parts[first][1].get("result") else replace(self.subject, part=first, follows=False)
 
     def reach(self, step: int) -> None:
-        """The viewer stands here."""
+        """Start a replay from the checkpoint before this step, if that gives its state sooner."""
         part = self.part_for(step) if self._is_filling and self.replays else None
-        if part is not None and part != self._detour_to:
-            self._detour.close()
-            self._detour_to = part
-            self._start(part, self._detour)
+        if part is not None and part != self._replayed_part:
+            self._part_replay.close()
+            self._replayed_part = part
+            self._start(part, self._part_replay)
 
     @property
-    def is_on_a_detour(self) -> bool:
-        return self._detour_to is not None and not self._parts[self._detour_to.part or 0][1].get("result")
+    def is_replaying_a_part(self) -> bool:
+        return self._replayed_part is not None and not self._parts[self._replayed_part.part or 0][1].get("result")
 
     def _start(self, subject: Subject, stack: contextlib.ExitStack) -> None:
         command = [sys.executable, "-P", "-m", "vllm_trace.replayer.journal_process"]
@@ -114,7 +114,7 @@ class Journal:
         stack.callback(_stop, process)
 
     def refresh(self) -> bool:
-        """Whether anything is new."""
+        """Read the files again. Returns whether anything is new."""
         before = self.recorded, self.replayed, self.last_step, self.is_recording, self._parts
         self._parts = {first: (store, store.facts()) for first, (store, _) in self._parts.items()}
         self.recorded, self.replayed = self._lanes.facts(), self._states.facts()
@@ -146,9 +146,8 @@ class Journal:
 
     @property
     def result(self) -> Result | None:
-        """Set once the replay is over."""
-        result: Result | None = self.replayed.get("result")
-        return result
+        """The replay's result, once it is over."""
+        return self.replayed.get("result")
 
     @property
     def crash(self) -> Raised | None:
@@ -157,7 +156,7 @@ class Journal:
 
     @property
     def failures(self) -> list[Failure]:
-        """In step order."""
+        """The findings in step order, then any crash."""
         findings: Iterable[Finding] = self.result.findings if self.result else self.replayed.get("findings", ())
         return [*sorted(findings, key=lambda it: it.step), *filter(None, [self.crash])]
 
@@ -174,7 +173,7 @@ class Journal:
         return next((it for it in candidates if it[1].get("since", 1) <= step <= it[1].get("through", 0)), None)
 
     def _in_states(self, life: LifeKey, step: int) -> tuple[Store, LifeKey]:
-        """A replay counts the lives of an id from where it began."""
+        """The file with this step's state, and the request's key there: a replay counts an id's uses from its start."""
         store, facts = self._covering(step) or (self._states, self.replayed)
         query = "count(*) FROM lives WHERE id = ? AND last < ?"
         (earlier,) = self._lanes.select(query, life[0], facts.get("since", 1)).fetchone() if life[1] else (0,)
@@ -189,7 +188,7 @@ class Journal:
         return {it[0]: it[1:] for store in (self._lanes, self._states) for it in store.select(query)}
 
     def first_difference(self, other: "Journal") -> int | None:
-        """As far as both are known: in what the engines put out, in a request's fields, or in what went wrong.
+        """The first step known so far at which two runs differ: in their outputs, a request's fields or a failure.
 
         Releases keep their books in different ways, so between two, most fields count only if nothing else differs.
         """
@@ -217,7 +216,7 @@ class Journal:
         return next(iter(self._select_lanes("id = ? AND n = ?", *life)), None)
 
     def life_of(self, request_id: str, step: int) -> LifeKey:
-        """The last to bear this id by that step."""
+        """The last request to have this id by that step."""
         (n,) = self._lanes.select("max(n) FROM lives WHERE id = ? AND +first <= ?", request_id, step).fetchone()
         return request_id, n or 0
 
@@ -225,16 +224,16 @@ class Journal:
         return {it.id for it in self._select_lanes("first > ? AND first <= ? AND n > 0", since, step)}
 
     def search(self, text: str, most: int) -> list[Lane]:
-        """Whole ids, the engine's or the client's, else parts of them."""
+        """The requests whose id, the engine's or the client's, equals the text. Failing that, those that contain it."""
         whole = self._select_lanes("id = ?1 OR client_id = ?1 LIMIT ?2", text, most)
         return whole or self._select_lanes("instr(id, ?1) OR instr(client_id, ?1) LIMIT ?2", text, most)
 
     def lanes_in(self, steps: range, near: int = 0, most: int = OPEN) -> list[Lane]:
-        """Those that live within these steps: at most so many before the serial number `near`, and after it."""
+        """The requests that exist within these steps: at most `most` on each side of the serial number `near`."""
         bucket = steps.start // BUCKET
         listed = "serial IN (SELECT serial FROM alive WHERE bucket = ?) AND last >= ?"
         lanes = self._select_lanes(listed, bucket, steps.start)
-        low, high = (self._first_born_from(step) for step in (bucket * BUCKET, steps.stop))
+        low, high = (self._first_submitted_from(step) for step in (bucket * BUCKET, steps.stop))
         born = "serial >= ? AND serial < ? AND last >= ? ORDER BY serial {} LIMIT ?"
         lanes += self._select_lanes(born.format("DESC"), low, min(near, high), steps.start, most)
         lanes += self._select_lanes(born.format("ASC"), max(near, low), high, steps.start, min(most + 1, OPEN))
@@ -242,7 +241,7 @@ class Journal:
         middle = bisect.bisect_left(lanes, near, key=lambda lane: lane.serial)
         return lanes[max(middle - most, 0) : middle + most + 1]
 
-    def _first_born_from(self, step: int) -> int:
+    def _first_submitted_from(self, step: int) -> int:
         found = self._lanes.select("serial FROM lives WHERE first >= ? ORDER BY first, serial LIMIT 1", step).fetchone()
         return int(found[0]) if found else OPEN
 
@@ -257,30 +256,31 @@ class Journal:
         return self._lanes.select(query, serial, steps.start, steps.stop).fetchall()
 
     def holdings(self, block: int, step: int, most: int) -> list[Holding]:
-        """So many before the step, and after it."""
+        """The requests that held a KV block: at most `most` before the step, and as many after it."""
         store = (self._covering(step) or (self._lanes,))[0]
         query = "id, n, first, nullif(last, ?) FROM holdings WHERE block = ? AND first {} ? ORDER BY first {} LIMIT ?"
-        before, after = (store.select(query.format(*it), OPEN, block, step, most).fetchall() for it in _BOTH_WAYS)
+        before = store.select(query.format("<=", "DESC"), OPEN, block, step, most).fetchall()
+        after = store.select(query.format(">", "ASC"), OPEN, block, step, most).fetchall()
         return [Holding((request_id, n), *steps) for request_id, n, *steps in (*reversed(before), *after)]
 
     # States.
 
     def state(self, life: LifeKey, step: int) -> State:
-        """After that step."""
+        """A request's fields after that step."""
         query = "changes FROM states WHERE id = ? AND n = ? AND first <= ? ORDER BY first DESC LIMIT 1"
         store, own = self._in_states(life, step)
         found = store.select(query, *own, step).fetchone()
         return self._chunk(found[0]).after(step) if found else {}
 
     def held_after(self, step: int) -> dict[LifeKey, State]:
-        """Of all requests. It reads the whole index."""
+        """The fields of all requests after that step. It reads the whole index."""
         query = "id, n, changes, max(first) FROM states WHERE first <= ? GROUP BY id, n"
         store = (self._covering(step) or (self._states,))[0]
         states = (((it, n), Chunk.unpack(data).after(step)) for it, n, data, _ in store.select(query, step))
         return {life: state for life, state in states if state}
 
     def changes(self, life: LifeKey, step: int = 0, way: int = 1) -> Iterator[tuple[int, State, State]]:
-        """The steps that changed it after this one, or with `way` -1 before, each with both states. Nearest first."""
+        """The steps that change a request after this one, or with `way` -1 before, with both states. Nearest first."""
         start = "coalesce((SELECT max(first) FROM states WHERE id = ?1 AND n = ?2 AND first <= ?3), 0)"
         which = f"first >= {start} ORDER BY first" if way > 0 else "first < ?3 ORDER BY first DESC"
         store, own = self._in_states(life, step)
@@ -288,20 +288,14 @@ class Journal:
             yield from (it for it in list(self._chunk(data).states())[::way] if (it[0] - step) * way > 0)
 
     def every_chunk(self) -> Iterator[tuple[LifeKey, Chunk]]:
-        """A life's come together and in order. This may be called on another thread."""
+        """All stored states, request by request and in step order. This may be called on another thread."""
         with contextlib.closing(Store(self.folder / STATES)) as store:
             for request_id, n, data in store.select("id, n, changes FROM states ORDER BY id, n, first"):
                 yield (request_id, n), Chunk.unpack(data)
 
 
-_BOTH_WAYS = (("<=", "DESC"), (">", "ASC"))
-
-
 def _stop(process: "subprocess.Popen[bytes]") -> None:
-    assert process.stdin is not None
-    with contextlib.suppress(BrokenPipeError):
-        process.stdin.close()
     try:
-        process.wait(5)
+        process.communicate(timeout=5)  # closing its input asks it to end
     except subprocess.TimeoutExpired:
         process.kill()

@@ -1,5 +1,6 @@
-"""A journal's file. Rows are collected in memory and written in short transactions, a few times a second."""
+"""One SQLite file of the viewer's index. Rows are collected in memory, and written a few times a second."""
 
+import enum
 import sqlite3
 import time
 from collections import defaultdict
@@ -18,8 +19,10 @@ from vllm_trace.traces.requests import LifeKey
 LANES, STATES = "lanes.db", "states.db"
 OPEN = 2**62
 """The last step of what has not ended yet."""
+ENGINE = 0
+"""In place of a request's serial number, for marks that belong to no request."""
 BUCKET = 256
-"""The lives that go on are listed once in so many steps."""
+"""The unfinished requests are listed once in so many steps."""
 
 _RECORDS: dict[str, Any] = {"crash": Raised | None, "findings": list[Finding]}
 _SECONDS_A_WRITE = 0.3
@@ -37,6 +40,16 @@ _TABLES = {
 _INDEXES = {"lives_by_id": "lives (id, n)", "lives_by_first": "lives (first)"}
 
 
+class Phase(enum.IntEnum):
+    WAITING = 0
+    PREFILL = 1
+    DECODE = 2
+    PREEMPTED = 3
+    WAITING_FOR_KV = 4
+    WAITING_FOR_INPUT = 5
+    ENDED = 6
+
+
 class Store:
     def __init__(self, path: Path) -> None:
         self._connection = sqlite3.connect(path, timeout=60)
@@ -47,7 +60,7 @@ class Store:
 
     def create(self) -> None:
         # Large rows would waste most of a page each in a table that is its own index.
-        shapes = {name: f"({it}){' WITHOUT ROWID' * (name != 'states')}" for name, it in _TABLES.items()}
+        shapes = {name: f"({it}){'' if name == 'states' else ' WITHOUT ROWID'}" for name, it in _TABLES.items()}
         tables = [f"CREATE TABLE IF NOT EXISTS {name} {shape}" for name, shape in shapes.items()]
         indexes = [f"CREATE INDEX IF NOT EXISTS {name} ON {columns}" for name, columns in _INDEXES.items()]
         script = ["PRAGMA synchronous = OFF", "BEGIN", *tables, *indexes, "COMMIT", "PRAGMA journal_mode = WAL"]
@@ -111,7 +124,7 @@ class Holdings:
                 self._store.rows["holdings"].append((block, step, *life, OPEN))
 
     def keep(self, step: int, life: LifeKey, blocks: Collection[int]) -> None:
-        """It lets go of all others."""
+        """Record that the request has freed all its blocks but these."""
         since = self._since.get(life, {})
         for block in since.keys() - blocks:
             self._store.rows["holdings"].append((block, since.pop(block), *life, step))

@@ -1,4 +1,4 @@
-"""Record a real `vllm serve` on the CPU, with a tiny random model and a few clients on loopback."""
+"""For the self-test, record a real `vllm serve` on the CPU, with a tiny random model and a few clients on loopback."""
 
 import contextlib
 import http.client
@@ -109,6 +109,6 @@ def _complete(port: int, request: dict[str, Any]) -> None:
 
 
 def _first_error(log: Path) -> str:
-    """Later ones only say that a process has gone."""
+    """The first error in the server's log. Later ones only say that a process has gone."""
     found = re.search(r"(\w+(Error|Exception)|error): .*", log.read_text(errors="replace"))
     return found[0][:400] if found else ""

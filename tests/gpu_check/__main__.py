@@ -9,7 +9,7 @@ from bundle import build as build_bundle
 from carried.check import RECORDING, REPORT, report_text
 
 import vllm_trace
-from vllm_trace.cli import output
+from vllm_trace.cli.reports import output
 from vllm_trace.engine.provision.releases import parse_release
 
 

@@ -17,7 +17,7 @@ _LOCAL_HEADER = struct.Struct("<8xH8xI4xHH")
 
 
 def write_zip(folder: Path, target: Path) -> None:
-    """The manifest comes first and the segments in order, so any beginning of the file is a trace."""
+    """Zip a trace with its manifest first and its segments in order, so that any beginning of the file is a trace."""
     target.touch(mode=0o600, exist_ok=False)
     with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as archive:
         for path in sorted(folder.rglob("*"), key=lambda path: (path.name != MANIFEST, path)):
@@ -43,7 +43,7 @@ def _salvage(data: bytes) -> zipfile.ZipFile:
 
 
 def _members(data: bytes) -> Iterator[tuple[str, bytes]]:
-    """`zipfile` needs the directory at the end. Without it, each member still has a header of its own."""
+    """The members of a truncated zip, by their own headers. `zipfile` would need the directory at the end."""
     offset, room = data.find(_SIGNATURE), limits.FILE_BYTES + 8 * len(data)
     while 0 <= offset <= len(data) - _LOCAL_HEADER.size:
         method, size, name_length, extra_length = _LOCAL_HEADER.unpack_from(data, offset)

@@ -1,4 +1,4 @@
-"""Events as Arrow columns, and back. docs/format.md describes the columns.
+"""Convert a trace's events to Arrow columns, and back. docs/format.md describes the columns.
 
 Both directions sit together so that they change together. Format 2 stores what stays the same from step to step in
 a form that compresses to nothing: strings by dictionary, counters relative to the step, tokens without offsets.

@@ -21,8 +21,7 @@ take the packed one. A window is dropped checkpoints first, so what a kill leave
 The tap imports this module, so it needs only the standard library.
 """
 
-from __future__ import annotations
-
+import contextlib
 import fcntl
 import itertools
 import json
@@ -48,7 +47,6 @@ FINDINGS = ".findings"
 SPOOL = ".spool"
 PACKED = ".arrow"
 
-
 _STREAM = re.compile(r"engine-(\d{1,9})")
 NUMBERED = re.compile(r"([0-9]{6,9})(\.[a-z]+)")
 
@@ -71,7 +69,7 @@ def stream_names(names: Iterable[str]) -> list[str]:
 
 
 def segment_numbers(names: Iterable[str], *suffixes: str) -> list[int]:
-    """Of the files with these suffixes; by default, of the segments."""
+    """The numbers of the files with these suffixes; by default, those of the segments."""
     matches = filter(None, map(NUMBERED.fullmatch, names))
     return sorted({int(match[1]) for match in matches if match[2] in (suffixes or (PACKED, SPOOL))})
 
@@ -91,7 +89,7 @@ def write_atomically(path: Path, data: bytes, *, durably: bool = False) -> None:
 
 
 def mark(path: Path) -> None:
-    """An empty file, which needs no space."""
+    """Create an empty marker file, which needs no space."""
     path.touch(mode=0o600)
 
 
@@ -112,11 +110,9 @@ def new_stream(trace: Path) -> Path:
     taken = [int(name.partition("-")[2]) for name in stream_names(os.listdir(trace))]
     for number in itertools.count(max(taken, default=-1) + 1):
         stream = trace / f"engine-{number}"
-        try:
+        with contextlib.suppress(FileExistsError):
             stream.mkdir(mode=0o700)
-        except FileExistsError:
-            continue
-        break
+            break
     return stream
 
 
@@ -124,8 +120,6 @@ def is_recording(stream: Path) -> bool:
     try:
         with open(stream / LOCK, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:
-        return False
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
     return False

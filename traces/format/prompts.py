@@ -1,4 +1,4 @@
-"""Store a prefix that prompts share only once in a window.
+"""Store a prefix that prompts share only once in each window, the part of a trace from one checkpoint to the next.
 
 A prompt is a row of runs, then tokens of its own. A run is three numbers: a segment, an offset into all that
 segment's own prompt tokens laid end to end, and a length. Runs never reach back beyond the start of their window,
@@ -26,7 +26,7 @@ def _chunks(length: int) -> Iterator[tuple[int, int]]:
 
 
 class PromptIndex:
-    """The writer's side, for one window."""
+    """Finds, while one window is written, the prefixes that are stored already."""
 
     def __init__(self) -> None:
         self._places: dict[bytes, int] = {}
@@ -56,7 +56,7 @@ class PromptIndex:
 
 
 class Prompts:
-    """The reader's side. `tokens_of` gives a segment's own prompt tokens as an Arrow array."""
+    """Rebuilds shared prefixes for a reader. `tokens_of` gives a segment's own prompt tokens as an Arrow array."""
 
     def __init__(self, tokens_of: Callable[[int], Any]) -> None:
         self._tokens_of = functools.lru_cache(16)(tokens_of)

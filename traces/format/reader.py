@@ -57,8 +57,8 @@ class Trace:
         """The engine as it stood after start-up."""
 
     def _choose(self, stream: str | None) -> None:
-        if stream is None:
-            for name in self.streams if len(self.streams) > 1 else ():
+        if stream is None and len(self.streams) > 1:
+            for name in self.streams:
                 self._open(name)
                 if self.crash() is not None:
                     return
@@ -100,7 +100,7 @@ class Trace:
         return layout.segment_numbers(_names(self._folder), *suffixes)
 
     def origins(self) -> list[Origin]:
-        """In order. There is at least one."""
+        """The places that a replay can start from, in order. There is at least one."""
         found = []
         for number in self.segment_numbers(layout.CHECKPOINT):
             with contextlib.suppress(Damaged):
@@ -111,17 +111,17 @@ class Trace:
         return own + found if starts_up or not found else found
 
     def checkpoint(self, number: int) -> ev.Checkpoint:
-        """Raises `Damaged`."""
-        with self._naming(number, layout.CHECKPOINT):
+        """The checkpoint before this segment. Raises `Damaged`."""
+        with self._naming_the_file(number, layout.CHECKPOINT):
             return checkpoints.read_checkpoint(self._file(number, layout.CHECKPOINT))
 
     def crash(self) -> ev.Crash | None:
-        """Without reading more than the end."""
+        """The exception that ended the engine, if any. Only the last segment is read."""
         events = (it.event for it in self._until_damage(self.segment_numbers()[-1]))
         return next((event for event in events if isinstance(event, ev.Crash)), None)
 
     def has_a_gap(self, first: int, stop: int) -> bool:
-        """Between two checkpoints, as far as can be told from the names and from the end of the last segment."""
+        """Whether events are missing in these segments, by the files' names and the contents of the last one."""
         is_whole = set(range(first, min(stop, first + 2**20))) <= set(self.segment_numbers())
         return not is_whole or any(isinstance(it.event, ev.Gap) for it in self._until_damage(stop - 1))
 
@@ -197,9 +197,9 @@ class Trace:
             yield from self._read(number, is_last=True)
 
     def _read(self, number: int, *, is_last: bool) -> Iterator[Stamped]:
-        with self._naming(number, layout.PACKED):
+        with self._naming_the_file(number, layout.PACKED):
             is_packed, data = self._segment(number)
-        with self._naming(number, layout.PACKED if is_packed else layout.SPOOL):
+        with self._naming_the_file(number, layout.PACKED if is_packed else layout.SPOOL):
             if is_packed:
                 yield from read_packed(data, self._prompts.join)
             else:
@@ -227,7 +227,7 @@ class Trace:
             raise Damaged(f"can't be read ({error})") from error
 
     @contextlib.contextmanager
-    def _naming(self, number: int, suffix: str) -> Iterator[None]:
+    def _naming_the_file(self, number: int, suffix: str) -> Iterator[None]:
         try:
             yield
         except Damaged as error:
@@ -239,9 +239,10 @@ class _Missing(Damaged):
 
 
 def opening(checkpoint: ev.Checkpoint, *, with_header: bool) -> Iterator[Stamped]:
-    """What a reader is told of a checkpoint. Its batches in flight are steps that the reader doesn't have."""
-    for event in [ev.Start(checkpoint.header)] * with_header + [ev.Resume()]:
-        yield Stamped(checkpoint.step, checkpoint.time_us, event)
+    """The events with which reading resumes at a checkpoint. Its batches in flight are left out."""
+    if with_header:
+        yield Stamped(checkpoint.step, checkpoint.time_us, ev.Start(checkpoint.header))
+    yield Stamped(checkpoint.step, checkpoint.time_us, ev.Resume())
     yield from (it for it in checkpoint.inherited if not isinstance(it.event, ev.Schedule))
 
 

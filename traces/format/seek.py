@@ -22,7 +22,7 @@ def by_step(events: Iterable[ev.Stamped]) -> Iterator[tuple[int, int, ev.Event]]
 
 
 class Steps:
-    """A segment that is missing or damaged counts as far as it can be read."""
+    """Random access to a trace's steps. A damaged segment counts as far as it can be read."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -57,7 +57,7 @@ class Steps:
             yield from rows.between(*ends)
 
     def _last_to_begin_before(self, step: int) -> int:
-        """A segment's index. Each look opens one, and they hold about as many steps, so guess before halving."""
+        """The index of that segment. Each probe opens one, and they are of like length, so interpolate, then halve."""
         low, high, first_step, stop_step = 0, len(self._numbers), self.first, self.last + 1
         for looks in itertools.count():
             if high - low <= 1:

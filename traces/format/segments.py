@@ -1,4 +1,4 @@
-"""A packed segment: a compressed Arrow IPC file with a checksum. The writer and the readers change together."""
+"""Write and read a packed segment of a trace's events: a compressed Arrow IPC file with a checksum."""
 
 import contextlib
 import functools
@@ -38,7 +38,7 @@ def pack(number: int, events: Sequence[Stamped], prompts: PromptIndex) -> bytes:
 
 
 def _batch_ends(events: Sequence[Stamped], *, growing: bool) -> Iterator[int]:
-    """A cut loses the batch that it falls in. So they end between steps, and grow from a trace's beginning on.
+    """Where record batches end: between steps, and often at a trace's beginning, since a cut loses a whole batch.
 
     Each costs some kilobytes, so one of narrow steps holds many.
     """
@@ -89,7 +89,7 @@ def read_packed(data: bytes, join: JoinPrompt) -> Iterator[Stamped]:
 
 
 def own_prompt_tokens(data: bytes) -> Any:
-    """End to end, up to any damage."""
+    """A segment's own prompt tokens, concatenated, up to any damage."""
     parts = [pa.array([], pa.int64())]
     with contextlib.suppress(Damaged, *_ARROW_ERRORS):
         _verify(data)
@@ -101,7 +101,7 @@ def own_prompt_tokens(data: bytes) -> Any:
 
 
 def type_checked(events: Iterable[Stamped]) -> Iterator[Stamped]:
-    """For events that came as msgpack, which takes any value anywhere. They go through the columns and back."""
+    """Check the types of events that came as msgpack, by passing them through the Arrow columns and back."""
     damage, taken = None, list[Stamped]()
     try:
         taken.extend(events)
@@ -142,7 +142,7 @@ class PackedRows:
         return self._salvaged[row].step if self._steps is None else int(self._steps[row].as_py() or 0)
 
     def between(self, first: int, stop: int) -> Iterator[Stamped]:
-        """Up to any damage."""
+        """The events in these rows, up to any damage."""
         if self._steps is None:
             yield from self._salvaged[first:stop]
             return

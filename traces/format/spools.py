@@ -1,4 +1,4 @@
-"""A segment that is not packed yet: blocks of msgpack frames, each written at once and with its checksum.
+"""Write and read a spool file, which holds a trace's newest events as checksummed blocks of msgpack frames.
 
 A file of format 1 is the frames alone. A kill can tear only the end of a stream's last file.
 """
@@ -19,7 +19,7 @@ MAGIC = b"VTSPOOL2"
 FRAME_HEADER = struct.Struct("<I")
 """A frame is this length, then that many bytes of msgpack: [kind, step, time_us, [values]]."""
 _BLOCK_HEADER = struct.Struct("<IIQ")
-"""The length of the frames, the CRC-32 of all that follows it, and how much of the tap's output is stored with this."""
+"""The length of the frames, the CRC-32 of all that follows it, and how much of the ring's data is stored with this."""
 
 
 def frame(stamped: Stamped) -> bytes:
@@ -43,7 +43,8 @@ class Blocks(NamedTuple):
 def unblock(data: bytes, offset: int = 0) -> Blocks:
     if not data.startswith(MAGIC):
         return Blocks(data[offset:], 0, len(data), False)
-    parts, position, offset, view = list[memoryview](), 0, max(offset, len(MAGIC)), memoryview(data)
+    view, parts = memoryview(data), list[memoryview]()
+    position, offset = 0, max(offset, len(MAGIC))
     while offset + _BLOCK_HEADER.size <= len(data):
         length, checksum, reached = _BLOCK_HEADER.unpack_from(data, offset)
         if (end := offset + _BLOCK_HEADER.size + length) > len(data):
@@ -66,7 +67,7 @@ def _ends_elsewhere(view: memoryview, offset: int, checksum: int) -> bool:
 
 
 def read_spool(data: bytes, *, last: bool) -> Iterator[Stamped]:
-    """A torn end is normal in a stream's last file: the engine was killed, or still writes."""
+    """The file's events. A torn end is normal in a stream's last file: the engine was killed, or still writes."""
     blocks, start = unblock(data), 0
     for end in _frame_ends(blocks.frames, 0):
         yield _from_frame(blocks.frames, start, end)

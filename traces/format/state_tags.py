@@ -1,4 +1,4 @@
-"""The tags in a checkpoint's graph of objects, which `engine/seams/graph.py` describes and writes."""
+"""The tags in a checkpoint's graph of objects, which `engine/serde/graph.py` describes and writes."""
 
 # Of a value.
 KEPT = "kept"

@@ -1,4 +1,4 @@
-"""What readers rely on in an event, beyond the types of its columns. An event that lacks it counts as damage."""
+"""Validate the shape of an event that is read from a trace, beyond its columns' types. A bad one counts as damage."""
 
 from typing import Any
 
@@ -53,7 +53,7 @@ def _fits(value: Any, shape: Any) -> bool:
 
 
 def check(event: ev.Event) -> None:
-    """Raises ValueError."""
+    """Raise ValueError if the event is malformed or past a limit."""
     fields, kind = getattr(event, "fields", {}), type(event)
     if type(fields) is not dict or (fields and limits.is_too_deep(fields)):
         raise ValueError(f"the fields of a {ev.KIND_OF[kind]} event are no table, or nested past {limits.NESTING}")

@@ -58,9 +58,8 @@ class StreamWriter:
         if self._weight >= _WEIGHT_OF_A_SEGMENT and is_entry(event):
             self._flush()
         self._pending.append(stamped)
-        self._weight += (
-            16 + len(getattr(event, "req_ids", ())) + len(getattr(event, "prompt_token_ids", None) or ()) // 4
-        )
+        prompt = getattr(event, "prompt_token_ids", None) or ()
+        self._weight += 16 + len(getattr(event, "req_ids", ())) + len(prompt) // 4
 
     def add_checkpoint(self, checkpoint: Checkpoint) -> None:
         self._flush()
@@ -80,7 +79,7 @@ class StreamWriter:
 
 
 def copy_trace(source: Path, target: Path) -> None:
-    """Also while it is being recorded, packed and trimmed."""
+    """Copy a trace, even one that is being recorded, packed and trimmed."""
     with new_trace(target) as folder:
         for name in layout.stream_names(os.listdir(source)):
             was_recording = layout.is_recording(source / name)

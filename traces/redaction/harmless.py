@@ -1,4 +1,4 @@
-"""What redaction knows to be harmless, by the name that a value stands under. All else is replaced or dropped."""
+"""Redaction's allow-list: the strings and numbers that are harmless, by their field's name. All else is replaced."""
 
 import re
 from functools import lru_cache

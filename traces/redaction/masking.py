@@ -1,4 +1,4 @@
-"""Redact frozen data of any shape: keep what `harmless.py` lists, and replace the rest."""
+"""Redact nested JSON data, such as a recorded config: keep what `harmless.py` allows, and replace the rest."""
 
 import functools
 import hashlib
@@ -30,7 +30,7 @@ class Masker:
         return {name: self.masked(value, name) for name, value in fields.items() if name in kept}
 
     def masked(self, data: Any, name: str = "", *, in_a_container: bool = False) -> Any:
-        """`name` is that of the field that holds `data`."""
+        """A redacted copy of `data`, the value of a field with this name."""
         if data is None or isinstance(data, bool):
             return data
         if isinstance(data, int | float):

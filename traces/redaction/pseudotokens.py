@@ -1,4 +1,4 @@
-"""Stand-ins for token ids that keep shared prefixes and nothing else.
+"""Replace token ids by pseudo-tokens, which keep shared prefixes, and so prefix cache hits, and nothing else.
 
 A token's stand-in is a keyed hash of it and of all before it. So the same word gets another in every other context,
 and frequencies say nothing. The key is never written. Two reserved ids stand for the tokens that stop a request.
@@ -16,7 +16,7 @@ _ROUNDS, _MOST_WALKS = 4, 64
 
 
 @dataclass(slots=True)
-class Text:
+class Context:
     """One request's tokens so far."""
 
     digest: bytes
@@ -31,11 +31,11 @@ class Pseudotokens:
     def __init__(self, key: bytes, vocab_size: int, block_size: int) -> None:
         self._key, self._vocab_size, self._block_size = key, vocab_size, block_size
 
-    def new_text(self) -> Text:
-        return Text(self._key)
+    def new_text(self) -> Context:
+        return Context(self._key)
 
-    def extend(self, text: Text, tokens: Iterable[int], stops: Mapping[int, int] | None = None) -> list[int]:
-        """Placeholders and invalid ids stay what they are."""
+    def extend(self, text: Context, tokens: Iterable[int], stops: Mapping[int, int] | None = None) -> list[int]:
+        """Append tokens to a context, and return their stand-ins. Placeholders and invalid ids stay what they are."""
         made, digest, span = [], text.digest, self._vocab_size - _FIRST_ORDINARY
         for token in tokens:
             text.before_last, text.length = digest, text.length + 1
@@ -51,19 +51,19 @@ class Pseudotokens:
         text.digest = digest
         return made
 
-    def next_tokens(self, text: Text, tokens: list[int]) -> list[int]:
-        """For tokens that may follow the text, and need not."""
-        made = self.extend(Text(text.digest, text.length), tokens, text.stops)
+    def next_tokens(self, text: Context, tokens: list[int]) -> list[int]:
+        """The stand-ins of sampled or drafted tokens. They may be rejected, so they are not appended."""
+        made = self.extend(Context(text.digest, text.length), tokens, text.stops)
         text.recent.appendleft((tokens, made))
         return made
 
-    def repeated(self, text: Text, tokens: list[int]) -> list[int]:
+    def repeated(self, text: Context, tokens: list[int]) -> list[int]:
         for anywhere in (False, True):
             for real, made in text.recent:
                 for start in range(len(real) if anywhere else 1):
                     if real[start : start + len(tokens)] == tokens:
                         return made[start : start + len(tokens)]
-        return self.extend(Text(text.digest, text.length), tokens, text.stops)
+        return self.extend(Context(text.digest, text.length), tokens, text.stops)
 
     def _permuted(self, token: int, key: bytes) -> int:
         """Blocks that differ in their last token alone must still differ, so that one goes through a Feistel cipher."""

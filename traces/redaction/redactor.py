@@ -16,7 +16,7 @@ from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.redaction.harmless import is_measure
 from vllm_trace.traces.redaction.masking import Masker, emptied
-from vllm_trace.traces.redaction.pseudotokens import EOS, STOP, Pseudotokens, Text
+from vllm_trace.traces.redaction.pseudotokens import EOS, STOP, Context, Pseudotokens
 from vllm_trace.traces.redaction.scheduler_state import Replacements, redact_state
 from vllm_trace.traces.requests import Lives, sampling_fields
 
@@ -39,6 +39,7 @@ _MODEL_OUTPUT = (
     *("num_drafted_tokens_per_req", "num_verified_tokens_per_req"),
 )
 _REPORT = ("invalid_block_ids", "failed_recving", "expected_finished_count")
+_CRASH_PLACE: tuple[str, ...] = ("step", "file", "line", "function")
 _CALL_WORDS = ("abort", "keep", "wait", "weights", "kv_cache", "scheduling")
 _COUNTING_ANSWERS = (ev.LOOKUP, ev.ALLOCATED, ev.REQUEST_FINISHED)
 """Their arguments and values are numbers of tokens and ids of blocks."""
@@ -48,26 +49,26 @@ _DEVICE_ERRORS = re.compile(
 
 
 class Redactor:
-    """Nothing that it remembers outlives a request by long, so it can run beside a server for ever."""
+    """Redacts one stream. It forgets requests soon after their end, so it can run beside a server for ever."""
 
     def __init__(self, key: bytes | None = None) -> None:
         self._key = key or os.urandom(16)
         self._hash_size: int | None = None
         """Known once a checkpoint was redacted. Only a replay from one needs the server's block hashes."""
         self._tokens = Pseudotokens(self._key, 2**15, 1)
-        self._lives, self._texts = Lives(), dict[str, Text]()
+        self._lives, self._contexts = Lives(), dict[str, Context]()
         self._over: dict[str, None] = {}
-        self._masker = Masker(self._key)
-        self._name, self._of, self._masked = self._masker.pseudonym, self._masker.only, self._masker.masked
+        masker = Masker(self._key)
+        self._name, self._only, self._masked = masker.pseudonym, masker.only, masker.masked
 
     def _names(self, ids: list[str]) -> list[str]:
         return list(map(self._name, ids))
 
-    def _text(self, request_id: str | None) -> Text:
-        return self._texts.get(request_id or "") or Text(os.urandom(16))
+    def _context(self, request_id: str | None) -> Context:
+        return self._contexts.get(request_id or "") or Context(os.urandom(16))
 
     def redact_checkpoint(self, checkpoint: ev.Checkpoint) -> tuple[ev.Checkpoint, "Redactor"]:
-        """For one that the server took. With the redactor for the events after it. Raises `UnknownState`."""
+        """A server's checkpoint, redacted, and the redactor for the events after it. Raises `UnknownState`."""
         successor = Redactor(self._key)
         return successor._begin_with(checkpoint), successor
 
@@ -83,7 +84,7 @@ class Redactor:
 
         def tokens(request_id: str | None, name: str, real: list[int]) -> list[int]:
             found = _among_inherited(submits.get(request_id, []), real, is_the_end="output" in name)
-            return self._tokens.next_tokens(self._text(request_id), real) if found is None else found
+            return self._tokens.next_tokens(self._context(request_id), real) if found is None else found
 
         def embeddings(request_id: str | None) -> Any:
             return submits[request_id][0][1].fields.get("prompt_embeds") if request_id in submits else None
@@ -114,7 +115,7 @@ class Redactor:
         if event.name == ev.BLOCK_HASHES and self._hash_size is not None:
             hashes = [self._block_hash(bytes.fromhex(it)).hex() for it in event.fields["hashes"]]
             return {"first": event.fields["first"], "hashes": hashes}
-        return self._of(event.fields, ("rank", "finished_recving", "finished_sending"))
+        return self._only(event.fields, ("rank", "finished_recving", "finished_sending"))
 
     def redact(self, event: ev.Event) -> ev.Event:
         names, tokens = self._names, self._tokens
@@ -134,7 +135,7 @@ class Redactor:
                 return self._schedule(event)
             case ev.Rewrite() | ev.Drafts():
                 known = tokens.next_tokens if isinstance(event, ev.Drafts) else tokens.repeated
-                drafts = list(map(known, map(self._text, event.req_ids), event.draft_token_ids))
+                drafts = list(map(known, map(self._context, event.req_ids), event.draft_token_ids))
                 return event._replace(req_ids=names(event.req_ids), draft_token_ids=drafts)
             case ev.ModelOutput():
                 return self._model_output(event)
@@ -156,7 +157,7 @@ class Redactor:
         sizes = [it for name, it in header.get("settings", {}).items() if name.endswith("block_size")]
         self._tokens = Pseudotokens(self._key, _vocab_size(header), math.gcd(*sizes) or 1)
         return {
-            **self._of(header, _HEADER),
+            **self._only(header, _HEADER),
             **{name: header[name] for name in ("vllm", "fingerprint") if name in header},
             "connector": self._connector(header.get("connector")),
             "records": [it for it in header.get("records", ()) if it in ev.OPTIONAL],
@@ -172,7 +173,7 @@ class Redactor:
     def _connector(self, connector: ev.Fields | None) -> ev.Fields | None:
         if connector is None:
             return None
-        kept = self._of(connector, ("class", "traits"))
+        kept = self._only(connector, ("class", "traits"))
         if "methods" in connector:
             kept["methods"] = _names_in_code(connector["methods"])
         return kept
@@ -180,7 +181,7 @@ class Redactor:
     def _derived(self, values: ev.Fields) -> ev.Fields:
         """A property that is left out is computed again in a replay."""
         kept = [name for name, it in values.items() if not isinstance(it, int | float) or is_measure(name, it)]
-        return self._of(values, kept)
+        return self._only(values, kept)
 
     def _submit(self, event: ev.Submit) -> ev.Submit:
         open_before = self._lives.open.get(event.request_id)
@@ -188,30 +189,28 @@ class Redactor:
         what, life = self._lives.submit(event._replace(prompt_token_ids=None))
         self._over.pop(event.request_id, None)
         if what == "submit":
-            self._texts[event.request_id] = self._tokens.new_text()
-        text = self._text(event.request_id)
+            self._contexts[event.request_id] = self._tokens.new_text()
+        text = self._context(event.request_id)
         if was_idle and what == "update":  # vLLM drops the last token that it sampled
             text.digest, text.length = text.before_last, text.length - 1
         elif what != "submit":  # where it will go is not known yet
-            text = Text(text.digest, text.length)
-        params, fields = sampling_fields(event), self._of(event.fields, _SUBMIT)
+            text = Context(text.digest, text.length)
+        params, fields = sampling_fields(event), self._only(event.fields, _SUBMIT)
         stops = _stops(params)
-        own = self._text(event.request_id)
+        own = self._context(event.request_id)
         own.stops = {**own.stops, **stops}
         if "sampling_params" in event.fields:
             fields["sampling_params"] = self._sampling(event.fields["sampling_params"], params, stops)
         if embeds := event.fields.get("prompt_embeds"):
-            fields["prompt_embeds"] = {
-                "$": "rows",
-                "crc32": self._tokens.extend(text, [it % 2**15 for it in embeds["crc32"]]),
-            }
+            rows = self._tokens.extend(text, [it % 2**15 for it in embeds["crc32"]])
+            fields["prompt_embeds"] = {"$": "rows", "crc32": rows}
         prompt = event.prompt_token_ids and self._tokens.extend(text, event.prompt_token_ids)
         if life.ended:
             self._retire(event.request_id)
         return event._replace(request_id=self._name(event.request_id), prompt_token_ids=prompt, fields=fields)
 
     def _sampling(self, record: ev.Fields, params: ev.Fields, stops: dict[int, int]) -> ev.Fields:
-        kept = self._of(params, _SAMPLING)
+        kept = self._only(params, _SAMPLING)
         if EOS in stops.values():
             kept["_eos_token_id"] = EOS
         if params.get("stop_token_ids"):
@@ -223,15 +222,15 @@ class Redactor:
         return {**self._masked({**record, "fields": {}}), "fields": kept}
 
     def _grammar(self, record: ev.Fields) -> ev.Fields:
-        backend = self._of(record["fields"], ["_backend"])
+        backend = self._only(record["fields"], ["_backend"])
         return {**self._masked({**record, "fields": {}}), "fields": {"regex": "x", **backend}}
 
     def _retire(self, request_id: str) -> None:
-        """Batches in flight may still bring it tokens."""
+        """Forget an ended request, but not at once: batches in flight may still bring it tokens."""
         self._over[request_id] = None
         while len(self._over) > 4096:
             del self._over[oldest := next(iter(self._over))]
-            self._texts.pop(oldest, None)
+            self._contexts.pop(oldest, None)
             self._lives.latest.pop(oldest, None)
 
     def _call(self, event: ev.Call) -> ev.Fields:
@@ -241,42 +240,38 @@ class Redactor:
             is_sleep_level = value == 2
             return value if value in _CALL_WORDS or is_sleep_level else self._masked(value)
 
-        fields = self._of(event.fields, ["client"]) | {"args": own(event.fields.get("args", []))}
+        fields = self._only(event.fields, ["client"]) | {"args": own(event.fields.get("args", []))}
         kwargs = event.fields.get("kwargs", {}) if event.name in (*calls.SCHEDULING_CALLS, *calls.CHORES) else {}
         return fields | {"kwargs": {name: own(value) for name, value in kwargs.items()}}
 
     def _schedule(self, event: ev.Schedule) -> ev.Schedule:
-        drafts = event.draft_token_ids and list(
-            map(self._tokens.repeated, map(self._text, event.req_ids), event.draft_token_ids)
-        )
-        sets = {name: sorted(self._names(getattr(event, name))) for name in event._fields[7:10]}
+        texts = map(self._context, event.req_ids)
+        drafts = event.draft_token_ids and list(map(self._tokens.repeated, texts, event.draft_token_ids))
+        unordered = ("resumed_req_ids", "finished_req_ids", "preempted_req_ids")
+        sets = {name: sorted(self._names(getattr(event, name))) for name in unordered}
         ids = {"req_ids": self._names(event.req_ids), "new_req_ids": self._names(event.new_req_ids), **sets}
         return event._replace(**ids, draft_token_ids=drafts, fields={})  # type: ignore[arg-type]
 
     def _model_output(self, event: ev.ModelOutput) -> ev.ModelOutput:
-        owners = {row: it for it, row in event.fields.get("req_id_to_index", {}).items()} or dict(
-            enumerate(event.req_ids)
-        )
-        sampled = [
-            it and self._tokens.next_tokens(self._text(owners.get(n)), it) for n, it in enumerate(event.token_ids)
-        ]
-        fields = self._of(event.fields, _MODEL_OUTPUT)
+        rows = event.fields.get("req_id_to_index", {})
+        owners = {row: it for it, row in rows.items()} or dict(enumerate(event.req_ids))
+        tokens = self._tokens
+        sampled = [it and tokens.next_tokens(self._context(owners.get(n)), it) for n, it in enumerate(event.token_ids)]
+        fields = self._only(event.fields, _MODEL_OUTPUT)
         fields |= {name: _zeroed(fields[name]) for name in _MODEL_OUTPUT[:3] if name in fields}
         if "kv_connector_output" in event.fields:
-            fields["kv_connector_output"] = self._of(event.fields["kv_connector_output"], _REPORT)
+            fields["kv_connector_output"] = self._only(event.fields["kv_connector_output"], _REPORT)
         if shape := event.fields.get(ev.REWRITTEN):
-            drafts = shape["scheduled_spec_decode_tokens"].items()
-            fields[ev.REWRITTEN] = self._of(shape, ("total_num_scheduled_tokens", "num_scheduled_tokens")) | {
-                "scheduled_spec_decode_tokens": {
-                    self._name(key): self._tokens.repeated(self._text(key), it) for key, it in drafts
-                }
-            }
-        reports = map(self._names, (event.finished_recving, event.finished_sending))
-        return ev.ModelOutput(event.batch, self._names(event.req_ids), sampled, next(reports), next(reports), fields)
+            counts = self._only(shape, ("total_num_scheduled_tokens", "num_scheduled_tokens"))
+            real = shape["scheduled_spec_decode_tokens"]
+            drafts = {self._name(key): tokens.repeated(self._context(key), it) for key, it in real.items()}
+            fields[ev.REWRITTEN] = {**counts, "scheduled_spec_decode_tokens": drafts}
+        loaded, saved = self._names(event.finished_recving), self._names(event.finished_sending)
+        return ev.ModelOutput(event.batch, self._names(event.req_ids), sampled, loaded, saved, fields)
 
     def _output(self, event: ev.Output) -> ev.Output:
         delivered = []
-        for text, tokens in zip(map(self._text, event.req_ids), event.token_ids, strict=True):
+        for text, tokens in zip(map(self._context, event.req_ids), event.token_ids, strict=True):
             delivered.append(tokens and self._tokens.repeated(text, tokens))
             self._tokens.extend(text, tokens)
         for delivery in self._lives.output(event):
@@ -291,7 +286,7 @@ class Redactor:
         if event.name in _COUNTING_ANSWERS and "args" in fields:
             kept["args"] = self._masked(fields["args"], "counts")
         if event.name.startswith("grammar."):
-            own = functools.partial(self._tokens.repeated, self._text(event.request_id))
+            own = functools.partial(self._tokens.repeated, self._context(event.request_id))
             kept["args"] = [own(it) if isinstance(it, list) else it for it in fields.get("args", ())]
             if isinstance(value, list):
                 return kept | {"value": kept["args"][0][: len(value)]}
@@ -305,7 +300,7 @@ class Redactor:
         if "raised" in fields:
             kept["raised"] = {"type": fields["raised"]["type"], "message": ""}
         if "edits" in fields:
-            kept["edits"] = self._of(fields["edits"], fields["edits"])
+            kept["edits"] = self._only(fields["edits"], fields["edits"])
         if "effects" in fields:
             kept["effects"] = [[name, *self._masked(arguments, "block_ids")] for name, *arguments in fields["effects"]]
         return kept
@@ -318,13 +313,10 @@ class Redactor:
             else {"file": self._name(it["file"]), "line": 0, "function": "", "source": ""}
             for it in event.fields.get("traceback", ())
         ]
-        place: ev.Fields = {
-            key: event.fields[key] for key in ("step", "file", "line", "function") if key in event.fields
-        }
+        place = {key: event.fields[key] for key in _CRASH_PLACE if key in event.fields}
         message = ", ".join(dict.fromkeys(_DEVICE_ERRORS.findall(event.message)))
-        return ev.Crash(
-            event.name, message, event.request_id and self._name(event.request_id), {**place, "traceback": frames}
-        )
+        request_id = event.request_id and self._name(event.request_id)
+        return ev.Crash(event.name, message, request_id, {**place, "traceback": frames})
 
 
 def _stops(params: ev.Fields) -> dict[int, int]:
@@ -348,7 +340,7 @@ def _among_inherited(
 
 
 def _names_in_code(names: Iterable[str]) -> list[str]:
-    """For lists that the tap read from vLLM's classes."""
+    """Keep only what looks like an identifier, in a list of names that was read from vLLM's classes."""
     return [it for it in names if re.fullmatch(r"[\w.()]{1,100}", it)]
 
 

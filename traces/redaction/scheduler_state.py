@@ -32,7 +32,7 @@ _OWN_CLASS = re.compile(r"(vllm\.[\w.]+|builtins|collections|array):[\w.]+")
 
 
 class UnknownState(Exception):
-    """Its message names the attribute, and never quotes a value."""
+    """A checkpoint holds a value that can't be redacted. The message names the attribute, never the value."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class _Place(NamedTuple):
 
 
 def redact_state(state: bytes, replacements: Replacements) -> bytes:
-    """Raises `UnknownState`."""
+    """Redact what `engine/serde/graph.py` wrote. Raises `UnknownState`."""
     top, layouts, nodes = msgpack.unpackb(state, strict_map_key=False)
     return bytes(msgpack.packb(_Walk(layouts, nodes, replacements).run(top)))
 
@@ -112,12 +112,8 @@ class _Walk:
         kind, layout, values = node
         attributes = dict(zip(self._layouts[layout][1], values, strict=True))
         owner = attributes.get("request_id") or attributes.get("req_id") or place.request_id
-        return [kind, layout, [self._attribute(it, _Place(name, owner)) for name, it in attributes.items()]]
-
-    def _attribute(self, value: Any, place: _Place) -> Any:
-        if place.name in _DROPPED:
-            return None
-        return self._value(value, place)
+        values = [None if name in _DROPPED else self._value(it, _Place(name, owner)) for name, it in attributes.items()]
+        return [kind, layout, values]
 
     def _table(self, keys: list[Any], values: list[Any], place: _Place) -> list[Any]:
         inside = place._replace(in_a_container=True)

@@ -1,4 +1,4 @@
-"""The options that several verbs have."""
+"""The click options that several subcommands share."""
 
 import click
 

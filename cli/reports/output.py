@@ -1,7 +1,6 @@
-"""Printing. Ids and messages come from traces, so they are always text, never markup or escape codes."""
+"""Print lines, tables and progress. Ids and messages come from traces, so they are never markup or escape codes."""
 
 import contextlib
-import io
 import json
 import math
 import os
@@ -18,7 +17,7 @@ from vllm_trace.tui.text import Part, joined, text
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A pipe or a file has no width, so nothing is wrapped there."""
+    """A console that wraps lines only on a terminal."""
     stream = sys.stderr if stderr else sys.stdout
     return Console(stderr=stderr, highlight=False, markup=False, emoji=False, width=None if stream.isatty() else 1000)
 
@@ -31,6 +30,10 @@ def line(*parts: Part, stderr: bool = False) -> None:
 
 def error(message: str) -> None:
     line(("error: ", "bold red"), message, stderr=True)
+
+
+def warning(message: str, place: str = "") -> None:
+    line(("warning", "yellow"), f"{place}: {message}")
 
 
 def heading(title: str) -> None:
@@ -56,8 +59,9 @@ def next_command(*words: object, stderr: bool = False, program: str = "trace") -
     line(("Next: ", "dim"), shlex.join([program, *map(str, words)]), stderr=stderr)
 
 
-def captured() -> contextlib.AbstractContextManager[io.StringIO]:
-    return contextlib.redirect_stdout(io.StringIO())
+def flags(flag: str, *values: object) -> list[object]:
+    """The flag before each value that is set, as words for `next_command`."""
+    return [word for value in values if value for word in (flag, value)]
 
 
 @contextlib.contextmanager

@@ -1,10 +1,11 @@
-"""`trace shrink`."""
+"""`trace shrink`: reduce a failing trace or scenario to a minimal scenario."""
 
 from typing import Any
 
 import click
 
-from vllm_trace.cli import options, output
+from vllm_trace.cli.commands import options
+from vllm_trace.cli.reports import output
 
 
 @click.command()
@@ -40,15 +41,12 @@ def shrink(source: str, target: str, as_json: bool, **given: Any) -> int:
             output.line(line)
         if not done.interrupted:
             output.line()
-            output.table(
-                [("Needed", ", ".join(done.needs) or "nothing special"), ("Not needed", ", ".join(done.not_needed))]
-            )
+            needed = ", ".join(done.needs) or "nothing special"
+            output.table([("Needed", needed), ("Not needed", ", ".join(done.not_needed))])
         if (it := done.left_out) is not None:
-            words = f"the crash doesn't need the {it.kind} finding of step {it.step}, which may be another bug."
-            output.line(("warning", "yellow"), f": {words}")
-        flags = ["--vllm", given["vllm"]] * bool(given["vllm"]) + ["--no-worker"] * (not done.worker)
-        flags += [word for it in given["patches"] for word in ("--patch", it)]
-        flags += [word for it in given["code"] for word in ("--code", it)]
+            output.warning(f"the crash doesn't need the {it.kind} finding of step {it.step}, which may be another bug.")
+        flags = output.flags("--vllm", given["vllm"]) + ([] if done.worker else ["--no-worker"])
+        flags += output.flags("--patch", *given["patches"]) + output.flags("--code", *given["code"])
         if done.interrupted:
             output.next_command("shrink", target, *flags, "-o", "SMALLER.toml")
         elif given["patches"]:

@@ -1,11 +1,12 @@
-"""`trace export`."""
+"""`trace export`: convert a run to a scenario file, a pytest file or a Perfetto timeline."""
 
 from dataclasses import asdict
 from typing import Any
 
 import click
 
-from vllm_trace.cli import options, output
+from vllm_trace.cli.commands import options
+from vllm_trace.cli.reports import output
 
 
 @click.command()
@@ -34,8 +35,7 @@ def export(source: str, target: str, as_json: bool, **given: Any) -> int:
         output.line(("EXPORTED", "bold green") if done.faithful else ("NOT THE SAME", "bold yellow"), f"  {target}")
         output.line(done.reason)
         if given["to"] == "scenario":
-            flags = [word for it in given["code"] for word in ("--code", it)]
-            output.next_command("replay", target, *flags, "--bisect")
+            output.next_command("replay", target, *output.flags("--code", *given["code"]), "--bisect")
         elif given["to"] == "pytest":
             output.next_command(target, "--trace-vllm", "CHECKOUT", program="pytest")
     return 0 if done.faithful else 125

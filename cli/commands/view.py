@@ -1,14 +1,15 @@
-"""`trace view`."""
+"""`trace view`: open one run, or two side by side, in the terminal viewer."""
 
 import contextlib
 import functools
 import os
 import sys
 from dataclasses import replace
+from typing import Any
 
 import click
 
-from vllm_trace.cli import options
+from vllm_trace.cli.commands import options
 from vllm_trace.traces.errors import InputError
 
 
@@ -22,17 +23,7 @@ from vllm_trace.traces.errors import InputError
 @click.option("--no-replay", is_flag=True, help="Show what was recorded or is cached, and fetch no engine.")
 @options.stream
 @options.code
-def view(
-    source: str,
-    other: str | None,
-    vllm: str | None,
-    patches: tuple[str, ...],
-    step: int | None,
-    worker: bool | None,
-    no_replay: bool,
-    stream: str | None,
-    code: tuple[str, ...],
-) -> int:
+def view(source: str, other: str | None, vllm: str | None, step: int | None, no_replay: bool, **given: Any) -> int:
     """Step through a trace or a scenario, and see what changed in each request. Two runs stand side by side.
 
     \b
@@ -40,13 +31,14 @@ def view(
       trace view example:42492 --patch example:42492-fix
     """
     os.environ.setdefault("TEXTUAL_FPS", "240")  # read on import; a move waits for the next frame
-    from vllm_trace.cli.debugger import debug
+    from vllm_trace.cli.commands.debugger import debug
     from vllm_trace.replayer.journal.reading import Journal
     from vllm_trace.replayer.journal.subject import Subject
     from vllm_trace.tui.app import TraceApp
     from vllm_trace.tui.position import Position
 
-    subjects = [Subject(source, stream, code=code, worker=worker, follows=True)]
+    patches = given.pop("patches")
+    subjects = [Subject(source, **given, follows=True)]
     if other or vllm or patches:
         subjects.append(replace(subjects[0], source=other or source, vllm=vllm, patches=patches))
     with contextlib.ExitStack() as stack:

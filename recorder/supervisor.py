@@ -1,4 +1,7 @@
-"""Keep a follower at work, act on what it finds, and ask the server for a checkpoint when nothing else will do."""
+"""Supervise the follower, the process that replays a recording live to check it and take checkpoints.
+
+Its findings are reported and saved. If it lags, fails or is off, the server is asked to take the checkpoints itself.
+"""
 
 import math
 import time
@@ -22,7 +25,7 @@ _MOST_LAG, _MOST_DEATHS, _MOST_TOLD = 16, 5, 20
 _MOST_DOUBLINGS = 9
 
 
-class Watch:
+class Supervisor:
     def __init__(self, store: Store, ring: Ring, settings: Settings, server: list[Any], notices: Notices) -> None:
         self._store, self._ring, self._settings, self._server, self._notices = store, ring, settings, server, notices
         self._follower: Follower | None = None
@@ -32,16 +35,16 @@ class Watch:
         self._ask_at: float | None = None
         self._refusals = 0
         self._handlers: dict[str, Callable[..., None]] = {
-            "checkpoint": self._saved,
-            "finding": self._found,
-            "lost": self._lost,
-            "retired": self._retired,
-            DIED: self._died,
+            "checkpoint": self._on_checkpoint,
+            "finding": self._on_finding,
+            "lost": self._on_lost,
+            "retired": self._on_retired,
+            DIED: self._on_death,
         }
         self._told: set[tuple[str, str | None]] = set()
 
-    def look(self, step: int) -> None:
-        """Called all the time. `step` is the last that was stored."""
+    def poll(self, step: int) -> None:
+        """Start the follower when it is due, and handle its messages. `step` is the last that was stored."""
         now, store, self._step = time.monotonic(), self._store, step
         if self._follower is None and now > self._start_at and (store.size or store.number > 1):
             self._start_at = now + _PAUSE_SECONDS  # in case it can't be started
@@ -71,19 +74,19 @@ class Watch:
             self._ring.flags[WANTS_CHECKPOINT] = 1
 
     def ask_again_later(self) -> None:
-        """The server's checkpoint was of no use. It stops the engine, so the pause doubles each time."""
+        """Ask for another checkpoint after a useless one. Each stops the engine, so the pause doubles each time."""
         self._ask_at = time.monotonic() + 2**self._refusals
         self._refusals = min(self._refusals + 1, _MOST_DOUBLINGS)
 
     def took_checkpoint(self, size: int) -> None:
-        """The server did, before the newest segment."""
+        """Note that the server took a checkpoint before the newest segment."""
         self._ring.flags[WANTS_CHECKPOINT], self._is_lost, self._unproven = 0, False, 0
         if self._follower is not None:
             self._follower.snapshot = self._store.number
         self.check_size(size)
 
     def check_size(self, checkpoint: int) -> None:
-        """Three checkpoints should take no more than half."""
+        """Warn if three checkpoints of this size would take more than half of --keep."""
         budget = self._store.budget
         if (needed := max(6 * checkpoint, 10**6) * (budget.keep // budget.share)) > budget.keep:
             self._notices.once(
@@ -101,45 +104,44 @@ class Watch:
         if self._ring.head != self._head or not self._ring.flags[IN_A_TURN]:
             self._head, self._moved_at = self._ring.head, now
         elif now - self._moved_at > 2 * step_seconds():
-            self._tell(
-                ("hang", None), f"stall: the engine has been in step {self._step} for {now - self._moved_at:.0f} s"
-            )
+            words = f"stall: the engine has been in step {self._step} for {now - self._moved_at:.0f} s"
+            self._report(("hang", None), words)
             self._moved_at = math.inf
             self._store.save(self._store.number, [])
 
-    def _found(self, segment: int, finding: dict[str, Any]) -> None:
-        whose = f", request {finding['request']!r}" * bool(finding["request"])
+    def _on_finding(self, segment: int, finding: dict[str, Any]) -> None:
+        whose = f", request {finding['request']!r}" if finding["request"] else ""
         words = f"the {finding['kind']} check broke at step {finding['step']}{whose}: {finding['message']}"
-        self._tell((finding["rule"], finding["request"]), words)
+        self._report((finding["rule"], finding["request"]), words)
         self._store.save(segment, [finding])
 
-    def _tell(self, what: tuple[str, str | None], words: str) -> None:
+    def _report(self, what: tuple[str, str | None], words: str) -> None:
         if what not in self._told and len(self._told) < _MOST_TOLD:
             self._told.add(what)
             trace = self._store.folder.parent
-            more = " No more findings are told here; `trace show` lists them." * (len(self._told) == _MOST_TOLD)
+            more = " No more findings are told here; `trace show` lists them." if len(self._told) == _MOST_TOLD else ""
             say(f"{self._store.folder}: {words}. Its window is saved. Next: trace snapshot {trace} -o COPY{more}")
 
-    def _saved(self, segment: int, step: int, time_us: int, values: list[Any]) -> None:
+    def _on_checkpoint(self, segment: int, step: int, time_us: int, values: list[Any]) -> None:
         data = pack_checkpoint(unpack_checkpoint(step, time_us, values))
         self.check_size(len(data))
         self._store.add_checkpoint(segment, data)
         self._unproven = segment
 
-    def _lost(self, why: str, is_final: bool) -> None:
-        """Its last checkpoint may be to blame, so no window will start there."""
+    def _on_lost(self, why: str, is_final: bool) -> None:
+        """The follower's replay has diverged. Its last checkpoint may be to blame, so that is removed."""
         self._notices.once("lost", f"the follower can't go on: {why.rstrip('.')}. The server takes the checkpoints.")
         self._store.remove_checkpoint(self._unproven)
         self._is_lost, self._unproven = not is_final, 0
         if is_final:
             self.stop()
 
-    def _retired(self) -> None:
+    def _on_retired(self) -> None:
         self._follower, self._start_at = None, 0.0
 
-    def _died(self, how: str) -> None:
+    def _on_death(self, how: str) -> None:
         self._deaths, self._follower = self._deaths + 1, None
         self._notices.once("died", f"the follower has died ({how}), and is started again.")
         self._start_at = time.monotonic() + 4**self._deaths / 4
         if self._deaths >= _MOST_DEATHS:
-            self._lost(f"it has died {self._deaths} times", True)
+            self._on_lost(f"it has died {self._deaths} times", True)

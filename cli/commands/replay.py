@@ -1,11 +1,11 @@
-"""`trace replay`."""
+"""`trace replay`: run a trace or a scenario on one vLLM or on a range of them, and print the outcome."""
 
-import functools
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from vllm_trace.cli import options, output
+from vllm_trace.cli.commands import options
+from vllm_trace.cli.reports import output
 from vllm_trace.traces.errors import InputError
 
 if TYPE_CHECKING:
@@ -41,22 +41,7 @@ if TYPE_CHECKING:
 @options.jobs
 @options.ray
 @options.as_json
-def replay(
-    source: str,
-    vllm: str | None,
-    patches: tuple[str, ...],
-    bisect: bool,
-    worker: bool | None,
-    target: str | None,
-    from_step: int | None,
-    pdb: bool,
-    step: int | None,
-    stream: str | None,
-    code: tuple[str, ...],
-    jobs: int | None,
-    ray: str | None,
-    as_json: bool,
-) -> int:
+def replay(source: str, target: str | None, pdb: bool, step: int | None, as_json: bool, **given: Any) -> int:
     """Run a trace, a scenario or example:NAME again on vLLM's own code, and check every step.
 
     \b
@@ -66,17 +51,17 @@ def replay(
 
     Exit codes: 0 clean (or a boundary was found), 1 failed, 2 bad input, 125 can't judge.
     """
-    from vllm_trace.cli.report import print_report
+    from vllm_trace.cli.reports.replay import print_report
     from vllm_trace.engine.provision.names import is_range
     from vllm_trace.replayer.journal.subject import Subject
     from vllm_trace.replayer.session import Session
 
-    shared: dict[str, Any] = {"patches": patches, "bisect": bisect, "worker": worker, "stream": stream, "code": code}
-    shared["from_step"] = from_step
-    flags = [*(("--patch", it) for it in patches), ("--stream", stream), *(("--code", it) for it in code)]
-    flags.append(("--from", str(from_step or "")))
-    again = ["replay", source, *(word for flag in flags if flag[1] for word in flag)]
-    again += [] if worker is None else ["--worker" if worker else "--no-worker"]
+    vllm, jobs, ray = given.pop("vllm"), given.pop("jobs"), given.pop("ray")
+    patches, bisect, worker = given["patches"], given["bisect"], given["worker"]
+    again = ["replay", source, *output.flags("--patch", *patches), *output.flags("--stream", given["stream"])]
+    again += output.flags("--code", *given["code"]) + output.flags("--from", given["from_step"])
+    if worker is not None:
+        again.append("--worker" if worker else "--no-worker")
     if (step and not pdb) or (pdb and as_json):
         raise click.UsageError("--pdb doesn't go with --json." if pdb else "--step says where --pdb stops. Add --pdb.")
     if (jobs or ray) and (bisect or vllm is None or not is_range(vllm)):
@@ -85,16 +70,16 @@ def replay(
         if target is not None or pdb:
             what = "--pdb stops in one run" if pdb else "-o saves one run"
             raise click.UsageError(f"{what}, so it doesn't go with a range.")
-        return _on_a_range(source, vllm, {**shared, "jobs": jobs, "ray": ray}, again, as_json=as_json)
+        return _on_a_range(source, vllm, {**given, "jobs": jobs, "ray": ray}, again, as_json=as_json)
     with output.progress() as progress, Session(progress) as session:
-        result = session.replay(source, vllm=vllm, output=target, **shared)
+        result = session.replay(source, vllm=vllm, output=target, **given)
     if as_json:
         output.print_json(result.to_json())
     else:
         print_report(result, source, patches)
-        again += ["--vllm", vllm] if vllm else []
+        again += output.flags("--vllm", vllm)
         if pdb:
-            _debug(result, Subject(source, stream, vllm, patches, code, worker), step)
+            _debug(result, Subject(source, given["stream"], vllm, patches, given["code"], worker), step)
         elif result.failure is not None and not bisect:
             output.next_command(*again, "--bisect")
         elif result.failure is not None and not patches:
@@ -107,7 +92,7 @@ def replay(
 
 
 def _debug(result: "Result", subject: "Subject", step: int | None) -> None:
-    from vllm_trace.cli.debugger import debug
+    from vllm_trace.cli.commands.debugger import debug
 
     failures = [it.step for it in (*result.findings, result.failure) if it is not None]
     last = max([result.first_step + result.steps - 1, *failures])
@@ -118,14 +103,14 @@ def _debug(result: "Result", subject: "Subject", step: int | None) -> None:
         debug(subject, step or min(failures, default=last))
 
 
-def _on_a_range(source: str, engines: str, shared: dict[str, Any], again: list[str | None], *, as_json: bool) -> int:
-    from vllm_trace.cli.range_report import print_boundaries, print_row, short
+def _on_a_range(source: str, engines: str, given: dict[str, Any], again: list[object], *, as_json: bool) -> int:
+    from vllm_trace.cli.reports.replay import print_boundaries, print_range_row, short_hashes
     from vllm_trace.replayer.session import Session
 
     if not as_json:
-        output.line((f"{'Bisecting' if shared['bisect'] else 'Running'} {source} on {engines}", "bold"))
+        output.line((f"{'Bisecting' if given['bisect'] else 'Running'} {source} on {engines}", "bold"))
     with output.progress() as progress, Session(progress) as session:
-        result = session.replay_range(source, engines, on_run=functools.partial(print_row, stderr=as_json), **shared)
+        result = session.replay_range(source, engines, on_run=lambda it: print_range_row(it, as_json), **given)
     if as_json:
         output.print_json(result.to_json())
         return result.exit_code
@@ -134,8 +119,8 @@ def _on_a_range(source: str, engines: str, shared: dict[str, Any], again: list[s
     if result.boundaries:
         last = result.boundaries[-1]
         failing = last.before if last.change == "fixed" else last.after
-        output.next_command(*again, "--vllm", checkout + short(failing), "--bisect")
-    elif shared["bisect"] and len(result.runs) < result.members:
+        output.next_command(*again, "--vllm", checkout + short_hashes(failing), "--bisect")
+    elif given["bisect"] and len(result.runs) < result.members:
         output.line(f"Without --bisect, all {result.members} are run.")
         output.next_command(*again, "--vllm", engines)
     return result.exit_code

@@ -1,15 +1,13 @@
-"""`trace fuzz`."""
+"""`trace fuzz`: run random workloads on vLLM's scheduler, and report the distinct failures."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from vllm_trace.cli import options, output
+from vllm_trace.cli.commands import options
+from vllm_trace.cli.reports import output
 from vllm_trace.tui.text import count
-
-if TYPE_CHECKING:
-    from vllm_trace.replayer.fuzz.report import Found
 
 
 @click.command()
@@ -45,20 +43,24 @@ def fuzz(target: str, as_json: bool, **given: Any) -> int:
 
     Exit codes: 0 nothing failed, 1 failures were found, 2 bad input, 125 can't judge, 130 interrupted.
     """
+    from vllm_trace.replayer.fuzz.report import Found
     from vllm_trace.replayer.session import Session
+
+    def print_found(found: Found) -> None:
+        needs = ", ".join(found.needs) or "nothing special"
+        output.line(("found ", "red"), f"{found.file}, which needs {needs}", stderr=True)
 
     if given["cases"] and given["minutes"]:
         raise click.UsageError("Give --cases or --minutes, not both.")
     given["without"] = [word.strip() for it in given["without"] for word in it.split(",")]
     with output.progress(every=30) as progress, Session(progress) as session:
-        done = session.fuzz(target, on_found=_tell, **given)
+        done = session.fuzz(target, on_found=print_found, **given)
     if as_json:
         output.print_json(done.to_json())
     else:
         word = {0: ("CLEAN", "bold green"), 1: ("FAILED", "bold red")}.get(done.exit_code, ("UNKNOWN", "bold yellow"))
-        output.line(
-            word, f"  {count(len(done.failures), 'distinct failure')}" + ", when interrupted" * done.interrupted
-        )
+        when = ", when interrupted" if done.interrupted else ""
+        output.line(word, f"  {count(len(done.failures), 'distinct failure')}{when}")
         output.line(done.summary)
         if done.failures:
             rows = ((it.file, f"{it.cases:,}", it.actions, ", ".join(it.needs)) for it in done.failures)
@@ -66,14 +68,8 @@ def fuzz(target: str, as_json: bool, **given: Any) -> int:
         if done.refused:
             output.line(f"{count(sum(done.refused.values()), 'case')} could not be run; the report says why.")
         for warning in done.warnings:
-            output.line(("warning", "yellow"), f": {warning}")
+            output.warning(warning)
         output.line(f"The report is {Path(target, 'report.md')}.")
-        for first in done.failures[:1]:
-            output.line(("Next: ", "dim"), first.command)
+        if done.failures:
+            output.line(("Next: ", "dim"), done.failures[0].command)
     return 130 if done.interrupted else done.exit_code
-
-
-def _tell(found: "Found") -> None:
-    output.line(
-        ("found ", "red"), f"{found.file}, which needs {', '.join(found.needs) or 'nothing special'}", stderr=True
-    )

@@ -1,11 +1,12 @@
-"""`trace engines`."""
+"""`trace engines`: manage the cache of vLLM releases that replays run on, and test whether a release is supported."""
 
 import shutil
 import sys
 
 import click
 
-from vllm_trace.cli import options, output
+from vllm_trace.cli.commands import options
+from vllm_trace.cli.reports import output
 from vllm_trace.traces.errors import InputError
 from vllm_trace.tui.text import count
 

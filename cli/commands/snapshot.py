@@ -1,10 +1,10 @@
-"""`trace snapshot`."""
+"""`trace snapshot`: copy a trace while its server is still running."""
 
 from pathlib import Path
 
 import click
 
-from vllm_trace.cli import output
+from vllm_trace.cli.reports import output
 from vllm_trace.traces.errors import InputError
 
 

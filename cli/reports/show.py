@@ -1,17 +1,17 @@
-"""What `trace show` prints for people."""
+"""Print a trace's summary, a step or a request's history as text, for `trace show`."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from vllm_trace.cli.output import console, heading, line, next_command, table
-from vllm_trace.cli.report import print_traceback
+from vllm_trace.cli.reports.output import console, heading, line, next_command, table
+from vllm_trace.cli.reports.replay import print_traceback
 from vllm_trace.replayer.journal.reading import Journal
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.summary import RequestHistory, StepEvents, Summary
 from vllm_trace.tui.finding_text import headline, why_no_state
 from vllm_trace.tui.state_text import Column, change_lines, changes_in_words, changes_of_a_step
 from vllm_trace.tui.step_text import StepText
-from vllm_trace.tui.text import brief, count, name_of
+from vllm_trace.tui.text import brief, count, name_of, pairs, request_suffix
 
 _MOST_IDS, _HISTORY_ENDS, _WIDEST = 6, 20, 120
 
@@ -39,10 +39,9 @@ def print_request(view: RequestHistory, journal: Journal | None) -> None:
         if journal is None:
             continue
         line((f"What changed in {name_of((view.id, n))}", "bold"))
-        changes = [(step, Column("", *states)) for step, *states in journal.changes((view.id, n))]
-        rows = [
-            (f"step {step}", "", "; ".join(it.plain for it in changes_in_words(change))) for step, change in changes
-        ]
+        rows = []
+        for step, before, after in journal.changes((view.id, n)):
+            rows.append((f"step {step}", "", "; ".join(it.plain for it in changes_in_words(Column("", before, after)))))
         table([(it[0], it[2]) for it in _ends_of(rows)] or [(why_no_state(journal),)])
         line()
     if view.siblings:
@@ -61,16 +60,13 @@ def _ends_of(rows: Sequence[tuple[str, ...]]) -> Sequence[tuple[str, ...]]:
 
 
 def print_summary(summary: Summary, source: str) -> None:
+    redacted = ", redacted" if summary.redacted else ""
+    line((source, "bold"), f"  vLLM {summary.vllm}, {summary.model}, format {summary.format}", redacted)
+    span = f", from {summary.first_step:,} to {summary.last_step:,}" if summary.steps != summary.last_step else ""
     ids = _first_ids(summary.requests)
-    line(
-        (source, "bold"),
-        f"  vLLM {summary.vllm}, {summary.model}, format {summary.format}",
-        ", redacted" * summary.redacted,
-    )
-    span = f", from {summary.first_step:,} to {summary.last_step:,}"
     rows = [
-        ("steps", f"{summary.steps:,} in {summary.seconds:,.1f} s" + span * (summary.steps != summary.last_step)),
-        ("requests", f"{len(summary.requests):,}" + f" ({ids})" * bool(ids)),
+        ("steps", f"{summary.steps:,} in {summary.seconds:,.1f} s{span}"),
+        ("requests", f"{len(summary.requests):,}" + (f" ({ids})" if ids else "")),
         ("generated", count(summary.generated_tokens, "token")),
         ("disruptions", f"{count(summary.aborts, 'abort')}, {count(summary.preemptions, 'preemption')}"),
         ("ended", summary.ended),
@@ -80,10 +76,9 @@ def print_summary(summary: Summary, source: str) -> None:
     if summary.checkpoints:
         rows.append(("checkpoints", f"{len(summary.checkpoints)}, the last before step {summary.checkpoints[-1]:,}"))
     for it in summary.findings[:_MOST_IDS]:
-        whose = f", request {it['request']!r}" * bool(it["request"])
-        rows.append(("finding", f"step {it['step']:,}{whose}: {it['rule']}"))
+        rows.append(("finding", f"step {it['step']:,}{request_suffix(it['request'])}: {it['rule']}"))
     if len(summary.streams) > 1:
-        rank = f" (data-parallel rank {summary.data_parallel_rank})" * (summary.data_parallel_rank is not None)
+        rank = f" (data-parallel rank {summary.data_parallel_rank})" if summary.data_parallel_rank is not None else ""
         rows.append(("stream", f"{summary.stream}{rank} of {', '.join(summary.streams)}; choose with --stream"))
     table(rows)
     if summary.failure is not None:
@@ -91,25 +86,15 @@ def print_summary(summary: Summary, source: str) -> None:
     next_command("replay", source, "--bisect")
 
 
-def _cell(value: Any) -> str:
-    return "" if value in (None, []) else brief(value)
-
-
-def _pairs(fields: dict[str, Any], skip: tuple[str, ...]) -> str:
-    shown = {name: it for name, it in fields.items() if name not in skip and it is not False and _cell(it)}
-    return "  ".join(f"{name}={brief(value)}" for name, value in shown.items())
+def _details(entry: dict[str, Any]) -> str:
+    fields = {name: it for name, it in entry.items() if name not in ("step", "event")}
+    return pairs({name: it for name, it in fields.items() if it is not False and it not in (None, [], "")})
 
 
 def _print_request(request: RequestHistory) -> None:
-    line((f"Request {request.id}", "bold"), f"  (the client saw {request.client_id})" * bool(request.client_id))
-    table(
-        [
-            ("prompt", brief(request.prompt_token_ids)),
-            ("output", str(request.output_token_ids)),
-            ("finish_reason", request.finish_reason or "none yet"),
-        ]
-    )
+    line((f"Request {request.id}", "bold"), f"  (the client saw {request.client_id})" if request.client_id else "")
+    tokens = [("prompt", brief(request.prompt_token_ids)), ("output", str(request.output_token_ids))]
+    table([*tokens, ("finish_reason", request.finish_reason or "none yet")])
     heading("History")
-    rows = [(f"step {it['step']}", it["event"], _pairs(it, skip=("step", "event"))) for it in request.history]
-    table(_ends_of(rows))
+    table(_ends_of([(f"step {it['step']}", it["event"], _details(it)) for it in request.history]))
     line()

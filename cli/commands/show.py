@@ -1,11 +1,13 @@
-"""`trace show`."""
+"""`trace show`: print a trace's summary, one of its steps, or the history of one request."""
 
 import contextlib
 from dataclasses import asdict
+from typing import Any
 
 import click
 
-from vllm_trace.cli import options, output
+from vllm_trace.cli.commands import options
+from vllm_trace.cli.reports import output
 from vllm_trace.traces.errors import InputError
 
 
@@ -23,17 +25,9 @@ from vllm_trace.traces.errors import InputError
 @options.stream
 @options.code
 @options.as_json
-def show(
-    source: str,
-    step: int | None,
-    request: str | None,
-    state: bool | None,
-    stream: str | None,
-    code: tuple[str, ...],
-    as_json: bool,
-) -> int:
+def show(source: str, step: int | None, request: str | None, state: bool | None, as_json: bool, **given: Any) -> int:
     """Print what a trace holds. Only the state needs an engine."""
-    from vllm_trace.cli import views
+    from vllm_trace.cli.reports import show as views
     from vllm_trace.replayer.journal.filling import filled, is_quick, states_in
     from vllm_trace.replayer.journal.subject import Subject
     from vllm_trace.replayer.session import Session
@@ -44,7 +38,8 @@ def show(
         raise click.UsageError("--step and --request don't go together.")
     if state and step is None and request is None:
         raise click.UsageError("--state goes with --step or --request.")
-    trace, subject = open_trace(source, stream), Subject(source, stream, code=code)
+    subject = Subject(source, **given)
+    trace = open_trace(source, subject.stream)
     subject.check()
     found: Summary | StepEvents | RequestHistory
     if request is not None:
@@ -64,16 +59,16 @@ def show(
             views.print_summary(found, source)
         elif isinstance(found, StepEvents):
             views.print_step(found, journal)
-            output.next_command(*_further(source, stream, found.step, has_state=journal is not None))
+            _suggest_next(source, subject.stream, found.step, has_state=journal is not None)
         else:
             views.print_request(found, journal)
-            output.next_command(*_further(source, stream, found.history[-1]["step"], has_state=journal is not None))
+            _suggest_next(source, subject.stream, found.history[-1]["step"], has_state=journal is not None)
     if trace.damage is None:
         return 0
     output.error(str(summarize(trace).truncated))
     return InputError.exit_code
 
 
-def _further(source: str, stream: str | None, step: int, *, has_state: bool) -> list[object]:
-    place = [source, *(["--stream", stream] if stream else []), "--step", step]
-    return ["view", *place] if has_state else ["show", *place, "--state"]
+def _suggest_next(source: str, stream: str | None, step: int, *, has_state: bool) -> None:
+    place = [source, *output.flags("--stream", stream), "--step", step]
+    output.next_command(*(["view", *place] if has_state else ["show", *place, "--state"]))

@@ -1,4 +1,4 @@
-"""`trace record`."""
+"""`trace record`: run a command, and record every vLLM EngineCore that it starts."""
 
 import contextlib
 import os
@@ -8,20 +8,16 @@ from pathlib import Path
 
 import click
 
-from vllm_trace.cli import output
+from vllm_trace.cli.reports import output
 from vllm_trace.recorder import settings
+from vllm_trace.recorder.notice import say
 from vllm_trace.traces.errors import InputError
 from vllm_trace.tui.text import count
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option(
-    "-o",
-    "--output",
-    "target",
-    type=Path,
-    metavar="TRACE",
-    help="A new folder or .zip. [default: trace-DATE-TIME]",
+    "-o", "--output", "target", type=Path, metavar="TRACE", help="A new folder or .zip. [default: trace-DATE-TIME]"
 )
 @click.option(
     "--keep",
@@ -49,7 +45,7 @@ def record(
     from vllm_trace.recorder import command as recording
     from vllm_trace.traces.format.writer import new_trace
 
-    own = _settings(keep, redact=redact, follow=not no_follow)
+    own = _recorder_variables(keep, redact=redact, follow=not no_follow)
     target = target or Path(time.strftime("trace-%Y%m%d-%H%M%S"))
     with new_trace(target) as folder, contextlib.ExitStack() as stack:
         environment = dict(os.environ)
@@ -67,8 +63,8 @@ def record(
     return status if status >= 0 else 128 - status
 
 
-def _settings(keep: str | None, *, redact: bool, follow: bool) -> dict[str, str]:
-    """As environment variables. Here a typo in those can still be refused."""
+def _recorder_variables(keep: str | None, *, redact: bool, follow: bool) -> dict[str, str]:
+    """The options as environment variables. A typo in the user's own is refused here, before a server starts."""
 
     def refuse(complaint: str) -> None:
         raise InputError(complaint)
@@ -85,18 +81,16 @@ def _report(target: Path, program: str) -> None:
     from vllm_trace.traces.format.reader import Trace
 
     if not (target.is_file() or any(target.glob("engine-*"))):
-        output.line(
-            f"vllm-trace: {program} started no vLLM engine, so nothing was recorded. An engine is seen once it "
+        say(
+            f"{program} started no vLLM engine, so nothing was recorded. An engine is seen once it "
             "is up, and only in a Python that inherits PYTHONPATH: not under `python -I`, sudo or a container "
-            "started from here.",
-            stderr=True,
+            "started from here."
         )
         return
     try:
         trace = Trace(target)
     except InputError as error:
-        output.line(f"vllm-trace: {error}", stderr=True)
+        say(str(error))
         return
-    engines = count(len(trace.streams), "engine")
-    output.line(f"vllm-trace: recorded {engines} of vLLM {trace.vllm} to {target}", stderr=True)
+    say(f"recorded {count(len(trace.streams), 'engine')} of vLLM {trace.vllm} to {target}")
     output.next_command("replay", target, "--bisect", stderr=True)

@@ -2,12 +2,12 @@
 
 import contextlib
 
-from vllm_trace.cli import output
+from vllm_trace.cli.reports import output
 from vllm_trace.replayer.journal.subject import Subject
 
 
 def debug(subject: Subject, step: int) -> bool:
-    """Returns whether it stopped. If not, the reason has been printed."""
+    """Replay up to this step and stop in pdb. Returns False, after printing why, if the step is never reached."""
     from vllm_trace.replayer.session import Session
 
     with contextlib.ExitStack() as spinner:

@@ -1,10 +1,10 @@
-"""`trace examples`."""
+"""`trace examples`: list or print the bundled traces, scenarios and patches."""
 
 import sys
 
 import click
 
-from vllm_trace.cli import output
+from vllm_trace.cli.reports import output
 
 
 @click.command()
