@@ -13,8 +13,8 @@ from test_ray import ON_LOOPBACK
 
 import vllm_trace
 from vllm_trace.engine.process.package_copy import kit
+from vllm_trace.engine.process.serving import serving_environment
 from vllm_trace.engine.provision.releases import provision
-from vllm_trace.engine.provision.serving import serving_environment
 from vllm_trace.traces import events as ev
 
 pytestmark = pytest.mark.matrix

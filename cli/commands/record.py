@@ -39,9 +39,9 @@ def record(
 
     Signals are passed on, and the exit code is COMMAND's.
     """
+    from vllm_trace.engine.process.serving import serving_environment
     from vllm_trace.engine.provision.checkouts import provided
     from vllm_trace.engine.provision.names import parse_engine
-    from vllm_trace.engine.provision.serving import serving_environment
     from vllm_trace.recorder import command as recording
     from vllm_trace.traces.format.writer import new_trace
 

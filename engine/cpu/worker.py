@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from typing import Any
+from unittest import mock
 
 import torch
 from vllm.platforms import current_platform
@@ -14,7 +15,6 @@ from vllm.v1.worker import gpu_worker, utils, worker_base
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from vllm_trace.engine.cpu import collectives, host, streams
-from vllm_trace.engine.standins.link import replaced
 
 MIN_KV_CACHE_TOKENS = 8192
 # Beyond this vLLM asks for a smaller --max-model-len, which is kinder than filling the machine's memory.
@@ -81,7 +81,7 @@ class CpuDeviceWorker(gpu_worker.Worker):
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         """A draft model's layers share their numbers with the target's, which vLLM allows only on devices it knows."""
-        with replaced(utils, "current_platform", _AsCpu()):
+        with mock.patch.object(utils, "current_platform", _AsCpu(), create=True):
             super().initialize_from_config(kv_cache_config)
 
     def compile_or_warm_up_model(self) -> Any:
