@@ -7,14 +7,14 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent))
 
-from buried import FOUNDING, buried
 from inside import print_row
-from known_cases import moved_to
-from support import TRACE
 
 import vllm_trace
+from tests.support import TRACE
+from tests.support.buried import FOUNDING, buried
+from tests.support.known_cases import moved_to
 from vllm_trace.replayer.cases.ingredients import TIMING, WORKER
 from vllm_trace.traces.scenario.reader import read_scenario
 

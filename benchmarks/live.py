@@ -8,9 +8,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent))
 
-from serving import SHARED, ask, recorded_server
+from tests.support.serving import SHARED, ask, recorded_server
 
 WRAPPERS = {"recorded": (), "unrecorded": ("env", "VLLMTRACE_DIR=")}
 CLIENTS = 3

@@ -11,12 +11,12 @@ import time
 from pathlib import Path
 from statistics import median, quantiles
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent))
 
 from inside import inside
-from terminal import Terminal
 
 import vllm_trace
+from tests.support.terminal import Terminal
 from vllm_trace.replayer.journal.filling import filled
 from vllm_trace.replayer.journal.subject import Subject
 

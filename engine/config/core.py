@@ -16,10 +16,10 @@ from vllm.v1.core.sched import scheduler as vllm_scheduler
 from vllm.v1.engine import core as vllm_core
 
 from vllm_trace.engine.features import FEATURES
+from vllm_trace.engine.serde.walk_order import WalkOrder, has_walk_order
 from vllm_trace.engine.standins.executor import StandInExecutor
 from vllm_trace.engine.standins.link import Link, nothing, ours, replaced, subclass_with
 from vllm_trace.engine.standins.moved import standing_in
-from vllm_trace.engine.tap.order import WalkOrder, has_walk_order
 from vllm_trace.traces.events import WALK_ORDER, Fields
 
 

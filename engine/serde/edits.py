@@ -11,7 +11,7 @@ import torch
 
 from vllm_trace.engine.serde.freeze import freeze
 from vllm_trace.engine.serde.thaw import thaw
-from vllm_trace.engine.tap.order import WalkOrder
+from vllm_trace.engine.serde.walk_order import WalkOrder
 from vllm_trace.traces.events import LENGTHS, Fields
 
 REPORTS = ("finished_recving", "finished_sending")

@@ -13,11 +13,11 @@ from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
 from vllm_trace.engine.interface import FAILED_LOADS, POOLED, Allowed, Moment, StandInFailed, anything
 from vllm_trace.engine.serde.thaw import thaw
+from vllm_trace.engine.serde.walk_order import WalkOrder
 from vllm_trace.engine.standins import moved
 from vllm_trace.engine.standins.blame import is_ours, wants_a_device
 from vllm_trace.engine.standins.link import Link, ReplayedWorker, ours
 from vllm_trace.engine.tap import capture
-from vllm_trace.engine.tap.order import WalkOrder
 from vllm_trace.traces.events import REWRITTEN, Drafts, ModelOutput
 
 

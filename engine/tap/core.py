@@ -18,11 +18,11 @@ from typing import Any
 
 from vllm_trace.engine.replayed_code import is_worker
 from vllm_trace.engine.serde.freeze import freeze
+from vllm_trace.engine.serde.walk_order import walk_order
 from vllm_trace.engine.tap import capture, checkpoint, unpack
 from vllm_trace.engine.tap.answers import FeatureTap, wrap
 from vllm_trace.engine.tap.crash import crash, message_of
 from vllm_trace.engine.tap.log import Sink
-from vllm_trace.engine.tap.order import walk_order
 from vllm_trace.engine.tap.state import TapState
 from vllm_trace.engine.tap.unpack import IN_A_TURN, WANTS_CHECKPOINT
 from vllm_trace.traces import calls

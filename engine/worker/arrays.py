@@ -1,7 +1,7 @@
 """NumPy versions of the Triton kernels that do a model runner's bookkeeping, so that a replay needs no Triton.
 
 Each stands for a few exact sources, named by their digests (`Kernel.digest`), and is used for no other.
-tests/test_kernels.py proves each equal to the interpreted kernel, launch by launch.
+tests/replay/test_kernels.py proves each equal to the interpreted kernel, launch by launch.
 """
 
 import functools

@@ -1,0 +1,171 @@
+"""The main job: record a real `vllm serve` under concurrent clients, and replay it."""
+
+import json
+import shutil
+
+import pytest
+
+import vllm_trace
+from tests.support import (
+    NEWEST,
+    SCHEDULER,
+    altered,
+    assert_the_replayed_model_gets_what_the_live_one_got,
+    events_of,
+    every_release,
+    make_patch,
+    python,
+    trace_json,
+)
+from tests.support.other_releases import assert_it_gives_the_recorded_tokens
+from tests.support.serving import API_KEY, crowd, recorded_server
+from vllm_trace.replayer.journal.filling import filled
+from vllm_trace.replayer.journal.subject import Subject
+from vllm_trace.traces import events as ev
+
+pytestmark = pytest.mark.live
+
+
+def stock_vllm_has_a_gpu():
+    probe = "import torch, vllm; assert torch.cuda.is_available()"
+    return shutil.which("vllm") and shutil.which("nvidia-smi") and python(probe).returncode == 0
+
+
+on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not stock_vllm_has_a_gpu(), reason="needs a GPU and a stock vLLM")]
+MULTIPROCESS = ["--distributed-executor-backend", "mp"]
+SERVERS = {
+    "newest": (["--vllm", NEWEST], MULTIPROCESS, []),
+    "newest-uniproc-sync": (["--vllm", NEWEST], ["--no-async-scheduling"], pytest.mark.matrix),
+    "0.20.1": (["--vllm", "0.20.1"], MULTIPROCESS, pytest.mark.matrix),
+    "0.17.1": (["--vllm", "0.17.1"], [], pytest.mark.matrix),
+    "gpu": ([], [], on_gpu),
+    "gpu-multiprocess": ([], MULTIPROCESS, on_gpu),
+}
+
+
+@pytest.fixture(scope="module", params=[pytest.param(it[:2], id=name, marks=it[2]) for name, it in SERVERS.items()])
+def served(request, tmp_path_factory):
+    target = tmp_path_factory.mktemp("live") / "run"
+    with recorded_server(target, *request.param) as port:
+        answers = crowd(port)
+        while_serving = trace_json("show", target)[1]
+    return target, answers, while_serving
+
+
+def test_the_run_had_all_that_makes_replay_hard(served):
+    target, answers, _ = served
+    schedules = [it.event for it in events_of(target, ev.Schedule)]
+    names = {it.event.name for it in events_of(target, ev.Answer)}
+    new_starts = [it.num_computed_tokens[it.req_ids.index(new)] for it in schedules for new in it.new_req_ids]
+    assert max(len(it.req_ids) for it in schedules) >= 3
+    assert any(it.preempted_req_ids for it in schedules)
+    assert max(new_starts) >= 16, "no prefix hit"
+    assert any(len(tokens) > 1 for it in events_of(target, ev.ModelOutput) for tokens in it.event.token_ids)
+    assert {ev.GRAMMAR_READY, ev.GRAMMAR_ACCEPT} <= names
+    assert trace_json("show", target)[1]["aborts"] == 2
+    assert json.loads(answers["json schema"].text)["city"] in ("Paris", "Rome")
+    assert "Paris" in answers["unshared"].text
+
+
+def test_it_is_exported_as_a_scenario_in_which_a_plain_request_gets_its_recorded_tokens(served, session, tmp_path):
+    assert session.export(served[0], tmp_path / "it.toml", to="scenario").faithful
+    session.replay(tmp_path / "it.toml", output=tmp_path / "again")
+    recorded, again = (vllm_trace.open_trace(it) for it in (served[0], tmp_path / "again"))
+    assert vllm_trace.summarize(again).requests == vllm_trace.summarize(recorded).requests
+    ids = vllm_trace.summarize(recorded).requests
+    same = [
+        it
+        for it in ids
+        if len({tuple(vllm_trace.find_request(t, it).output_token_ids) for t in (recorded, again)}) == 1
+    ]
+    assert len(same) > len(ids) / 2
+
+
+def test_a_trace_opens_while_it_is_recorded_and_is_packed_afterwards(served):
+    target, _, while_serving = served
+    assert while_serving["ended"] == "recording"
+    assert while_serving["steps"] > 0
+    assert trace_json("show", target)[1]["ended"] == "clean"
+    assert list(target.glob("engine-0/*.arrow"))
+    assert not list(target.glob("engine-0/*.spool"))
+    assert target.with_suffix(".log").read_text().count("vllm-trace: recording the engine") == 1
+    assert "follower" not in target.with_suffix(".log").read_text()
+    assert API_KEY not in repr(events_of(target))
+
+
+@pytest.mark.parametrize("seed", ["0", "1", "4242"])
+def test_the_replay_is_exact_under_any_hash_seed(served, seed):
+    target = served[0]
+    code, result = trace_json("replay", target, env={"PYTHONHASHSEED": seed})
+    assert (code, result["exact"], result["findings"]) == (0, True, []), result["reason"]
+    assert result["worker"], result["warnings"]
+    assert result["steps"] == len(events_of(target, ev.Schedule))
+
+
+def test_the_replayed_model_gets_the_live_ids_positions_and_slots(served):
+    if not served[0].with_suffix(".inputs").exists():
+        pytest.skip("a GPU's model can't be watched")
+    assert_the_replayed_model_gets_what_the_live_one_got(served[0])
+
+
+def test_show_gives_the_tokens_that_the_clients_received(served):
+    target, answers, _ = served
+    for name, answer in answers.items():
+        shown = trace_json("show", target, "--request", answer.id)[1]
+        assert shown["prompt_token_ids"] == answer.prompt
+        if name.startswith("hangs up"):
+            assert shown["output_token_ids"][: len(answer.tokens)] == answer.tokens
+            assert shown["finish_reason"] == "abort"
+        else:
+            assert (shown["output_token_ids"], shown["finish_reason"]) == (answer.tokens, answer.finish_reason)
+
+
+def test_the_viewer_finds_each_request_by_the_id_that_its_client_saw(served, session):
+    target, answers, _ = served
+    with filled(Subject(str(target)), session.fill) as journal:
+        for answer in answers.values():
+            (lane,) = journal.search(answer.id, 9)
+            held = [state for _, _, state in journal.changes(lane.life) if "status" in state]
+            assert held[0]["num_prompt_tokens"] == len(answer.prompt)
+
+
+def test_an_altered_token_or_block_diverges_at_its_step(served, session, tmp_path):
+    def delivered_late(stamped):
+        return stamped.step > 10 and isinstance(stamped.event, ev.Output) and stamped.event.token_ids
+
+    def new_block(stamped):
+        return stamped.step > 10 and isinstance(stamped.event, ev.Schedule) and any(stamped.event.block_ids)
+
+    def bump(numbers):
+        numbers[0] += 1
+
+    output = next(filter(delivered_late, events_of(served[0])))
+    request_id = output.event.req_ids[0]
+    token_step = altered(
+        served[0],
+        tmp_path / "token",
+        lambda it: it.step == output.step and isinstance(it.event, ev.ModelOutput) and request_id in it.event.req_ids,
+        lambda event: bump(event.sampled()[request_id]),
+    )
+    block_step = altered(served[0], tmp_path / "block", new_block, lambda it: bump(next(filter(None, it.block_ids))[0]))
+    for name, step in (("token", token_step), ("block", block_step)):
+        result = session.replay(tmp_path / name)
+        assert (result.exit_code, result.exact, result.diverged_at) == (125, False, step), result.reason
+
+
+@every_release
+def test_on_any_release_each_request_gets_its_recorded_tokens(served, session, tmp_path, release):
+    assert_it_gives_the_recorded_tokens(session, served[0], release, tmp_path / "trace")
+
+
+def test_patched_code_that_schedules_otherwise_gives_each_request_its_recorded_tokens(served, session, tmp_path):
+    target, answers, _ = served
+    release = trace_json("show", target)[1]["vllm"].partition("+")[0]
+    budget = "        token_budget = self.max_num_scheduled_tokens\n"
+    patch = make_patch(tmp_path, release, SCHEDULER, (budget, "        token_budget = 9\n"))
+    result = session.replay(target, patches=[patch], output=tmp_path / "guided")
+    assert (result.outcome, result.exact, result.baseline.exact) == ("clean", False, True), result.reason
+    for name, answer in answers.items():
+        shown = trace_json("show", tmp_path / "guided", "--request", answer.id)[1]
+        assert shown["output_token_ids"][: len(answer.tokens)] == answer.tokens, name
+        assert shown["finish_reason"] == (answer.finish_reason or "abort"), name
