@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 from vllm_trace.engine.process.launch import replay_environment
-from vllm_trace.engine.process.package_copy import kit
+from vllm_trace.engine.process.package_copy import package_copy
 from vllm_trace.engine.provision.releases import TESTED, provision
 
 CASES = Path(__file__).parent.parent / "tests/cases"
@@ -40,7 +40,7 @@ def against_the_import(release: str, folder: Path, repeats: int) -> None:
     """The two take turns. A first round, which compiles the bytecode, is left out."""
     installed, source = provision(release, print), folder / "small.toml"
     source.write_text(SMALL.format(release))
-    with kit() as own:
+    with package_copy() as own:
         environment = replay_environment(own, installed.source, installed)
         importing: list[object] = [installed.python, "-c", "import os, vllm.v1.engine.core; os._exit(0)"]
         rounds = [

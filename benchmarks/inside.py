@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_trace.engine.process.launch import replay_environment
-from vllm_trace.engine.process.package_copy import kit
+from vllm_trace.engine.process.package_copy import package_copy
 from vllm_trace.engine.provision.releases import parse_release, provision
 
 
@@ -16,7 +16,7 @@ from vllm_trace.engine.provision.releases import parse_release, provision
 def inside(release: str, script: str) -> Iterator[Callable[..., Any]]:
     """What is yielded takes the name of one of the script's functions, and its arguments."""
     installed = provision(parse_release(release), print)
-    with kit() as folder:
+    with package_copy() as folder:
         environment = replay_environment(folder, installed.source, installed)
 
         def call(*arguments: object) -> Any:

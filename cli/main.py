@@ -2,33 +2,21 @@
 
 import io
 import os
+import pkgutil
 import sys
 import traceback
 
 import click
 
-from vllm_trace.cli.commands import (
-    engines,
-    examples,
-    export,
-    fuzz,
-    record,
-    redact,
-    replay,
-    show,
-    shrink,
-    snapshot,
-    view,
-)
+from vllm_trace.cli import commands
 from vllm_trace.cli.reports import output
 from vllm_trace.traces.errors import CannotJudge, TraceError
 
-_RECORDING = [record.record, snapshot.snapshot, redact.redact]
-_READING = [replay.replay, view.view, show.show, shrink.shrink, export.export, fuzz.fuzz]
+_VERBS = ("record", "snapshot", "redact", "replay", "view", "show", "shrink", "export", "fuzz", "engines", "examples")
 
 
 @click.group(
-    commands=[*_RECORDING, *_READING, engines.engines, examples.examples],
+    commands=[pkgutil.resolve_name(f"{commands.__name__}.{verb}:{verb}") for verb in _VERBS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="vllm-trace")

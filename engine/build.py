@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import vllm
 
@@ -15,7 +16,7 @@ from vllm_trace.engine.header import describe, settings
 from vllm_trace.engine.interface import Setup
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.standins.blame import is_a_lack_of_ours
-from vllm_trace.engine.standins.link import Link, environment
+from vllm_trace.engine.standins.link import Link
 from vllm_trace.engine.worker.build import default_facts
 from vllm_trace.traces.errors import CannotJudge, TraceError, Unsupported
 from vllm_trace.traces.events import Fields
@@ -87,7 +88,7 @@ def _built(build: Callable[[Link], RunningEngine], switches: dict[str, str], fai
     """The process's environment is left as it was. The engine keeps what it needs of it."""
     before = set(os.environ.items())
     try:
-        with environment(switches):
+        with mock.patch.dict(os.environ, switches):
             engine = build(Link())
             engine.switches = dict(os.environ.items() - before)
     except TraceError:

@@ -81,13 +81,8 @@ class Probe:
         it = self._scheduler.requests.get(request_id)
         if it is None:
             return None
-        return RequestState(
-            it.status.name,
-            it.num_prompt_tokens,
-            it.num_tokens,
-            it.num_computed_tokens,
-            it.num_output_placeholders,
-        )
+        counts = (it.num_prompt_tokens, it.num_tokens, it.num_computed_tokens, it.num_output_placeholders)
+        return RequestState(it.status.name, *counts)
 
     def lengths(self, ids: list[str]) -> list[int | None]:
         """Each request's num_tokens."""

@@ -19,20 +19,11 @@ _REPLAYED = (
     "vllm/v1/structured_output/request.py",
 )
 
-# The sockets, threads and process around the engine, and the profiling of the device.
 _OUTSIDE_IN_CORE = (
-    "DPEngineCoreProc",
-    "Actor",
-    "socket",
-    "handshake",
-    "run_engine_core",
-    "run_busy_loop",
-    "_send_engine_dead",
-    "_send_msg",
-    "_make_ready_response",
-    "_handle_request_",
-    "_handle_mm_cache_miss",
-    "_initialize_kv_caches",
+    *("DPEngineCoreProc", "Actor", "run_engine_core", "run_busy_loop"),  # the process around the engine
+    *("socket", "handshake", "_send_engine_dead", "_send_msg", "_make_ready_response"),  # its connections
+    *("_handle_request_", "_handle_mm_cache_miss"),  # its input thread
+    "_initialize_kv_caches",  # profiling the device
 )
 
 

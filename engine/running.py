@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import os
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
+from unittest import mock
 
 import msgspec
 import vllm
@@ -19,8 +21,8 @@ from vllm_trace.engine.interface import Crashed, Deliver, ModelInput, Move, Setu
 from vllm_trace.engine.probe import Probe
 from vllm_trace.engine.restore import Restored
 from vllm_trace.engine.serde.thaw import engine_core_request, lacking_in, thaw
-from vllm_trace.engine.standins.blame import is_ours, owning_up
-from vllm_trace.engine.standins.link import Link, environment, ours
+from vllm_trace.engine.standins.blame import guard_utility_call, is_ours
+from vllm_trace.engine.standins.link import Link, ours
 from vllm_trace.engine.tap import checkpoint
 from vllm_trace.engine.tap.core import Tap
 from vllm_trace.engine.tap.unpack import unpack
@@ -34,7 +36,7 @@ from vllm_trace.traces.scenario.schema import Model, Send
 _STEPS = ("step", "step_with_batch_queue")
 
 
-class _Listening:
+class _ListenerSink:
     """A sink that passes on each event at once, just as the packer would make it."""
 
     def __init__(self, listener: Callable[[int, ev.Event], None]) -> None:
@@ -78,7 +80,7 @@ class RunningEngine:
         """Give the process this engine's globals. Several engines share a process by taking turns in this context."""
         kv_cache_utils.NONE_HASH = self._none_hash
         Kernel.tables = self._kernel_tables
-        with environment(self.switches):
+        with mock.patch.dict(os.environ, self.switches):
             yield
 
     def setup(self) -> Setup:
@@ -122,8 +124,8 @@ class RunningEngine:
         header = {**self.header, "worker": self.probe.worker.facts if self.probe.worker else None}
         for name in calls.SCHEDULING_CALLS:
             if hasattr(self._core, name):
-                setattr(self._core, name, owning_up(getattr(self._core, name)))
-        self._tap = self._link.tap = Tap(self._core, _Listening(listener), FEATURES, lambda core: header)
+                setattr(self._core, name, guard_utility_call(getattr(self._core, name)))
+        self._tap = self._link.tap = Tap(self._core, _ListenerSink(listener), FEATURES, lambda core: header)
         force_walk_order(self._core.scheduler, self._link)
         self.probe.pins = self._tap.pins
         if self._restored is not None:
@@ -200,11 +202,7 @@ class RunningEngine:
             raise ValueError(f"a replay never calls {call.name!r}")
         if not hasattr(self._core, call.name):
             raise StandInFailed(f"it has no utility call {call.name}", Cause.UNSUPPORTED)
-        return (
-            getattr(self._core, call.name),
-            thaw(call.fields.get("args", [])),
-            thaw(call.fields.get("kwargs", {})),
-        )
+        return getattr(self._core, call.name), thaw(call.fields.get("args", [])), thaw(call.fields.get("kwargs", {}))
 
     def _client_request(self, action: ev.Action) -> tuple[Any, Any]:
         if not self.probe.has_loop:

@@ -20,7 +20,7 @@ from vllm_trace.engine import replayed_code
 from vllm_trace.engine.replayed_code import is_replayed
 
 _PACKAGE = os.path.dirname(os.path.dirname(replayed_code.__file__))
-OUR_FOLDERS = tuple(os.path.join(_PACKAGE, room, "") for room in ("engine", "recorder", "replayer", "traces"))
+OUR_FOLDERS = tuple(os.path.join(_PACKAGE, name, "") for name in ("engine", "recorder", "replayer", "traces"))
 _SITE = os.path.dirname(os.path.dirname(vllm.__file__)) + os.sep
 _STDLIB = sysconfig.get_path("stdlib")
 _DECORATOR_LIBRARIES = ("typing_extensions", "pydantic", "opentelemetry", "torch", "ray.")

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vllm_trace.engine.process.package_copy import kit
+from vllm_trace.engine.process.package_copy import package_copy
 from vllm_trace.recorder import settings
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.format import layout
@@ -41,7 +41,7 @@ if spec is not None and spec.loader is not None:
 
 def record(command: Sequence[str], trace: Path, environment: Mapping[str, str]) -> int:
     """Returns the command's status as subprocess gives it: negative if a signal ended it."""
-    with kit() as folder, contextlib.ExitStack() as stack:
+    with package_copy() as folder, contextlib.ExitStack() as stack:
         (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
         path = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
         ours = {"PYTHONPATH": path, settings.DIRECTORY: str(trace.absolute())}

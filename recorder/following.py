@@ -23,7 +23,6 @@ from vllm_trace.traces.format import layout, spools
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.limits import Damaged
 
-DIED = "died"
 _ENTRY_POINT = "vllm_trace.replayer.run.follower"
 _POLL_SECONDS = 0.1
 
@@ -50,7 +49,7 @@ class Follower:
                 self.messages.put(msgpack.unpackb(self._process.stdout.read(*spools.FRAME_HEADER.unpack(header))))
         self.stop()
         status = self._process.wait()
-        self.messages.put([DIED, self._process.last_words() if status == 1 else f"status {status}"])
+        self.messages.put(["died", self._process.last_words() if status == 1 else f"status {status}"])
 
     def _feed(self) -> None:
         pipe: IO[bytes] | None = self._process.stdin
@@ -66,11 +65,11 @@ class Follower:
         number = self.snapshot = max(trace.segment_numbers(layout.CHECKPOINT), default=0)
         while True:
             self.segment = number = max(number, self.snapshot, 1)
-            yield _frame("segment", number, 0, [self._path(number, layout.WINDOW).exists()])
+            yield spools.frame_of("segment", number, 0, [self._path(number, layout.WINDOW).exists()])
             if number == self.snapshot:
                 step, time_us, header, inherited, state = trace.checkpoint(number)
                 events = [(KIND_OF[type(it.event)], it.step, it.event) for it in inherited]
-                yield _frame("checkpoint", step, time_us, [header, events, state])
+                yield spools.frame_of("checkpoint", step, time_us, [header, events, state])
             yield from self._segment(trace, number)
             number += 1
 
@@ -97,8 +96,3 @@ class Follower:
 
     def _path(self, number: int, suffix: str) -> Path:
         return self._stream / layout.segment_name(number, suffix)
-
-
-def _frame(*parts: Any) -> bytes:
-    data: bytes = msgpack.packb(parts)
-    return spools.FRAME_HEADER.pack(len(data)) + data

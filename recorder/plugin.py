@@ -7,8 +7,10 @@ also a general plugin, which does nothing unless VLLMTRACE_DIR is set.
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,7 @@ def register() -> None:
         hook.on_engine_built(lambda core: record_engine(core, trace))
         creator = _Creator(os.environ.pop(CREATOR, ""))
         hook.on_worker_class(lambda cls: _listen_to_workers(cls, trace, creator))
-        hook.on_ray_actor_class(lambda cls: _follow_into_ray(cls, trace))
+        hook.on_ray_actor_class(_without_harm("Ray actors are")(lambda cls: carry_into_actors(cls, trace)))
 
 
 class _Creator:
@@ -45,37 +47,35 @@ class _Creator:
         return int(self._pid) if self._host == socket.gethostname() else None
 
 
-def _follow_into_ray(actor_class: Any, trace: Path) -> None:
+@contextlib.contextmanager
+def _without_harm(what_is_lost: str) -> Iterator[None]:
+    """A failure of the recorder is logged, and never reaches the server."""
     try:
-        carry_into_actors(actor_class, trace)
+        yield
     except Exception as error:
-        say(f"Ray actors are not recorded: {type(error).__name__}: {error}. vLLM carries on.")
+        say(f"{what_is_lost} not recorded: {type(error).__name__}: {error}. vLLM carries on.")
 
 
+@_without_harm("worker processes are")
 def _listen_to_workers(process_class: Any, trace: Path, creator: _Creator) -> None:
-    try:
-        from vllm_trace.engine.tap.worker import tap_worker_processes
+    from vllm_trace.engine.tap.worker import tap_worker_processes
 
-        tap_worker_processes(process_class, trace, creator.local_pid)
-    except Exception as error:
-        say(f"worker processes are not recorded: {type(error).__name__}: {error}. vLLM carries on.")
+    tap_worker_processes(process_class, trace, creator.local_pid)
 
 
+@_without_harm("this engine is")
 def record_engine(core: Any, trace: Path) -> None:
-    try:
-        # These import torch, which a process without an engine should not pay for.
-        from vllm_trace.engine.features import FEATURES
-        from vllm_trace.engine.header import describe
-        from vllm_trace.engine.tap.core import Tap
-        from vllm_trace.engine.tap.worker import WorkerNotes
-        from vllm_trace.recorder.handover import Handover
+    # These import torch, which a process without an engine should not pay for.
+    from vllm_trace.engine.features import FEATURES
+    from vllm_trace.engine.header import describe
+    from vllm_trace.engine.tap.core import Tap
+    from vllm_trace.engine.tap.worker import WorkerNotes
+    from vllm_trace.recorder.handover import Handover
 
-        settings = read_settings(lambda complaint: say(f"{complaint} The safe value is used."))
-        sink, notes = Handover(trace, settings.buffer), WorkerNotes(trace)
-        tap = Tap(core, sink, FEATURES, lambda core: describe(core, notes.facts(core)), notes.cause_of)
-        atexit.register(tap.log.end)
-        atexit.register(notes.discard)
-        if unrecorded := ", ".join(tap.header.get("unrecorded", ())):
-            say(f"these parts of this vLLM are not recorded, so a replay may diverge where they act: {unrecorded}.")
-    except Exception as error:
-        say(f"this engine is not recorded: {type(error).__name__}: {error}. vLLM carries on.")
+    settings = read_settings(lambda complaint: say(f"{complaint} The safe value is used."))
+    sink, notes = Handover(trace, settings.buffer), WorkerNotes(trace)
+    tap = Tap(core, sink, FEATURES, lambda core: describe(core, notes.facts(core)), notes.cause_of)
+    atexit.register(tap.log.end)
+    atexit.register(notes.discard)
+    if unrecorded := ", ".join(tap.header.get("unrecorded", ())):
+        say(f"these parts of this vLLM are not recorded, so a replay may diverge where they act: {unrecorded}.")

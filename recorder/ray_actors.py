@@ -36,12 +36,12 @@ def _with_the_tap(runtime_env: Any, trace: Path) -> Any:
     variables[settings.DIRECTORY] = str(trace)
     variables[settings.CREATOR] = f"{socket.gethostname()} {os.getpid()}"
     own = runtime_env.get("env_vars") or {}
-    kit = Path(vllm_trace.__file__).parent.parent
-    if settings.PACKER in os.environ and (kit / "sitecustomize.py").is_file():
+    copy = Path(vllm_trace.__file__).parent.parent
+    if settings.PACKER in os.environ and (copy / "sitecustomize.py").is_file():
         inherited = sys.modules["ray"].get_runtime_context().runtime_env.get("env_vars") or {}
         # Ray puts the node's own value in the place of ${PYTHONPATH}.
         rest = own.get("PYTHONPATH") or inherited.get("PYTHONPATH") or "${PYTHONPATH}"
-        variables["PYTHONPATH"] = rest if str(kit) in rest.split(os.pathsep) else f"{kit}{os.pathsep}{rest}"
+        variables["PYTHONPATH"] = rest if str(copy) in rest.split(os.pathsep) else f"{copy}{os.pathsep}{rest}"
     return sys.modules["ray.runtime_env"].RuntimeEnv(**{**runtime_env, "env_vars": {**own, **variables}})
 
 

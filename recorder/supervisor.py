@@ -5,11 +5,10 @@ Its findings are reported and saved. If it lags, fails or is off, the server is 
 
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 from vllm_trace.engine.tap.unpack import IN_A_TURN, WANTS_CHECKPOINT, unpack_checkpoint
-from vllm_trace.recorder.following import DIED, Follower
+from vllm_trace.recorder.following import Follower
 from vllm_trace.recorder.notice import Notices, say
 from vllm_trace.recorder.ring import Ring
 from vllm_trace.recorder.settings import Settings, format_size
@@ -34,13 +33,6 @@ class Supervisor:
         self._moved_at, self._rescue_at, self._is_lost = time.monotonic(), 0.0, False
         self._ask_at: float | None = None
         self._refusals = 0
-        self._handlers: dict[str, Callable[..., None]] = {
-            "checkpoint": self._on_checkpoint,
-            "finding": self._on_finding,
-            "lost": self._on_lost,
-            "retired": self._on_retired,
-            DIED: self._on_death,
-        }
         self._told: set[tuple[str, str | None]] = set()
 
     def poll(self, step: int) -> None:
@@ -51,7 +43,7 @@ class Supervisor:
             self._follower = Follower(store.folder, *self._server)
         while self._follower is not None and not self._follower.messages.empty():
             kind, *values = self._follower.messages.get()
-            self._handlers[kind](*values)
+            getattr(self, f"_on_{kind}")(*values)
         if self._ask_at is not None and now > self._ask_at:
             self._ask_at = None
             self.ask_for_a_checkpoint()
@@ -139,7 +131,7 @@ class Supervisor:
     def _on_retired(self) -> None:
         self._follower, self._start_at = None, 0.0
 
-    def _on_death(self, how: str) -> None:
+    def _on_died(self, how: str) -> None:
         self._deaths, self._follower = self._deaths + 1, None
         self._notices.once("died", f"the follower has died ({how}), and is started again.")
         self._start_at = time.monotonic() + 4**self._deaths / 4

@@ -48,14 +48,12 @@ def as_a_timeline(source: Trace | Scenario, output: Path, replay: Callable[[Path
     with tempfile.TemporaryDirectory() as folder:
         marks: list[Mark]
         if isinstance(source, Trace):
-            trace, marks = source, [(it.step, it.request, "check", it.rule) for it in source.noted()]
+            trace, marks = source, [(it.step, it.request, "check", it.rule) for it in source.live_findings()]
         else:
             if (result := replay(Path(folder, "run"))).outcome == "unknown":
                 raise CannotJudge(result.reason)
-            trace, marks = (
-                Trace(Path(folder, "run")),
-                [(it.step, it.request, it.kind, it.rule) for it in result.findings],
-            )
+            trace = Trace(Path(folder, "run"))
+            marks = [(it.step, it.request, it.kind, it.rule) for it in result.findings]
         with new_file(output) as file:
             write_timeline(file, trace.events(), marks)
     reason = "Open it at https://ui.perfetto.dev, which reads it in your browser."

@@ -1,4 +1,4 @@
-"""The program that fills a journal for a viewer. It ends when the viewer does."""
+"""The background process that builds the viewer's index of a run. It ends when the viewer does."""
 
 import contextlib
 import os

@@ -15,6 +15,13 @@ EXIT_CODES: dict[Outcome, int] = {"clean": 0, "failed": 1, "unknown": 125}
 
 
 @dataclass(frozen=True)
+class JsonReport:
+    def to_json(self) -> dict[str, Any]:
+        """The object that the command prints with --json."""
+        return asdict(self)
+
+
+@dataclass(frozen=True)
 class Change:
     """One field with two values: before and after, or in one run and in another."""
 
@@ -88,7 +95,7 @@ class Bisection:
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(JsonReport):
     vllm: str | None
     outcome: Outcome
     verdict: Verdict | None
@@ -118,9 +125,6 @@ class Result:
     @property
     def exit_code(self) -> int:
         return 2 if self.truncated and self.outcome == "unknown" else EXIT_CODES[self.outcome]
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Result":

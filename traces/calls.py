@@ -1,18 +1,9 @@
 """The EngineCore methods that a trace or a scenario may name. No other name is ever called."""
 
 SCHEDULING_CALLS = (
-    "pause_scheduler",
-    "resume_scheduler",
-    "pause_generation",
-    "reset_prefix_cache",
-    "reset_encoder_cache",
-    "reset_mm_cache",
-    "sleep",
-    "wake_up",
-    "release_kv_cache_memory",
-    "set_weight_version",
-    "checkpoint_prepare",
-    "checkpoint_restore",
+    *("pause_scheduler", "resume_scheduler", "pause_generation"),
+    *("reset_prefix_cache", "reset_encoder_cache", "reset_mm_cache"),
+    *("sleep", "wake_up", "release_kv_cache_memory", "set_weight_version", "checkpoint_prepare", "checkpoint_restore"),
 )
 """Utility calls that bear on scheduling."""
 

@@ -2,12 +2,13 @@
 
 The tap imports this module inside a live server, so it needs only the standard library.
 A field's name is also its Arrow column (`columns.py`), and its position is its place in a spool frame.
-Changing either one takes a new `FORMAT`.
+Changing either one, or a record's name, takes a new `FORMAT`.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import re
+from typing import Any, NamedTuple, get_args
 
 FORMAT = 2
 
@@ -162,48 +163,15 @@ class End(NamedTuple):
 
 
 Action = Submit | Abort | Call
-Event = (
-    Start
-    | Submit
-    | Abort
-    | Call
-    | Turn
-    | Schedule
-    | Rewrite
-    | ModelOutput
-    | Drafts
-    | Answer
-    | Output
-    | Reply
-    | Note
-    | Crash
-    | Gap
-    | Resume
-    | End
-)
+_OfAStep = Turn | Schedule | Rewrite | ModelOutput | Drafts | Answer | Output
+_OfTheRecording = Start | Note | Gap | Resume | End
+Event = Action | Reply | _OfAStep | Crash | _OfTheRecording
 
-KINDS: dict[str, type[Event]] = {
-    "start": Start,
-    "submit": Submit,
-    "abort": Abort,
-    "call": Call,
-    "turn": Turn,
-    "schedule": Schedule,
-    "rewrite": Rewrite,
-    "model_output": ModelOutput,
-    "drafts": Drafts,
-    "answer": Answer,
-    "output": Output,
-    "reply": Reply,
-    "note": Note,
-    "crash": Crash,
-    "gap": Gap,
-    "resume": Resume,
-    "end": End,
-}
+KINDS: dict[str, type[Event]] = {re.sub(r"\B([A-Z])", r"_\1", it.__name__).lower(): it for it in get_args(Event)}
+"""By the value of a trace's `kind` column, which is the record's name in snake case."""
 KIND_OF = {cls: kind for kind, cls in KINDS.items()}
 
-# The names of the answers that more than one room has to know.
+# The names of the answers that are used in more than one top-level folder.
 WALK_ORDER = "scheduler.walk_order"
 LOOKUP = "connector.get_num_new_matched_tokens"
 ALLOCATED = "connector.update_state_after_alloc"

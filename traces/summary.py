@@ -69,7 +69,7 @@ def summarize(trace: Trace) -> Summary:
     model = _dig(trace.header, "config", "fields", "model_config", "fields", "model")
     summary = Summary(trace.format, trace.vllm, model, trace.stream, trace.streams)
     summary.checkpoints = [it.steps_before + 1 for it in trace.origins() if it.is_checkpoint]
-    summary.findings = [{"step": it.step, "rule": it.rule, "request": it.request} for it in trace.noted()]
+    summary.findings = [{"step": it.step, "rule": it.rule, "request": it.request} for it in trace.live_findings()]
     summary.redacted = bool(trace.header.get("redacted"))
     summary.data_parallel_rank = trace.header.get("data_parallel_rank")
     recording = trace.is_recording or trace.is_snapshot

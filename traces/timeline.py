@@ -1,7 +1,8 @@
 """A trace as a timeline for Perfetto, in Chrome's JSON format: a track for the steps, and one for each request."""
 
+import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -156,19 +157,16 @@ def _named(what: str, pid: int, tid: int, name: str) -> dict[str, Any]:
     return {"ph": "M", "name": f"{what}_name", "pid": pid, "tid": tid, "args": {"name": name}}
 
 
-def _entries(events: Iterable[ev.Stamped], marks: Sequence[Mark]) -> Iterator[dict[str, Any]]:
-    timeline = _Timeline(marks)
-    for stamped in events:
-        timeline.add(stamped)
-        yield from timeline.out
-        timeline.out.clear()
-    timeline.end()
-    yield from timeline.out
-
-
 def write_timeline(file: IO[str], events: Iterable[ev.Stamped], marks: Sequence[Mark]) -> None:
     """Write the timeline of these events, with the findings in `marks`. It holds no tokens."""
-    file.write('{"traceEvents": [')
-    for number, entry in enumerate(_entries(events, marks)):
-        file.write((",\n" if number else "\n") + json.dumps(entry, separators=(",", ":")))
+    timeline, separator = _Timeline(marks), '{"traceEvents": [\n'
+    for stamped in itertools.chain(events, [None]):
+        if stamped is None:
+            timeline.end()
+        else:
+            timeline.add(stamped)
+        for entry in timeline.out:
+            file.write(separator + json.dumps(entry, separators=(",", ":")))
+            separator = ",\n"
+        timeline.out.clear()
     file.write("\n]}\n")

@@ -126,13 +126,8 @@ def _what_happened(result: Result) -> str:
 def print_range_row(result: Result, stderr: bool = False) -> None:
     outcome = (f"{result.outcome:<8}", COLOURS[result.outcome])
     scope = "worker" if result.worker else "core" if result.steps else ""
-    line(
-        f"  {short_hashes(result.vllm or ''):<13} ",
-        outcome,
-        (f"{scope:<7}", "dim"),
-        _what_happened(result),
-        stderr=stderr,
-    )
+    name = f"  {short_hashes(result.vllm or ''):<13} "
+    line(name, outcome, (f"{scope:<7}", "dim"), _what_happened(result), stderr=stderr)
 
 
 def print_boundaries(result: RangeResult) -> None:

@@ -49,11 +49,7 @@ class _NoSleep:
 
 
 def build_core(spec: EngineSpec, link: Link) -> Any:
-    attributes = {
-        "link": link,
-        "batch_queue_size": spec.batch_queue_size,
-        "worker_answers": spec.worker_answers,
-    }
+    attributes = {"link": link, "batch_queue_size": spec.batch_queue_size, "worker_answers": spec.worker_answers}
     executor = subclass_with(StandInExecutor, attributes)
     compute_budget, cache_size = spec.encoder_budget
     budget = SimpleNamespace(

@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from vllm_trace.engine.process.package_copy import declare_platform, kit
+from vllm_trace.engine.process.package_copy import declare_platform, package_copy
 from vllm_trace.engine.process.spawn import NO_DEVICE, ReplayProcess
 from vllm_trace.engine.provision import cache
 from vllm_trace.engine.provision.dependencies import bytecode_store
@@ -28,7 +28,7 @@ class ProcessDied(CannotJudge):
 
 
 def replay_environment(folder: Path, source: Path, installed: Installed) -> dict[str, str]:
-    """For a Python that imports the vLLM at `source` with no device. `folder` is a kit."""
+    """For a Python that imports the vLLM at `source` with no device. `folder` is a `package_copy`."""
     declare_platform(folder, "vllm_trace.engine.standins:platform_plugin")
     inherited = {it: os.environ[it] for it in os.environ if it in _KEPT or not it.startswith(_DROPPED)}
     path = os.pathsep.join(map(str, (folder, source, installed.torch)))
@@ -49,7 +49,7 @@ class EngineProcess:
             return self._process
         self.close()
         installed, stack = self._installed, self._cleanup
-        folder, source = stack.enter_context(kit()), installed.source
+        folder, source = stack.enter_context(package_copy()), installed.source
         if self._patched is not None:
             source = stack.enter_context(cache.scratch_folder()) / "patched"
             _copy_with_changes(installed.source, source, self._patched)

@@ -10,15 +10,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = "vllm_trace"
-_ROOMS = ("cli", "engine", "recorder", "replayer", "traces", "tui")
+_TOP_FOLDERS = ("cli", "engine", "recorder", "replayer", "traces", "tui")
 
 
 @contextlib.contextmanager
-def kit() -> Iterator[Path]:
+def package_copy() -> Iterator[Path]:
     """Yields a folder for PYTHONPATH."""
     with tempfile.TemporaryDirectory(prefix="vllm-trace-", ignore_cleanup_errors=True) as name:
         for package, folder in _packages():
-            shutil.copytree(folder, Path(name, *package.split(".")), ignore=shutil.ignore_patterns(*_ROOMS))
+            shutil.copytree(folder, Path(name, *package.split(".")), ignore=shutil.ignore_patterns(*_TOP_FOLDERS))
         yield Path(name)
 
 
@@ -28,21 +28,21 @@ def source_files() -> list[Path]:
 
 
 @functools.cache
-def own_code() -> str:
+def package_digest() -> str:
     """A hash of those, wherever they are installed."""
     return hashlib.sha256(b"".join(sorted(path.read_bytes() for path in source_files()))).hexdigest()
 
 
 def _packages() -> Iterator[tuple[str, Path]]:
-    """In a checkout the rooms lie apart, so each is looked up by itself."""
-    for package in (_ROOT, *(f"{_ROOT}.{room}" for room in _ROOMS)):
+    """In a checkout the top-level folders lie apart, so each is looked up by itself."""
+    for package in (_ROOT, *(f"{_ROOT}.{name}" for name in _TOP_FOLDERS)):
         spec = importlib.util.find_spec(package)
         assert spec is not None and spec.origin is not None
         yield package, Path(spec.origin).parent
 
 
 def declare_platform(folder: Path, plugin: str) -> None:
-    """Offer vLLM a platform plugin from a kit, as an installed distribution would."""
+    """Offer vLLM a platform plugin from a copy of this package, as an installed distribution would."""
     metadata = folder / "vllm_trace_platform-0.dist-info"
     metadata.mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm-trace-platform\nVersion: 0\n")

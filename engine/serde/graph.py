@@ -192,6 +192,6 @@ def _special(name: str, value: Any) -> Any:
     return NotImplemented
 
 
-def write_down(root: Any, scheduler: Any, hasher: Any) -> bytes:
+def serialise(root: Any, scheduler: Any, hasher: Any) -> bytes:
     """Serialise `root` as msgpack. It holds the scheduler, which may be of any class."""
     return bytes(msgspec.msgpack.encode(_Walk(scheduler, hasher).run(root)))

@@ -49,8 +49,8 @@ def is_a_lack_of_ours(error: Exception) -> bool:
     return any(map(_DEVICE_LIBRARIES.search, _files(error)))
 
 
-def owning_up(call: Callable[..., Any]) -> Callable[..., Any]:
-    """For a utility call. vLLM hands its error to the caller and lives on, which would hide a lack of ours."""
+def guard_utility_call(call: Callable[..., Any]) -> Callable[..., Any]:
+    """vLLM hands a utility call's error to the caller and lives on, which would hide a failure of our stand-ins."""
 
     @functools.wraps(call)
     def guarded(*args: Any, **kwargs: Any) -> Any:

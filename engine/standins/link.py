@@ -1,10 +1,9 @@
 """What the stand-ins of one replayed engine share: the driver that they ask, and the way back to the engine."""
 
-import contextlib
 import functools
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar
+from unittest import mock
 
 from vllm_trace.engine.interface import Allowed, Inherited, StandInFailed, World
 from vllm_trace.engine.tap.state import TapState
@@ -12,6 +11,9 @@ from vllm_trace.traces.events import Action, Fields
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+replaced = functools.partial(mock.patch.object, create=True)
+"""Sets an attribute of a module, class or object for a while, whether or not this release has it."""
 
 
 class ReplayedWorker(Protocol):
@@ -62,34 +64,6 @@ def ours(function: Callable[_P, _R]) -> Callable[_P, _R]:
             raise StandInFailed(f"{function.__qualname__} raised {type(error).__name__}: {error}") from error
 
     return guarded
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of a module, class or object for a while."""
-    missing = object()
-    before = vars(owner).get(name, missing)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if before is missing:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
-
-
-@contextlib.contextmanager
-def environment(switches: dict[str, str] | None = None) -> Iterator[None]:
-    """Set these environment variables for a while. Any others that are set meanwhile are taken back too."""
-    before = dict(os.environ)
-    os.environ.update(switches or {})
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before.items() - os.environ.items())
 
 
 def subclass_with(cls: type, members: dict[str, Any]) -> type:

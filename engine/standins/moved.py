@@ -25,7 +25,7 @@ def notes() -> dict[str, str]:
     return _notes | dict.fromkeys(wrongly_none, "the engine asks the workers for this, and gets None")
 
 
-def standing_in(owner: Any, name: str, stand_in: Any) -> contextlib.AbstractContextManager[None]:
+def standing_in(owner: Any, name: str, stand_in: Any) -> contextlib.AbstractContextManager[Any]:
     """Replace one of vLLM's names for a while. If the name has gone, whatever took its place runs for real."""
     if not hasattr(owner, name):
         note(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}", "it is gone, so its stand-in is not used")

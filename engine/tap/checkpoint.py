@@ -40,7 +40,7 @@ def take(core: Any, tap: TapState) -> tuple[Any, ...]:
     try:
         counters = {name: getattr(core, name) for name in CORE_STATE if hasattr(core, name)}
         root = (core.scheduler, batches, deferred is not None, counters, dict(tap.pins))
-        state = graph.write_down(root, core.scheduler, core.request_block_hasher)
+        state = graph.serialise(root, core.scheduler, core.request_block_hasher)
         frames = [(ev.KIND_OF[type(it)], tap.log.steps, it) for it in _inherited(core.scheduler, tap, via)]
     finally:
         if was_collecting:

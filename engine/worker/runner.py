@@ -1,4 +1,4 @@
-"""What the V1 and the V2 runner have in common: they are fed batches, and ask the world for tokens and drafts."""
+"""The base of our wrappers around vLLM's two model runners: feed them batches, and supply their tokens and drafts."""
 
 import copy
 import itertools
@@ -58,9 +58,9 @@ class Worker(ABC):
         self._batch = batch
         if not self.facts["shares_objects"]:
             scheduler_output = pickle.loads(pickle.dumps(scheduler_output))
-        return self._resolved(
-            self._execute(self._introducing(scheduler_output) if self.inherited else scheduler_output)
-        )
+        if self.inherited:
+            scheduler_output = self._introducing(scheduler_output)
+        return self._resolved(self._execute(scheduler_output))
 
     @property
     def has_drafts(self) -> bool:
@@ -71,9 +71,8 @@ class Worker(ABC):
         """A copy of the batch, as it would be for a runner that has all that these requests had got by now."""
         batch = copy.copy(scheduler_output)
         cached = batch.scheduled_cached_reqs = copy.copy(batch.scheduled_cached_reqs)
-        cached.num_computed_tokens, cached.num_output_tokens = map(
-            list, (cached.num_computed_tokens, cached.num_output_tokens)
-        )
+        cached.num_computed_tokens = list(cached.num_computed_tokens)
+        cached.num_output_tokens = list(cached.num_output_tokens)
         drafts = batch.scheduled_spec_decode_tokens = dict(batch.scheduled_spec_decode_tokens)
         for request_id in (*batch.finished_req_ids, *(it.req_id for it in batch.scheduled_new_reqs)):
             self.inherited.pop(request_id, None)

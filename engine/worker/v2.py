@@ -1,4 +1,4 @@
-"""vllm.v1.worker.gpu.model_runner.GPUModelRunner, which keeps its state on the device."""
+"""Run vLLM's V2 GPUModelRunner (vllm.v1.worker.gpu.model_runner) in a replay. It keeps its state on the device."""
 
 import contextlib
 import copy
@@ -152,11 +152,8 @@ class V2Worker(Worker):
             self.runner.req_states.prefill_len.gpu,
         )
         known = {"sampled_token_ids": tokens, "num_sampled": sampled, "num_rejected": rejected}
-        return (
-            SamplerOutput(**{name: known.get(name, it) for name, it in _EMPTY_SAMPLER_OUTPUT.items()}),
-            sampled,
-            rejected,
-        )
+        output = SamplerOutput(**{name: known.get(name, it) for name, it in _EMPTY_SAMPLER_OUTPUT.items()})
+        return output, sampled, rejected
 
     def _verifiable(self, rows: list[Sampling]) -> list[Sampling]:
         """Drafts that pad the end of a prefill are always rejected."""
@@ -174,13 +171,12 @@ class V2Worker(Worker):
             it.index(request_id) if request_id in it else None for it in (self._latest_rows, self._previous_rows)
         )
         total = int(states.total_len.gpu[index])
+        output = states.all_token_ids.gpu[index, int(states.prompt_len.np[index]) : total]
         return {
             "row": row,
             "previous_row": previous,
             "num_computed_tokens": int(states.num_computed_tokens.gpu[index]),
             "num_tokens": total,
-            "output_token_ids": states.all_token_ids.gpu[index, int(states.prompt_len.np[index]) : total][
-                tokens
-            ].tolist(),
+            "output_token_ids": output[tokens].tolist(),
             "draft_token_ids": states.draft_tokens[index].tolist(),
         }

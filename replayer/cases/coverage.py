@@ -65,14 +65,7 @@ class States(Observer):
             )
             start = (request_id in event.resumed_req_ids, row.start > 0) if row.fresh else None
             fills_a_block = row.samples and (end + 1) % block == 0
-            label = (
-                start,
-                row.samples,
-                bool(row.drafts),
-                earlier,
-                min(life.turn, 2),
-                bool(life.updates),
-                fills_a_block,
-            )
+            streaming = (min(life.turn, 2), bool(life.updates))
+            label = (start, row.samples, bool(row.drafts), earlier, *streaming, fills_a_block)
             edges = (min(limits.max_model_len - end, 3), min(end % block, 2), row.count - len(row.drafts) == 1)
             self._reach(request_id, label, edges, len(batch.rows) > 1, free == 0)

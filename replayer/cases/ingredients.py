@@ -60,22 +60,16 @@ def _between_steps(scenario: s.Scenario) -> s.Scenario:
     lines: list[s.Line] = []
     for line in scenario.script:
         if isinstance(line, s.Step) and line.during:
-            lines += [
-                s.Step(1, (), line.ready),
-                *line.during,
-                *[s.Step(line.times - 1, (), line.ready)] * (line.times > 1),
-            ]
+            lines += [s.Step(1, (), line.ready), *line.during]
+            lines += [s.Step(line.times - 1, (), line.ready)] if line.times > 1 else []
         else:
             lines.append(line)
     return replace(scenario, script=tuple(lines))
 
 
 def _no_cache(scenario: s.Scenario) -> s.Scenario:
-    return (
-        edit.with_settings(scenario, enable_prefix_caching=False)
-        if scenario.setting("enable_prefix_caching")
-        else scenario
-    )
+    is_on = scenario.setting("enable_prefix_caching")
+    return edit.with_settings(scenario, enable_prefix_caching=False) if is_on else scenario
 
 
 def _model(**keys: Any) -> Remover:

@@ -1,4 +1,4 @@
-"""The engine's limits and each request's own hold, and counts are positive."""
+"""Check that each step keeps to the engine's limits, and each request to its max_tokens and to max_model_len."""
 
 from operator import add
 
@@ -23,17 +23,10 @@ class Bounds(Observer):
         for request_id, row in () if within else batch.rows.items():
             if row.count <= len(row.drafts) or row.start < 0:
                 drafts = f", {len(row.drafts)} of them drafts," if row.drafts else ""
-                report(
-                    POSITIVE.broken_as("a negative position" if row.start < 0 else "too few tokens"),
-                    request_id,
-                    f"it is scheduled {row.count} tokens{drafts} from position {row.start}",
-                )
+                rule = POSITIVE.broken_as("a negative position" if row.start < 0 else "too few tokens")
+                report(rule, request_id, f"it is scheduled {row.count} tokens{drafts} from position {row.start}")
             if (end := row.start + row.count) > limits.max_model_len:
-                report(
-                    MODEL_LENGTH,
-                    request_id,
-                    f"it is scheduled up to {end} tokens, limit {limits.max_model_len}",
-                )
+                report(MODEL_LENGTH, request_id, f"it is scheduled up to {end} tokens, limit {limits.max_model_len}")
         if (total := sum(event.num_scheduled_tokens)) > limits.max_num_batched_tokens:
             report(TOKEN_BUDGET, None, f"{total} tokens are scheduled, limit {limits.max_num_batched_tokens}")
         if len(event.req_ids) > limits.max_num_seqs:

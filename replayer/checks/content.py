@@ -1,4 +1,4 @@
-"""The model computes on the request's own tokens and KV, and the client gets exactly what was sampled for it."""
+"""Check that the model computes on the request's own tokens and KV, and the client gets what was sampled for it."""
 
 from collections import defaultdict
 

@@ -1,4 +1,4 @@
-"""Placeholders, reference counts and queues add up, and an idle engine holds nothing."""
+"""Check that placeholders, reference counts and queues add up, and an idle engine holds nothing."""
 
 from collections import Counter
 
@@ -110,6 +110,5 @@ class Ledger(Observer):
             self.state.report(IDLE.broken_as("a request is held"), request_id, message)
         missing = self._free_at_rest - len(probe.pins) - probe.num_free_blocks
         if missing > 0 and not probe.held:
-            self.state.report(
-                IDLE.broken_as("blocks are missing"), None, f"{missing} blocks never came back to the pool"
-            )
+            message = f"{missing} blocks never came back to the pool"
+            self.state.report(IDLE.broken_as("blocks are missing"), None, message)

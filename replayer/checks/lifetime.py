@@ -1,4 +1,6 @@
-"""A batch's output affects only the request that it was made for, and a request that is over gets nothing more."""
+"""Check that a batch's output affects only the request that it was made for, and that an ended one gets no more."""
+
+import operator
 
 from vllm_trace.engine.interface import RequestState
 from vllm_trace.replayer.failure import Rule
@@ -10,6 +12,7 @@ from vllm_trace.traces.requests import Delivery
 OWN_OUTPUT = Rule("lifetime", "A batch's output reaches only the request that the batch was made for")
 OWN_TURN = Rule("lifetime", "Tokens sampled for a streaming turn that has stopped are not delivered")
 OVER = Rule("lifetime", "A request that is over is not scheduled and gets no more tokens")
+_COUNTS = operator.attrgetter("num_tokens", "num_output_placeholders")
 _STILL_SCHEDULED = OVER.broken_as("it is scheduled")
 
 
@@ -21,9 +24,8 @@ class Lifetime(Observer):
 
     def on_schedule(self, batch: Batch) -> None:
         for request_id in batch.strangers:
-            self.state.report(
-                _STILL_SCHEDULED, request_id, "it is scheduled, but is over or was never sent to the worker"
-            )
+            message = "it is scheduled, but is over or was never sent to the worker"
+            self.state.report(_STILL_SCHEDULED, request_id, message)
         for request_id in sorted(batch.rows.keys() - self.state.lives.open.keys()):
             reason = batch.rows[request_id].track.life.finish_reason
             self.state.report(_STILL_SCHEDULED, request_id, f"it is scheduled after its {reason}")
@@ -56,17 +58,10 @@ class Lifetime(Observer):
     def on_rest(self, *, crashed: bool) -> None:
         for row, step, before in self._successors:
             after = self.state.probe.state(row.track.life.request_id) or before
-            if (after.num_tokens, after.num_output_placeholders) != (
-                before.num_tokens,
-                before.num_output_placeholders,
-            ):
+            if _COUNTS(after) != _COUNTS(before):
                 self._report_stale(row, step)
         self._successors.clear()
 
     def _report_stale(self, row: Row, step: int) -> None:
-        life = row.track.life
-        self.state.report(
-            OWN_OUTPUT,
-            life.request_id,
-            f"it was given {row.sampled} from batch {step}, made for the earlier request with its id",
-        )
+        message = f"it was given {row.sampled} from batch {step}, made for the earlier request with its id"
+        self.state.report(OWN_OUTPUT, row.track.life.request_id, message)

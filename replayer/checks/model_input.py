@@ -1,4 +1,4 @@
-"""What the replayed worker gives the model is what the scheduler asked for: ids, positions, slots, rows and blocks.
+"""Check that the worker gives the model what the scheduler asked for: ids, positions, slots, rows and blocks.
 
 A batch is judged when it lands, since only then is it known which tokens it was meant to consume. If it agrees
 with its SchedulerOutput, the shadow KV cache of `content.py` speaks for the worker too.
@@ -72,9 +72,8 @@ class ModelInputs(Observer):
         self._check_tokens(batch, given, wanted)
         for group in range(len(given.slots)):
             self._check_blocks(batch, given, wanted, group)
-        if given.sampled_from is not None and given.sampled_from != [end - 1 for end in starts[1:]] * (
-            not event.draft_token_ids
-        ):
+        last_tokens = [] if event.draft_token_ids else [end - 1 for end in starts[1:]]
+        if given.sampled_from not in (None, last_tokens):
             self._check_logits(batch, given, rows)
 
     def _report(self, rule: Rule, batch: Batch, given: ModelInput, number: int, what: str) -> None:
@@ -99,17 +98,11 @@ class ModelInputs(Observer):
         ids, positions, starts, lengths = given.ids, given.positions, given.starts, given.seq_lens
         for number, row in rows:
             first, start, count, tokens = starts[number], row.start, row.count, row.context.tokens
-            if (
-                count == 1
-                and positions[first] == start == lengths[number] - 1
-                and tokens[start : start + 1] == [ids[first]]
-            ):
+            is_at_the_end = count == 1 and positions[first] == start == lengths[number] - 1
+            if is_at_the_end and tokens[start : start + 1] == [ids[first]]:
                 continue
-            own, end = tokens[start : row.position], first + count - len(row.drafts)
-            if (
-                positions[first : first + count] != list(range(start, start + count))
-                or lengths[number] != start + count
-            ):
+            own, end, stop = tokens[start : row.position], first + count - len(row.drafts), start + count
+            if positions[first : first + count] != list(range(start, stop)) or lengths[number] != stop:
                 span = f"{positions[first]} to {positions[first + count - 1]} of {lengths[number]}"
                 what = f"it is at positions {span}, not {start} to {start + count - 1}"
                 self._report(OWN_IDS.broken_as("wrong positions"), batch, given, number, what)
@@ -163,9 +156,6 @@ def _origin(batch: Batch, landed: Iterable[Batch], row: Row | None, from_end: in
     context = row.context
     if position < context.sent:
         return f"among the tokens that step {context.step} sent to the worker"
-    earlier = [
-        it.step
-        for it in landed
-        if (own := it.rows.get(context.life.request_id)) and own.sampled and own.position <= position
-    ]
+    rows = ((it.step, it.rows.get(context.life.request_id)) for it in landed)
+    earlier = [step for step, own in rows if own and own.sampled and own.position <= position]
     return f"where step {earlier[-1] if earlier else context.step} left a placeholder for a token that it sampled"

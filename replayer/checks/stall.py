@@ -1,4 +1,4 @@
-"""Live requests make progress, unless they wait for something outside the engine."""
+"""Check that live requests make progress, unless they wait for something outside the engine."""
 
 from collections import Counter
 

@@ -3,9 +3,9 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Literal
 
 from vllm_trace.engine.provision.names import EngineName, title_of
 from vllm_trace.replayer.compare.members import AnyReplay, Judged, PortableInput, judge_in_a_slot, judge_member
@@ -13,15 +13,17 @@ from vllm_trace.replayer.compare.outcomes import Baseline, unknown
 from vllm_trace.replayer.compare.search import find_change
 from vllm_trace.replayer.failure import Signature
 from vllm_trace.replayer.pool.slots import Pending, Pool
-from vllm_trace.replayer.results import EXIT_CODES, Result
+from vllm_trace.replayer.results import EXIT_CODES, JsonReport, Result
 from vllm_trace.traces.errors import CannotJudge
+
+_Change = Literal["fixed", "broken", "changed"]
 
 
 @dataclass(frozen=True)
 class Boundary:
     before: str
     after: str
-    change: Literal["fixed", "broken", "changed"]
+    change: _Change
     skipped: tuple[str, ...] = ()
     """The members between the two, which can't be judged. The change may lie in any of them."""
     title: str = ""
@@ -29,16 +31,13 @@ class Boundary:
 
 
 @dataclass(frozen=True)
-class RangeResult:
+class RangeResult(JsonReport):
     runs: tuple[Result, ...]
     """Of the members that were tried, oldest first."""
     boundaries: tuple[Boundary, ...]
     reason: str
     members: int
     exit_code: int
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 class Range:
@@ -95,9 +94,8 @@ class Range:
     def _start(self, *indices: int) -> None:
         """Importing vLLM takes most of the time, and several can do that at once."""
         for index in indices:
-            if index < len(self._members):
-                with contextlib.suppress(CannotJudge):  # its run will say so
-                    self._replay.start(self._members[index])
+            with contextlib.suppress(CannotJudge):  # its run will say so
+                self._replay.start(self._members[index])
 
     def _signature(self, index: int) -> Signature | None:
         return self._runs[index].run.signature if self._results[index].outcome == "failed" else None
@@ -141,14 +139,8 @@ class Range:
         for one, other in pairwise(index for index in tried if self._results[index].outcome != "unknown"):
             between, before, after = range(one + 1, other), self._signature(one), self._signature(other)
             if before != after and all(index in self._results for index in between):
-                boundaries.append(
-                    Boundary(
-                        str(self._members[one]),
-                        str(self._members[other]),
-                        "broken" if before is None else "fixed" if after is None else "changed",
-                        tuple(str(self._members[index]) for index in between),
-                        title_of(self._members[other]),
-                    )
-                )
+                first, *skipped, last = map(str, self._members[one : other + 1])
+                change: _Change = "broken" if before is None else "fixed" if after is None else "changed"
+                boundaries.append(Boundary(first, last, change, tuple(skipped), title_of(self._members[other])))
         runs = tuple(self._results[index] for index in tried)
         return RangeResult(runs, tuple(boundaries), reason, len(self._members), exit_code)

@@ -13,16 +13,16 @@ from vllm_trace.replayer.protocol import Recording, Run
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.format.layout import Origin
-from vllm_trace.traces.format.reader import Noted, Trace
+from vllm_trace.traces.format.reader import LiveFinding, Trace
 from vllm_trace.traces.limits import Damaged
 
 
 class StartPoints:
     def __init__(self, trace: Trace, from_step: int | None) -> None:
         self._trace, self._all = trace, trace.origins()
-        self._is_chosen, self._noted = from_step is not None, trace.noted()
+        self._is_chosen, self._live_findings = from_step is not None, trace.live_findings()
         self._crash = trace.crash() if len(self._all) > 1 else None
-        self._sought: Noted | None = None
+        self._sought: LiveFinding | None = None
         if from_step is not None and from_step < 1:
             raise InputError(f"steps are numbered from 1, so there is no step {from_step} to start from.")
         step = from_step or self._first_trouble()
@@ -32,11 +32,13 @@ class StartPoints:
         """A finding counts towards a crash if it is about the same request, or came just before."""
         crash = self._crash
         if crash is None:
-            self._sought = next(iter(self._noted), None)
+            self._sought = next(iter(self._live_findings), None)
             return self._sought.step if self._sought else 1
         recent = self._all[-2].segment
         related = (
-            it.step for it in self._noted if it.segment >= recent or (it.request and it.request == crash.request_id)
+            it.step
+            for it in self._live_findings
+            if it.segment >= recent or (it.request and it.request == crash.request_id)
         )
         return min([self._all[-1].steps_before + 1, *related])
 
@@ -126,7 +128,7 @@ class StartPoints:
             where = "the checkpoint" if self._is_chosen and origin != first else "the window that was kept"
             words = f"it began before step {run.first_step:,}, so the cause may lie before {where}"
             yield Finding.warning("A failure's requests begin within the replay", words, 0, request)
-        for it in [it for it in self._noted if not run.first_step <= it.step <= run.last_step][:1]:
+        for it in [it for it in self._live_findings if not run.first_step <= it.step <= run.last_step][:1]:
             words = f"while the server ran, a check broke here too: {it.rule}. See it with --from {it.step}"
             yield Finding.warning("One failure is replayed at a time", words, it.step, it.request)
 

@@ -104,11 +104,8 @@ def _judge_clean_run(run: Run, control: Run) -> Judgement:
         return Judgement("unknown", "inconclusive", f"Nothing failed, but the race was not offered again: {missed}.")
     if problem := _improper_end(run, control) or next(iter(run.caveats), None):
         return Judgement("unknown", "inconclusive", f"Nothing failed, but {problem}.")
-    return Judgement(
-        "clean",
-        "fixed",
-        "The race was offered again, the engine did all that the baseline did, and no check broke.",
-    )
+    reason = "The race was offered again, the engine did all that the baseline did, and no check broke."
+    return Judgement("clean", "fixed", reason)
 
 
 def does_less(lost: str) -> Judgement:

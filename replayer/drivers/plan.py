@@ -105,9 +105,8 @@ class Planner(Observer):
                 for request_id, drafts in zip(event.req_ids, event.draft_token_ids, strict=False):
                     track = self.state.batches.tracks.get(request_id)
                     if max(drafts, default=-1) >= 0 and track is not None and track.context is not None:
-                        plan.token_scripts[track.life.key].drafts[track.context.place(len(track.context.tokens))] = (
-                            drafts
-                        )
+                        place = track.context.place(len(track.context.tokens))
+                        plan.token_scripts[track.life.key].drafts[place] = drafts
 
     def _answered(self, event: ev.Answer) -> None:
         plan, edits = self.plan, event.fields.get("edits", {})

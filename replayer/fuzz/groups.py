@@ -47,6 +47,10 @@ class Group:
     def __post_init__(self) -> None:
         self.needs = frozenset(self.minimal.needs).difference(TIMING)
 
+    @property
+    def rank(self) -> tuple[int, tuple[int, ...]]:
+        return len(self.needs), size(self.minimal.played.scenario)
+
 
 class Groups:
     def __init__(self) -> None:
@@ -103,10 +107,9 @@ class Groups:
         else:
             changed = self._file(Group(len(self.all) + 1, minimal, failing, failing.count))
         waiting = self._waiting[signature]
-        for key in [
-            key for key, it in waiting.items() if self._explain(it) or self._in_vain[self._sort(it)] >= _MOST_IN_VAIN
-        ]:
-            del waiting[key]
+        for key, it in list(waiting.items()):
+            if self._explain(it) or self._in_vain[self._sort(it)] >= _MOST_IN_VAIN:
+                del waiting[key]
         return changed
 
     def _file(self, new: Group) -> Group | None:
@@ -117,10 +120,7 @@ class Groups:
             self.all.append(new)
             return new
         known.count += new.count
-        if (len(new.needs), size(new.minimal.played.scenario)) < (
-            len(known.needs),
-            size(known.minimal.played.scenario),
-        ):
+        if new.rank < known.rank:
             known.minimal, known.needs = new.minimal, new.needs
             return known
         self._in_vain[self._sort(new.first)] += bool(new.count)

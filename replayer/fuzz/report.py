@@ -4,14 +4,14 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from vllm_trace.replayer.cases.reproducers import headline, reproducer
 from vllm_trace.replayer.failure import Failure, Finding
 from vllm_trace.replayer.fuzz.groups import Group
-from vllm_trace.replayer.results import EXIT_CODES
+from vllm_trace.replayer.results import EXIT_CODES, JsonReport
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.text import printable, replace_text
 
@@ -33,8 +33,8 @@ class Found:
 
 
 @dataclass(frozen=True)
-class Fuzzed:
-    """`to_json` is report.json, and the object that `trace fuzz --json` prints."""
+class Fuzzed(JsonReport):
+    """The result of a search, which report.json holds too."""
 
     vllm: str
     seed: int
@@ -62,9 +62,6 @@ class Fuzzed:
         reached = f"They reached {self.states:,} states, and {self.failed:,} failed."
         return f"{cases}, {self.with_the_worker:,} of them with the worker. {reached}"
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 class Report:
     def __init__(self, folder: Path, vllm: str, release: str | None, seed: int, flags: Sequence[str]) -> None:
@@ -85,21 +82,13 @@ class Report:
         played = group.minimal.played
         words = [played.first_finding.kind] if played.first_finding else []
         words += [played.failure.function or ""] if isinstance(played.failure, Raised) else []
-        return self._folder / (
-            "-".join([f"{group.number:02}", *re.findall("[a-z0-9]+", " ".join(words).lower())]) + ".toml"
-        )
+        name = "-".join([f"{group.number:02}", *re.findall("[a-z0-9]+", " ".join(words).lower())])
+        return self._folder / f"{name}.toml"
 
     def _found(self, group: Group) -> Found:
         it, path = group.minimal, self._path(group)
         assert it.played.failure is not None
-        command = [
-            "trace",
-            "replay",
-            str(path),
-            *self._flags,
-            *["--no-worker"] * it.only_without_the_worker,
-            "--bisect",
-        ]
+        flags = [*self._flags, "--no-worker"] if it.only_without_the_worker else self._flags
         return Found(
             path.name,
             headline(it.played),
@@ -110,7 +99,7 @@ class Report:
             group.count,
             group.first.case,
             round(group.first.seconds, 1),
-            shlex.join(command),
+            shlex.join(["trace", "replay", str(path), *flags, "--bisect"]),
         )
 
     def write(self, groups: Sequence[Group], warnings: Sequence[str], **counts: Any) -> Fuzzed:
@@ -121,26 +110,17 @@ class Report:
 
 
 def _markdown(fuzzed: Fuzzed) -> str:
-    lines = [
-        f"# trace fuzz on vLLM {fuzzed.vllm}",
-        "",
-        fuzzed.summary + " It did not run to its end." * fuzzed.interrupted,
-    ]
+    cut_short = " It did not run to its end." if fuzzed.interrupted else ""
+    lines = [f"# trace fuzz on vLLM {fuzzed.vllm}", "", fuzzed.summary + cut_short]
     lines += [f"\nWarning: {printable(it)}" for it in fuzzed.warnings]
     for it in fuzzed.failures:
         lines += ["", f"## [{it.file}]({it.file})", "", f"{it.title}.", ""]
         shown = dict.fromkeys(filter(None, (it.first_finding, it.failure)))
         lines += [f"- Step {failure.step}: `{printable(failure.message)[:300]}`" for failure in shown]
         lines += [f"- It needs {', '.join(it.needs) or 'nothing special'}."]
-        lines += [
-            f"- Cases: {it.cases:,}. The first was case {it.first_case:,}, after {it.seconds:.0f} s.",
-            f"- `{it.command}`",
-        ]
+        lines += [f"- Cases: {it.cases:,}. The first was case {it.first_case:,}, after {it.seconds:.0f} s."]
+        lines += [f"- `{it.command}`"]
     if fuzzed.refused:
-        lines += [
-            "",
-            "## Not run",
-            "",
-            *(f"- {count:,} times: {printable(why)}" for why, count in fuzzed.refused.items()),
-        ]
+        lines += ["", "## Not run", ""]
+        lines += [f"- {count:,} times: {printable(why)}" for why, count in fuzzed.refused.items()]
     return "\n".join(lines) + "\n"

@@ -56,23 +56,19 @@ class CoverageGuided:
         for generator in list(self._for_the_worker)[:1]:
             return Batch(self._for_the_worker.pop(generator)[:most], PlayOptions(worker=True), generator)
         if not self._states or rng.random() < _FRESH_SHARE:
-            generator = random_generator(
-                rng, self._features, "V2" if self._has_two_runners and rng.random() < _V2_SHARE else None
-            )
+            runner = "V2" if self._has_two_runners and rng.random() < _V2_SHARE else None
+            generator = random_generator(rng, self._features, runner)
         else:
             played, generator = self._reached_by[self._rare(self._states[self._rare(list(self._states))])]
             if rng.random() < _TIGHTENED_SHARE:
-                generator, most = (
-                    tightened(played.scenario, generator, rng, self._features),
-                    min(most, _CASES_TIGHTENED),
-                )
+                generator = tightened(played.scenario, generator, rng, self._features)
+                most = min(most, _CASES_TIGHTENED)
             parent = replace(generator.engine, script=played.scenario.script)
         by_chance = rng.random() < _WORKER_SHARE and "pipeline" not in generator.features
         rules = PlayOptions(by_chance if self._worker is None else self._worker)
         count = _count(rules, most)
-        return Batch(
-            [self._child(parent, generator) if parent else generator.script() for _ in range(count)], rules, generator
-        )
+        scenarios = [self._child(parent, generator) if parent else generator.script() for _ in range(count)]
+        return Batch(scenarios, rules, generator)
 
     def _rare(self, among: list[int]) -> int:
         rarest = min(self._rng.choices(among, k=_CONTENDERS), key=self._visits.__getitem__)

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import filelock
 
-from vllm_trace.engine.provision import releases
+from vllm_trace.engine.provision import cache, releases
 from vllm_trace.replayer.compare.outcomes import unknown
 from vllm_trace.replayer.journal.changes import State
 from vllm_trace.replayer.journal.lanes import Indexer
 from vllm_trace.replayer.journal.reading import Journal
 from vllm_trace.replayer.journal.store import LANES, Store
-from vllm_trace.replayer.journal.subject import SAVED_RUN, Subject, prune
+from vllm_trace.replayer.journal.subject import SAVED_RUN, Subject
 from vllm_trace.replayer.results import Result
 from vllm_trace.traces.errors import CannotJudge, TraceError
 from vllm_trace.traces.format.reader import Trace
@@ -45,7 +45,7 @@ def fill(subject: Subject, folder: Path, replay: Replay | None) -> None:
             _replay(subject, store, folder, folder / SAVED_RUN, replay)
             if (folder / SAVED_RUN).exists():
                 _index(folder, folder / SAVED_RUN, None, False)
-    prune()
+    cache.prune(cache.JOURNALS)
 
 
 def _index(folder: Path, path: Path, stream: str | None, follows: bool) -> None:

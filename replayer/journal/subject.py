@@ -1,4 +1,4 @@
-"""The run that a journal is about, and where that journal lies."""
+"""Name the run that the viewer shows, and find the cache folder that holds its index, the journal."""
 
 import contextlib
 import os
@@ -71,10 +71,6 @@ def journal_folder(subject: Subject, opened: Trace | Scenario) -> Iterator[Path]
     with cache.scratch_folder() as folder:
         _create(folder)
         yield folder
-
-
-def prune() -> None:
-    cache.prune(cache.JOURNALS)
 
 
 def _is_usable(folder: Path) -> bool:

@@ -160,12 +160,8 @@ class BehaviourObserver(Observer):
         state, behaviour = self.state, self._behaviour
         lives = list(state.lives.latest.values())
         behaviour.asked, behaviour.transfers = frozenset(self._asked), frozenset(self._transfers)
-        due = (
-            (name, it.key)
-            for name, is_due, _ in _REQUIRED.values()
-            for it in lives
-            if is_due(it, it.key in self._scheduled)
-        )
+        required = ((call, life) for call in _REQUIRED.values() for life in lives)
+        due = ((call.name, life.key) for call, life in required if call.is_due(life, life.key in self._scheduled))
         behaviour.not_asked = frozenset(due) - behaviour.asked
         behaviour.inputs = frozenset([*self._answers, *self._numbers, *("resumable" for it in lives if it.resumable)])
         behaviour.features, behaviour.output_fields = frozenset(self._features), state.probe.output_fields
@@ -183,22 +179,18 @@ def shortfall(candidate: Behaviour, baseline: Behaviour, racing: Collection[str]
     The candidate must start the baseline's transfers for the `racing` ids, or for all ids if that is None. Others may
     be needless now, as when a request finds its prefix in the local cache. `whole` is False if the baseline crashed.
     """
-    return next(_shortfalls(candidate, baseline, racing, whole), None)
-
-
-def _shortfalls(
-    candidate: Behaviour, baseline: Behaviour, racing: Collection[str] | None, whole: bool
-) -> Iterator[str]:
-    yield from _of_calls(candidate, baseline)
+    if lost := next(_of_calls(candidate, baseline), None):
+        return lost
     for name, (request_id, _) in sorted(baseline.asked & candidate.not_asked):
-        yield f"{_REQUIRED[name].if_missing} {request_id!r}, as it is in the baseline"
+        return f"{_REQUIRED[name].if_missing} {request_id!r}, as it is in the baseline"
     for direction, (request_id, _) in sorted(baseline.transfers - candidate.transfers):
         if racing is None or request_id in racing:
-            yield f"the KV {direction} of {request_id!r} was never started, as it is in the baseline"
+            return f"the KV {direction} of {request_id!r} was never started, as it is in the baseline"
     if candidate.stays_busy and not (whole and baseline.stays_busy):
-        yield "the engine never goes idle"
+        return "the engine never goes idle"
     if candidate.checked_groups < baseline.checked_groups:
-        yield "the content checks can't follow this code's KV cache, as they do the baseline's"
+        return "the content checks can't follow this code's KV cache, as they do the baseline's"
+    return None
 
 
 def _of_calls(candidate: Behaviour, baseline: Behaviour) -> Iterator[str]:

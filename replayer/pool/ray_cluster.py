@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from vllm_trace.engine.process.package_copy import own_code
+from vllm_trace.engine.process.package_copy import package_digest
 from vllm_trace.replayer.pool.engines import Engines
 from vllm_trace.replayer.pool.slots import Pending, PoolSlot, Target
 from vllm_trace.traces.errors import CannotJudge, InputError, TraceError
@@ -26,7 +26,7 @@ def _slot() -> PoolSlot:
 
 def _work(code: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """Our own errors come back as values, since Ray would wrap them in a traceback."""
-    if code != own_code():
+    if code != package_digest():
         return CannotJudge(f"{socket.gethostname()} has another vllm-trace than this machine. Install the same on all.")
     try:
         return _slot().work(function, arguments)
@@ -54,7 +54,7 @@ class RayPool:
         self._task = ray.remote(num_cpus=1, max_retries=_RETRIES)(_work)
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Pending:
-        return _Task(self._ray, self._task.remote(own_code(), function, arguments))
+        return _Task(self._ray, self._task.remote(package_digest(), function, arguments))
 
     def warm_up(self, target: Target) -> None:
         """Ray chooses the workers, so each imports vLLM with its first task."""

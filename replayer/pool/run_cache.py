@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from vllm_trace.engine.process.package_copy import own_code
+from vllm_trace.engine.process.package_copy import package_digest
 from vllm_trace.engine.provision import cache
 from vllm_trace.engine.provision.dependencies import TORCH
 from vllm_trace.replayer.protocol import Job, Recording, Run
@@ -46,7 +46,7 @@ def _write(entry: Path, data: bytes) -> None:
 
 
 def _key(engine: str, job: Job) -> bytes:
-    key: bytes = msgspec.msgpack.encode([own_code(), engine, TORCH, os.environ.get(STEP_SECONDS), job])
+    key: bytes = msgspec.msgpack.encode([package_digest(), engine, TORCH, os.environ.get(STEP_SECONDS), job])
     if isinstance(job.input, Recording):
         trace = Path(job.input.path)
         digest = hashlib.sha256()

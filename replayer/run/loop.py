@@ -116,7 +116,7 @@ class Runner:
         elif isinstance(error, Hung):
             self._state.report(RETURNS, None, str(error), step=self._monitor.step_in_hand)
         elif isinstance(error, Crashed):
-            self._monitor.on_exception(error.__cause__)
+            self._monitor.observers.on_exception(error.__cause__)
             raised = self._monitor.raised
             if raised is None or raised.file is None or (error.ours and self._driver.fidelity.crash is None):
                 self._give_up(Obstacle(f"{type(error.__cause__).__name__}: {error.__cause__}"))
@@ -139,7 +139,7 @@ class Runner:
         run, state, fidelity = self._run, self._state, self._driver.fidelity
         if run.obstacle is None:
             with self.engine.in_effect():
-                self._monitor.end()
+                self._monitor.observers.on_end()
                 run.behaviour = self._behaviour.behaviour()
         fidelity.crash_is_explained = fidelity.outside is not None and self._found_the_invalid_id()
         if run.obstacle is None and fidelity.outside is not None and not fidelity.crash_is_explained:

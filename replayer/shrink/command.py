@@ -1,7 +1,7 @@
 """`trace shrink`: from a failing input to the smallest scenario that fails in the same way."""
 
 from collections.abc import Generator, Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from vllm_trace.replayer.cases.reproducers import reproducer
 from vllm_trace.replayer.compare.outcomes import result_alone
 from vllm_trace.replayer.failure import Failure, Finding
 from vllm_trace.replayer.pool.slots import Pool, PoolSlot, Target, in_order
+from vllm_trace.replayer.results import JsonReport
 from vllm_trace.replayer.shrink.shrinker import Shrinker
 from vllm_trace.replayer.shrink.start import InputRun
 from vllm_trace.traces.errors import CannotJudge, InputError
@@ -30,9 +31,7 @@ class Extent:
 
 
 @dataclass(frozen=True)
-class Shrunk:
-    """`to_json` is the object that `trace shrink --json` prints."""
-
+class Shrunk(JsonReport):
     vllm: str
     scenario: str
     """The text that was written."""
@@ -48,9 +47,6 @@ class Shrunk:
     """The input's first finding, if that is about another request and the crash comes without it."""
     interrupted: bool = False
     """Ctrl-C ended the search. The scenario fails, but may get smaller, and its ingredients are not known."""
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def shrink(
@@ -95,16 +91,8 @@ def shrink(
         assert best.failure is not None
         text = reproducer(best, release, known.get("needs", ()), worker=known.get("worker", True))
         replace_text(output, text)
-        return Shrunk(
-            str(target.name),
-            text,
-            best.failure,
-            before,
-            _extent(best),
-            shrinker.tries,
-            left_out=start.left_out,
-            **known,
-        )
+        sizes = (before, _extent(best), shrinker.tries)
+        return Shrunk(str(target.name), text, best.failure, *sizes, left_out=start.left_out, **known)
 
     kept = first
 
@@ -128,9 +116,7 @@ def shrink(
             "the shrunk scenario did not fail again in a replay of its own. Please report it, with the input."
         )
     not_needed = spare([*removals(input_run.whole), *minimal.not_needed], minimal.needs)
-    return replace(
-        keep(minimal.played, needs=minimal.needs, worker=not minimal.only_without_the_worker), not_needed=not_needed
-    )
+    return keep(minimal.played, needs=minimal.needs, not_needed=not_needed, worker=not minimal.only_without_the_worker)
 
 
 def _extent(played: CaseResult) -> Extent:

@@ -11,12 +11,8 @@ from vllm_trace.replayer.features import STOCK_SAMPLING
 from vllm_trace.traces.scenario import edits as edit
 from vllm_trace.traces.scenario import schema as s
 
-POOL, LONGEST, BUDGET, SEQS = _SIZES = (
-    "num_gpu_blocks_override",
-    "max_model_len",
-    "max_num_batched_tokens",
-    "max_num_seqs",
-)
+_SIZES = ("num_gpu_blocks_override", "max_model_len", "max_num_batched_tokens", "max_num_seqs")
+POOL, LONGEST, BUDGET, SEQS = _SIZES
 _PREFIXES, _NUMBERS = s.options_of(s.PrefixLength), s.options_of(s.Turns, int)
 _BLOCK: int = s.ENGINE_DEFAULTS["block_size"]
 _T = TypeVar("_T")

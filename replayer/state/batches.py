@@ -153,9 +153,8 @@ class Batches:
                 table.extend(blocks)
         seen: set[Context] = set()
         for number, event in in_flight:
-            for row in self.schedule(
-                number, event._replace(**_NOTHING_NEW, block_ids=[None] * len(event.req_ids))
-            ).rows.values():
+            batch = self.schedule(number, event._replace(**_NOTHING_NEW, block_ids=[None] * len(event.req_ids)))
+            for row in batch.rows.values():
                 if row.context not in seen:  # its oldest row counted on drafts that have since been rejected
                     seen.add(row.context)
                     row.context.rejected = max(row.position - len(row.context.tokens), 0)

@@ -1,6 +1,8 @@
 """Update a run's state with each event of the tap, and call the observers' hooks."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from vllm_trace.engine.interface import ModelInput
 from vllm_trace.replayer.state.batches import Batch, Track
@@ -11,24 +13,39 @@ from vllm_trace.traces import events as ev
 from vllm_trace.traces.raised import Raised
 
 
+class _AllObservers(Observer):
+    """Passes each hook's call on to those observers that override the hook, in their order."""
+
+    def __init__(self, state: RunState, observers: Sequence[Observer]) -> None:
+        super().__init__(state)
+        for name, default in vars(Observer).items():
+            if name.startswith("on_"):
+                hooks = [getattr(it, name) for it in observers if getattr(type(it), name) is not default]
+                setattr(self, name, functools.partial(_call_each, hooks))
+
+
+def _call_each(hooks: list[Callable[..., None]], *args: Any, **kwargs: Any) -> None:
+    for hook in hooks:
+        hook(*args, **kwargs)
+
+
 class Monitor:
     def __init__(self, state: RunState, observers: Sequence[Observer]) -> None:
-        self._state, self._observers = state, observers
+        self._state, self.observers = state, _AllObservers(state, observers)
         self._landed: Batch | None = None
         self._ending: list[Track] = []
         self._called = self._before_schedule = self._has_launched = False
         self.raised: Raised | None = None
         self.rests = 0
         """How often the engine has come to rest."""
-        state.probe.on_blocks_freed(self._freed)
+        state.probe.on_blocks_freed(self.observers.on_blocks_freed)
 
     def on_event(self, step: int, event: ev.Event) -> None:
         state = self._state
         state.step = step
         if not isinstance(event, ev.Answer):
             self._before_schedule = ev.is_entry(event)
-        for observer in self._observers:
-            observer.on_event(event)
+        self.observers.on_event(event)
         match event:
             case ev.Turn():
                 self._has_launched = False
@@ -77,38 +94,26 @@ class Monitor:
                 request = state.probe.state(request_id)
                 if request is None or request.finished:
                     self._end(request_id)
-        for observer in self._observers:
-            observer.on_rest(crashed=self.raised is not None)
+        self.observers.on_rest(crashed=self.raised is not None)
         self._landed, self._called = None, False
         done, self._ending = self._ending, []
         for track in done:
             if state.batches.rows_in_flight(track):
                 self._ending.append(track)
                 continue
-            for observer in self._observers:
-                observer.on_retire(track.life)
+            self.observers.on_retire(track.life)
             track.life.forget_tokens()
             track.context, track.in_grammar = None, []
 
     def on_model_input(self, step: int, given: ModelInput) -> None:
         batch = self._state.batches.in_flight[step]
         batch.given = given
-        for observer in self._observers:
-            observer.on_model_input(batch)
-
-    def on_exception(self, error: BaseException | None) -> None:
-        for observer in self._observers:
-            observer.on_exception(error)
-
-    def end(self) -> None:
-        for observer in self._observers:
-            observer.on_end()
+        self.observers.on_model_input(batch)
 
     def _input(self, what: str, request_id: str, event: ev.Event) -> None:
         self._state.quiet_turns = 0
         progress, step = self._state.progress_of(request_id), ev.step_of(event, self._state.step)
-        for observer in self._observers:
-            observer.on_input(what, request_id, progress, step)
+        self.observers.on_input(what, request_id, progress, step)
 
     def _end(self, request_id: str) -> None:
         if self._state.lives.end(request_id, "abort"):
@@ -128,21 +133,18 @@ class Monitor:
         self._state.tokens_scheduled += sum(event.num_scheduled_tokens)
         if event.req_ids:
             self._state.quiet_turns, self._has_launched = 0, True
-        for observer in self._observers:
-            observer.on_schedule(batch)
+        self.observers.on_schedule(batch)
 
     def _model_output(self, event: ev.ModelOutput) -> None:
         has_room = len(self._state.batches.in_flight) < self._state.limits.most_in_flight
         self._landed = self._state.batches.land(event)
         self._landed.was_early = has_room and self._has_launched
         self._state.transfers.note_failures(*failures(event))
-        for observer in self._observers:
-            observer.on_model_output(self._landed, event)
+        self.observers.on_model_output(self._landed, event)
         for direction, request_id in reports(event.finished_recving, event.finished_sending):
             self._input(direction, request_id, event)
             transfer = self._state.transfers.pending.pop((direction, request_id), None)
-            for observer in self._observers:
-                observer.on_transfer_report(direction, request_id, transfer)
+            self.observers.on_transfer_report(direction, request_id, transfer)
 
     def _output(self, event: ev.Output) -> None:
         deliveries = self._state.lives.output(self._without_routine(event))
@@ -151,8 +153,7 @@ class Monitor:
         for delivery in deliveries:
             if delivery.finish_reason and delivery.life.ended:
                 self._ending.append(self._state.batches.tracks[delivery.life.request_id])
-        for observer in self._observers:
-            observer.on_delivery(deliveries, self._landed)
+        self.observers.on_delivery(deliveries, self._landed)
 
     def _without_routine(self, event: ev.Output) -> ev.Output:
         """Count the deliveries that can break no rule, which are nearly all, and return the others.
@@ -185,17 +186,10 @@ class Monitor:
     def _answer(self, event: ev.Answer) -> None:
         state = self._state
         life, edits = state.lives.latest.get(event.request_id or ""), event.fields.get("edits", {})
-        for observer in self._observers:
-            observer.on_answer(event, life)
+        self.observers.on_answer(event, life)
         if event.name == ev.CONNECTOR_OUTPUT:
             for key in reports(edits.get("finished_recving", []), edits.get("finished_sending", [])):
                 if (transfer := state.transfers.pending.pop(key, None)) is not None:
-                    for observer in self._observers:
-                        observer.on_transfer_report(*key, transfer)
+                    self.observers.on_transfer_report(*key, transfer)
         if life and (transfer := state.transfers.answered(event, life, state.step)) is not None:
-            for observer in self._observers:
-                observer.on_transfer_start(transfer)
-
-    def _freed(self, blocks: list[int]) -> None:
-        for observer in self._observers:
-            observer.on_blocks_freed(blocks)
+            self.observers.on_transfer_start(transfer)

@@ -5,9 +5,9 @@ import re
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,8 @@ from vllm_trace.replayer.compare.exercises import exercises
 from vllm_trace.replayer.compare.outcomes import result_alone
 from vllm_trace.replayer.compare.runs import run_on
 from vllm_trace.replayer.failure import Finding
-from vllm_trace.replayer.pool.engines import Engines
 from vllm_trace.replayer.protocol import Job, Recording
-from vllm_trace.replayer.results import EXIT_CODES, Result
+from vllm_trace.replayer.results import EXIT_CODES, JsonReport, Result
 from vllm_trace.replayer.session import Session
 from vllm_trace.replayer.verify.live_server import record_a_server
 from vllm_trace.traces.errors import CannotJudge, TraceError
@@ -41,9 +40,7 @@ class Seam:
 
 
 @dataclass(frozen=True)
-class Verified:
-    """`to_json` is the object that `trace engines verify --json` prints."""
-
+class Verified(JsonReport):
     vllm: str
     parts: dict[str, str | None]
     """For each part, None or the reason why it doesn't work."""
@@ -53,9 +50,6 @@ class Verified:
     @property
     def exit_code(self) -> int:
         return EXIT_CODES["unknown" if any(self.parts.values()) else "clean"]
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def verify(name: EngineName, spelled: str, record: Sequence[str], progress: Progress) -> Verified:
@@ -75,10 +69,13 @@ def verify(name: EngineName, spelled: str, record: Sequence[str], progress: Prog
         pool, abandoned = stack.enter_context(ThreadPoolExecutor(1)), threading.Event()
         stack.callback(abandoned.set)
         test.served = pool.submit(record_a_server, [*record, "--vllm", spelled], folder, abandoned)
-        parts = {}
+        parts: dict[str, str | None] = dict.fromkeys(test.parts)
         for part, run in test.parts.items():
             progress(f"Verifying {part} on vLLM {name}")
-            parts[part] = _problem_of(run)
+            try:
+                run()
+            except TraceError as error:
+                parts[part] = str(error)
         seams = {it: f"it is gone, and {file} imports it" for it, file in missing_imports(installed.source).items()}
         seams |= dict.fromkeys(dependencies.left_out_of(installed.python), "vLLM requires it, but it can't be had")
         seams |= test.moved_seams()
@@ -88,14 +85,6 @@ def verify(name: EngineName, spelled: str, record: Sequence[str], progress: Prog
         return Verified(str(name), parts, tuple(Seam(*it) for it in seams.items()), round(time.monotonic() - began, 1))
 
 
-def _problem_of(run: Callable[[], None]) -> str | None:
-    try:
-        run()
-    except TraceError as error:
-        return str(error)
-    return None
-
-
 class _SelfTest:
     """Each part is a method that raises `CannotJudge` if the part doesn't work."""
 
@@ -103,19 +92,11 @@ class _SelfTest:
 
     def __init__(self, session: Session, name: EngineName, spelled: str, folder: Path) -> None:
         self._session, self._name, self._spelled, self._folder = session, name, spelled, folder
-        self._engines: Engines = session.engines
         self._traces: dict[str, Path] = {}
         self._warnings: dict[str, tuple[Finding, ...]] = {}
         self._worker_works = False
-        self.parts: dict[str, Callable[[], None]] = {
-            "record": self.record,
-            "replay": self.replay,
-            "worker": self.worker,
-            "checkpoint": self.checkpoint,
-            "redact": self.redact,
-            "fuzz": self.fuzz,
-            "serve": self.serve,
-        }
+        parts = (self.record, self.replay, self.worker, self.checkpoint, self.redact, self.fuzz, self.serve)
+        self.parts = {it.__name__: it for it in parts}
 
     def record(self) -> None:
         """The tap follows the engine core through each exercise, and a trace is written."""
@@ -124,7 +105,7 @@ class _SelfTest:
 
     def replay(self) -> None:
         """Each of those traces replays exactly, and goes the same way under the guided driver."""
-        engine = self._engines.get(self._name)
+        engine = self._session.engines.get(self._name)
         for name, path in self._recordings().items():
             recording = Recording(str(path), Trace(path).stream)
             exact = run_on(engine, Job(recording).collecting(plan=True), "Replaying")
@@ -183,7 +164,7 @@ class _SelfTest:
         return seams
 
     def _ask(self, function: str) -> Any:
-        return self._engines.get(self._name).call(function)
+        return self._session.engines.get(self._name).call(function)
 
     def _recordings(self) -> dict[str, Path]:
         if not self._traces:

@@ -13,7 +13,7 @@ from pathlib import Path
 from carried.check import MANIFEST
 from measure import measure
 
-from vllm_trace.engine.process.package_copy import declare_platform, kit
+from vllm_trace.engine.process.package_copy import declare_platform, package_copy
 from vllm_trace.engine.provision.installer import InstallFailed, run_uv
 from vllm_trace.engine.provision.releases import provision
 from vllm_trace.traces.errors import CannotJudge
@@ -28,7 +28,7 @@ _NEVER_LOADED = {"__pycache__", "bin", "include", "tests"}
 def build(release, python, target, progress):
     """`python` is the version that the other machine has. Returns the manifest."""
     installed = provision(release, progress)
-    with kit() as own_code, tempfile.TemporaryDirectory(prefix="gpu-check-") as name:
+    with package_copy() as own_code, tempfile.TemporaryDirectory(prefix="gpu-check-") as name:
         shutil.copytree(HERE / "carried", own_code / "carried")
         for module in own_code.glob("vllm_trace/**/*.py"):
             if re.search("^import pyarrow", module.read_text(), re.MULTILINE):

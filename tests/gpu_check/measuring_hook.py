@@ -38,7 +38,7 @@ class WithholdOptionalPackages:
             raise ModuleNotFoundError(f"{name} is withheld", name=name)
 
 
-def write_down():
+def serialise():
     modules = [vars(it).get("__file__") for it in list(sys.modules.values()) if isinstance(it, type(sys))]
     libraries = [line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
     files = [it for it in modules + libraries if isinstance(it, str)]
@@ -46,4 +46,4 @@ def write_down():
 
 
 sys.meta_path.insert(0, WithholdOptionalPackages())
-atexit.register(write_down)
+atexit.register(serialise)

@@ -9,7 +9,7 @@ from importlib.metadata import distribution
 
 import vllm_trace
 from tests.support import TESTS, TRACE, assert_refused, record_script, trace
-from vllm_trace.engine.process.package_copy import kit
+from vllm_trace.engine.process.package_copy import package_copy
 from vllm_trace.engine.provision.releases import provision
 
 
@@ -79,7 +79,7 @@ def test_a_zip_is_recorded_and_private(session, tmp_path):
 
 def test_vllmtrace_dir_records_through_the_installed_plugin(session, tmp_path):
     installed = provision("0.35.0", print)
-    with kit() as folder:
+    with package_copy() as folder:
         metadata = folder / "vllm_trace-0.dist-info"
         metadata.mkdir()
         for name in ("METADATA", "entry_points.txt"):

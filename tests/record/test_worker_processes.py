@@ -12,7 +12,7 @@ import pytest
 import vllm_trace
 from tests.search.test_ray import ON_LOOPBACK
 from tests.support import NEWEST, TESTS, events_of, record_script
-from vllm_trace.engine.process.package_copy import kit
+from vllm_trace.engine.process.package_copy import package_copy
 from vllm_trace.engine.process.serving import serving_environment
 from vllm_trace.engine.provision.releases import provision
 from vllm_trace.traces import events as ev
@@ -63,7 +63,7 @@ def cluster(tmp_path):
     installed = provision(NEWEST, lambda doing: None)
     with (
         serving_environment(installed, lambda doing: None) as serving,
-        kit() as platform,
+        package_copy() as platform,
         tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder,
     ):
         options = [f"--port={port}", "--node-ip-address=127.0.0.1", "--num-cpus=2", "--num-gpus=0"]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import vllm_trace
 from tests.support import TESTS
-from vllm_trace.engine.process.package_copy import kit
+from vllm_trace.engine.process.package_copy import package_copy
 from vllm_trace.engine.provision.releases import provision
 from vllm_trace.traces.format import layout
 
@@ -20,7 +20,7 @@ UNFOLLOWED = {"VLLMTRACE_FOLLOW": "0"}
 @contextlib.contextmanager
 def steady_server(release):
     installed = provision(release, lambda doing: None)
-    with kit() as folder:
+    with package_copy() as folder:
         path = os.pathsep.join(map(str, (folder, installed.source, installed.torch)))
         quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_LOGGING_LEVEL": "CRITICAL"}
         environment = {**os.environ, **quiet, "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}

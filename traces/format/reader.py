@@ -25,7 +25,7 @@ Rows = PackedRows | SpooledRows
 _READ_ERRORS = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, RuntimeError, NotImplementedError)
 
 
-class Noted(NamedTuple):
+class LiveFinding(NamedTuple):
     """A check that broke while the server ran."""
 
     segment: int
@@ -125,12 +125,14 @@ class Trace:
         is_whole = set(range(first, min(stop, first + 2**20))) <= set(self.segment_numbers())
         return not is_whole or any(isinstance(it.event, ev.Gap) for it in self._until_damage(stop - 1))
 
-    def noted(self) -> list[Noted]:
+    def live_findings(self) -> list[LiveFinding]:
         found = []
         for number in self.segment_numbers(layout.FINDINGS):
             with contextlib.suppress(Damaged, ValueError, TypeError, KeyError, OverflowError, RecursionError):
                 for it in json.loads(self._file(number, layout.FINDINGS)):
-                    found.append(Noted(number, int(it["step"]), str(it["rule"]), it["request"] and str(it["request"])))
+                    found.append(
+                        LiveFinding(number, int(it["step"]), str(it["rule"]), it["request"] and str(it["request"]))
+                    )
         return found
 
     def events(self, first: int = 1, last: int | None = None) -> Iterator[Stamped]:

@@ -23,7 +23,11 @@ _BLOCK_HEADER = struct.Struct("<IIQ")
 
 
 def frame(stamped: Stamped) -> bytes:
-    data: bytes = msgpack.packb((KIND_OF[type(stamped.event)], stamped.step, stamped.time_us, stamped.event))
+    return frame_of(KIND_OF[type(stamped.event)], stamped.step, stamped.time_us, stamped.event)
+
+
+def frame_of(kind: str, step: int, time_us: int, values: object) -> bytes:
+    data: bytes = msgpack.packb((kind, step, time_us, values))
     return FRAME_HEADER.pack(len(data)) + data
 
 
