@@ -212,9 +212,8 @@ class Session:
         options = _options((), code, None)
 
         def start_over(trace: Trace, folder: Path) -> None:
-            RecordingReplay(self.engines, options, trace).save_the_control(
-                self._engine_for(trace, vllm, options), folder
-            )
+            name = self._engine_for(trace, vllm, options)
+            RecordingReplay(self.engines, options, trace).save_the_control(name, folder)
 
         trace = input if isinstance(input, Trace) else open_trace(input, stream)
         return redact(trace, Path(output), lambda it: self._replay(it, vllm, options, None), start_over)

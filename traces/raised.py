@@ -29,10 +29,8 @@ class Raised:
 
     @classmethod
     def of(cls, crash: Crash) -> "Raised":
-        fields = crash.fields
-        frames = tuple(
-            Frame(it["file"], it["line"], it["function"], it["source"]) for it in fields.get("traceback", ())
-        )
+        fields, traceback = crash.fields, crash.fields.get("traceback", ())
+        frames = tuple(Frame(it["file"], it["line"], it["function"], it["source"]) for it in traceback)
         file, line, function = fields.get("file"), fields.get("line"), fields.get("function")
         # A bare assert has no message but its own text.
         message = crash.message or (frames[-1].source if frames else "")

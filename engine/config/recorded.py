@@ -29,12 +29,8 @@ _TURNED_OFF = {
 
 def recorded_switches(header: Fields) -> dict[str, str]:
     """The recorded variables that the replayed code reads. Only flags and numbers: no paths, no modules."""
-    read = source.names_read()
-    return {
-        name: value
-        for name, value in header["environment"].items()
-        if name.startswith("VLLM_") and name in read and "ELASTIC" not in name and re.fullmatch(r"\w{1,16}", value)
-    }
+    read = {name for name in source.names_read() if name.startswith("VLLM_") and "ELASTIC" not in name}
+    return {name: it for name, it in header["environment"].items() if name in read and re.fullmatch(r"\w{1,16}", it)}
 
 
 def restore_core(header: Fields, link: Link, carried: EngineSpec | None = None) -> Any:

@@ -6,17 +6,16 @@ nothing of theirs.
 """
 
 # These are read while torch, Triton and vLLM are imported, which is before any plugin could set them.
-ENVIRONMENT: dict[str, str] = {
+WITHOUT_A_GPU = {
     # Hides real GPUs, and is also what makes vLLM accept a Triton that has no driver.
     "CUDA_VISIBLE_DEVICES": "",
-    "TRITON_INTERPRET": "1",
     # A few sampler helpers are compiled whatever the engine's config says; that costs seconds each.
     "TORCH_COMPILE_DISABLE": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
 }
+ENVIRONMENT = {**WITHOUT_A_GPU, "TRITON_INTERPRET": "1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def platform_plugin() -> str:

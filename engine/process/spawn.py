@@ -8,17 +8,15 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from vllm_trace.engine.cpu import WITHOUT_A_GPU
+
 NO_DEVICE = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
+    **WITHOUT_A_GPU,
     "VLLM_LOGGING_LEVEL": "CRITICAL",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
-    "CUDA_VISIBLE_DEVICES": "",
     "HF_HUB_OFFLINE": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "OMP_NUM_THREADS": "1",
-    "TORCH_COMPILE_DISABLE": "1",
 }
 GC_THRESHOLDS = (100_000, 20, 20)
 _LOG_TAIL = 4000

@@ -55,9 +55,8 @@ def ensure(kind: str, name: str, build: Callable[[Path], None], progress: Progre
                     shutil.rmtree(entry, ignore_errors=True)
                     raise
     except OSError as error:
-        raise CannotJudge(
-            f"the cache {root()} can't be written: {error.strerror}. Set VLLMTRACE_CACHE to another folder."
-        ) from error
+        advice = "Set VLLMTRACE_CACHE to another folder."
+        raise CannotJudge(f"the cache {root()} can't be written: {error.strerror}. {advice}") from error
     return entry
 
 

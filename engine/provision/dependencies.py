@@ -70,7 +70,7 @@ def left_out_of(python: Path) -> list[str]:
 
 
 def pinned_set_for(source: Path, lines: Sequence[str]) -> Path:
-    if (transformers := requirements.specifier_of("transformers", lines)) is not None:
+    if (transformers := next((it for it in requirements.parsed(lines) if it.name == "transformers"), None)) is not None:
         is_old = transformers.specifier.contains("4.57.6")
     else:  # with no list to go by: it still has its fallback for that version
         config = source / "vllm/transformers_utils/config.py"

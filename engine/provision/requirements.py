@@ -17,19 +17,15 @@ def needed(lines: Sequence[str], python: str) -> list[Requirement]:
     A wheel lists the common requirements first. torch and all that follows it come from requirements/cuda.txt, and are
     kernels and drivers. A requirement that names a URL is left out, since installing it would run its build.
     """
-    common = itertools.takewhile(lambda it: it.name != "torch", _parsed(lines))
+    common = itertools.takewhile(lambda it: it.name != "torch", parsed(lines))
     applying = (it for it in common if it.marker is None or it.marker.evaluate({"extra": "", "python_version": python}))
     return [it for it in applying if it.name not in NEVER_INSTALLED and not it.url]
-
-
-def specifier_of(name: str, lines: Sequence[str]) -> Requirement | None:
-    return next((it for it in _parsed(lines) if it.name == name), None)
 
 
 def versions_in(pins: str, python: str) -> dict[str, str]:
     """Each package's version, from lines such as `numpy==2.3.5 ; python_version < '3.13'`."""
     environment = {"python_version": python, "python_full_version": f"{python}.0"}
-    applying = (it for it in _parsed(pins.splitlines()) if it.marker is None or it.marker.evaluate(environment))
+    applying = (it for it in parsed(pins.splitlines()) if it.marker is None or it.marker.evaluate(environment))
     return {it.name: next(iter(it.specifier)).version for it in applying}
 
 
@@ -37,7 +33,7 @@ def unmet(wanted: Iterable[Requirement], versions: Mapping[str, str]) -> list[Re
     return [it for it in wanted if it.name not in versions or not it.specifier.contains(versions[it.name], True)]
 
 
-def _parsed(lines: Iterable[str]) -> list[Requirement]:
+def parsed(lines: Iterable[str]) -> list[Requirement]:
     found = []
     for line in lines:
         with contextlib.suppress(InvalidRequirement):

@@ -55,12 +55,8 @@ def thaw(data: Any) -> Any:
 def engine_core_request(submit: Submit) -> Any:
     required = [field.name for field in msgspec.structs.fields(EngineCoreRequest) if field.required]
     prompt = submit.prompt_token_ids
-    fields = {
-        **dict.fromkeys(required),
-        **thaw(submit.fields),
-        "request_id": submit.request_id,
-        "prompt_token_ids": None if prompt is None else list(prompt),
-    }
+    fields = {**dict.fromkeys(required), **thaw(submit.fields)}
+    fields.update(request_id=submit.request_id, prompt_token_ids=None if prompt is None else list(prompt))
     return build_record(EngineCoreRequest, fields)
 
 

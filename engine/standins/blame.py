@@ -29,11 +29,8 @@ def is_ours(error: Exception, *, unanswered: bool = False) -> bool:
     """`unanswered` says that vLLM has just asked the workers something for which we have no answer."""
     if isinstance(error, Replayed):
         return False
-    return (
-        is_a_lack_of_ours(error)
-        or (relative_to_vllm(_origin(error)) or "").startswith(_STOOD_IN_FOR)
-        or (unanswered and "NoneType" in str(error))
-    )
+    is_stood_in_for = (relative_to_vllm(_origin(error)) or "").startswith(_STOOD_IN_FOR)
+    return is_a_lack_of_ours(error) or is_stood_in_for or (unanswered and "NoneType" in str(error))
 
 
 def is_a_lack_of_ours(error: Exception) -> bool:

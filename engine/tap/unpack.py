@@ -61,19 +61,9 @@ def _schedule(values: list[Any]) -> Schedule:
         rows.update({req_id: (start, 0, tables) for req_id, start, tables, _ in new})
         ordered = [rows.get(req_id, (-1, -1, None)) for req_id in req_ids]
         computed, produced, blocks = ([row[column] for row in ordered] for column in range(3))
-    return Schedule(
-        req_ids,
-        counts,
-        computed,
-        produced,
-        blocks,
-        [drafts.get(req_id, []) for req_id in req_ids] if drafts else None,
-        [row[0] for row in new],
-        sorted(resumed),
-        sorted(finished),
-        sorted(preempted or ()),
-        fields,
-    )
+    scheduled_drafts = [drafts.get(req_id, []) for req_id in req_ids] if drafts else None
+    changes = [row[0] for row in new], sorted(resumed), sorted(finished), sorted(preempted or ())
+    return Schedule(req_ids, counts, computed, produced, blocks, scheduled_drafts, *changes, fields)
 
 
 def _new_request(fields: Fields) -> Fields:

@@ -76,15 +76,14 @@ def _model(**keys: Any) -> Remover:
     return lambda it: edit.with_model(it, **keys)
 
 
+_NO_UPDATES = no_actions(lambda it: isinstance(it, s.Send) and it.do != "submit")
 _RIGHT_DRAFTS = all_of(no_options("drafts"), _model(wrong_draft_every=None))
 INGREDIENTS: dict[str, Remover] = {
     "async scheduling": lambda it: no_settings("async_scheduling")(it) if it.setting("async_scheduling") else it,
     "pipeline parallelism": no_settings("pipeline_parallel_size"),
     "drafts": all_of(no_settings("speculative_config"), _RIGHT_DRAFTS),
     "rejected or missing drafts": _RIGHT_DRAFTS,
-    "streaming input": all_of(
-        no_actions(lambda it: isinstance(it, s.Send) and it.do != "submit"), no_options("resumable")
-    ),
+    "streaming input": all_of(_NO_UPDATES, no_options("resumable")),
     "an abort": no_actions(lambda it: isinstance(it, s.Cancel)),
     "a reused id": _own_ids,
     **{name: remover for feature in FEATURES for name, remover in feature.ingredients.items()},

@@ -34,9 +34,8 @@ def play(scenario: Scenario, rules: PlayOptions) -> CaseResult:
         played = replace(played, engine={**played.engine, "kv_transfer_config": {}})
     longest = max((len(it.prompt) for it in played.sends()), default=0)
     is_short = states.preempts or states.fewest_free <= blocks_for(played, longest)
-    return replace(
-        _played(played, run), states=frozenset(states.reached), is_short_of_blocks=is_short, is_chunked=states.chunks
-    )
+    result, reached = _played(played, run), frozenset(states.reached)
+    return replace(result, states=reached, is_short_of_blocks=is_short, is_chunked=states.chunks)
 
 
 def play_all(scenarios: Sequence[Scenario], rules: PlayOptions) -> list[CaseResult]:

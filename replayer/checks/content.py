@@ -36,13 +36,9 @@ class Content(Observer):
         rows = [row for batch in earlier.state.batches.in_flight.values() for row in batch.rows.values()]
         sizes = [group.block_size for group in self.state.limits.groups]
         spans = ((row.start - row.context.rejected + row.rejected_before, row.context.tables) for row in rows)
-        unsure = {
-            it
-            for start, tables in spans
-            for table, size in zip(tables, sizes, strict=True)
-            for it in table[max(start, 0) // size :]
-        }
-        unsure.update(*(transfer.blocks for transfer in earlier._loading))
+        unsure = {block for transfer in earlier._loading for block in transfer.blocks}
+        for start, tables in spans:
+            unsure.update(*(table[max(start, 0) // size :] for table, size in zip(tables, sizes, strict=True)))
         if earlier._on:
             self._shadow.take_over(earlier._shadow, unsure)
 

@@ -59,9 +59,8 @@ class Ledger(Observer):
         latest = next(reversed(state.batches.in_flight.values()), None)
         rows, tracks = latest.rows if latest else {}, state.batches.tracks
         for request_id, count in zip(touched, counts, strict=True):
-            if not count or (
-                count == 1 and (row := rows.get(request_id)) and row.samples and row.track is tracks[request_id]
-            ):
+            row = rows.get(request_id)
+            if not count or (count == 1 and row and row.samples and row.track is tracks[request_id]):
                 continue
             due = sum(1 + len(row.drafts) for row in state.batches.rows_in_flight(tracks[request_id]) if row.samples)
             # While a request waits nobody reads its count, and it may yet be put right.

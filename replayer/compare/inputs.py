@@ -103,9 +103,8 @@ class ScenarioReplay(Replay):
 
     def own_engine(self) -> EngineName:
         if self._scenario.vllm is None:
-            raise InputError(
-                f'{self._scenario.name} names no release. Add a line like vllm = "0.36.0", or pass --vllm.'
-            )
+            name = self._scenario.name
+            raise InputError(f'{name} names no release. Add a line like vllm = "0.36.0", or pass --vllm.')
         return parse_release(self._scenario.vllm)
 
     def baseline_name(self, candidate: EngineName) -> EngineName:
@@ -120,9 +119,8 @@ class ScenarioReplay(Replay):
 
     def control_run(self, baseline: EngineName, candidate: Engine, exact: CompletedJob | None) -> Baseline:
         engine, job = self.unpatched_engine(baseline), self.job.collecting(checksums=self._checksums)
-        return Baseline(
-            job, run_on(engine, job, "Running the baseline", may_drop_worker=self.may_drop_worker(candidate))
-        )
+        control = run_on(engine, job, "Running the baseline", may_drop_worker=self.may_drop_worker(candidate))
+        return Baseline(job, control)
 
     def settings(self, baseline: Baseline) -> Mapping[str, Any]:
         return self._scenario.engine
@@ -192,8 +190,8 @@ class RecordingReplay(Replay):
         plan, carried = exact.run.plan, not candidate.takes_the_config_of(exact.engine)
         assert plan is not None and isinstance(exact.job.input, Recording)
         if carried and plan.setup is None:
-            version = candidate.version
-            raise CannotJudge(f"the recorded config can't be put in the terms of vLLM {version}: {plan.why_no_setup}.")
+            name = candidate.name
+            raise CannotJudge(f"the recorded config can't be put in the terms of vLLM {name}: {plan.why_no_setup}.")
         job = replace(exact.job, input=replace(exact.job.input, plan=plan, carried=carried))
         job = job.collecting(plan=False, checksums=self._checksums)
         return Baseline(job, run_on(exact.engine, job, "Running the control"), exact)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from vllm_trace.engine.provision.releases import TESTED
 from vllm_trace.replayer.compare import verdict
-from vllm_trace.replayer.compare.bisect import explain, with_the_first_difference
 from vllm_trace.replayer.compare.runs import CompletedJob
 from vllm_trace.replayer.failure import Finding
+from vllm_trace.replayer.observers.checksums import differences, first_difference
 from vllm_trace.replayer.protocol import Job, Recording
 from vllm_trace.replayer.results import Bisection, Result
 from vllm_trace.traces.errors import Obstacle
@@ -58,6 +58,23 @@ def result_against(
     return replace(result, baseline=result_alone(shown), truncated=exact.run.fidelity.truncated if exact else None)
 
 
+def explain(done: CompletedJob) -> Bisection:
+    """What led to the first bad step. No search is needed: the first run names the step, a second looks closely."""
+    if (bad := done.run.first_bad) is None:
+        return Bisection()
+    history = done.again("Tracing the failure back", plan=False, history=(done.run.named_requests, bad)).run.history
+    assert history is not None
+    return Bisection(bad.step, None, bad.request, *history)
+
+
+def with_the_first_difference(bisection: Bisection, control: CompletedJob, candidate: CompletedJob) -> Bisection:
+    step = first_difference(control.run.checksums, candidate.run.checksums, candidate.run.first_step)
+    if step is None:
+        return bisection
+    one, other = (it.again(f"Looking at step {step}", snapshot_at=step).run.snapshot for it in (control, candidate))
+    return replace(bisection, first_difference=step, differences=differences(one, other))
+
+
 def _result(
     done: CompletedJob, judgement: verdict.Judgement, bisection: Bisection | None, left_out: Obstacle | None
 ) -> Result:
@@ -70,10 +87,8 @@ def _result(
     if left_out is not None:
         notices.append(Finding.warning("The worker is replayed", f"only the core was replayed: {left_out.clause}"))
     return Result(
-        vllm=done.engine.version,
-        outcome=judgement.outcome,
-        verdict=judgement.verdict,
-        reason=judgement.reason,
+        vllm=str(name),
+        **vars(judgement),
         steps=run.steps,
         worker=run.runner is not None,
         exact=divergence is None if isinstance(done.job.input, Recording) else None,

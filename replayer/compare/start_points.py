@@ -35,11 +35,8 @@ class StartPoints:
             self._sought = next(iter(self._live_findings), None)
             return self._sought.step if self._sought else 1
         recent = self._all[-2].segment
-        related = (
-            it.step
-            for it in self._live_findings
-            if it.segment >= recent or (it.request and it.request == crash.request_id)
-        )
+        victim = crash.request_id
+        related = (it.step for it in self._live_findings if it.segment >= recent or (victim and it.request == victim))
         return min([self._all[-1].steps_before + 1, *related])
 
     def _recording(self, index: int, until: int | None = None) -> Recording:

@@ -122,11 +122,8 @@ def lost_in_an_exercise(run: Run, control: Run) -> str | None:
         return obstacle.clause
     if run.failure:
         return _failing(run)
-    return (
-        _improper_end(run, control)
-        or shortfall(run.behaviour, control.behaviour, None, whole=True)
-        or lost_feature(run.behaviour, control.behaviour)
-    )
+    now, then = run.behaviour, control.behaviour
+    return _improper_end(run, control) or shortfall(now, then, None, whole=True) or lost_feature(now, then)
 
 
 def with_the_worker_left_out(judgement: Judgement, why: Obstacle | None) -> Judgement:

@@ -93,10 +93,8 @@ class KvConnector(Feature):
     observers = (TransferChecks,)
     recorded_answers = _RecordedConnector
     required_calls = (
-        RequiredCall(ev.LOOKUP, lambda life, ran: ran, "the KV connector was never asked what it holds for"),
-        RequiredCall(
-            ev.REQUEST_FINISHED, lambda life, ran: life.ended, "the KV connector was never told of the end of"
-        ),
+        RequiredCall(ev.LOOKUP, lambda it, ran: ran, "the KV connector was never asked what it holds for"),
+        RequiredCall(ev.REQUEST_FINISHED, lambda it, ran: it.ended, "the KV connector was never told of the end of"),
     )
     exercise = Exercise(
         "KV transfers",

@@ -59,10 +59,9 @@ class Campaign:
                     self._write(interrupted=True)
             elif is_open or not pending.cancel():
                 self._take(work, pending.result())
-            rate, found = self._cases / (time.monotonic() - self._began), len(self._groups.all)
-            self._progress(
-                f"{self._cases:,} cases, {rate:.0f} a second, {len(self._states):,} states, {found} failures"
-            )
+            cases_run, found = self._cases, len(self._groups.all)
+            rate = cases_run / (time.monotonic() - self._began)
+            self._progress(f"{cases_run:,} cases, {rate:.0f} a second, {len(self._states):,} states, {found} failures")
 
     def _give_out(self, cases: int) -> bool:
         work: Batch | FailingCase | None = self._groups.to_shrink(samples=cases > self._promised)

@@ -154,9 +154,8 @@ def random_generator(rng: random.Random, allowed: Collection[str], runner: str |
     features = {name for name, share in SHARES.items() if rng.random() < share and name in allowed}
     features -= _NOT_WHEN_POOLING if "pooling" in features else set()
     has, block = features.__contains__, s.ENGINE_DEFAULTS["block_size"]
-    model = s.Model(
-        _VOCABULARY, runner=runner, sliding_window=rng.choice([8, 16, 24]) if has("sliding-window") else None
-    )
+    window = rng.choice([8, 16, 24]) if has("sliding-window") else None
+    model = s.Model(_VOCABULARY, runner=runner, sliding_window=window)
     settings: dict[str, Any] = {
         "async_scheduling": has("async"),
         "pipeline_parallel_size": 2 if has("pipeline") else None,

@@ -86,21 +86,12 @@ class Report:
         return self._folder / f"{name}.toml"
 
     def _found(self, group: Group) -> Found:
-        it, path = group.minimal, self._path(group)
-        assert it.played.failure is not None
+        it, played, path = group.minimal, group.minimal.played, self._path(group)
+        assert played.failure is not None
         flags = [*self._flags, "--no-worker"] if it.only_without_the_worker else self._flags
-        return Found(
-            path.name,
-            headline(it.played),
-            it.played.failure,
-            it.played.first_finding,
-            it.needs,
-            len(it.played.scenario.actions()),
-            group.count,
-            group.first.case,
-            round(group.first.seconds, 1),
-            shlex.join(["trace", "replay", str(path), *flags, "--bisect"]),
-        )
+        command = shlex.join(["trace", "replay", str(path), *flags, "--bisect"])
+        counts = len(played.scenario.actions()), group.count, group.first.case, round(group.first.seconds, 1)
+        return Found(path.name, headline(played), played.failure, played.first_finding, it.needs, *counts, command)
 
     def write(self, groups: Sequence[Group], warnings: Sequence[str], **counts: Any) -> Fuzzed:
         fuzzed = Fuzzed(self._vllm, self._seed, tuple(map(self._found, groups)), tuple(warnings), **counts)

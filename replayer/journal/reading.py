@@ -203,9 +203,8 @@ class Journal:
         return min(filter(None, found), default=None)
 
     def _failure_keys(self) -> set[tuple[int, str, str | None]]:
-        return {
-            (max(it.step, 1), it.rule if isinstance(it, Finding) else it.summary, it.request) for it in self.failures
-        }
+        found = self.failures
+        return {(max(it.step, 1), it.rule if isinstance(it, Finding) else it.summary, it.request) for it in found}
 
     # Lives.
 

@@ -38,9 +38,8 @@ class StateWriter(Observer):
 
     def on_model_input(self, batch: Batch) -> None:
         if (given := batch.given) is not None:
-            self._checksums.note(
-                batch.step, MODEL_INPUT, _NOBODY, (given.req_ids, given.ids, given.positions, given.slots)
-            )
+            model_input = given.req_ids, given.ids, given.positions, given.slots
+            self._checksums.note(batch.step, MODEL_INPUT, _NOBODY, model_input)
 
     def on_rest(self, *, crashed: bool) -> None:
         turned, self._turned = self._turned, False

@@ -165,9 +165,8 @@ class BehaviourObserver(Observer):
         behaviour.not_asked = frozenset(due) - behaviour.asked
         behaviour.inputs = frozenset([*self._answers, *self._numbers, *("resumable" for it in lives if it.resumable)])
         behaviour.features, behaviour.output_fields = frozenset(self._features), state.probe.output_fields
-        behaviour.endings = {
-            it.key: (it.finish_reason, it.delivered) for it in lives if not it.resumable and it.finish_reason != "abort"
-        }
+        compared = (it for it in lives if not it.resumable and it.finish_reason != "abort")
+        behaviour.endings = {it.key: (it.finish_reason, it.delivered) for it in compared}
         is_at_rest = len(state.lives.open) == state.lives.num_idle and not state.transfers.pending
         behaviour.stays_busy = is_at_rest and not state.probe.pins and state.probe.has_work
         return behaviour

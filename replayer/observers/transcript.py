@@ -171,9 +171,8 @@ class Transcriber(Observer):
         most, accepted = self.state.limits.num_speculative_tokens, len(row.sampled) - 1
         if accepted < most and not row.fresh and row.count == len(row.drafts) + 1:
             is_whole = len(row.drafts) == most or min(row.drafts, default=0) < 0
-            fate = s.Draft(
-                index, None if is_whole else len(row.drafts), accepted if accepted < len(row.drafts) else None
-            )
+            proposed = len(row.drafts)
+            fate = s.Draft(index, None if is_whole else proposed, accepted if accepted < proposed else None)
             if fate != s.Draft(index):
                 learned.drafts[index] = fate
 

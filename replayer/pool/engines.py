@@ -40,10 +40,6 @@ class Engine:
     """Its runs may come from the cache, and then its process never starts."""
 
     @property
-    def version(self) -> str:
-        return str(self.name)
-
-    @property
     def fingerprint(self) -> dict[str, str]:
         own = fingerprint(self.installed.source)
         for name, text in self.patched.texts.items() if self.patched else ():
@@ -82,7 +78,7 @@ class Engine:
 
         is_fixed = (isinstance(self.name, str) or self.name.commit is not None) and not (self.patched or self.code)
         if self.is_baseline and is_fixed and job.effects == Effects():
-            return cached_run(self.version, job, compute)
+            return cached_run(str(self.name), job, compute)
         return compute()
 
     def call(self, function: str, *arguments: Any, doing: str = "", printer: Console | TextIO | None = None) -> Any:

@@ -28,9 +28,8 @@ def size(scenario: s.Scenario) -> tuple[int, ...]:
     keys += len({(it.id, it.max_tokens) for it in sends if it.do == "update" or it.resumable})  # turns stay alike
     keys += sum(len(it.args) + 1 for it in actions if isinstance(it, s.Utility))
     keys += sum(len(it.failed) for it in actions if isinstance(it, s.KvDone))
-    keys += sum(
-        1 + (len(it) if isinstance(it, dict) else 0) for key, it in scenario.engine.items() if key not in _SIZES
-    )
+    settings = [it for key, it in scenario.engine.items() if key not in _SIZES]
+    keys += len(settings) + sum(len(it) for it in settings if isinstance(it, dict))
     keys += sum(it != usual for it, usual in zip(vars(scenario.model).values(), vars(s.Model()).values(), strict=True))
     amount = sum(len(it.prompt) + it.max_tokens + len(it.says) + len(it.drafts) for it in sends)
     amount += sum(abs(getattr(it, key) or 0) for it in sends for key in (*_PREFIXES, *_NUMBERS))
@@ -139,9 +138,8 @@ def fewer_steps(best: CaseResult) -> Candidates:
             lines = (replace(line, times=times), *after)
             yield replace(scenario, script=(*before, *lines))
             # The requests that run through these steps end as much sooner.
-            sooner = edit.with_sends(
-                replace(scenario, script=before), functools.partial(_sooner, by=line.times - times)
-            )
+            ending_sooner = functools.partial(_sooner, by=line.times - times)
+            sooner = edit.with_sends(replace(scenario, script=before), ending_sooner)
             yield from _squeezed(best, replace(scenario, script=(*sooner.script, *lines)))
 
 
@@ -157,9 +155,7 @@ def plainer_requests(best: CaseResult) -> Candidates:
     for key, usual in s.OPTIONS.items():
         yield edit.with_sends(scenario, functools.partial(replace, **{key: usual}))
     for send in sends:
-        changes: list[dict[str, Any]] = [
-            {key: usual} for key, usual in s.OPTIONS.items() if getattr(send, key) != usual
-        ]
+        changes = [{key: usual} for key, usual in s.OPTIONS.items() if getattr(send, key) != usual]
         if s.EOS_TOKEN_ID in send.says:
             changes.append({"says": (), "max_tokens": send.says.index(s.EOS_TOKEN_ID) + 1})
         for key in (sampling := send.sampling or {}):
@@ -226,16 +222,14 @@ def shorter_requests(best: CaseResult) -> Candidates:
     for most in sorted({it.max_tokens for it in scenario.sends()}, reverse=True):
         for less in _less(most, block):
             yield edit.with_sends(scenario, functools.partial(_capped, most=most, less=less))
+    changes: list[dict[str, Any]]
     for send in (it for it in scenario.sends() if it.do != "close"):
-        changes: list[dict[str, Any]] = [
-            {"max_tokens": it, "says": send.says[:it]} for it in _less(send.max_tokens, block)
-        ]
+        changes = [{"max_tokens": it, "says": send.says[:it]} for it in _less(send.max_tokens, block)]
         changes += [{"prompt": send.prompt[:it]} for it in _less(len(send.prompt), block)]
         for change in changes:
             yield from _squeezed(best, edit.with_action(scenario, send, replace(send, **change)))
-        changes = [
-            {key: getattr(send, key)[:it]} for key in ("says", "drafts") for it in _less(len(getattr(send, key)))
-        ]
+        changes = [{"says": send.says[:it]} for it in _less(len(send.says))]
+        changes += [{"drafts": send.drafts[:it]} for it in _less(len(send.drafts))]
         for key in _PREFIXES:
             changes += [{key: it * block} for it in _less(-(-(getattr(send, key) or 0) // block), lowest=0)]
         for key in _NUMBERS:

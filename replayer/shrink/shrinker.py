@@ -99,9 +99,8 @@ class Shrinker:
     def _is_better(self, played: CaseResult, limit: tuple[int, ...]) -> bool:
         """A rule that breaks only now may be another bug's doing, and the scenario would then fail on the fix too."""
         broken = {it.rule for it in self._first.findings}
-        return (
-            size(played.scenario) < limit and all(it.rule in broken for it in played.findings) and self.approves(played)
-        )
+        breaks_no_other_rule = all(it.rule in broken for it in played.findings)
+        return size(played.scenario) < limit and breaks_no_other_rule and self.approves(played)
 
     def _needs(self) -> tuple[str, ...]:
         """Those without which it no longer fails so. If it can't be run without one, that one counts."""

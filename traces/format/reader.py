@@ -130,9 +130,8 @@ class Trace:
         for number in self.segment_numbers(layout.FINDINGS):
             with contextlib.suppress(Damaged, ValueError, TypeError, KeyError, OverflowError, RecursionError):
                 for it in json.loads(self._file(number, layout.FINDINGS)):
-                    found.append(
-                        LiveFinding(number, int(it["step"]), str(it["rule"]), it["request"] and str(it["request"]))
-                    )
+                    request = it["request"] and str(it["request"])
+                    found.append(LiveFinding(number, int(it["step"]), str(it["rule"]), request))
         return found
 
     def events(self, first: int = 1, last: int | None = None) -> Iterator[Stamped]:

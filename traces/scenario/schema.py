@@ -76,8 +76,8 @@ class Send:
     images: tuple[Image, ...] = ()
 
 
-OPTIONS = {it.name: it.default for it in fields(Send) if it.name not in ("place", "do", "id", "prompt", "max_tokens")}
-"""The optional keys of a `submit`, with their defaults."""
+OPTIONS: dict[str, Any] = {it.name: it.default for it in fields(Send)[5:]}
+"""The keys of a `submit` that follow `max_tokens`, with their defaults."""
 
 
 def options_of(*kinds: object) -> list[str]:
