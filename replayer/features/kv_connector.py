@@ -115,7 +115,8 @@ class KvConnector(Feature):
 
     def scripted_answer(self, name: str, args: list[Any], send: s.Send, asked: int, state: RunState) -> ev.Fields:
         if name == ev.REQUEST_FINISHED:
-            return {"value": [send.kv_save, None]}
+            is_aborted = state.lives.latest[send.id].finish_reason == "abort"
+            return {"value": [send.kv_save and (send.kv_save_on_abort or not is_aborted), None]}
         if name != ev.LOOKUP:
             return {}
         if asked <= send.kv_lookup_delay:

@@ -103,6 +103,15 @@ def test_a_load_waits_for_its_report_and_a_pending_lookup_is_no_stall(run):
     assert run.request("a").history[-1]["event"] == "finished_sending"
 
 
+def test_a_connector_may_take_no_save_for_an_aborted_request(run):
+    result = run("""{do="submit", id="aborted", prompt="100-139", kv_save=true, kv_save_on_abort=false},
+        {do="submit", id="ends", prompt="200-239", kv_save=true, kv_save_on_abort=false},
+        {do="submit", id="usual", prompt="300-339", kv_save=true},
+        {do="step"}, {do="abort", id="aborted"}, {do="abort", id="usual"}""")
+    assert result.outcome == "clean"
+    assert sorted(name for it in run.events(ev.ModelOutput) for name in it.finished_sending) == ["ends", "usual"]
+
+
 @pytest.mark.parametrize(("policy", "reason"), [("recompute", "length"), ("fail", "error")])
 def test_a_load_fails(run, policy, reason):
     script = '{do="submit", id="a", prompt="100-139", kv_load=32}, {do="step"}, {do="kv_done", failed=["a"]}'

@@ -70,6 +70,7 @@ class Send:
     kv_load: PrefixLength = None
     kv_load_sync: bool = False
     kv_save: bool = False
+    kv_save_on_abort: bool = True
     kv_lookup_delay: Turns = 0
     grammar_delay: Turns = 0
     lora: Name = None
