@@ -24,7 +24,7 @@ class BadRead(NamedTuple):
     block: int | None
     """None if the request has no block for the position."""
     writer: str | None
-    """Who last wrote to the block. None if the slot holds nothing that was ever computed from real tokens."""
+    """Who last wrote to the slot. None if it holds nothing that was ever computed from real tokens."""
 
 
 @dataclass(eq=False, slots=True)
@@ -63,7 +63,8 @@ class ShadowCache:
         """Blocks from before a checkpoint. Their unknown slots hold whatever is first read from them."""
         self._groups = [(number, group) for number, group in enumerate(groups) if group.positional]
         self._slots: dict[int, array[int]] = {}
-        self._writers: dict[int, str] = {}
+        self._writers: dict[int, list[str]] = {}
+        """For each block, who last wrote to each of its slots."""
         self._readers: defaultdict[int, dict[Reader, int]] = defaultdict(dict)
         """For each block, who has it in their table, and from which position."""
 
@@ -71,11 +72,15 @@ class ShadowCache:
         self._slots = {block: slots for block, slots in earlier._slots.items() if block not in unsure}
         self._writers, self._trusted = earlier._writers, earlier._trusted | unsure
 
+    def _blank(self, block: int, size: int) -> "array[int]":
+        self._slots[block], self._writers[block] = array("q", [_UNKNOWN]) * size, [""] * size
+        return self._slots[block]
+
     def _trust(self, block: int, size: int, offset: int, content: "array[int]", reader: Reader) -> "array[int]":
-        slots = self._slots.setdefault(block, array("q", [_UNKNOWN]) * size)
-        self._writers.setdefault(block, reader.request_id)
+        slots = self._slots.get(block) or self._blank(block, size)
         for place, it in enumerate(content[: len(slots) - offset], offset):
-            slots[place] = slots[place] or it
+            if not slots[place]:
+                slots[place], self._writers[block][place] = it, reader.request_id
         return slots[offset : offset + len(content)]
 
     def extend_tables(self, reader: Reader, new_blocks: list[list[int]]) -> None:
@@ -130,11 +135,11 @@ class ShadowCache:
             self._trusted.discard(block)
         slots = self._slots.get(block)
         if slots is None or len(slots) != size:
-            slots = self._slots[block] = array("q", [_UNKNOWN]) * size
+            slots = self._blank(block, size)
         if slots[offset : offset + len(content)] != content:
             self._disturb(block)
             slots[offset : offset + len(content)] = content
-            self._writers[block] = writer.request_id
+            self._writers[block][offset : offset + len(content)] = [writer.request_id] * len(content)
             for reader, position in self._readers[block].items():
                 if reader is not writer:
                     reader.verified = min(reader.verified, position)
@@ -145,7 +150,7 @@ class ShadowCache:
         if source in self._trusted:
             self._trusted.add(target)
         if source in self._slots:
-            self._slots[target], self._writers[target] = self._slots[source][:], self._writers.get(source, "")
+            self._slots[target], self._writers[target] = self._slots[source][:], self._writers[source][:]
 
     def spoil(self, block: int) -> None:
         self._disturb(block)
@@ -172,7 +177,8 @@ class ShadowCache:
                 if held != reader.hashes[low:high]:
                     right = next((n for n, it in enumerate(held) if it != reader.hashes[low + n]), len(held))
                     written = right < len(held) and held[right] != _UNKNOWN
-                    yield BadRead(low + right, table[index], self._writers[table[index]] if written else None)
+                    writer = self._writers[table[index]][(low + right) % size] if written else None
+                    yield BadRead(low + right, table[index], writer)
                     break
         reader.verified = reader.end = end
         reader.private_until = self._private_until(reader)
