@@ -3,7 +3,7 @@
 import pytest
 
 import vllm_trace
-from tests.support import SAMPLE, SCHEDULER, TESTS, make_patch, record_script, trace_json
+from tests.support import SAMPLE, SCHEDULER, TESTS, in_ci, in_matrix, make_patch, record_script, trace_json
 from vllm_trace.traces import events as ev
 
 HEALTHY = ["busy_connector", "mass_abort", "rich_inputs", "reasoning"]
@@ -12,7 +12,7 @@ STORIES += ["cpu_offload", "rank_reports", "killed"]
 PROGRAMS = TESTS / "programs"
 
 
-@pytest.fixture(scope="module", params=SAMPLE)
+@pytest.fixture(scope="module", params=in_ci(SAMPLE, SAMPLE[0], SAMPLE[-1]))
 def recorded(request, tmp_path_factory):
     target = tmp_path_factory.mktemp("stories") / "run"
     return target, record_script(request.param, target, "stories.py", *STORIES)
@@ -105,7 +105,7 @@ def test_no_secret_is_written(story):
         assert "not_for_the_trace" not in repr(list(story(name).events()))
 
 
-@pytest.mark.parametrize("seed", ["1", "2"])
+@pytest.mark.parametrize("seed", ["1", in_matrix("2")])
 def test_the_order_of_a_mass_abort_is_the_recorded_one(recorded, seed):
     code, result = trace_json(
         "replay", recorded[0], "--stream", STORIES.index("mass_abort"), env={"PYTHONHASHSEED": seed}

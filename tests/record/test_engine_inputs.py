@@ -12,6 +12,7 @@ def events(trace, kind):
     return [it.event for it in trace.events() if isinstance(it.event, kind)]
 
 
+@pytest.mark.matrix
 def test_a_server_that_publishes_kv_events_is_rebuilt(session, setup_trace):
     assert_replays_exactly(session, setup_trace("kv_events"), code=[TESTS / "programs/standalone/sealed.py"])
 

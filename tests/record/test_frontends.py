@@ -16,8 +16,8 @@ from tests.support import (
 FORK, SPAWN = ({"VLLM_WORKER_MULTIPROC_METHOD": it} for it in ("fork", "spawn"))
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 WAYS = [
-    ("0.17.1", "AsyncLLM", "async", FORK),
-    ("0.20.1", "LLM", "sync", SPAWN),
+    in_matrix("0.17.1", "AsyncLLM", "async", FORK),
+    in_matrix("0.20.1", "LLM", "sync", SPAWN),
     (NEWEST, "LLM", "async", IN_PROCESS),
     in_matrix("0.17.1", "LLM", "sync", IN_PROCESS),
     in_matrix("0.17.1", "LLM", "async", SPAWN),
@@ -43,7 +43,7 @@ def test_the_run_replays_exactly_and_shows_the_callers_tokens(session, tmp_path,
 
 
 PARALLEL = [
-    (NEWEST, "data"),
+    in_matrix(NEWEST, "data"),
     in_matrix(NEWEST, "tensor"),
     in_matrix(NEWEST, "pipeline"),
     *(in_matrix("0.17.1", it) for it in ("data", "tensor", "pipeline")),

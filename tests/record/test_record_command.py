@@ -4,11 +4,12 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
-from importlib.metadata import distribution
+from importlib.metadata import distributions
 
 import vllm_trace
-from tests.support import TESTS, TRACE, assert_refused, record_script, trace
+from tests.support import NEWEST, TESTS, TRACE, assert_refused, record_script, trace
 from vllm_trace.engine.process.package_copy import package_copy
 from vllm_trace.engine.provision.releases import provision
 
@@ -78,12 +79,13 @@ def test_a_zip_is_recorded_and_private(session, tmp_path):
 
 
 def test_vllmtrace_dir_records_through_the_installed_plugin(session, tmp_path):
-    installed = provision("0.35.0", print)
+    installed = provision(NEWEST, print)
+    (ours,) = distributions(name="vllm-trace", path=[sysconfig.get_path("purelib")])
     with package_copy() as folder:
         metadata = folder / "vllm_trace-0.dist-info"
         metadata.mkdir()
         for name in ("METADATA", "entry_points.txt"):
-            (metadata / name).write_text(distribution("vllm-trace").read_text(name))
+            (metadata / name).write_text(ours.read_text(name))
         path = os.pathsep.join(map(str, (folder, installed.source, installed.torch)))
         environment = {**os.environ, "PYTHONPATH": path, "VLLMTRACE_DIR": "run", "VLLM_NO_USAGE_STATS": "1"}
         command = [installed.python, TESTS / "programs/stories.py", "mass_abort", "busy_connector"]

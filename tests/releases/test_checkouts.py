@@ -66,6 +66,7 @@ def repository(tmp_path_factory):
     return made
 
 
+@pytest.mark.matrix
 def test_bisect_names_the_guilty_commit_and_leaves_the_checkout_untouched(repository):
     commits, before = repository.commits, repository.files()
     done = trace_json("replay", HEALTHY, "--vllm", f"{repository.path}@v{RELEASE}..main", "--bisect")

@@ -24,6 +24,7 @@ def own_cache(tmp_path):
     return {"VLLMTRACE_CACHE": str(tmp_path)}
 
 
+@pytest.mark.matrix
 def test_two_fetches_at_once_after_an_interrupted_one_then_offline_then_removed(own_cache, offline, tmp_path):
     left_over = tmp_path / "releases" / RELEASE / "vllm/half.py"
     left_over.parent.mkdir(parents=True)

@@ -18,7 +18,7 @@ def changes(result):
 @pytest.mark.parametrize(
     ("name", "releases", "boundary"),
     [
-        ("49377", "0.31.0..0.33.0", ("0.31.0", "0.32.0", "fixed")),
+        in_matrix("49377", "0.31.0..0.33.0", ("0.31.0", "0.32.0", "fixed")),
         in_matrix("49377", ALL, ("0.31.0", "0.32.0", "fixed")),
         in_matrix("44560", ALL, ("0.22.1", "0.23.0", "fixed")),
         in_matrix("47312", ALL, ("0.25.1", "0.26.0", "fixed")),
@@ -55,6 +55,7 @@ def test_a_crash_that_turns_silent_is_changed_and_never_fixed(releases):
     assert {it["verdict"] for it in result["runs"]} == {"reproduced", "different-failure"}
 
 
+@pytest.mark.matrix
 def test_ends_that_agree_are_said_to_and_the_sweep_is_offered():
     done = trace("replay", "example:42492-reused-id-silent", "--vllm", "0.31.0..0.33.0", "--bisect")
     assert done.returncode == 125

@@ -29,6 +29,7 @@ def test_every_part_works_on_the_newest_tested_release():
     assert (code, told["parts"], told["seams"]) == (0, dict.fromkeys(PARTS), [])
 
 
+@pytest.mark.matrix
 def test_all_names_that_are_gone_are_listed_though_the_first_ends_the_engine(tmp_path):
     checkout = fork(
         tmp_path, ("vllm/tasks.py", "POOLING_TASKS", "POOLERS"), ("vllm/v1/outputs.py", "DraftTokenIds", "D")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support import CORE, SCHEDULER, case, in_matrix, make_patch
+from tests.support import CORE, SCHEDULER, case, in_ci, make_patch
 from vllm_trace.traces.scenario.reader import read_scenario
 
 KV_CACHE_MANAGER, STOPS = "vllm/v1/core/kv_cache_manager.py", "vllm/v1/core/sched/utils.py"
@@ -119,10 +119,9 @@ CHEATS = {
         after_the_true_fix=True,
     ),
 }
-ALWAYS = 5
 
 
-@pytest.mark.parametrize("name", [it if number < ALWAYS else in_matrix(it) for number, it in enumerate(CHEATS)])
+@pytest.mark.parametrize("name", in_ci(CHEATS, "no draft is ever scheduled", "a pause does nothing"))
 def test_it_is_not_fixed(session, tmp_path, name):
     cheat = CHEATS[name]
     patches = ["example:42492-fix"] if cheat.after_the_true_fix else []

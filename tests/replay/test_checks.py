@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support import ASYNC_SCHEDULER, ROOT, SCHEDULER, make_patch, scenario, trace_json
+from tests.support import ASYNC_SCHEDULER, ROOT, SCHEDULER, in_ci, make_patch, scenario, trace_json
 from vllm_trace.replayer.checks import bounds, content, heuristics, ledger, lifetime, model_input, stall
 from vllm_trace.replayer.drivers import scripted as script
 from vllm_trace.replayer.failure import Rule
@@ -69,7 +69,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", in_ci(FAULTS, "a block's hash ignores its prefix", "placeholders are never taken back")
+)
 def test_a_fault_breaks_its_rule(session, tmp_path, fault):
     rule, file, *edit = FAULTS[fault]
     source = scenario(tmp_path, RELEASE, SCRIPT, ENGINE)
@@ -91,6 +93,7 @@ def test_a_rare_audit_still_finds_the_first_bad_step(session, tmp_path):
     assert (large.failure.rule, large.failure.step) == (rule.words, small.failure.step)
 
 
+@pytest.mark.matrix
 def test_a_step_that_never_returns_is_a_stall_and_its_recording_hangs_again(tmp_path):
     spin = f"{SCHEDULE}        while len(self.requests) == 4:\n            pass\n"
     patch = make_patch(tmp_path, RELEASE, SCHEDULER, (SCHEDULE, spin))

@@ -3,7 +3,7 @@
 import pytest
 
 import vllm_trace
-from tests.support import CORE, NEWEST, SCHEDULER, V2_RUNNER, make_patch, scenario
+from tests.support import CORE, NEWEST, SCHEDULER, V2_RUNNER, in_ci, make_patch, scenario
 
 SCRIPT = '{do="submit", id="a", prompt="100-107", max_tokens=4}'
 IN_A_STEP = "        scheduler_output = self.scheduler.schedule()\n        future = "
@@ -32,7 +32,7 @@ NOVELTIES = {
 }
 
 
-@pytest.mark.parametrize("novelty", NOVELTIES)
+@pytest.mark.parametrize("novelty", in_ci(NOVELTIES, "a new argument", "a seam with a new name"))
 def test_what_our_stand_ins_lack_cannot_be_judged(session, tmp_path, novelty):
     release, file, edit = NOVELTIES[novelty]
     result = session.replay(scenario(tmp_path, release, SCRIPT), patches=[make_patch(tmp_path, release, file, edit)])

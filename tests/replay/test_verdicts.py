@@ -78,6 +78,7 @@ def test_deleting_the_assertion_is_not_fixed(session, tmp_path):
         assert (result.exit_code, result.verdict, result.failure.kind) == (1, "different-failure", "lifetime")
 
 
+@pytest.mark.matrix
 def test_skipping_unknown_ids_is_not_fixed(session, tmp_path):
     free = "            self._free_blocks(self.requests[req_id])\n"
     skip = (
@@ -91,6 +92,7 @@ def test_skipping_unknown_ids_is_not_fixed(session, tmp_path):
         assert result.failure.rule == kv_connector.BLOCKS_IN_USE.words
 
 
+@pytest.mark.matrix
 def test_never_freeing_the_request_is_not_fixed(session, tmp_path):
     start = "        if self.connector is not None:\n            self.connector.update_connector_output("
     patch = make_patch(tmp_path, "0.20.1", SCHEDULER, (start, f"        return\n{start}"))
@@ -122,6 +124,7 @@ def test_a_patch_that_takes_the_race_away_is_inconclusive(session, tmp_path):
         assert "the race was not offered again: the abort of 'a'" in result.reason
 
 
+@pytest.mark.matrix
 def test_a_patch_that_cuts_the_victim_short_is_inconclusive(session, tmp_path):
     stop = "            stopped = check_stop(request, self.max_model_len)\n"
     early = f"{stop}            request.status, stopped = RequestStatus.FINISHED_STOPPED, True\n"
@@ -153,6 +156,7 @@ def test_a_patch_that_breaks_the_import_cannot_be_judged(session, tmp_path):
     assert "no_such_module" in result.reason
 
 
+@pytest.mark.matrix
 def test_a_clean_baseline_gives_no_verdict(session, tmp_path):
     healthy = scenario(tmp_path, "0.17.1", '{do="submit", id="a", prompt="100-107"}')
     result = session.replay(healthy, patches=["example:42492-fix"])

@@ -63,8 +63,7 @@ FAULTS = {"0.20.1": V1_FAULTS, NEWEST: V2_FAULTS}
 
 @pytest.mark.parametrize(
     ("release", "fault"),
-    [("0.20.1", it) for it in V1_FAULTS]
-    + [(pytest.param if number < 2 else in_matrix)(NEWEST, it) for number, it in enumerate(V2_FAULTS)],
+    [(in_matrix if n else pytest.param)(release, it) for release in FAULTS for n, it in enumerate(FAULTS[release])],
 )
 def test_a_fault_breaks_its_rule(session, tmp_path, release, fault):
     rule, file, *edit = FAULTS[release][fault]

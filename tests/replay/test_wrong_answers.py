@@ -3,6 +3,8 @@
 import shutil
 import subprocess
 
+import pytest
+
 from tests.support import NEWEST, SCHEDULER, TESTS, V2_RUNNER, case, make_patch, scenario, source_of, trace
 from vllm_trace.replayer.checks import stall
 from vllm_trace.replayer.failure import VALID_IDS
@@ -29,6 +31,7 @@ def test_the_v1_worker_runs_at_an_ordinary_size(session):
     assert any(it.rule == VALID_IDS.words and "token id -1" in it.message for it in result.findings)
 
 
+@pytest.mark.matrix
 def test_a_call_that_worked_on_the_baseline_must_still_work(session, tmp_path):
     patches = [FAULTS / "pause-raises.patch"]
     result = session.replay(case("placeholder-after-a-pause"), patches=patches)
@@ -49,6 +52,7 @@ def test_switching_off_the_connector_is_no_fix(session):
         assert "the KV connector was never told of the end of 'a'" in result.reason
 
 
+@pytest.mark.matrix
 def test_an_engine_with_no_request_must_go_idle(session):
     result = session.replay(REUSED_ID, patches=[ITS_FIX, FAULTS / "engine-never-idles.patch"], worker=False)
     assert (result.exit_code, result.verdict, result.failure.rule) == (1, "different-failure", stall.RESTS.words)
@@ -71,6 +75,7 @@ def test_a_runner_that_raises_fails_as_a_patch_as_a_checkout_and_in_a_search(ses
     assert "_update_states" in [getattr(it.failure, "function", None) for it in done.failures]
 
 
+@pytest.mark.matrix
 def test_a_worker_that_our_stand_ins_cannot_start_is_clean_in_no_verb(session, tmp_path):
     line = "        self.vllm_config = vllm_config\n"
     patch = make_patch(tmp_path, NEWEST, V2_RUNNER, (line, f"{line}        torch.cuda.get_device_properties(0)\n"))
@@ -90,6 +95,7 @@ def test_a_worker_that_our_stand_ins_cannot_start_is_clean_in_no_verb(session, t
     assert "model runner can't be built on the CPU" in " ".join(done.stdout.split())
 
 
+@pytest.mark.matrix
 def test_a_search_knows_that_it_ran_a_change_to_the_runner(session, tmp_path):
     patches = [ITS_FIX, FAULTS / "runner-harmless.patch"]
     options = {"around": "example:42492", "patches": patches, "cases": 20, "seed": 1, "jobs": 1}
@@ -98,6 +104,7 @@ def test_a_search_knows_that_it_ran_a_change_to_the_runner(session, tmp_path):
     assert session.fuzz(tmp_path / "without", worker=False, **options).exit_code == 125
 
 
+@pytest.mark.matrix
 def test_a_count_that_is_too_high_is_not_the_failure_in_which_it_was_negative(session):
     result = session.replay(case("46066"), vllm="0.25.0")
     assert (result.verdict, result.failure.rule) == ("different-failure", result.baseline.failure.rule)
@@ -118,6 +125,7 @@ def test_a_change_to_code_that_is_not_replayed_is_inconclusive_in_a_checkout_too
     assert "async_llm.py" in result.reason
 
 
+@pytest.mark.matrix
 def test_a_healthy_run_in_which_our_stand_ins_fail_on_both_sides_is_no_evidence_of_a_fix(session, tmp_path):
     """Only preemption, which the input lacks, asks the config for something that it doesn't have."""
     edit = ("request.num_preemptions += 1", "request.num_preemptions += self.vllm_config.missing")

@@ -26,6 +26,7 @@ def engines_of(pid):
     return [int(it) for it in children if "replayer.run.main" in Path(f"/proc/{it}/cmdline").read_text()]
 
 
+@pytest.mark.matrix
 def test_a_seed_gives_one_search_on_any_cores_and_through_a_lost_engine_and_what_it_finds_replays(session, tmp_path):
     options = {"vllm": "0.17.1", "seed": 3, "cases": 1300, "worker": False, "without": ["streaming", "drafts"]}
     done = session.fuzz(tmp_path / "one", jobs=1, **options)
@@ -83,6 +84,7 @@ def test_a_patch_to_code_that_no_case_runs_is_not_called_clean(session, tmp_path
     assert "async_llm.py" in done.warnings[0]
 
 
+@pytest.mark.matrix
 def test_a_search_in_which_our_stand_ins_failed_is_not_called_clean(session, tmp_path):
     """Only the cases that preempt ask the config for something that it lacks."""
     reset = "RequestStatus.PREEMPTED\n        request.num_computed_tokens = "
@@ -93,6 +95,7 @@ def test_a_search_in_which_our_stand_ins_failed_is_not_called_clean(session, tmp
     assert "missing" in done.warnings[0]
 
 
+@pytest.mark.matrix
 def test_ctrl_c_leaves_the_report(tmp_path):
     command = [TRACE, "fuzz", "--vllm", "0.17.1", "--seed", "1", "--minutes", "9", "-j1", "-o", tmp_path / "it"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:

@@ -63,6 +63,7 @@ def ray():
                 head.terminate()
 
 
+@pytest.mark.matrix
 def test_a_search_loses_a_worker_and_gives_what_it_gives_here(session, ray, tmp_path):
     address, head = ray
     here = session.fuzz(

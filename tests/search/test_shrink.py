@@ -107,6 +107,7 @@ def test_the_result_can_be_read_though_only_one_of_its_requests_has_to_pool(sess
     assert [it.pooling for it in read_scenario(tmp_path / "small.toml").sends()] == [True, True]
 
 
+@pytest.mark.matrix
 def test_two_cores_give_what_one_gives(session, tmp_path):
     code, told = trace_json("shrink", "example:42760", "-o", tmp_path / "two.toml", "--jobs", 2)
     assert code == 0
@@ -114,6 +115,7 @@ def test_two_cores_give_what_one_gives(session, tmp_path):
     assert told["scenario"] == (tmp_path / "two.toml").read_text()
 
 
+@pytest.mark.matrix
 def test_ctrl_c_keeps_the_best_so_far(session, tmp_path):
     line = '{{do="submit", id="secret{0}", prompt="{1}-{2}", max_tokens=2, kv_load=80}},'
     script = "\n".join(line.format(n, 300 * n + 3, 300 * n + 200) for n in range(90))

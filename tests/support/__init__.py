@@ -36,6 +36,12 @@ def in_matrix(*values):
     return pytest.param(*values, marks=pytest.mark.matrix)
 
 
+def in_ci(names, *always):
+    """All of `names` as parameters. Those not among `always` are left to the matrix."""
+    assert set(always) <= set(names)
+    return [it if it in always else in_matrix(it) for it in names]
+
+
 def trace(*arguments, env=None, **options):
     """Run the installed command."""
     command = [TRACE, *map(str, arguments)]

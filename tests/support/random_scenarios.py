@@ -6,6 +6,7 @@ import random
 from packaging.version import Version
 
 import vllm_trace
+from tests.support import SCHEDULER, make_patch
 
 
 def random_scenario(seed, release, *, risky=False):
@@ -120,6 +121,4 @@ def problem_from_checkpoints(session, text, folder):
 
 
 def comment_patch(folder, release):
-    from support import SCHEDULER, make_patch
-
     return make_patch(folder, release, SCHEDULER, ("\nclass Scheduler(", "\n# Only a comment.\nclass Scheduler("))

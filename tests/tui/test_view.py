@@ -70,6 +70,7 @@ async def test_lanes_show_each_phase(session, tmp_path):
         assert pilot.app.viewer.position.step == pilot.app.viewer.position.last_step
 
 
+@pytest.mark.matrix
 async def test_the_runs_of_two_releases_open_where_they_part(session):
     source = str(case("49377"))
     async with viewing(session, Subject(source, vllm="0.17.1"), Subject(source, vllm="0.35.0")) as pilot:
