@@ -4,6 +4,7 @@ import socket
 import pytest
 
 import vllm_trace
+from tests.support import SAMPLE
 
 
 def pytest_addoption(parser):
@@ -28,6 +29,16 @@ def session():
     """Real engines, each imported once for the whole run."""
     with vllm_trace.Session() as session:
         yield session
+
+
+@pytest.fixture(autouse=True)
+def _keep_the_releases_imported(request):
+    """A session closes the engine that was used least recently. That should be one which a single test has patched."""
+    if "session" in request.fixturenames:
+        engines = request.getfixturevalue("session").engines
+        for engine, _ in list(engines._open.values()):
+            if engine.name in (*SAMPLE, "0.35.0") and not (engine.patched or engine.code):
+                engines.get(engine.name)
 
 
 @pytest.fixture

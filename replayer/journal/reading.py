@@ -190,7 +190,7 @@ class Journal:
     def first_difference(self, other: "Journal") -> int | None:
         """The first step known so far at which two runs differ: in their outputs, a request's fields or a failure.
 
-        Releases keep their books in different ways, so between two, most fields count only if nothing else differs.
+        Releases track a request in different ways, so between two, most fields count only if nothing else differs.
         """
         found = [first_in_outputs(self._lanes, other._lanes), first_in_states(self._states, other._states, COUNTS)]
         if self.is_whole and other.is_whole:

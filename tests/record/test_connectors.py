@@ -1,5 +1,7 @@
 """vLLM's own connectors, and ones that use the newest parts of its interface, replay without them."""
 
+import pytest
+
 import vllm_trace
 from tests.support.recorded_setups import assert_replays_exactly, setup_trace_fixture  # noqa: F401
 from vllm_trace.traces import events as ev
@@ -9,6 +11,7 @@ def answers(trace, name):
     return [it.event for it in trace.events() if isinstance(it.event, ev.Answer) and it.event.name == name]
 
 
+@pytest.mark.matrix
 def test_any_attribute_that_a_connector_sets_on_a_request_is_set_again(session, setup_trace):
     trace = setup_trace("junction")
     assert answers(trace, ev.LOOKUP)[0].fields["edits"]["shared_prefix_boundary"] == 32

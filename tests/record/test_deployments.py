@@ -12,7 +12,7 @@ STORIES += ["cpu_offload", "rank_reports", "killed"]
 PROGRAMS = TESTS / "programs"
 
 
-@pytest.fixture(scope="module", params=in_ci(SAMPLE, SAMPLE[0], SAMPLE[-1]))
+@pytest.fixture(scope="module", params=in_ci(SAMPLE, SAMPLE[-1]))
 def recorded(request, tmp_path_factory):
     target = tmp_path_factory.mktemp("stories") / "run"
     return target, record_script(request.param, target, "stories.py", *STORIES)

@@ -17,6 +17,7 @@ def test_a_server_that_publishes_kv_events_is_rebuilt(session, setup_trace):
     assert_replays_exactly(session, setup_trace("kv_events"), code=[TESTS / "programs/standalone/sealed.py"])
 
 
+@pytest.mark.matrix
 def test_prefills_are_held_when_the_peers_had_them_held(session, setup_trace, tmp_path):
     trace = setup_trace("prefill_hold")
     assert [it.new_req_ids for it in events(trace, ev.Schedule)].index(["held"]) == 5

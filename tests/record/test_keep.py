@@ -113,6 +113,7 @@ def test_a_damaged_segment_costs_only_its_window(crashed, session, tmp_path):
     assert session.replay(copy).verdict == "reproduced"
 
 
+@pytest.mark.matrix
 def test_restarts_share_one_budget_and_the_crashed_run_stays_longest(server, session, tmp_path):
     order = {"env": UNFOLLOWED_AND_BOUNDED, "pause": 0.0003}
     server.record(tmp_path / "run", steps=400, **order)

@@ -13,6 +13,7 @@ from tests.support import (
     assert_the_replayed_model_gets_what_the_live_one_got,
     events_of,
     every_release,
+    in_ci,
     make_patch,
     python,
     trace_json,
@@ -93,7 +94,7 @@ def test_a_trace_opens_while_it_is_recorded_and_is_packed_afterwards(served):
     assert API_KEY not in repr(events_of(target))
 
 
-@pytest.mark.parametrize("seed", ["0", "1", "4242"])
+@pytest.mark.parametrize("seed", in_ci(["0", "1", "4242"], "4242"))
 def test_the_replay_is_exact_under_any_hash_seed(served, seed):
     target = served[0]
     code, result = trace_json("replay", target, env={"PYTHONHASHSEED": seed})

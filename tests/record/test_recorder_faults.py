@@ -42,6 +42,7 @@ def test_a_hanging_disk_leaves_a_gap_and_the_recording_goes_on(server, session, 
     assert_it_picked_up_after_one_gap(session, run)
 
 
+@pytest.mark.matrix
 def test_a_disk_that_is_full_for_long_leaves_a_gap_and_for_a_moment_none(server, session, tmp_path):
     for name, buffer, sign in (("long", "1MB", "fell behind"), ("brief", "64MB", "can't be written")):
         with server.recording(tmp_path / name, env={**UNFOLLOWED, "VLLMTRACE_BUFFER": buffer}, pause=0.001) as run:

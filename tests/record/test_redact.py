@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vllm_trace
-from tests.support import altered, assert_refused, case, events_of, scenario, trace, trace_json
+from tests.support import altered, assert_refused, case, events_of, in_ci, scenario, trace, trace_json
 from tests.support.steady_server import steady_server, wait_for
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.redaction.pseudotokens import Pseudotokens
@@ -36,7 +36,7 @@ def test_nothing_private_is_left_and_lengths_sharing_and_stops_are(session, tmp_
     assert (tmp_path / "shared.zip").stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.parametrize("name", ["42490", "42492", "42760", "43226"])
+@pytest.mark.parametrize("name", in_ci(["42490", "42492", "42760", "43226"], "42490", "42492"))
 def test_each_founding_bug_survives_and_its_fix_is_judged_on_the_copy(session, tmp_path, name):
     done = session.redact(f"example:{name}", tmp_path / "shared.zip")
     assert (done.proven, done.redacted.outcome) == (True, "failed"), done.reason

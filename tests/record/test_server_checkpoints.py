@@ -60,6 +60,7 @@ def test_a_replay_takes_checkpoints_in_a_pause_and_other_code_starts_from_them(s
     assert (other.outcome, other.first_step) == ("clean", 5), other.reason
 
 
+@pytest.mark.matrix
 def test_with_redact_a_recording_goes_on_after_a_gap_and_after_a_killed_packer(session, tmp_path):
     environment = {"VLLMTRACE_REDACT": "1", "VLLMTRACE_FOLLOW": "0"}
     with (

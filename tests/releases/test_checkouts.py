@@ -94,6 +94,7 @@ def test_git_bisect_run_names_it_too(repository, tmp_path):
     assert clone.git("status", "--porcelain", "--ignored") == ""
 
 
+@pytest.mark.matrix
 def test_uncommitted_edits_are_replayed_and_judged_as_a_patch_is(session, repository, tmp_path):
     clone = repository.clone(tmp_path / "clone")
     clone.git("checkout", "--quiet", f"v{RELEASE}")

@@ -48,6 +48,7 @@ def test_an_engine_that_cannot_be_had_cannot_be_judged(offline, tmp_path):
     assert "can't be had" in result["reason"]
 
 
+@pytest.mark.matrix
 def test_a_release_that_we_have_not_tested_is_tried_with_a_notice(own_cache, tmp_path):
     (tmp_path / "releases").mkdir()
     (tmp_path / "releases/0.99.0").symlink_to(source_of(RELEASE))

@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from tests.support import NEWEST, ROOT, source_of
+from tests.support import NEWEST, ROOT, in_matrix, source_of
 from vllm_trace.engine.provision import requirements
 from vllm_trace.engine.provision.dependencies import TORCH, pinned_set_for
 from vllm_trace.engine.provision.installer import run_uv
@@ -33,7 +33,7 @@ def test_every_package_has_a_wheel(monkeypatch, platform, python):
         assert len(resolve("\n".join(map(str, own)), "--no-deps").split("==")) == len(own) + 1
 
 
-@pytest.mark.parametrize("release", ["0.17.1", NEWEST])
+@pytest.mark.parametrize("release", [in_matrix("0.17.1"), NEWEST])
 def test_a_replay_has_no_triton_even_with_the_worker(session, tmp_path, release):
     code = tmp_path / "no_triton.py"
     code.write_text("import importlib.util\nassert importlib.util.find_spec('triton') is None\n")

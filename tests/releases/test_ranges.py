@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from tests.support import assert_refused, case, in_matrix, trace, trace_json
+from tests.support import assert_refused, case, trace, trace_json
 from vllm_trace.engine.provision.releases import TESTED
 
 ALL = f"{TESTED[0]}..{TESTED[-1]}"
@@ -14,16 +14,17 @@ def changes(result):
     return [(it.before, it.after, it.change) for it in result.boundaries]
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize("recorded", [False, True])
 @pytest.mark.parametrize(
     ("name", "releases", "boundary"),
     [
-        in_matrix("49377", "0.31.0..0.33.0", ("0.31.0", "0.32.0", "fixed")),
-        in_matrix("49377", ALL, ("0.31.0", "0.32.0", "fixed")),
-        in_matrix("44560", ALL, ("0.22.1", "0.23.0", "fixed")),
-        in_matrix("47312", ALL, ("0.25.1", "0.26.0", "fixed")),
-        in_matrix("42492-reused-id-assert", ALL, ("0.32.0", "0.33.0", "changed")),
-        in_matrix("53962", "0.17.0..0.27.1", ("0.24.0", "0.25.0", "broken")),
+        ("49377", "0.31.0..0.33.0", ("0.31.0", "0.32.0", "fixed")),
+        ("49377", ALL, ("0.31.0", "0.32.0", "fixed")),
+        ("44560", ALL, ("0.22.1", "0.23.0", "fixed")),
+        ("47312", ALL, ("0.25.1", "0.26.0", "fixed")),
+        ("42492-reused-id-assert", ALL, ("0.32.0", "0.33.0", "changed")),
+        ("53962", "0.17.0..0.27.1", ("0.24.0", "0.25.0", "broken")),
     ],
 )
 def test_a_bisection_finds_the_boundary(session, tmp_path, name, releases, boundary, recorded):
@@ -46,7 +47,8 @@ def test_a_sweep_shows_both_boundaries_that_a_bisection_cannot_see(session):
     assert [it.vllm for it in swept.runs if it.outcome == "unknown"] == ["0.17.0", "0.17.1"]
 
 
-@pytest.mark.parametrize("releases", ["0.32.0..0.33.0", in_matrix(ALL)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("releases", ["0.32.0..0.33.0", ALL])
 def test_a_crash_that_turns_silent_is_changed_and_never_fixed(releases):
     code, result = trace_json("replay", "example:42492", "--vllm", releases)
     (boundary,) = result["boundaries"]
@@ -55,12 +57,14 @@ def test_a_crash_that_turns_silent_is_changed_and_never_fixed(releases):
     assert {it["verdict"] for it in result["runs"]} == {"reproduced", "different-failure"}
 
 
-@pytest.mark.matrix
 def test_ends_that_agree_are_said_to_and_the_sweep_is_offered():
-    done = trace("replay", "example:42492-reused-id-silent", "--vllm", "0.31.0..0.33.0", "--bisect")
+    sweep = ["replay", "example:42492-reused-id-silent", "--vllm", "0.35.0..0.36.0"]
+    done = trace(*sweep, "--bisect")
     assert done.returncode == 125
-    assert "Both 0.31.0 and 0.33.0 fail in the same way" in done.stdout
-    assert done.stdout.endswith("Next: trace replay example:42492-reused-id-silent --vllm 0.31.0..0.33.0\n")
+    assert "Both 0.35.0 and 0.36.0 fail in the same way" in done.stdout
+    assert done.stdout.endswith(f"Next: trace {' '.join(sweep)}\n")
+    _, result = trace_json(*sweep)
+    assert ([it["outcome"] for it in result["runs"]], result["boundaries"]) == (["failed", "failed"], [])
 
 
 def test_a_range_cannot_be_saved(tmp_path):

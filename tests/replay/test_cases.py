@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import NEWEST, SAMPLE, every_release, record_and_replay
+from tests.support import NEWEST, SAMPLE, in_ci, in_matrix, record_and_replay
 from tests.support.known_cases import CANNOT_RUN, HISTORY, ending_of, expected, moved_to
 from tests.support.other_releases import assert_a_recorded_case_ends_as_its_scenario
 from tests.support.random_scenarios import comment_patch, problem_with, random_scenario
@@ -23,8 +23,8 @@ def test_a_case_ends_as_each_release_makes_it_also_from_its_recording_on_the_old
         assert_a_recorded_case_ends_as_its_scenario(session, recording, name, release)
 
 
-@pytest.mark.parametrize("risky", [False, True])
-@every_release
+@pytest.mark.parametrize("risky", [False, in_matrix(True)])
+@pytest.mark.parametrize("release", in_ci(SAMPLE, NEWEST))
 def test_random_runs_raise_no_false_alarm_and_replay_both_ways(session, tmp_path, release, risky):
     patch = comment_patch(tmp_path, release)
     for seed in range(15):

@@ -121,7 +121,7 @@ CHEATS = {
 }
 
 
-@pytest.mark.parametrize("name", in_ci(CHEATS, "no draft is ever scheduled", "a pause does nothing"))
+@pytest.mark.parametrize("name", in_ci(CHEATS, "no draft is ever scheduled"))
 def test_it_is_not_fixed(session, tmp_path, name):
     cheat = CHEATS[name]
     patches = ["example:42492-fix"] if cheat.after_the_true_fix else []

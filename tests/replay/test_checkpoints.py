@@ -4,7 +4,7 @@ import msgpack
 import pytest
 
 import vllm_trace
-from tests.support import SAMPLE, SCHEDULER, case, make_patch, scenario, trace
+from tests.support import SAMPLE, SCHEDULER, case, in_ci, make_patch, scenario, trace
 from tests.support.random_scenarios import problem_from_checkpoints, random_scenario
 from tests.support.viewing import LARGE, press, until, viewing
 from vllm_trace.traces.format.checkpoints import pack_checkpoint
@@ -12,7 +12,7 @@ from vllm_trace.traces.format.checkpoints import pack_checkpoint
 BUSY = ", ".join(f'{{do="submit", id="r{n}", prompt="{n}00-{n}20", max_tokens=40}}' for n in range(1, 7))
 
 
-@pytest.mark.parametrize("release", SAMPLE)
+@pytest.mark.parametrize("release", in_ci(SAMPLE, SAMPLE[0], SAMPLE[-1]))
 def test_random_runs_go_on_exactly_from_their_checkpoints_with_the_worker(session, tmp_path, release):
     for seed in range(5):
         (folder := tmp_path / str(seed)).mkdir()

@@ -69,9 +69,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "fault", in_ci(FAULTS, "a block's hash ignores its prefix", "placeholders are never taken back")
-)
+@pytest.mark.parametrize("fault", in_ci(FAULTS, "a block's hash ignores its prefix"))
 def test_a_fault_breaks_its_rule(session, tmp_path, fault):
     rule, file, *edit = FAULTS[fault]
     source = scenario(tmp_path, RELEASE, SCRIPT, ENGINE)

@@ -49,6 +49,7 @@ def test_a_setting_that_the_release_lacks_is_named(session, tmp_path):
 
 
 @pytest.mark.matrix
+@pytest.mark.matrix
 def test_a_renamed_setting_is_carried_over(session, tmp_path):
     source = scenario(tmp_path, NEWEST, SCRIPT, "[engine]\nprefix_match_unit = 8\n[model]\nmamba = true")
     assert session.replay(source, output=tmp_path / "trace").outcome == "clean"

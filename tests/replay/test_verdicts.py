@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import ASYNC_SCHEDULER, SCHEDULER, case, make_patch, record_and_replay, scenario
+from tests.support import ASYNC_SCHEDULER, SCHEDULER, case, in_ci, make_patch, record_and_replay, scenario
 from vllm_trace.replayer.checks import lifetime
 from vllm_trace.replayer.features import kv_connector
 
@@ -44,7 +44,7 @@ def test_the_fix_is_fixed(session, bug):
         assert result.bisect.differences
 
 
-@each_bug
+@pytest.mark.parametrize("bug", in_ci(REPORTED, "42492"))
 def test_a_comment_is_reproduced(session, bug, tmp_path):
     patch = make_patch(tmp_path, REPORTED[bug][0], SCHEDULER, COMMENT)
     for source in both_forms(bug):
@@ -101,6 +101,7 @@ def test_never_freeing_the_request_is_not_fixed(session, tmp_path):
         assert (result.verdict, result.failure.kind) == ("different-failure", "ledger")
 
 
+@pytest.mark.matrix
 def test_a_patch_that_only_shifts_the_timing_is_not_fixed(session, tmp_path):
     """With a small budget `a` is still in prefill when it is aborted, so its batch brings no token."""
     budget = ("token_budget = self.max_num_scheduled_tokens\n", "token_budget = 4\n")

@@ -71,6 +71,7 @@ def test_without_the_worker_a_recorded_worker_failure_is_inconclusive(session, g
         assert "The worker was not replayed" in result.reason
 
 
+@pytest.mark.matrix
 def test_42760_as_reported_keeps_its_type_and_traceback_across_processes(session, guard, tmp_path):
     record_script(RELEASE, tmp_path / "run", "streaming_bugs.py", "AsyncLLM", "mp")
     recorded = vllm_trace.summarize(vllm_trace.open_trace(tmp_path / "run")).failure
@@ -85,6 +86,7 @@ def test_42760_as_reported_keeps_its_type_and_traceback_across_processes(session
     assert (place_of(small.failure), small.after.actions <= 10) == (KEY_ERROR, True)
 
 
+@pytest.mark.matrix
 def test_42490_as_reported_is_explained_by_the_invalid_id(session, tmp_path):
     record_script(RELEASE, tmp_path / "run", "streaming_bugs.py", "EngineCore")
     assert vllm_trace.summarize(vllm_trace.open_trace(tmp_path / "run")).failure.type == "IndexError"

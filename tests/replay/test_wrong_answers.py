@@ -58,6 +58,7 @@ def test_an_engine_with_no_request_must_go_idle(session):
     assert (result.exit_code, result.verdict, result.failure.rule) == (1, "different-failure", stall.RESTS.words)
 
 
+@pytest.mark.matrix
 def test_a_runner_that_raises_fails_as_a_patch_as_a_checkout_and_in_a_search(session, tmp_path):
     checkout = checkout_of("0.17.1", tmp_path, ITS_FIX, FAULTS / "runner-raises.patch")
     patches = [tmp_path / "both.patch"]

@@ -62,6 +62,7 @@ def test_healthy_code_is_clean_and_a_planted_race_is_found(session, tmp_path):
     assert "--patch" in planted.failures[0].command
 
 
+@pytest.mark.matrix
 def test_the_neighbours_of_a_race_show_a_patch_that_only_fits_the_recording(session, tmp_path):
     """It leaves an aborted request's blocks to the report of its save, which need not come last."""
     branch = "assert RequestStatus.is_finished(req.status)\n"
@@ -76,6 +77,7 @@ def test_the_neighbours_of_a_race_show_a_patch_that_only_fits_the_recording(sess
     assert (sound.exit_code, sound.cases) == (0, 150)
 
 
+@pytest.mark.matrix
 def test_a_patch_to_code_that_no_case_runs_is_not_called_clean(session, tmp_path):
     edit = ("class AsyncLLM(EngineClient):", "class AsyncLLM(EngineClient):\n    patched = True\n")
     patch = make_patch(tmp_path, NEWEST, "vllm/v1/engine/async_llm.py", edit)

@@ -6,7 +6,18 @@ import time
 import pytest
 
 import vllm_trace
-from tests.support import SCHEDULER, TRACE, assert_refused, case, events_of, make_patch, scenario, trace, trace_json
+from tests.support import (
+    SCHEDULER,
+    TRACE,
+    assert_refused,
+    case,
+    events_of,
+    in_ci,
+    make_patch,
+    scenario,
+    trace,
+    trace_json,
+)
 from tests.support.buried import FOUNDING, buried
 from vllm_trace.replayer.failure import Signature
 from vllm_trace.traces import events as ev
@@ -25,7 +36,7 @@ def signature(result):
     return Signature.of(result.failure if result.failure.kind == "exception" else None, result.findings)
 
 
-@pytest.mark.parametrize("bug", FOUNDING)
+@pytest.mark.parametrize("bug", in_ci(FOUNDING, "42760", "43226"))
 def test_a_buried_bug_comes_out_small_private_and_the_same(session, tmp_path, bug):
     recording, original = buried(session, bug, tmp_path, 20)
     assert signature(original) == signature(session.replay(f"example:{bug}"))

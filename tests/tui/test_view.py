@@ -141,6 +141,7 @@ def test_one_key_leaves_for_the_debugger_and_comes_back_to_the_same_step():
         assert terminal.exit_code() == 0
 
 
+@pytest.mark.matrix
 def test_pdb_stops_at_the_first_bad_step_and_again_where_vllm_raises():
     typed = "p self.requests['a'].num_prompt_tokens\nwhere\ncontinue\np request.num_output_placeholders\n"
     done = trace("replay", "example:42492", "--pdb", input=typed)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.support import scenario
+from tests.support import in_matrix, scenario
 from tests.support.viewing import LARGE, SMALL, press, screen_of, viewing, with_its_fix, words_on
 from vllm_trace.tui.keys import KEYS
 
@@ -179,7 +179,7 @@ async def test_the_mouse_selects_a_step_a_request_and_a_field(session, long):
         assert facts(pilot.app).items() >= {"field": "num_computed_tokens", "screen": "Choices"}.items()
 
 
-@pytest.mark.parametrize("size", [(24, 8), SMALL, LARGE])
+@pytest.mark.parametrize("size", [(24, 8), in_matrix(SMALL), LARGE])
 async def test_random_keys_break_nothing(session, long, size):
     dice = random.Random(size[0])
     keys = [it.keys.split(",")[0] for it in KEYS if not it.action.startswith(("quit", "debug"))]
