@@ -25,6 +25,7 @@ def test_prefills_are_held_when_the_peers_had_them_held(session, setup_trace, tm
     assert_replays_exactly(session, tmp_path / "saved", from_step=4)
 
 
+@pytest.mark.matrix
 def test_a_resume_that_the_peers_were_not_ready_for_is_refused_again(session, setup_trace):
     trace = setup_trace("early_resume")
     assert "still in flight" in events(trace, ev.Reply)[0].message

@@ -84,6 +84,7 @@ def crashed(server, tmp_path_factory):
     return run
 
 
+@pytest.mark.matrix
 def test_a_late_crash_is_reproduced_and_fixed_from_a_checkpoint(crashed, session):
     summary = crashed.summary()
     assert (summary.ended, summary.gap) == ("crashed", None)

@@ -112,6 +112,7 @@ def test_uncommitted_edits_are_replayed_and_judged_as_a_patch_is(session, reposi
     assert verdict() == "different-failure"
 
 
+@pytest.mark.matrix
 def test_a_trace_of_a_commit_replays_exactly_on_that_commit(session, repository, tmp_path):
     commit = f"{repository.path}@{repository.commits[GUILTY]}"
     saved = session.replay(HEALTHY, vllm=commit, output=tmp_path / "trace")

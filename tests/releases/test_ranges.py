@@ -57,14 +57,18 @@ def test_a_crash_that_turns_silent_is_changed_and_never_fixed(releases):
     assert {it["verdict"] for it in result["runs"]} == {"reproduced", "different-failure"}
 
 
+@pytest.mark.matrix
 def test_ends_that_agree_are_said_to_and_the_sweep_is_offered():
-    sweep = ["replay", "example:42492-reused-id-silent", "--vllm", "0.35.0..0.36.0"]
-    done = trace(*sweep, "--bisect")
+    done = trace("replay", "example:42492-reused-id-silent", "--vllm", "0.31.0..0.33.0", "--bisect")
     assert done.returncode == 125
-    assert "Both 0.35.0 and 0.36.0 fail in the same way" in done.stdout
-    assert done.stdout.endswith(f"Next: trace {' '.join(sweep)}\n")
-    _, result = trace_json(*sweep)
-    assert ([it["outcome"] for it in result["runs"]], result["boundaries"]) == (["failed", "failed"], [])
+    assert "Both 0.31.0 and 0.33.0 fail in the same way" in done.stdout
+    assert done.stdout.endswith("Next: trace replay example:42492-reused-id-silent --vllm 0.31.0..0.33.0\n")
+
+
+def test_a_sweep_runs_every_release_of_its_range():
+    code, result = trace_json("replay", "example:42492-reused-id-silent", "--vllm", "0.35.0..0.36.0")
+    assert [(it["vllm"], it["outcome"]) for it in result["runs"]] == [("0.35.0", "failed"), ("0.36.0", "failed")]
+    assert (code, result["boundaries"]) == (1, [])
 
 
 def test_a_range_cannot_be_saved(tmp_path):

@@ -73,6 +73,7 @@ def test_a_late_state_is_the_same_from_a_checkpoint_as_from_the_start(session, b
     assert len(whole.requests) >= 2
 
 
+@pytest.mark.matrix
 async def test_the_viewer_reaches_a_step_that_its_first_replay_passed_over(session, tmp_path):
     crash = case("43226").read_text().replace("script = [", f"script = [{BUSY}, {{do='drain'}},")
     (tmp_path / "late.toml").write_text(crash.replace("max_tokens=40", "max_tokens=60"))

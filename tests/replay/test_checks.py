@@ -79,6 +79,7 @@ def test_a_fault_breaks_its_rule(session, tmp_path, fault):
     assert result.bisect.first_bad_step == result.findings[0].step
 
 
+@pytest.mark.matrix
 def test_a_rare_audit_still_finds_the_first_bad_step(session, tmp_path):
     rule, file, *edit = FAULTS["blocks are never freed"]
     patch = make_patch(tmp_path, RELEASE, file, edit)

@@ -113,6 +113,7 @@ def test_a_patch_that_only_shifts_the_timing_is_not_fixed(session, tmp_path):
     assert session.replay("example:42492", patches=[patch]).verdict == "reproduced"
 
 
+@pytest.mark.matrix
 def test_a_patch_that_takes_the_race_away_is_inconclusive(session, tmp_path):
     no_overlap = (
         "        self.batch_queue_size = self.model_executor.max_concurrent_batches\n",
@@ -135,6 +136,7 @@ def test_a_patch_that_cuts_the_victim_short_is_inconclusive(session, tmp_path):
     assert "ended with 'stop' after 1 tokens" in result.reason
 
 
+@pytest.mark.matrix
 def test_a_patch_to_code_that_is_not_replayed_is_inconclusive(session, tmp_path):
     frontend = "vllm/v1/engine/async_llm.py"
     line = "        await self.engine_core.abort_requests_async(all_request_ids)\n"

@@ -99,6 +99,7 @@ def test_42490_as_reported_is_explained_by_the_invalid_id(session, tmp_path):
     assert session.replay(tmp_path / "small.toml", patches=["example:42490-fix"]).verdict == "fixed"
 
 
+@pytest.mark.matrix
 def test_the_report_and_show_give_the_workers_view():
     report = trace("replay", "example:42760", "--bisect").stdout
     assert "The worker's view of 'a': row 0, previous row none" in report

@@ -36,7 +36,7 @@ def signature(result):
     return Signature.of(result.failure if result.failure.kind == "exception" else None, result.findings)
 
 
-@pytest.mark.parametrize("bug", in_ci(FOUNDING, "42760", "43226"))
+@pytest.mark.parametrize("bug", in_ci(FOUNDING, "42492"))
 def test_a_buried_bug_comes_out_small_private_and_the_same(session, tmp_path, bug):
     recording, original = buried(session, bug, tmp_path, 20)
     assert signature(original) == signature(session.replay(f"example:{bug}"))
@@ -94,6 +94,7 @@ def test_a_connector_that_reports_what_it_was_never_asked_is_kept(session, tmp_p
     assert "kv_done" in done.scenario
 
 
+@pytest.mark.matrix
 def test_a_failure_that_a_patch_brings_in_and_a_fix_that_must_hold(session, tmp_path):
     limit = ("if len(self.running) == self.max_num_running_reqs:", "if len(self.running) > 99:")
     patch = make_patch(tmp_path, "0.17.1", SCHEDULER, limit)
