@@ -5,7 +5,6 @@ import itertools
 import os
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
-from unittest import mock
 
 import msgspec
 import vllm
@@ -80,8 +79,15 @@ class RunningEngine:
         """Give the process this engine's globals. Several engines share a process by taking turns in this context."""
         kv_cache_utils.NONE_HASH = self._none_hash
         Kernel.tables = self._kernel_tables
-        with mock.patch.dict(os.environ, self.switches):
+        # Not mock.patch.dict: it rewrites the whole environment, which takes a tenth of a small case's time.
+        before = {name: os.environ[name] for name in self.switches if name in os.environ}
+        os.environ.update(self.switches)
+        try:
             yield
+        finally:
+            for name in self.switches:
+                os.environ.pop(name, None)
+            os.environ.update(before)
 
     def setup(self) -> Setup:
         """This engine's config, in terms that any release takes. Raises `CannotJudge` if it can't be put so."""

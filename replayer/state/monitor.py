@@ -21,7 +21,7 @@ class _AllObservers(Observer):
         for name, default in vars(Observer).items():
             if name.startswith("on_"):
                 hooks = [getattr(it, name) for it in observers if getattr(type(it), name) is not default]
-                setattr(self, name, functools.partial(_call_each, hooks))
+                setattr(self, name, hooks[0] if len(hooks) == 1 else functools.partial(_call_each, hooks))
 
 
 def _call_each(hooks: list[Callable[..., None]], *args: Any, **kwargs: Any) -> None:
