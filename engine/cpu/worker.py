@@ -86,6 +86,10 @@ class CpuDeviceWorker(gpu_worker.Worker):
 
     def compile_or_warm_up_model(self) -> Any:
         """Nothing is compiled or captured, so a warm-up would only delay the start."""
+        runner, dtype = self.model_runner, self.model_config.dtype
+        if self.parallel_config.pipeline_parallel_size > 1 and getattr(runner, "intermediate_tensors", ()) is None:
+            make = runner.model.make_empty_intermediate_tensors  # the V1 runner leaves this to its profile run
+            runner.intermediate_tensors = make(runner.max_num_tokens, dtype, self.device)
         set_random_seed(self.model_config.seed)
         if hasattr(worker_base, "CompilationTimes"):
             return worker_base.CompilationTimes(language_model=0.0, encoder=0.0)
