@@ -125,7 +125,7 @@ class Range:
         for index, result in self._results.items():
             if result.verdict is None and result.outcome != "unknown":
                 judgement = baseline.judge(self._runs[index].completed(self._replay))
-                if judgement.verdict == "fixed":  # that takes the exercises too
+                if result.outcome == "clean":  # `fixed` takes a run like the baseline's, and the exercises
                     again[index] = start(self._members[index], last)
                 elif judgement.outcome == result.outcome:
                     self._results[index] = replace(result, verdict=judgement.verdict)
