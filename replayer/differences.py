@@ -15,8 +15,8 @@ _NAMES: dict[type, str] = {
     ev.ModelOutput: "ModelRunnerOutput",
     ev.Output: "EngineCoreOutputs",
 }
-_PER_REQUEST = {*ev.Schedule._fields[1:6], *ev.Output._fields[1:3]}
-"""The lists that have one entry for each of an event's `req_ids`."""
+_PER_REQUEST = {"num_scheduled_tokens", "num_computed_tokens", "num_output_tokens", "block_ids", "draft_token_ids"}
+_PER_REQUEST |= {"token_ids", "finish_reasons"}
 
 
 def describe(event: ev.Event | None) -> str:

@@ -123,12 +123,11 @@ class Range:
             return
         baseline, again = Baseline(last.job, last.completed(self._replay)), {}
         for index, result in self._results.items():
-            if result.verdict is None and result.outcome != "unknown":
-                judgement = baseline.judge(self._runs[index].completed(self._replay))
-                if result.outcome == "clean":  # `fixed` takes a run like the baseline's, and the exercises
-                    again[index] = start(self._members[index], last)
-                elif judgement.outcome == result.outcome:
-                    self._results[index] = replace(result, verdict=judgement.verdict)
+            if result.verdict is None and result.outcome == "clean":
+                again[index] = start(self._members[index], last)  # `fixed` takes the whole course of a verdict
+            elif result.verdict is None and result.outcome == "failed":
+                judged = baseline.judge(self._runs[index].completed(self._replay))
+                self._results[index] = replace(result, verdict=judged.verdict if judged.outcome == "failed" else None)
         for index, finish in again.items():
             with contextlib.suppress(CannotJudge):  # it stays clean, which is enough to say where the failure began
                 if finish().result.verdict == "fixed":

@@ -77,8 +77,9 @@ class Send:
     images: tuple[Image, ...] = ()
 
 
-OPTIONS: dict[str, Any] = {it.name: it.default for it in fields(Send)[5:]}
-"""The keys of a `submit` that follow `max_tokens`, with their defaults."""
+_BASIC = ("place", "do", "id", "prompt", "max_tokens")
+OPTIONS: dict[str, Any] = {it.name: it.default for it in fields(Send) if it.name not in _BASIC}
+"""The optional keys of a `submit`, with their defaults."""
 
 
 def options_of(*kinds: object) -> list[str]:
