@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from vllm_trace.replayer.check_change.report import Checked as Checked
     from vllm_trace.replayer.compare.ranges import RangeResult as RangeResult
     from vllm_trace.replayer.export import Exported as Exported
     from vllm_trace.replayer.fuzz.report import Fuzzed as Fuzzed
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from vllm_trace.traces.summary import summarize as summarize
 
 _EXPORTS = {
+    "replayer.check_change.report": ["Checked"],
     "replayer.compare.ranges": ["RangeResult"],
     "replayer.export": ["Exported"],
     "replayer.fuzz.report": ["Fuzzed"],

@@ -12,7 +12,10 @@ from vllm_trace.cli import commands
 from vllm_trace.cli.reports import output
 from vllm_trace.traces.errors import CannotJudge, TraceError
 
-_VERBS = ("record", "snapshot", "redact", "replay", "view", "show", "shrink", "export", "fuzz", "engines", "examples")
+_VERBS = (
+    *("record", "snapshot", "redact", "replay", "view", "show", "shrink", "export", "fuzz", "check"),
+    *("engines", "examples"),
+)
 
 
 @click.group(

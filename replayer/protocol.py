@@ -106,6 +106,8 @@ class Run:
     worker_left_out: Obstacle | None = None
     """Why an earlier try with the worker was given up, so that this run has only the engine core."""
     last_clean_audit: int = 0
+    lines: frozenset[int] = frozenset()
+    """The statements that ran in the measured files, as `engine/line_probes.py` numbers them."""
     fidelity: Fidelity = field(default_factory=Fidelity)
     # What each observer has collected:
     behaviour: Behaviour = field(default_factory=Behaviour)

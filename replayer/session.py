@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from vllm_trace.engine.provision.cache import Progress
-from vllm_trace.engine.provision.names import EngineName, parse_engine, parse_range
+from vllm_trace.engine.provision.names import EngineName, parse_engine, parse_range, spelling_of
 from vllm_trace.engine.provision.patch import read_patch
 from vllm_trace.replayer.cases.reproducers import release_of
+from vllm_trace.replayer.check_change.command import MINUTES, CheckOptions, check
+from vllm_trace.replayer.check_change.report import Checked
+from vllm_trace.replayer.check_change.sides import names_of
 from vllm_trace.replayer.compare.course import judge
 from vllm_trace.replayer.compare.inputs import Options, RecordingReplay, replay_of
 from vllm_trace.replayer.compare.members import PortableInput
@@ -18,7 +21,8 @@ from vllm_trace.replayer.compare.outcomes import unknown
 from vllm_trace.replayer.compare.ranges import Range, RangeResult
 from vllm_trace.replayer.export import FORMATS, Exported, as_a_scenario, as_a_timeline
 from vllm_trace.replayer.fuzz.command import FuzzOptions, fuzz
-from vllm_trace.replayer.fuzz.report import Found, Fuzzed
+from vllm_trace.replayer.fuzz.folder import Found
+from vllm_trace.replayer.fuzz.report import Fuzzed
 from vllm_trace.replayer.journal.filling import States, filled, states_in
 from vllm_trace.replayer.journal.subject import Subject
 from vllm_trace.replayer.pool.engines import Engines
@@ -188,13 +192,31 @@ class Session:
         """As `trace fuzz`. After Ctrl-C it returns what it has found."""
         source, options = None if around is None else _opened(around, stream), _options(patches, code, worker)
         name = self._engine_for(source, vllm, options) if source else parse_engine(os.fspath(vllm or "latest"))
-        flags = ["--vllm", os.fspath(vllm)] if vllm and not isinstance(name, str) else []
-        flags += [word for it in patches for word in ("--patch", os.fspath(it))]
-        flags += [word for it in code for word in ("--code", os.fspath(it))]
-        target = Target(name, options.patches, options.code)
+        flags, target = _flags(name, vllm, patches, code), Target(name, options.patches, options.code)
         wanted = FuzzOptions(Path(output), source, seed, cases, minutes, reuse_ids, without, flags, on_found)
         with open_pool(jobs, ray, self._progress, self.engines) as pool:
             return fuzz(wanted, self.engines, pool, target, options, self._progress)
+
+    def check(
+        self,
+        inputs: Sequence[PathLike | Trace] = (),
+        *,
+        vllm: PathLike | None = None,
+        patches: Sequence[PathLike] = (),
+        base: PathLike | None = None,
+        seed: int | None = None,
+        minutes: float = MINUTES,
+        output: PathLike | None = None,
+        code: Sequence[PathLike] = (),
+        jobs: int | None = None,
+    ) -> Checked:
+        """As `trace check`. Raises `TraceError` if a side can't be had. After Ctrl-C it returns what it has found."""
+        sources, options = [_opened(it, None) for it in inputs], _options(patches, code, None)
+        given = (os.fspath(it) if it else None for it in (vllm, base))
+        changed, unchanged = names_of(*given, has_patches=bool(patches))
+        flags, folder = _flags(changed, vllm or spelling_of(changed), patches, code), Path(output) if output else None
+        wanted = CheckOptions(changed, unchanged, sources, folder, seed, minutes, jobs, flags)
+        return check(wanted, self.engines, options, self._progress)
 
     def _engine_for(self, source: Trace | Scenario, vllm: PathLike | None, options: Options) -> EngineName:
         return parse_engine(os.fspath(vllm)) if vllm else replay_of(self.engines, options, source).own_engine()
@@ -245,6 +267,13 @@ def _opened(input: PathLike | Trace | Scenario, stream: str | None) -> Trace | S
 def _options(patches: Sequence[PathLike], code: Sequence[PathLike], worker: bool | None) -> Options:
     diffs = tuple(read_patch(locate(name, ".patch")) for name in patches)
     return Options(diffs, tuple(str(locate_code(name)) for name in code), worker=worker)
+
+
+def _flags(name: EngineName, vllm: PathLike | None, patches: Sequence[PathLike], code: Sequence[PathLike]) -> list[str]:
+    """What `trace replay` needs to run a scenario on this code. A release is named in the scenario itself."""
+    engine = [("--vllm", vllm)] if vllm and not isinstance(name, str) else []
+    pairs = [*engine, *(("--patch", it) for it in patches), *(("--code", it) for it in code)]
+    return [os.fspath(word) for pair in pairs for word in pair]
 
 
 def replay(input: PathLike | Trace, **options: Any) -> Result:

@@ -17,9 +17,7 @@ from vllm_trace.tui.text import count
     "--vllm", metavar="ENGINE", help="A release, a checkout or a revision. [default: the input's own, or latest]"
 )
 @options.patches
-@click.option(
-    "--seed", type=click.IntRange(0), metavar="N", help="The same seed gives the same search. [default: a new one]"
-)
+@options.seed
 @click.option("--cases", type=click.IntRange(1), metavar="N", help="Stop after so many cases.")
 @click.option(
     "--minutes", type=click.FloatRange(0, min_open=True), metavar="N", help="Stop after so long. [default: 2]"
@@ -43,7 +41,7 @@ def fuzz(target: str, as_json: bool, **given: Any) -> int:
 
     Exit codes: 0 nothing failed, 1 failures were found, 2 bad input, 125 can't judge, 130 interrupted.
     """
-    from vllm_trace.replayer.fuzz.report import Found
+    from vllm_trace.replayer.fuzz.folder import Found
     from vllm_trace.replayer.session import Session
 
     def print_found(found: Found) -> None:

@@ -18,3 +18,6 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON o
 one_engine = click.option(
     "--vllm", metavar="ENGINE", help="A release, a checkout or a revision of one. [default: the input's own]"
 )
+seed = click.option(
+    "--seed", type=click.IntRange(0), metavar="N", help="The same seed gives the same search. [default: a new one]"
+)

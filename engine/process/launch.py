@@ -7,6 +7,7 @@ import contextlib
 import os
 import pickle
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,13 @@ class EngineProcess:
         self._installed, self._patched, self._entry_point = installed, patched, entry_point
         self._process: ReplayProcess | None = None
         self._cleanup = contextlib.ExitStack()
+        self._measured: set[str] = set()
+
+    def measure(self, files: Iterable[str]) -> None:
+        """Have each run say which lines of these files it ran. A process that has imported them plainly is ended."""
+        if more := set(files) - self._measured:
+            self._measured |= more
+            self.close()
 
     def start(self) -> ReplayProcess:
         """Returns at once, while the process imports vLLM."""
@@ -54,7 +62,7 @@ class EngineProcess:
             source = stack.enter_context(cache.scratch_folder()) / "patched"
             _copy_with_changes(installed.source, source, self._patched)
         environment = replay_environment(folder, source, installed)
-        arguments = [source, bytecode_store()]
+        arguments = [source, bytecode_store(), *self._measured]
         self._process = ReplayProcess(installed.python, self._entry_point, arguments, environment, process_group=0)
         stack.callback(self._process.close)
         return self._process

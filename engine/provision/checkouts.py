@@ -13,7 +13,6 @@ from vllm_trace.engine.provision import cache, git
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.names import Checkout, EngineName
 from vllm_trace.engine.provision.patch import COMPILED, Patched, text_in
-from vllm_trace.engine.provision.patch_scope import Changed, changes_outside_the_core
 from vllm_trace.engine.provision.releases import Installed, is_needed, provision, requirements_of, with_dependencies
 
 _REQUIREMENTS = "requirements/common.txt"
@@ -49,31 +48,44 @@ def state_of(name: EngineName) -> str:
     return hashlib.sha256(repr([(file, it.st_ctime_ns, it.st_size) for file, it in stats]).encode()).hexdigest()
 
 
-def edits_outside_the_core(name: EngineName) -> list[Changed]:
-    """What a checkout's uncommitted edits change outside the replayed code."""
+def before_its_edits(name: EngineName) -> Patched:
+    """The files of a checkout that have uncommitted edits, as they are in HEAD."""
     if isinstance(name, str) or name.commit is not None or not git.is_repository(name.path):
-        return []
+        return Patched()
     files = git.uncommitted(name.path)
-    texts = {file: text_in(name.path, file) for file in files if file.startswith("vllm/")}
-    edits = Patched(texts, [file for file in files if file.startswith(COMPILED)])
-    return changes_outside_the_core(edits, lambda file: git.read(name.path, "HEAD", file))
+    texts = {file: git.read(name.path, "HEAD", file) for file in files if file.startswith("vllm/")}
+    return Patched(texts, [file for file in files if file.startswith(COMPILED)])
 
 
-def changes_from(baseline: Path, name: EngineName, source: Path) -> list[Changed]:
-    """A checkout that is only a small change to the baseline's source is judged as that patch would be.
+def as_in_the_baseline(baseline: Path, name: EngineName, source: Path) -> Patched:
+    """The files in which a checkout differs from the baseline's source, if it is only a small change to that.
 
     One that has moved further is other code, like another release. So is a detached HEAD, which `git bisect run`
     would else have to skip for a change to any other part of vLLM.
     """
     if isinstance(name, str) or name.commit is not None or git.is_detached(name.path):
-        return []
-    shared = (file for file in _files(source) if file != _VERSION and (baseline / file).is_file())
-    differing = (file for file in shared if (source / file).read_bytes() != (baseline / file).read_bytes())
-    files = list(itertools.islice(differing, _FILES_IN_A_PATCH + 1))
-    if len(files) > _FILES_IN_A_PATCH:
-        return []
-    edits = Patched({file: text_in(source, file) for file in files})
-    return changes_outside_the_core(edits, lambda file: text_in(baseline, file))
+        return Patched()
+    shared = (file for file in _differing(baseline, source) if (baseline / file).is_file())
+    files = list(itertools.islice(shared, _FILES_IN_A_PATCH + 1))
+    return Patched({file: text_in(baseline, file) for file in files} if len(files) <= _FILES_IN_A_PATCH else {})
+
+
+def as_in_the_base(base: EngineName, base_source: Path, name: EngineName, source: Path) -> Patched:
+    """All the files in which one vLLM differs from another, as they are in the base. A build's products don't count."""
+    files, compiled = list(_differing(base_source, source)), []
+    if isinstance(name, Checkout) and git.is_repository(name.path):
+        ignored = set() if name.commit else git.ignored(name.path)
+        files = [file for file in files if file not in ignored]
+        if isinstance(base, Checkout) and base.commit and base.path == name.path:
+            compiled = [it for it in git.changed_since(name.path, base.commit, name.commit) if it.startswith(COMPILED)]
+    return Patched({file: text_in(base_source, file) for file in files}, compiled)
+
+
+def _differing(other: Path, source: Path) -> Iterator[str]:
+    for file in _files(source):
+        is_same = (other / file).is_file() and (other / file).read_bytes() == (source / file).read_bytes()
+        if not is_same and file != _VERSION:
+            yield file
 
 
 def recorded_commit(version: str, name: EngineName) -> Checkout | None:

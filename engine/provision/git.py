@@ -79,3 +79,34 @@ def uncommitted(folder: Path) -> list[str]:
     """The tracked files that differ from HEAD."""
     status = _git(folder, "status", "--porcelain", "-z", "--untracked-files=no", "--no-renames") or b""
     return [os.fsdecode(entry[3:]) for entry in status.split(b"\0") if entry]
+
+
+def changed_since(folder: Path, base: str, commit: str | None) -> list[str]:
+    """The tracked files in which a commit, or else the working tree, differs from `base`."""
+    return _names(folder, "diff", "--name-only", "--no-renames", "--no-ext-diff", "-z", base, *filter(None, [commit]))
+
+
+def ignored(folder: Path) -> set[str]:
+    return set(_names(folder, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--", "vllm"))
+
+
+def _names(folder: Path, *arguments: str) -> list[str]:
+    return [os.fsdecode(name) for name in (_git(folder, *arguments) or b"").split(b"\0") if name]
+
+
+def top_folder(folder: Path) -> Path | None:
+    """Of the repository that holds this folder."""
+    top = _git(folder, "rev-parse", "--show-toplevel")
+    return Path(os.fsdecode(top.removesuffix(b"\n"))) if top else None
+
+
+def merge_base(folder: Path, commit: str | None) -> str | None:
+    """The latest commit that a commit, or else HEAD, shares with a main branch here or on a remote.
+
+    On the local main branch itself that is what its remotes have, so that commits which were not pushed count.
+    """
+    patterns = [f"refs/{place}/{branch}" for place in ("heads", "remotes/*") for branch in ("main", "master")]
+    branches = _text(folder, "for-each-ref", "--format=%(refname)", *patterns).split()
+    current = None if commit else _text(folder, "symbolic-ref", "--quiet", "HEAD")
+    others = [it for it in branches if it != current] or branches
+    return (_text(folder, "merge-base", commit or "HEAD", *others) or None) if others else None

@@ -23,6 +23,10 @@ def kind_of(reached: int) -> int:
     return reached >> 32
 
 
+def of_its_own_kind(number: int) -> int:
+    return number << 32
+
+
 class States(Observer):
     def __init__(self, state: RunState, *, worker: bool) -> None:
         super().__init__(state)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_trace.replayer.failure import Failure, Finding, Signature
+from vllm_trace.replayer.protocol import Run
 from vllm_trace.traces.errors import Obstacle
 from vllm_trace.traces.scenario.schema import Scenario
 
@@ -15,6 +16,8 @@ class PlayOptions:
     worker: bool = False
     lenient: bool = False
     """Let in an id that is still in use, and reports of transfers that were never started."""
+    step_seconds: float | None = None
+    """The CPU time after which a step counts as hung, if not the usual."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,16 @@ class CaseResult:
     obstacle: Obstacle | None = None
     calls: tuple[tuple[str, str | None], ...] = ()
     """Each utility call's name, and its error if it raised."""
-    runner: str | None = None
+    lines: frozenset[int] = frozenset()
+    """As in `Run`."""
+
+    @classmethod
+    def of(cls, scenario: Scenario, run: Run) -> "CaseResult":
+        if run.obstacle is not None:
+            return cls(scenario, steps=run.steps, obstacle=run.obstacle)
+        calls = tuple((name, it.error) for (name, _), it in run.behaviour.calls.items() if it.answered)
+        signature = Signature.of(run.failure, run.findings, on_a_gpu=True) if run.failure else None
+        return cls(scenario, signature, run.failure, run.findings, run.steps, calls=calls, lines=run.lines)
 
     @property
     def first_finding(self) -> Finding | None:

@@ -32,7 +32,7 @@ def judge(replay: Replay, name: EngineName) -> Result:
         return _alone(replay, replay.run_alone(candidate))
     baseline_name = replay.baseline_name(name)
 
-    exact = replay.exact_run(baseline_name, candidate)
+    exact = replay.exact_run(baseline_name)
     if exact is not None and not exact.run.is_faithful:
         return _without_an_exact_run(replay, exact, name)
 
@@ -86,7 +86,7 @@ def run_candidate(
     started = tuple(key for key, point in control.run.race_points.items() if point.started)
     known = FromBaseline(tuple(sorted(control.run.behaviour.output_fields)), started)
     job = replace(baseline.job, worker=control.job.worker, baseline=known, effects=effects)
-    may_drop_worker = replay.may_drop_worker(engine) and engine.name != control.engine.name
+    may_drop_worker = replay.may_drop_worker and engine.name != control.engine.name
     try:
         done = run_on(engine, job, "Replaying", may_drop_worker=may_drop_worker)
     except UnknownSetting as error:
@@ -107,10 +107,19 @@ def lacking_a_setting(name: EngineName, error: UnknownSetting) -> CannotJudge:
 
 
 def final_verdict(replay: Replay, done: CompletedJob, baseline: Baseline) -> verdict.Judgement:
-    """`fixed` stands only if the candidate also does all that the baseline does on healthy traffic."""
-    judgement, control = baseline.judge(done), baseline.control
+    """A verdict speaks only of changed functions that ran, on the input or in an exercise."""
+    judgement, lines = exercised_verdict(replay, done, baseline)
+    return verdict.with_a_change_that_never_ran(judgement, done.engine.change.never_ran(lines))
+
+
+def exercised_verdict(replay: Replay, done: CompletedJob, baseline: Baseline) -> tuple[verdict.Judgement, set[int]]:
+    """`fixed` stands only if the candidate also does all that the baseline does on healthy traffic.
+
+    Also returns the measured lines that the candidate ran.
+    """
+    judgement, control, lines = baseline.judge(done), baseline.control, set(done.run.lines)
     if judgement.verdict != "fixed":
-        return judgement
+        return judgement, lines
     settings = replay.settings(baseline)
 
     def exercise(like: CompletedJob, name: str) -> Run:
@@ -123,6 +132,7 @@ def final_verdict(replay: Replay, done: CompletedJob, baseline: Baseline) -> ver
             return Run(obstacle=error.obstacle)
 
     for name in relevant(settings, control.run.behaviour.inputs | done.run.behaviour.inputs):
-        if lost := verdict.lost_in_an_exercise(exercise(done, name), exercise(control, name)):
-            return verdict.does_less(f"in a healthy run with {name}, {lost}")
-    return judgement
+        lines |= (own := exercise(done, name)).lines
+        if lost := verdict.lost_in_an_exercise(own, exercise(control, name)):
+            return verdict.does_less(f"in a healthy run with {name}, {lost}"), lines
+    return judgement, lines

@@ -1,5 +1,6 @@
 """The runs that a verdict can take, for a scenario and for a recording. `course.py` puts them in order."""
 
+import contextlib
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_trace.engine.provision.checkouts import recorded_commit
-from vllm_trace.engine.provision.names import EngineName
+from vllm_trace.engine.provision.names import Checkout, EngineName
 from vllm_trace.engine.provision.patch import Patch
 from vllm_trace.engine.provision.releases import parse_release
 from vllm_trace.replayer.compare.outcomes import Baseline, result_alone
@@ -42,6 +43,7 @@ class Replay(ABC):
 
     def __init__(self, engines: Engines, options: Options) -> None:
         self._engines, self.options = engines, options
+        self.may_drop_worker = options.worker is None
         self._checksums = options.bisect and bool(options.patches)
 
     def patched_engine(self, name: EngineName) -> Engine:
@@ -53,15 +55,15 @@ class Replay(ABC):
     def start(self, name: EngineName) -> Engine:
         """Start the patched engine's process, which then imports vLLM while the baseline is run."""
         engine = self.patched_engine(name)
+        if isinstance(name, Checkout):  # the process has to know which files to measure
+            with contextlib.suppress(CannotJudge):
+                engine = engine.as_a_change_to(self.unpatched_engine(self.baseline_name(name)))
         engine.process.start()
         return engine
 
     def reopened(self, engine: Engine) -> Engine:
         """The same code, since a session closes engines that it has not used for a while."""
         return self.patched_engine(engine.name) if engine.patched else self.unpatched_engine(engine.name)
-
-    def may_drop_worker(self, candidate: Engine) -> bool:
-        return self.options.worker is None and not candidate.patches_the_worker
 
     def is_the_baseline(self, candidate: Engine) -> bool:
         return self.baseline_name(candidate.name) == candidate.name and not self.options.patches
@@ -79,7 +81,7 @@ class Replay(ABC):
         """The only run, when there is nothing to compare."""
 
     @abstractmethod
-    def exact_run(self, baseline: EngineName, candidate: Engine) -> CompletedJob | None:
+    def exact_run(self, baseline: EngineName) -> CompletedJob | None:
         """Replay a recording exactly on the recorded code, and make its plan. A scenario has no such run."""
 
     @abstractmethod
@@ -112,14 +114,14 @@ class ScenarioReplay(Replay):
 
     def run_alone(self, engine: Engine) -> CompletedJob:
         job = replace(self.job, effects=self.options.effects)
-        return run_on(engine, job, "Running the scenario", may_drop_worker=self.may_drop_worker(engine))
+        return run_on(engine, job, "Running the scenario", may_drop_worker=self.may_drop_worker)
 
-    def exact_run(self, baseline: EngineName, candidate: Engine) -> None:
+    def exact_run(self, baseline: EngineName) -> None:
         return None
 
     def control_run(self, baseline: EngineName, candidate: Engine, exact: CompletedJob | None) -> Baseline:
         engine, job = self.unpatched_engine(baseline), self.job.collecting(checksums=self._checksums)
-        control = run_on(engine, job, "Running the baseline", may_drop_worker=self.may_drop_worker(candidate))
+        control = run_on(engine, job, "Running the baseline", may_drop_worker=self.may_drop_worker)
         return Baseline(job, control)
 
     def settings(self, baseline: Baseline) -> Mapping[str, Any]:
@@ -160,18 +162,16 @@ class RecordingReplay(Replay):
         return candidate.fingerprint == self._trace.header.get("fingerprint") != release.fingerprint
 
     def run_alone(self, engine: Engine) -> CompletedJob:
-        exactly = functools.partial(self._exactly, engine, engine, Collect(), self.options.effects)
+        exactly = functools.partial(self._exactly, engine, Collect(), self.options.effects)
         return exactly(self._starts.one_part()) if self.options.to_next_checkpoint else self._starts.replay(exactly)
 
-    def exact_run(self, baseline: EngineName, candidate: Engine) -> CompletedJob:
+    def exact_run(self, baseline: EngineName) -> CompletedJob:
         engine = self.unpatched_engine(baseline)
-        return self._starts.replay(functools.partial(self._exactly, engine, candidate, Collect(plan=True), Effects()))
+        return self._starts.replay(functools.partial(self._exactly, engine, Collect(plan=True), Effects()))
 
-    def _exactly(
-        self, engine: Engine, candidate: Engine, collect: Collect, effects: Effects, part: Recording
-    ) -> CompletedJob:
+    def _exactly(self, engine: Engine, collect: Collect, effects: Effects, part: Recording) -> CompletedJob:
         job = Job(part, self._worker, collect=collect, effects=effects)
-        return run_on(engine, job, "Replaying", may_drop_worker=self.may_drop_worker(candidate))
+        return run_on(engine, job, "Replaying", may_drop_worker=self.may_drop_worker)
 
     def control_run(self, baseline: EngineName, candidate: Engine, exact: CompletedJob | None) -> Baseline:
         """Requests that start over at a checkpoint may miss a race that was under way there. Then it starts earlier."""
@@ -180,7 +180,7 @@ class RecordingReplay(Replay):
         for earlier in self._starts.before(exact.job.input):
             if control_holds(found.control.run, exact.run):
                 break
-            longer = self._exactly(exact.engine, candidate, Collect(plan=True), Effects(), earlier)
+            longer = self._exactly(exact.engine, Collect(plan=True), Effects(), earlier)
             if longer.run.last_step < exact.run.last_step or not longer.run.is_faithful:
                 break
             exact, found = longer, self._guided(longer, candidate)
@@ -198,7 +198,7 @@ class RecordingReplay(Replay):
 
     def required_baseline(self, baseline: EngineName, candidate: Engine) -> Baseline:
         """The exact run and the control. Raises `CannotJudge` if the recording does not replay exactly."""
-        exact = self.exact_run(baseline, candidate)
+        exact = self.exact_run(baseline)
         if not exact.run.is_faithful:
             raise CannotJudge(result_alone(exact).reason)
         return self.control_run(baseline, candidate, exact)
@@ -213,9 +213,9 @@ class RecordingReplay(Replay):
         """A run with a transcript and a plan. It is exact on the recorded code, and guided on any other."""
         engine, collect = self.start(name), Collect(plan=True, transcript=True)
         if self.is_the_baseline(engine):
-            return self._starts.replay(functools.partial(self._exactly, engine, engine, collect, Effects()))
+            return self._starts.replay(functools.partial(self._exactly, engine, collect, Effects()))
         job = self.required_baseline(self.baseline_name(name), engine).job.collecting(transcript=True)
-        return run_on(engine, job, "Replaying", may_drop_worker=self.may_drop_worker(engine))
+        return run_on(engine, job, "Replaying", may_drop_worker=self.may_drop_worker)
 
     def settings(self, baseline: Baseline) -> Mapping[str, Any]:
         plan = baseline.exact.run.plan if baseline.exact else None

@@ -22,12 +22,12 @@ class Baseline:
     """The control on the recorded code, if `control` is another release."""
 
     def judge(self, done: CompletedJob) -> verdict.Judgement:
-        """By these runs alone. `course.final_verdict` adds the exercises."""
+        """By these runs alone. `course.final_verdict` adds the exercises, and whether the changed lines ran."""
         exact = self.exact.run if self.exact else None
         on_recorded_code = (self.recorded_control or self.control).run
         if exact is not None and not verdict.control_holds(on_recorded_code, exact):
             return verdict.without_a_control(on_recorded_code, exact)
-        return verdict.judge_against(done.run, self.control.run, exact, done.engine.unreplayed(done.run.runner))
+        return verdict.judge_against(done.run, self.control.run, exact)
 
 
 def unknown(version: str | None, error: Exception, *, bisect: bool = False) -> Result:

@@ -6,6 +6,7 @@ A wrong `fixed` is the worst answer, so every doubt ends in `inconclusive`.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from vllm_trace.engine.provision.changes import ChangedLine, in_words
 from vllm_trace.replayer.failure import Finding, Signature
 from vllm_trace.replayer.observers.behaviour import lost_feature, shortfall
 from vllm_trace.replayer.observers.race import missed_race
@@ -62,15 +63,12 @@ def without_a_control(control: Run, exact: Run) -> Judgement:
     return Judgement("unknown", "inconclusive", control.obstacle.message if control.obstacle else reason)
 
 
-def judge_against(run: Run, control: Run, exact: Run | None, unreplayed: Sequence[str]) -> Judgement:
-    """Judge the candidate's `run`. `unreplayed` lists what the candidate changes and a replay does not execute."""
+def judge_against(run: Run, control: Run, exact: Run | None) -> Judgement:
+    """Judge the candidate's `run`."""
     doubt: Verdict | None = "inconclusive" if control.failure or (exact and exact.failure) else None
     if obstacle := control.obstacle or run.obstacle:
         return Judgement("unknown", doubt, obstacle.message)
     same = _fails_alike(run, control, exact)
-    if unreplayed and (same or run.failure is None):
-        parts = ", ".join(unreplayed[:4]) + (" and more" if len(unreplayed) > 4 else "")
-        return Judgement("unknown", doubt, f"There are changes to code that the replay doesn't run: {parts}.")
     if run.failure is not None and not same and run.caveats:
         return Judgement("unknown", doubt, f"Here {_failing(run)}, but that may be our doing: {run.caveats[0]}.")
     if control.failure is None:
@@ -106,6 +104,15 @@ def _judge_clean_run(run: Run, control: Run) -> Judgement:
         return Judgement("unknown", "inconclusive", f"Nothing failed, but {problem}.")
     reason = "The race was offered again, the engine did all that the baseline did, and no check broke."
     return Judgement("clean", "fixed", reason)
+
+
+def with_a_change_that_never_ran(judgement: Judgement, lines: Sequence[ChangedLine]) -> Judgement:
+    """A failure that the baseline lacks stands. That one is still there, or is gone, says nothing of such lines."""
+    if not lines or not (judgement.outcome == "clean" or judgement.verdict == "reproduced"):
+        return judgement
+    seen = judgement.reason if judgement.outcome == "failed" else "Nothing failed."
+    reason = f"{seen} But this changed code never ran, so it can't be judged: {in_words(lines)}."
+    return Judgement("unknown", "inconclusive" if judgement.verdict else None, reason)
 
 
 def does_less(lost: str) -> Judgement:

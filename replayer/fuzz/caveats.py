@@ -3,18 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from vllm_trace.engine.provision.changes import Change, in_words
 from vllm_trace.replayer.cases.records import CaseResult
-from vllm_trace.replayer.pool.engines import Engine
 
 _ENOUGH_CALLS = 10
 """A utility call may rightly raise now and then. One that was made this often and never worked is broken."""
 
 
 class Caveats:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, change: Change) -> None:
+        self._change = change
         self._obstacles: Counter[str] = Counter()
-        self._runners: set[str | None] = {None}
+        self.lines: set[int] = set()
+        """The measured lines that any case ran."""
         self._worked: set[str] = set()
         self._errors: dict[str, Counter[str]] = {}
 
@@ -23,7 +24,7 @@ class Caveats:
             if not played.obstacle.is_unsupported:
                 self._obstacles[played.obstacle.message[:400]] += 1
             return
-        self._runners.add(played.runner)
+        self.lines |= played.lines
         for name, error in played.calls:
             if error is None:
                 self._worked.add(name)
@@ -31,8 +32,8 @@ class Caveats:
                 self._errors.setdefault(name, Counter())[error] += 1
 
     def __iter__(self) -> Iterator[str]:
-        if unreplayed := set.intersection(*(set(self._engine.unreplayed(it)) for it in self._runners)):
-            yield f"No case runs this changed code, so none says anything of it: {', '.join(sorted(unreplayed))}."
+        if lines := self._change.never_ran(self.lines):
+            yield f"No case ran this changed code, so none says anything of it: {in_words(lines)}."
         for why, _ in self._obstacles.most_common(1):
             yield f"{self._obstacles.total():,} of the cases can't be judged: {why}"
         for name, errors in self._errors.items():

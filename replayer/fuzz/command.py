@@ -1,17 +1,19 @@
 """`trace fuzz`: check what the user asks for, choose where the cases come from, and start the campaign."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_trace.engine.provision.cache import Progress
+from vllm_trace.engine.provision.changes import Change
 from vllm_trace.replayer.cases.reproducers import release_of
 from vllm_trace.replayer.compare.inputs import Options
 from vllm_trace.replayer.fuzz.campaign import Campaign
 from vllm_trace.replayer.fuzz.caveats import Caveats
+from vllm_trace.replayer.fuzz.folder import Found, ScenarioFolder, require_empty
 from vllm_trace.replayer.fuzz.generation import ON_REQUEST, SHARES
-from vllm_trace.replayer.fuzz.report import Found, Fuzzed, Report
+from vllm_trace.replayer.fuzz.report import Fuzzed, Report
 from vllm_trace.replayer.fuzz.sources import AroundAnInput, CoverageGuided, Source
 from vllm_trace.replayer.pool.engines import Engines
 from vllm_trace.replayer.pool.slots import Pool, PoolSlot, Target
@@ -44,8 +46,7 @@ class FuzzOptions:
             raise unknown_word("--without", "feature", name, SHARES)
         if self.around is not None and (self.reuse_ids or self.without):
             raise InputError("a search around an input keeps its actions, so --without and --reuse-ids don't apply.")
-        if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
-            raise InputError(f"{self.folder} already exists, and earlier results are kept. Choose another -o.")
+        require_empty(self.folder)
 
 
 def fuzz(
@@ -53,22 +54,24 @@ def fuzz(
 ) -> Fuzzed:
     seed = random.randrange(10**6) if wanted.seed is None else wanted.seed
     engine = engines.get(target.name, target.patches, target.code)
-    try:
-        wanted.folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"{wanted.folder} can't be created: {error.strerror}. Choose another -o.") from error
+    folder = ScenarioFolder(wanted.folder, release_of(target.name, wanted.around), wanted.flags)
     pool.warm_up(target)
-    report = Report(wanted.folder, str(target.name), release_of(target.name, wanted.around), seed, wanted.flags)
-    report.on_found = wanted.on_found
+    report = Report(folder, str(target.name), seed, wanted.on_found)
     source: Source
     if wanted.around is None:
         features = set(SHARES).difference(wanted.without, [] if wanted.reuse_ids else [ON_REQUEST])
-        both = pool.submit(PoolSlot.call, target, "engine.source:has_two_runners").result()
-        source = CoverageGuided(random.Random(seed), features, options.worker, has_two_runners=both)
+        source = made_up_cases(pool, target, engine.change, seed, features, options.worker)
     else:
         source = _neighbours(wanted.around, engines, target, options, seed)
     minutes = MINUTES if wanted.cases is None and wanted.minutes is None else wanted.minutes
-    return Campaign(pool, target, source, report, Caveats(engine), progress).run(wanted.cases, minutes)
+    return Campaign(pool, target, source, report, Caveats(engine.change), progress).run(wanted.cases, minutes)
+
+
+def made_up_cases(
+    pool: Pool, target: Target, change: Change, seed: int, features: Collection[str], worker: bool | None
+) -> CoverageGuided:
+    both = pool.submit(PoolSlot.call, target, "engine.source:has_two_runners").result()
+    return CoverageGuided(random.Random(seed), features, worker, change, has_two_runners=both)
 
 
 def _neighbours(

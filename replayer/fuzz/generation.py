@@ -150,8 +150,12 @@ class CaseGenerator:
         return self._rng.random() < chance
 
 
-def random_generator(rng: random.Random, allowed: Collection[str], runner: str | None) -> CaseGenerator:
-    features = {name for name, share in SHARES.items() if rng.random() < share and name in allowed}
+def random_generator(
+    rng: random.Random, allowed: Collection[str], runner: str | None, like: Collection[str] = ()
+) -> CaseGenerator:
+    """It keeps most of the features in `like`."""
+    shares = {name: max(share, 0.85) if name in like else share for name, share in SHARES.items()}
+    features = {name for name, share in shares.items() if rng.random() < share and name in allowed}
     features -= _NOT_WHEN_POOLING if "pooling" in features else set()
     has, block = features.__contains__, s.ENGINE_DEFAULTS["block_size"]
     window = rng.choice([8, 16, 24]) if has("sliding-window") else None

@@ -68,6 +68,15 @@ def tightened(
     return tight if feature in allowed and tight.allows(replace(tight.engine, script=scenario.script)) else generator
 
 
+def varied(parent: s.Scenario, generator: CaseGenerator, rng: random.Random) -> s.Scenario:
+    """With a few changes that the generator allows."""
+    child = parent
+    for _ in range(rng.choice([1, 2, 2, 3, 4])):
+        if generator.allows(changed := mutated(child, generator, rng)):
+            child = changed
+    return child
+
+
 def mutated(scenario: s.Scenario, generator: CaseGenerator, rng: random.Random) -> s.Scenario:
     way, script, actions = rng.random(), scenario.script, scenario.actions()
     if way < 0.25:

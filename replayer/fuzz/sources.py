@@ -4,18 +4,22 @@ import random
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from vllm_trace.replayer.cases.coverage import kind_of
+from vllm_trace.engine.provision.changes import Change
+from vllm_trace.replayer.cases.coverage import kind_of, of_its_own_kind
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
+from vllm_trace.replayer.fuzz.aim import Aim
 from vllm_trace.replayer.fuzz.generation import CaseGenerator, random_generator
-from vllm_trace.replayer.fuzz.mutation import moved_in_time, mutated, tightened
+from vllm_trace.replayer.fuzz.mutation import moved_in_time, tightened, varied
 from vllm_trace.traces.scenario.schema import Scenario
 
-_CASES, _CASES_WITH_THE_WORKER, _CASES_TIGHTENED = 32, 12, 12
+_CASES, _CASES_WITH_THE_WORKER, _CASES_ON_A_NEW_ENGINE = 32, 12, 12
 """In a batch. They share one config, which takes longer to make than a case to run."""
 _WORKER_SHARE, _FRESH_SHARE, _V2_SHARE, _TIGHTENED_SHARE = 0.15, 0.4, 0.25, 0.4
-_CONTENDERS, _TRIES = 4, 30
+_AIMED_SHARE, _RELATED_SHARE, _AIMED_WORKER_SHARE = 0.6, 0.4, 0.8
+"""Of batches that start from a case near a changed line; of those, with other features; for a change to the worker."""
+_CONTENDERS, _TRIES, _FIRST_CASES = 4, 30, 200
 _WEIGHT_OF_A_FAILURE = 8
 """In visits. A broken engine reaches odd states, and the search would stay with the bugs that it has."""
 
@@ -25,6 +29,13 @@ class Batch:
     scenarios: list[Scenario]
     rules: PlayOptions
     generator: CaseGenerator | None = None
+
+
+class _Parent(NamedTuple):
+    """A case from which others are made."""
+
+    played: CaseResult
+    generator: CaseGenerator
 
 
 class Source(Protocol):
@@ -40,61 +51,84 @@ def _count(rules: PlayOptions, most: int) -> int:
 
 class CoverageGuided:
     def __init__(
-        self, rng: random.Random, features: Collection[str], worker: bool | None, *, has_two_runners: bool
+        self,
+        rng: random.Random,
+        features: Collection[str],
+        worker: bool | None,
+        change: Change,
+        *,
+        has_two_runners: bool,
     ) -> None:
         self._rng, self._features, self._worker, self._has_two_runners = rng, features, worker, has_two_runners
+        self._aim = Aim[_Parent](rng, change)
         self._states: dict[int, list[int]] = {}
         """By kind. A kind is drawn first, or those with the most variants would get all the attention."""
-        self._reached_by: dict[int, tuple[CaseResult, CaseGenerator]] = {}
+        self._reached_by: dict[int, _Parent] = {}
         """The case with the fewest steps."""
         self._visits: Counter[int] = Counter()
         self._for_the_worker: dict[CaseGenerator, list[Scenario]] = {}
         """Cases that reached a new state without it."""
+        self._cases, self._usual_lines = 0, set[int]()
 
     def batch(self, most: int) -> Batch:
         rng, parent = self._rng, None
         for generator in list(self._for_the_worker)[:1]:
             return Batch(self._for_the_worker.pop(generator)[:most], PlayOptions(worker=True), generator)
-        if not self._states or rng.random() < _FRESH_SHARE:
+        worker_share = _AIMED_WORKER_SHARE if self._aim.needs_the_worker else _WORKER_SHARE
+        if (aimed := self._aim.choose()) is not None and rng.random() < _AIMED_SHARE:
+            parent, needs_the_worker = aimed
+            worker_share = 1 if needs_the_worker else worker_share
+        elif self._states and rng.random() >= _FRESH_SHARE:
+            parent, aimed = self._reached_by[self._rare(self._states[self._rare(list(self._states))])], None
+        if parent is None:
             runner = "V2" if self._has_two_runners and rng.random() < _V2_SHARE else None
-            generator = random_generator(rng, self._features, runner)
+            generator, script = random_generator(rng, self._features, runner), None
         else:
-            played, generator = self._reached_by[self._rare(self._states[self._rare(list(self._states))])]
-            if rng.random() < _TIGHTENED_SHARE:
-                generator = tightened(played.scenario, generator, rng, self._features)
-                most = min(most, _CASES_TIGHTENED)
-            parent = replace(generator.engine, script=played.scenario.script)
-        by_chance = rng.random() < _WORKER_SHARE and "pipeline" not in generator.features
+            generator, script = self._engine_near(parent, is_aimed=aimed is not None)
+            most = most if generator is parent.generator else min(most, _CASES_ON_A_NEW_ENGINE)
+        by_chance = rng.random() < worker_share and ("pipeline" not in generator.features or worker_share == 1)
         rules = PlayOptions(by_chance if self._worker is None else self._worker)
         count = _count(rules, most)
-        scenarios = [self._child(parent, generator) if parent else generator.script() for _ in range(count)]
+        scenarios = [varied(script, generator, rng) if script else generator.script() for _ in range(count)]
         return Batch(scenarios, rules, generator)
+
+    def _engine_near(self, parent: _Parent, *, is_aimed: bool) -> tuple[CaseGenerator, Scenario | None]:
+        """The parent's engine or a similar one, with the script to vary. Other features get new scripts."""
+        rng, generator = self._rng, parent.generator
+        if is_aimed and rng.random() < _RELATED_SHARE:
+            generator = random_generator(rng, self._features, generator.engine.model.runner, like=generator.features)
+            return generator, None
+        if rng.random() < _TIGHTENED_SHARE:
+            generator = tightened(parent.played.scenario, generator, rng, self._features)
+        return generator, replace(generator.engine, script=parent.played.scenario.script)
 
     def _rare(self, among: list[int]) -> int:
         rarest = min(self._rng.choices(among, k=_CONTENDERS), key=self._visits.__getitem__)
         self._visits[rarest] += _CASES  # also if none of the children gets there again
         return rarest
 
-    def _child(self, parent: Scenario, generator: CaseGenerator) -> Scenario:
-        child = parent
-        for _ in range(self._rng.choice([1, 2, 2, 3, 4])):
-            if generator.allows(changed := mutated(child, generator, self._rng)):
-                child = changed
-        return child
-
     def learn(self, batch: Batch, played: CaseResult) -> None:
         assert batch.generator is not None
-        is_new = any(it not in self._reached_by for it in played.states)
+        parent, states = _Parent(played, batch.generator), played.states | self._unusual_lines(played)
+        self._aim.learn(parent, played, worker=batch.rules.worker)
+        is_new = any(it not in self._reached_by for it in states)
         if is_new and self._worker is None and not batch.rules.worker and "pipeline" not in batch.generator.features:
             self._for_the_worker.setdefault(batch.generator, []).append(played.scenario)
         weight = 1 if played.signature is None else _WEIGHT_OF_A_FAILURE
-        self._visits.update(dict.fromkeys([*played.states, *map(kind_of, played.states)], weight))
-        for state in sorted(played.states):
+        self._visits.update(dict.fromkeys([*states, *map(kind_of, states)], weight))
+        for state in sorted(states):
             known = self._reached_by.get(state)
             if known is None:
                 self._states.setdefault(kind_of(state), []).append(state)
-            if known is None or played.steps < known[0].steps:
-                self._reached_by[state] = played, batch.generator
+            if known is None or played.steps < known.played.steps:
+                self._reached_by[state] = parent
+
+    def _unusual_lines(self, played: CaseResult) -> set[int]:
+        """A line of a changed file that the first cases did not run counts as a state of its own kind."""
+        self._cases += 1
+        if self._cases <= _FIRST_CASES:
+            self._usual_lines |= played.lines
+        return set(map(of_its_own_kind, played.lines - self._usual_lines))
 
 
 class AroundAnInput:

@@ -1,20 +1,19 @@
 """The engines of a session. An engine is one version of vLLM, imported once in a process that is kept for more jobs."""
 
 import contextlib
-import functools
 import sys
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TextIO
 
 from vllm_trace.engine.process.channel import Need, Printed, RemoteCall, Returned, Steps
 from vllm_trace.engine.process.launch import EngineProcess
 from vllm_trace.engine.provision import checkouts
 from vllm_trace.engine.provision.cache import Progress
+from vllm_trace.engine.provision.changes import Change, change_of
 from vllm_trace.engine.provision.dependencies import triton_layer
 from vllm_trace.engine.provision.names import EngineName
 from vllm_trace.engine.provision.patch import Patch, Patched, apply_patches, text_in
-from vllm_trace.engine.provision.patch_scope import Changed, changes_outside_the_core
 from vllm_trace.engine.provision.releases import Installed
 from vllm_trace.engine.replayed_code import config_fingerprint, fingerprint, is_replayed, is_worker, short_hash
 from vllm_trace.replayer.pool.console import Console
@@ -33,11 +32,14 @@ class Engine:
     installed: Installed
     patched: Patched | None
     code: tuple[str, ...]
-    outside_the_core: Sequence[Changed]
+    unchanged: Patched
+    """The files that its patches and uncommitted edits change, as they were before."""
     progress: Progress
     console: Console
     is_baseline: bool = False
     """Its runs may come from the cache, and then its process never starts."""
+    change: Change = field(default_factory=Change)
+    """Each run says which of these lines it ran."""
 
     @property
     def fingerprint(self) -> dict[str, str]:
@@ -48,6 +50,11 @@ class Engine:
                 own[name] = short_hash(text.encode("utf-8", "surrogateescape"))
         return own
 
+    def text(self, file: str) -> str | None:
+        """One of its source files, as its patches leave it."""
+        patched = self.patched.texts if self.patched else {}
+        return patched[file] if file in patched else text_in(self.installed.source, file)
+
     def takes_the_config_of(self, other: "Engine") -> bool:
         return config_fingerprint(self.installed.source) == config_fingerprint(other.installed.source)
 
@@ -55,16 +62,14 @@ class Engine:
         """Treat a checkout as a patch to the baseline, so that both get the same verdict for the same code."""
         if self.name == baseline.name:
             return self
-        changes = checkouts.changes_from(baseline.installed.source, self.name, self.installed.source)
-        return replace(self, outside_the_core=list(dict.fromkeys([*self.outside_the_core, *changes])))
+        more = checkouts.as_in_the_baseline(baseline.installed.source, self.name, self.installed.source)
+        return self.changed_from(Patched(self.unchanged.texts | more.texts, self.unchanged.compiled))
 
-    @property
-    def patches_the_worker(self) -> bool:
-        return any(is_worker(*change) for change in self.outside_the_core)
-
-    def unreplayed(self, runner: str | None) -> list[str]:
-        """What a patch or an edit changes that a replay with this model runner, or with none, doesn't run."""
-        return [str(it) for it in self.outside_the_core if runner is None or not is_worker(*it, runner)]
+    def changed_from(self, unchanged: Patched) -> "Engine":
+        """The same code, taken as a change to those files. Raises `CannotJudge` if one has a syntax error."""
+        change = change_of({it: (old, self.text(it)) for it, old in unchanged.texts.items()}, unchanged.compiled)
+        self.process.measure(change.files)
+        return replace(self, unchanged=unchanged, change=change)
 
     def run(self, job: Job, doing: str, *, quiet: bool = False) -> Run:
         """`quiet` drops what vLLM prints, for a pass that repeats an earlier one."""
@@ -127,13 +132,14 @@ class Engines:
     def _provide(self, name: EngineName, patches: Sequence[Patch], code: tuple[str, ...]) -> _Open:
         with contextlib.ExitStack() as stack:
             installed = stack.enter_context(checkouts.provided(name, self._progress))
-            outside = checkouts.edits_outside_the_core(name)
+            unchanged = checkouts.before_its_edits(name)
             patched = apply_patches(patches, installed.source, str(name)) if patches else None
             if patched is not None:
-                outside += changes_outside_the_core(patched, functools.partial(text_in, installed.source))
+                unchanged.texts = {it: text_in(installed.source, it) for it in patched.texts} | unchanged.texts
+                unchanged.compiled += patched.compiled
             process = stack.enter_context(contextlib.closing(EngineProcess(installed, patched, _ENTRY_POINT)))
-            engine = Engine(name, process, installed, patched, code, outside, self._progress, self.console)
-            return engine, stack.pop_all()
+            engine = Engine(name, process, installed, patched, code, unchanged, self._progress, self.console)
+            return engine.changed_from(unchanged), stack.pop_all()
 
     def interrupt(self) -> None:
         for engine, _ in list(self._open.values()):

@@ -19,6 +19,8 @@ class Target:
     name: EngineName
     patches: tuple[Patch, ...] = ()
     code: tuple[str, ...] = ()
+    measured: frozenset[str] = frozenset()
+    """Files whose lines are measured, besides those that its patches and edits change."""
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
@@ -32,6 +34,7 @@ class PoolSlot:
         if target.key not in self._latest:
             self._latest = dict(list(self._latest.items())[-1:])
             self._latest[target.key] = self.engines.get(target.name, target.patches, target.code)
+            self._latest[target.key].process.measure(target.measured)
         return self._latest[target.key]
 
     def call(self, target: Target, function: str, *arguments: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from vllm_trace.engine import line_probes
 from vllm_trace.engine.build import carried_engine, restored_engine, scenario_engine
 from vllm_trace.engine.process import channel
 from vllm_trace.engine.running import RunningEngine
@@ -37,11 +38,13 @@ _AS_RECORDED = Rule("warning", "The engine is set up as it was recorded")
 _PROGRESS_EVERY = 200
 
 
-def run_jobs(*jobs: Job) -> list[Run]:
+def run_jobs(*jobs: Job, seconds: float | None = None) -> list[Run]:
     """Each gets an engine of its own, and they are stepped together."""
+    line_probes.start()
     with contextlib.ExitStack() as stack:
         prepared = [_PreparedJob(job, stack) for job in jobs]
-        runs = run_engines(*(it.runner for it in prepared), may_hang=any(it.effects.debug_at for it in jobs))
+        may_hang = any(it.effects.debug_at for it in jobs)
+        runs = run_engines(*(it.runner for it in prepared), may_hang=may_hang, seconds=seconds)
         return [it.completed(run) for it, run in zip(prepared, runs, strict=True)]
 
 

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from vllm_trace.engine import line_probes
 from vllm_trace.engine.interface import Crashed, Halt, Move, StandInFailed
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.tap.crash import place_of
@@ -25,17 +26,21 @@ from vllm_trace.replayer.state.monitor import Monitor
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import Cause, Obstacle
-from vllm_trace.traces.limits import STEP_SECONDS
+from vllm_trace.traces.limits import STEP_SECONDS, step_seconds
 
 
-def run_engines(*runners: "Runner", may_hang: bool = False) -> list[Run]:
-    """Run them all to their ends, one move each in turn. `may_hang` turns the watchdog off, as a debugger needs."""
+def run_engines(*runners: "Runner", may_hang: bool = False, seconds: float | None = None) -> list[Run]:
+    """Run them all to their ends, one move each in turn. `may_hang` turns the watchdog off, as a debugger needs.
+
+    `seconds` is the CPU time that a step may take, if not the usual.
+    """
+    seconds = seconds or step_seconds()
     for runner in runners:
         with runner.engine.in_effect():
             runner.start()
     while active := [it for it in runners if not it.is_over]:
         for runner in active:
-            watching = contextlib.nullcontext() if may_hang else watchdog(runner.progress, place_of)
+            watching = contextlib.nullcontext() if may_hang else watchdog(runner.progress, place_of, seconds)
             with runner.engine.in_effect(), watching:
                 runner.advance()
                 while len(active) == 1 and not runner.is_over:
@@ -149,7 +154,7 @@ class Runner:
         run.findings = tuple(sorted(state.findings, key=lambda finding: (finding.step, finding.kind == "ledger")))
         run.warnings, run.caveats = tuple(state.warnings), tuple(state.caveats)
         run.race_points, run.improper_ends = self._race.points, self._endings.improper()
-        run.last_clean_audit = self._ledger.last_clean_audit
+        run.last_clean_audit, run.lines = self._ledger.last_clean_audit, line_probes.lines_run()
         named = run.named_requests if run.first_step > 1 else ()
         fidelity.already_over = frozenset(it for it in named if it not in state.lives.latest)
         fidelity.inherited = fidelity.already_over | state.inherited.intersection(named)

@@ -5,6 +5,7 @@ import sys
 import traceback
 from pathlib import Path
 
+from vllm_trace.engine import line_probes
 from vllm_trace.engine.process import bytecode
 from vllm_trace.engine.process.channel import Channel, Returned
 from vllm_trace.engine.process.spawn import importing_vllm
@@ -13,13 +14,17 @@ from vllm_trace.traces.errors import CannotJudge, TraceError
 
 def main() -> None:
     channel = Channel()
-    with importing_vllm():
-        bytecode.install(sys.argv[1], Path(sys.argv[2]))
-        from vllm_trace.engine.worker import kernels
+    try:
+        with importing_vllm():
+            bytecode.install(sys.argv[1], Path(sys.argv[2]), frozenset(sys.argv[3:]))
+            from vllm_trace.engine.worker import kernels
 
-        kernels.install()
-        import vllm_trace.replayer.run.job  # noqa: F401
-        from vllm_trace.engine.standins import user_code
+            kernels.install()
+            import vllm_trace.replayer.run.job  # noqa: F401
+            from vllm_trace.engine.standins import user_code
+    except Exception as error:
+        sys.exit(_why_no_import(error, sys.argv[1]))  # the tool reports a process's last line
+    line_probes.keep()
     for call in channel.calls():
         try:
             user_code.load(call.code)
@@ -30,6 +35,12 @@ def main() -> None:
             place = traceback.extract_tb(error.__traceback__)[-1]
             cause = f"{type(error).__name__} in {place.name}, line {place.lineno}: {error}"
             channel.send(CannotJudge(f"vllm-trace itself failed: {cause}. Please report it, with the input."))
+
+
+def _why_no_import(error: Exception, source: str) -> str:
+    own = [it for it in traceback.extract_tb(error.__traceback__) if it.filename.startswith(source)]
+    place = f"{Path(own[-1].filename).relative_to(source)}, line {own[-1].lineno}, raises" if own else "there is a"
+    return f"vLLM can't be imported: {place} {type(error).__name__}: {' '.join(str(error).split())}"
 
 
 if __name__ == "__main__":

@@ -2,10 +2,9 @@
 
 import contextlib
 import signal
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
-
-from vllm_trace.traces.limits import step_seconds
 
 
 class Hung(BaseException):
@@ -13,14 +12,18 @@ class Hung(BaseException):
 
 
 @contextlib.contextmanager
-def watchdog(progress: Callable[[], int], place_of: Callable[[FrameType | None], str | None]) -> Iterator[None]:
-    """Raises `Hung` inside vLLM's code once `progress` has stood still for a whole period."""
-    seconds, last = step_seconds(), -1
+def watchdog(
+    progress: Callable[[], int], place_of: Callable[[FrameType | None], str | None], seconds: float
+) -> Iterator[None]:
+    """Raises `Hung` inside vLLM's code once `progress` has stood still for so long. An import may take longer."""
+    last = -1
 
     def look(number: int, frame: FrameType | None) -> None:
         nonlocal last
         before, last = last, progress()
-        if before == last and (place := place_of(frame)) is not None:
+        if any(it.f_code.co_name == "_find_and_load" for it, _ in traceback.walk_stack(frame)):
+            last = -1
+        elif before == last and (place := place_of(frame)) is not None:
             raise Hung(f"after {seconds:g} s of CPU time vLLM is still in {place}")
 
     previous = signal.signal(signal.SIGVTALRM, look)

@@ -3,6 +3,8 @@
 import contextlib
 import hashlib
 import itertools
+import math
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Set
 from dataclasses import replace
@@ -29,6 +31,8 @@ class Shrinker:
     ) -> None:
         """`avoid` holds the tokens that the result should not have."""
         self.best, self.tries = failing, 0
+        self.deadline = math.inf
+        """From this `time.monotonic()` on, no smaller scenario is tried."""
         self.on_try: Callable[[], None] = lambda: None
         self.approves: Callable[[CaseResult], bool] = lambda played: True
         self._first, self._wanted, self._rules = failing, rules, rules
@@ -79,6 +83,8 @@ class Shrinker:
 
         def worth_a_try() -> Iterator[Scenario]:
             for place, it in enumerate(candidates):
+                if smaller and time.monotonic() > self.deadline:
+                    return
                 # One of the same size may come out smaller: its steps merge, or an action has nothing left to do.
                 if not smaller or (is_sound(it) and it != self.best.scenario and size(it) <= limit):
                     key = hashlib.blake2b(repr(it).encode(), digest_size=12).digest()

@@ -1,0 +1,57 @@
+"""Run the bundled scenarios and the user's inputs on both sides."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
+from vllm_trace.replayer.check_change.difference import Compared
+from vllm_trace.replayer.check_change.pair import Pair
+from vllm_trace.replayer.check_change.sides import Sides
+from vllm_trace.replayer.compare.course import exercised_verdict, run_candidate
+from vllm_trace.replayer.compare.exercises import exercises
+from vllm_trace.replayer.compare.inputs import Options, RecordingReplay, replay_of
+from vllm_trace.replayer.compare.outcomes import Baseline
+from vllm_trace.replayer.compare.runs import run_on
+from vllm_trace.replayer.compare.verdict import Judgement
+from vllm_trace.replayer.pool.engines import Engines
+from vllm_trace.replayer.protocol import Effects, Recording
+from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.inputs import example_names
+from vllm_trace.traces.scenario.reader import read_scenario
+from vllm_trace.traces.scenario.schema import Scenario
+
+
+def bundled(pair: Pair) -> Iterator[Compared]:
+    """The examples, which are races that have gone wrong before, and a healthy scenario for each feature."""
+    examples = [replace(read_scenario(path), name=f"example:{name}") for name, path in example_names(".toml").items()]
+    scenarios = [*exercises({"async_scheduling": True}, None), *examples]
+    without_the_worker = []
+    for compared in pair.each(scenarios, PlayOptions(worker=True, lenient=True), clean_too=True):
+        if compared.changed.obstacle is not None:
+            without_the_worker.append(compared.changed.scenario)
+        yield compared
+    yield from pair.each(without_the_worker, PlayOptions(lenient=True), clean_too=True)
+
+
+class InputOnBothSides:
+    """A trace or a scenario, run as `trace replay` runs it. Raises `CannotJudge` if it can't be."""
+
+    def __init__(self, engines: Engines, sides: Sides, options: Options, source: Trace | Scenario) -> None:
+        replay = self._replay = replay_of(engines, options, source)
+        if isinstance(replay, RecordingReplay):
+            recorded = replay.required_baseline(replay.baseline_name(sides.base.name), sides.changed)
+            job, carried = recorded.job, not sides.base.takes_the_config_of(recorded.control.engine)
+            assert isinstance(job.input, Recording)
+            on_the_base = replace(job, input=replace(job.input, carried=carried))
+        else:
+            job = on_the_base = replay.job
+        control = run_on(replay.reopened(sides.base), on_the_base, "Running the base", may_drop_worker=True)
+        changed = replay.patched_engine(sides.changed.name)
+        self._done, self._baseline = run_candidate(replay, changed, Baseline(job, control), Effects())
+        scenario = source if isinstance(source, Scenario) else Scenario(str(source.path), ())
+        runs = (CaseResult.of(scenario, it.run) for it in (self._done, self._baseline.control))
+        self.compared = Compared(next(runs), next(runs), PlayOptions(self._done.job.worker))
+
+    def verdict(self) -> Judgement:
+        """Whether a failure of the base is fixed, and not only missed or switched off."""
+        return exercised_verdict(self._replay, self._done, self._baseline)[0]
