@@ -9,6 +9,7 @@ from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.engine import EngineCoreOutput
 
 from vllm_trace.engine.interface import KvGroup, Limits, RequestState
+from vllm_trace.engine.serde.freeze import digest_rows
 from vllm_trace.engine.standins.link import ours
 
 if TYPE_CHECKING:
@@ -96,12 +97,22 @@ class Probe:
         return [] if request is None else list(request.all_token_ids)
 
     def inputs_besides_tokens(self, request_id: str) -> list[tuple[int, object]]:
-        """What else the keys and values depend on, each with the position from which it counts."""
+        """What else must be equal for two requests to share KV, each with the position from which it counts."""
         request = self._scheduler.requests.get(request_id)
         if request is None:
             return []
-        inputs = [(feature.mm_position.offset, feature.identifier) for feature in request.mm_features]
-        return [(0, request.lora_request.lora_name), *inputs] if request.lora_request else inputs
+        whole = {"adapter": request.lora_request and request.lora_request.lora_name, "salt": request.cache_salt}
+        inputs: list[tuple[int, object]] = [(0, it) for it in whole.items() if it[1]]
+        inputs += [(feature.mm_position.offset, feature.identifier) for feature in request.mm_features]
+        if request.prompt_embeds is not None:
+            is_token = getattr(request, "prompt_is_token_ids", None) or ()
+            rows = enumerate(digest_rows(request.prompt_embeds)["crc32"])
+            inputs += [(position, row) for position, row in rows if not any(is_token[position : position + 1])]
+        return inputs
+
+    @property
+    def max_loras(self) -> int:
+        return int(getattr(self._core.vllm_config.lora_config, "max_loras", 0))
 
     def details(self, request_id: str) -> dict[str, Any]:
         """Every plain field of a request, those of other releases and of patches included. Empty if unknown."""

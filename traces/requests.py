@@ -4,6 +4,7 @@ An id can be used again, so a request is a *life*: an id and how often that id h
 """
 
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -46,6 +47,8 @@ class Life:
     """A session that waits for its next update."""
     last_reason: str | None = None
     updates: deque[Submit] = field(default_factory=deque)
+    stop_tokens: Collection[int] = ()
+    """Those of `submit`."""
 
     @property
     def request_id(self) -> str:
@@ -133,6 +136,7 @@ class Lives:
         before = self.latest.get(event.request_id)
         key = (event.request_id, before.key[1] + 1 if before else 0)
         life = Life(key, event, list(event.prompt_token_ids or ()), bool(event.fields.get("resumable")))
+        life.stop_tokens = stop_tokens_of(event)
         self.latest[event.request_id] = self.open[event.request_id] = life
         self._set_idle(life, bool(event.fields.get(INHERITED_IDLE)))
         if event.fields.get("abort_immediately"):
@@ -145,7 +149,7 @@ class Lives:
         if life.updates:
             update = life.updates.popleft()
             if update.fields.get("resumable"):
-                life.submit = update
+                life.submit, life.stop_tokens = update, stop_tokens_of(update)
             else:
                 self.end(life.request_id, life.last_reason or "stop")
 

@@ -7,6 +7,7 @@ import os
 import zlib
 from typing import Any
 
+import torch
 import vllm
 from vllm import PoolingParams, SamplingParams
 from vllm.lora.request import LoRARequest
@@ -18,7 +19,7 @@ from vllm_trace.engine.config.arguments import ARGUMENTS, RUNNER_SWITCH, configu
 from vllm_trace.engine.config.core import EngineSpec, build_core
 from vllm_trace.engine.header import describe
 from vllm_trace.engine.interface import Layer, Setup
-from vllm_trace.engine.serde.freeze import freeze
+from vllm_trace.engine.serde.freeze import digest_rows, freeze
 from vllm_trace.engine.source import has_v1_runner
 from vllm_trace.engine.standins import user_code
 from vllm_trace.engine.standins.link import Link
@@ -68,6 +69,8 @@ def _setup_of(scenario: Scenario) -> Setup:
         implied["runner"] = "pooling"
     if any(send.lora for send in sends):
         implied["enable_lora"] = True
+    if any(send.embeddings for send in sends):
+        implied["enable_prompt_embeds"] = True
     settings = {**ENGINE_DEFAULTS, **implied, **scenario.engine}
     layers = [Layer("full"), *[Layer("window", window=model.sliding_window)] * bool(model.sliding_window)]
     lengths = [image.length for send in sends for image in send.images]
@@ -111,7 +114,10 @@ def submit_for(send: Send, arrival_time: float) -> Submit:
         fields["pooling_params"] = freeze(PoolingParams(task="embed"))
     else:
         fields["sampling_params"] = freeze(_sampling_params(send))
-    return Submit(send.id, list(send.prompt), QUEUE, False, fields)
+    if send.embeddings:
+        table = zlib.crc32(send.embeddings.encode())
+        fields["prompt_embeds"] = digest_rows(torch.tensor([[table, token] for token in send.prompt]))
+    return Submit(send.id, None if send.embeddings else list(send.prompt), QUEUE, False, fields)
 
 
 def _feature(send: Send, image: Image) -> Any:

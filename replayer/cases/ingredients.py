@@ -90,8 +90,6 @@ INGREDIENTS: dict[str, Remover] = {
     "priorities": all_of(no_settings("scheduling_policy"), no_options("priority")),
     "sampling parameters": no_sampling(lambda key: key not in STOCK_SAMPLING),
     "pooling": no_options("pooling"),
-    "LoRA": all_of(no_settings("enable_lora", "max_loras"), no_options("lora")),
-    "images": no_options("images"),
     "a sliding window": _model(sliding_window=None),
     "Mamba state": _model(mamba=False),
     "the V2 runner": lambda it: edit.with_model(it, runner=None) if it.model.runner == "V2" else it,

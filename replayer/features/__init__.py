@@ -6,11 +6,17 @@ that records answers of the outside world has a module of the same name in `engi
 
 from vllm_trace.replayer.features.base import Feature
 from vllm_trace.replayer.features.cache_reset import CacheReset
+from vllm_trace.replayer.features.images import Images
+from vllm_trace.replayer.features.isolation import Adapters, Embeddings, Salts
 from vllm_trace.replayer.features.kv_connector import KvConnector
 from vllm_trace.replayer.features.pauses import Pauses
+from vllm_trace.replayer.features.stops import Stops
 from vllm_trace.replayer.features.structured_output import StructuredOutput
 
-FEATURES: tuple[Feature, ...] = (KvConnector(), Pauses(), CacheReset(), StructuredOutput())
+FEATURES: tuple[Feature, ...] = (
+    *(KvConnector(), Pauses(), CacheReset(), StructuredOutput()),
+    *(Stops(), Salts(), Adapters(), Images(), Embeddings()),
+)
 """Their order decides which cases a seed of `trace fuzz` gives."""
 STOCK_SAMPLING = {name: stock for it in FEATURES for name, stock in it.stock_sampling.items()}
 

@@ -24,6 +24,7 @@ SHARES = {
     **{it.name: it.share for it in FEATURES},
     "pooling": 0.04,
     "sliding-window": 0.1,
+    "mamba": 0.1,
     "pipeline": 0.05,
     "reused-ids": 0.25,
 }
@@ -120,7 +121,7 @@ class CaseGenerator:
             send = replace(send, priority=rng.randint(0, 2))
         for feature in self._optional:
             send = replace(send, **feature.generate_keys(rng, send, self.engine))
-        if send.sampling:  # the feature that set it decides what the model may say
+        if send.sampling or send.says:  # the feature that set it decides what the model may say
             return send
         if has("shared-prefixes") and not send.pooling and self._chance(0.5):
             return replace(send, says=tuple(range(send.prompt[-1] + 1, send.prompt[-1] + 1 + send.max_tokens)))
@@ -159,7 +160,7 @@ def random_generator(
     features -= _NOT_WHEN_POOLING if "pooling" in features else set()
     has, block = features.__contains__, s.ENGINE_DEFAULTS["block_size"]
     window = rng.choice([8, 16, 24]) if has("sliding-window") else None
-    model = s.Model(_VOCABULARY, runner=runner, sliding_window=window)
+    model = s.Model(_VOCABULARY, runner=runner, sliding_window=window, mamba=has("mamba"))
     settings: dict[str, Any] = {
         "async_scheduling": has("async"),
         "pipeline_parallel_size": 2 if has("pipeline") else None,
@@ -184,6 +185,10 @@ def random_generator(
         drafts = settings.get("speculative_config", {}).get("num_speculative_tokens")
         beyond = rng.choice([0, 1, 2, 3, 4, 5, *([drafts, drafts + 1] * 3 if drafts else [])])
         settings["max_model_len"] = blocks * block + beyond * has("tight-length")
+    if has("tight-budget") and rng.random() < 0.25:
+        settings["long_prefill_token_threshold"] = rng.choice([4, 12, 16])
+    elif has("tight-budget") and "max_model_len" in settings and rng.random() < 0.2:
+        settings |= {"enable_chunked_prefill": False, "max_num_batched_tokens": settings["max_model_len"]}
     if rng.random() < 0.1:
         settings["enable_prefix_caching"] = False
     engine = edit.with_settings(s.Scenario("a generated case", (), model=model), **settings)

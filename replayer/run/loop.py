@@ -13,12 +13,12 @@ from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.tap.crash import place_of
 from vllm_trace.replayer.checks import all_checks
 from vllm_trace.replayer.checks.content import Content
+from vllm_trace.replayer.checks.ends import Ends
 from vllm_trace.replayer.checks.ledger import Ledger
 from vllm_trace.replayer.checks.stall import RETURNS
 from vllm_trace.replayer.drivers.base import Driver
 from vllm_trace.replayer.failure import INVALID_ID, VALID_IDS, Finding
 from vllm_trace.replayer.observers.behaviour import BehaviourObserver
-from vllm_trace.replayer.observers.endings import Endings
 from vllm_trace.replayer.observers.race import RacePoints
 from vllm_trace.replayer.protocol import Run
 from vllm_trace.replayer.run.watchdog import Hung, watchdog
@@ -63,9 +63,9 @@ class Runner:
     ) -> None:
         self.engine, self._state, self._driver, self._wants_worker = engine, state, driver, worker
         self._ledger, self.content = Ledger(state, audits), Content(state)
-        self._race, self._endings, self._behaviour = RacePoints(state), Endings(state), BehaviourObserver(state)
+        self._race, self._ends, self._behaviour = RacePoints(state), Ends(state), BehaviourObserver(state)
         checks = all_checks(state, self.content, self._ledger)
-        self._monitor = Monitor(state, [*checks, self._race, self._endings, self._behaviour, *observers])
+        self._monitor = Monitor(state, [*checks, self._ends, self._race, self._behaviour, *observers])
         self._moves: Iterator[Move] = driver.moves()
         self._run = Run(first_step=state.step + 1, fidelity=driver.fidelity)
         self.is_over = False
@@ -153,7 +153,7 @@ class Runner:
         # A batch is judged only when it lands. Within its step it still comes before the count that it leaves behind.
         run.findings = tuple(sorted(state.findings, key=lambda finding: (finding.step, finding.kind == "ledger")))
         run.warnings, run.caveats = tuple(state.warnings), tuple(state.caveats)
-        run.race_points, run.improper_ends = self._race.points, self._endings.improper()
+        run.race_points, run.improper_ends = self._race.points, self._ends.improper()
         run.last_clean_audit, run.lines = self._ledger.last_clean_audit, line_probes.lines_run()
         named = run.named_requests if run.first_step > 1 else ()
         fidelity.already_over = frozenset(it for it in named if it not in state.lives.latest)

@@ -174,6 +174,7 @@ class Monitor:
                     and life.finish_reason is None
                     and not life.idle
                     and len(tokens) == 1
+                    and tokens[0] not in life.stop_tokens
                 ):
                     life.output += tokens
                     life.delivered += 1

@@ -75,6 +75,7 @@ class Send:
     grammar_delay: Turns = 0
     lora: Name = None
     images: tuple[Image, ...] = ()
+    embeddings: Name = None
 
 
 _BASIC = ("place", "do", "id", "prompt", "max_tokens")

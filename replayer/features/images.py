@@ -1,0 +1,71 @@
+"""Images in prompts: the scheduler has the encoder compute each, and tells the worker when to drop the result."""
+
+import random
+
+from vllm_trace.replayer.failure import Rule
+from vllm_trace.replayer.features.base import Feature
+from vllm_trace.replayer.state.batches import Batch
+from vllm_trace.replayer.state.run_state import Observer, RequestProgress, RunState
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.requests import Life
+from vllm_trace.traces.scenario import schema as s
+from vllm_trace.traces.scenario.removers import no_options
+
+ENCODED = Rule("content", "A batch computes the positions of an image only while the worker has its embedding")
+
+
+class _EncoderCache(Observer):
+    """Follows the worker's encoder cache from the SchedulerOutputs. It can't know what a checkpoint's holds."""
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._is_on = not state.probe.is_restored and all(it.positional for it in state.limits.groups)
+        self._features: dict[Life, list[ev.Fields]] = {}
+        self._held: set[str] = set()
+
+    def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
+        life = self.state.lives.latest.get(request_id)
+        if life and what in ("submit", "update"):
+            features = (life.updates[-1] if life.updates else life.submit).fields.get("mm_features")
+            if features and life.resumable:
+                self._is_on = False  # a session moves and numbers its images anew
+            elif features:
+                self._features[life] = [it["fields"] for it in features]
+
+    def on_retire(self, life: Life) -> None:
+        self._features.pop(life, None)
+
+    def on_schedule(self, batch: Batch) -> None:
+        fields = batch.event.fields
+        if self._held:
+            self._held.difference_update(fields.get("free_encoder_mm_hashes", ()))
+        if not (self._features and self._is_on):
+            return
+        rows = [(row, own) for row in batch.rows.values() if (own := self._features.get(row.track.life))]
+        encoded = fields.get("scheduled_encoder_inputs", {})
+        for row, features in rows:
+            self._held.update(features[it]["identifier"] for it in encoded.get(row.track.life.request_id, ()))
+        for row, features in rows:
+            for feature in features:
+                place = feature["mm_position"]["fields"]
+                start, end = place["offset"], place["offset"] + place["length"]
+                is_computed = row.start < end and start < row.start + row.count and place.get("is_embed") is None
+                if is_computed and feature["identifier"] not in self._held:
+                    message = f"batch {batch.step} needs its image at positions {start} to {end - 1}"
+                    self.state.report(ENCODED, row.track.life.request_id, message)
+
+
+class Images(Feature):
+    name, share = "images", 0.1
+    observers = (_EncoderCache,)
+    ingredients = {"images": no_options("images")}
+
+    def generate_keys(self, rng: random.Random, send: s.Send, engine: s.Scenario) -> ev.Fields:
+        """A few images that recur, at a few offsets. One name has one length."""
+        images, at = [], 0
+        for _ in range(0 if send.resumable else rng.choice([0, 1, 1, 2, 3])):
+            at, length = at + rng.choice([0, 0, 1, 4, 14]), rng.choice([2, 8, 8, 16])
+            if at + length <= len(send.prompt):
+                images.append(s.Image(f"{rng.choice('xxy')}{length}", at, length))
+                at += length
+        return {"images": tuple(images)}
