@@ -23,7 +23,9 @@ def main() -> None:
             import vllm_trace.replayer.run.job  # noqa: F401
             from vllm_trace.engine.standins import user_code
     except Exception as error:
-        sys.exit(_why_no_import(error, sys.argv[1]))  # the tool reports a process's last line
+        for _ in channel.calls():
+            channel.send(CannotJudge(_why_no_import(error, sys.argv[1])))
+        return
     line_probes.keep()
     for call in channel.calls():
         try:
@@ -39,8 +41,9 @@ def main() -> None:
 
 def _why_no_import(error: Exception, source: str) -> str:
     own = [it for it in traceback.extract_tb(error.__traceback__) if it.filename.startswith(source)]
-    place = f"{Path(own[-1].filename).relative_to(source)}, line {own[-1].lineno}, raises" if own else "there is a"
-    return f"vLLM can't be imported: {place} {type(error).__name__}: {' '.join(str(error).split())}"
+    place = f" in {Path(own[-1].filename).relative_to(source)}, line {own[-1].lineno}" if own else ""
+    cause = f"{type(error).__name__}{place}: {' '.join(str(error).split())[:400].rstrip('.')}"
+    return f"this vLLM can't be imported. It raises {cause}. If that is your change's doing, correct it."
 
 
 if __name__ == "__main__":
