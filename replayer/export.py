@@ -1,4 +1,4 @@
-"""`trace export`: an input as a scenario, as a pytest file or as a timeline."""
+"""`trace export`: an input as a scenario, as one of two kinds of test, or as a timeline."""
 
 import os
 import re
@@ -8,17 +8,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_trace.replayer.compare.outcomes import result_alone
+from vllm_trace.replayer.failure import Signature
 from vllm_trace.replayer.results import Result
 from vllm_trace.replayer.shrink.start import InputRun
+from vllm_trace.replayer.vllm_test.trial import failure_of
+from vllm_trace.replayer.vllm_test.writer import Story, text_of_a_test
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.limits import TEXT_BYTES
+from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.scenario.schema import Scenario
 from vllm_trace.traces.scenario.writer import scenario_text
 from vllm_trace.traces.text import new_file, replace_text
 from vllm_trace.traces.timeline import Mark, write_timeline
 
-FORMATS = ("scenario", "pytest", "perfetto")
+FORMATS = ("scenario", "pytest", "vllm-test", "perfetto")
 
 _TEST = '''\
 """A regression test for vLLM that needs no GPU.
@@ -74,14 +78,53 @@ def as_a_scenario(
         replace_text(Path(folder, "exported.toml"), text)
         again = replay(Path(folder, "exported.toml"))
     if as_a_test:
-        name = "_".join(re.findall("[a-z0-9]+", output.stem.lower().removeprefix("test"))) or "scenario"
         options = ", worker=False" if not again.worker and again.outcome == "failed" else ""
         if code := input_run.engine.code:
             options += f", code={[os.path.relpath(it) for it in code]!r}"
-        text = _TEST.format(scenario=text.replace("'", "\\u0027"), name=name, options=options)
+        text = _TEST.format(scenario=text.replace("'", "\\u0027"), name=_test_name(output), options=options)
     replace_text(output, text)
     if original.outcome == "unknown" or (original.outcome, original.signature) != (again.outcome, again.signature):
         omitted = input_run.done.run.transcript.omitted if input_run.done.run.transcript else ""
         return Exported(str(output), False, f"The input: {original.reason} The scenario: {again.reason}{omitted}")
     ending = "fails in the same way" if again.failure else "is clean, as the input is"
     return Exported(str(output), True, f"Replayed on vLLM {again.vllm}, it {ending}.")
+
+
+def as_a_vllm_test(input_run: InputRun, output: Path) -> Exported:
+    """The test is run first, and is written only if it ends as the input does."""
+    try:
+        text, reason = _tried_test(input_run, _test_name(output))
+    except CannotJudge as error:
+        advice = "`--to pytest` writes a test that replays it with vllm-trace."
+        raise CannotJudge(f"this run can't be put as a scheduler test: {error} {advice}") from error
+    replace_text(output, text)
+    return Exported(str(output), True, reason)
+
+
+def _tried_test(input_run: InputRun, name: str) -> tuple[str, str]:
+    original, engine = result_alone(input_run.done), input_run.engine
+    if original.outcome == "unknown":
+        raise CannotJudge(original.reason)
+    if engine.code:
+        raise CannotJudge("it needs your own --code.")
+    story: Story = engine.call("replayer.vllm_test.story:story_of", input_run.whole)
+    if original.failure and not Signature.of(story.run.failure, story.run.findings).reproduces(original.signature):
+        raise CannotJudge("it fails in this way only with the model runner, which such a test doesn't have.")
+    text = text_of_a_test(story, name)
+    engine.progress("Running the test")
+    raised, failure = failure_of(text, engine.installed, engine.installed.source, engine.progress), story.run.failure
+    if failure is None and raised is None:
+        return text, f"Run with pytest on vLLM {engine.name}, it passes, as the input is clean."
+    if failure is None:
+        raise CannotJudge(f"the input is clean, but the test fails with {raised}.")
+    if raised is None:
+        fault = failure.summary if isinstance(failure, Raised) else f"the broken rule ({failure.rule})"
+        raise CannotJudge(f"{fault} does not show in what the scheduler returns, so the test would pass.")
+    is_an_assertion = raised.function is None and raised.message.startswith(("assert", "AssertionError"))
+    if not is_an_assertion and not (isinstance(failure, Raised) and raised.function == failure.function):
+        raise CannotJudge(f"the test fails in another way than the input, with {raised}.")
+    return text, f"Run with pytest on vLLM {engine.name}, it fails with {raised}."
+
+
+def _test_name(output: Path) -> str:
+    return "_".join(re.findall("[a-z0-9]+", output.stem.lower().removeprefix("test"))) or "scenario"

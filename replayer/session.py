@@ -19,7 +19,7 @@ from vllm_trace.replayer.compare.inputs import Options, RecordingReplay, replay_
 from vllm_trace.replayer.compare.members import PortableInput
 from vllm_trace.replayer.compare.outcomes import unknown
 from vllm_trace.replayer.compare.ranges import Range, RangeResult
-from vllm_trace.replayer.export import FORMATS, Exported, as_a_scenario, as_a_timeline
+from vllm_trace.replayer.export import FORMATS, Exported, as_a_scenario, as_a_timeline, as_a_vllm_test
 from vllm_trace.replayer.fuzz.command import FuzzOptions, fuzz
 from vllm_trace.replayer.fuzz.folder import Found
 from vllm_trace.replayer.fuzz.report import Fuzzed
@@ -164,6 +164,8 @@ class Session:
             return as_a_timeline(source, path, lambda saved: self._replay(source, vllm, options, saved))
         name = self._engine_for(source, vllm, options)
         input_run = InputRun(self.engines, name, source, replace(options, from_step=1))
+        if to == "vllm-test":
+            return as_a_vllm_test(input_run, path)
 
         def replay(file: Path) -> Result:
             return judge(replay_of(self.engines, options, replace(read_scenario(file), vllm=None)), name)

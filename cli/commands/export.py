@@ -1,4 +1,4 @@
-"""`trace export`: convert a run to a scenario file, a pytest file or a Perfetto timeline."""
+"""`trace export`: convert a run to a scenario file, a test or a Perfetto timeline."""
 
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +11,9 @@ from vllm_trace.cli.reports import output
 
 @click.command()
 @click.argument("source", metavar="INPUT")
-@click.option("--to", required=True, type=click.Choice(["scenario", "pytest", "perfetto"]), help="What to write.")
+@click.option(
+    "--to", required=True, type=click.Choice(["scenario", "pytest", "vllm-test", "perfetto"]), help="What to write."
+)
 @click.option("-o", "--output", "target", required=True, metavar="FILE", help="A new file.")
 @options.one_engine
 @options.worker
@@ -19,7 +21,9 @@ from vllm_trace.cli.reports import output
 @options.code
 @options.as_json
 def export(source: str, target: str, as_json: bool, **given: Any) -> int:
-    """Write a run as a scenario, as a pytest file, or as a timeline for Perfetto.
+    """Write a run as a scenario, as a test, or as a timeline for Perfetto.
+
+    A `pytest` test replays the run with vllm-trace. A `vllm-test` needs only vLLM and pytest.
 
     A scenario or a test holds all of the input, with its tokens. `trace shrink` first makes it small and private.
 
@@ -38,4 +42,6 @@ def export(source: str, target: str, as_json: bool, **given: Any) -> int:
             output.next_command("replay", target, *output.flags("--code", *given["code"]), "--bisect")
         elif given["to"] == "pytest":
             output.next_command(target, "--trace-vllm", "CHECKOUT", program="pytest")
+        elif given["to"] == "vllm-test":
+            output.next_command(target, program="pytest")
     return 0 if done.faithful else 125

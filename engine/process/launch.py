@@ -20,7 +20,7 @@ from vllm_trace.engine.provision.releases import Installed
 from vllm_trace.traces.errors import CannotJudge
 
 # The user's own vLLM switches, and Python's (one of them removes assertions), must not change a verdict.
-_DROPPED = ("VLLM", "PYTHON")
+_DROPPED = ("VLLM", "PYTHON", "PYTEST")
 _KEPT = ("PYTHONHASHSEED", "PYTHONUNBUFFERED", "VLLMTRACE_STEP_SECONDS")
 
 
@@ -28,12 +28,15 @@ class ProcessDied(CannotJudge):
     """It was killed, ran out of memory, or crashed outside Python."""
 
 
+def without_switches() -> dict[str, str]:
+    return {it: os.environ[it] for it in os.environ if it in _KEPT or not it.startswith(_DROPPED)}
+
+
 def replay_environment(folder: Path, source: Path, installed: Installed) -> dict[str, str]:
     """For a Python that imports the vLLM at `source` with no device. `folder` is a `package_copy`."""
     declare_platform(folder, "vllm_trace.engine.standins:platform_plugin")
-    inherited = {it: os.environ[it] for it in os.environ if it in _KEPT or not it.startswith(_DROPPED)}
     path = os.pathsep.join(map(str, (folder, source, installed.torch)))
-    return {**inherited, **NO_DEVICE, "PYTHONPATH": path, "VLLM_CACHE_ROOT": str(folder)}
+    return {**without_switches(), **NO_DEVICE, "PYTHONPATH": path, "VLLM_CACHE_ROOT": str(folder)}
 
 
 class EngineProcess:
@@ -60,7 +63,7 @@ class EngineProcess:
         folder, source = stack.enter_context(package_copy()), installed.source
         if self._patched is not None:
             source = stack.enter_context(cache.scratch_folder()) / "patched"
-            _copy_with_changes(installed.source, source, self._patched)
+            copy_with_changes(installed.source, source, self._patched)
         environment = replay_environment(folder, source, installed)
         arguments = [source, bytecode_store(), *self._measured]
         self._process = ReplayProcess(installed.python, self._entry_point, arguments, environment, process_group=0)
@@ -94,7 +97,7 @@ class EngineProcess:
         self._cleanup.close()
 
 
-def _copy_with_changes(source: Path, target: Path, patched: Patched) -> None:
+def copy_with_changes(source: Path, target: Path, patched: Patched) -> None:
     def link(old: str, new: str) -> None:
         try:
             os.link(old, new)

@@ -175,3 +175,16 @@ def triton_layer(python: Path, progress: Progress) -> Path:
         return cache.ensure(LAYERS, f"triton-{TRITON}-{_TAG}", build, progress)
     except InstallFailed as error:
         raise CannotJudge(f"Triton can't be had: {error} Check your pip or uv settings.") from error
+
+
+def pytest_layer(python: Path, progress: Progress) -> Path:
+    """Install pytest, with which `trace export` tries a test before it writes it."""
+
+    def build(entry: Path) -> None:
+        progress("Installing pytest (once)")
+        run_uv("pip", "install", "--python", python, "--target", entry, "pytest")
+
+    try:
+        return cache.ensure(LAYERS, f"pytest-{_TAG}", build, progress)
+    except InstallFailed as error:
+        raise CannotJudge(f"pytest can't be had: {error} Check your pip or uv settings.") from error

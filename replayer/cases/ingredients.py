@@ -115,6 +115,18 @@ def ingredients(played: CaseResult) -> tuple[str, ...]:
     return tuple(removals(played.scenario, is_chunked=played.is_chunked))
 
 
+_INCIDENTAL = {WORKER, *TIMING, _BUDGET, _CHUNKS, "rejected or missing drafts"}
+_ALIKE = {
+    **dict.fromkeys(["async scheduling", "pipeline parallelism"], "a batch in flight"),
+    **dict.fromkeys(["an abort", "a pause", "a cache reset", "a failed KV load", "a tight block pool"], "an upset"),
+}
+
+
+def essence(needs: Iterable[str]) -> frozenset[str]:
+    """Without the ingredients that only decide the timing, and with one name for those that have the same effect."""
+    return frozenset(_ALIKE.get(it, it) for it in needs if it not in _INCIDENTAL)
+
+
 def spare(had: Iterable[str], needs: Collection[str]) -> tuple[str, ...]:
     """The ingredients that a scenario had and its failure does not need."""
     same = {_BUDGET, _CHUNKS} if {_BUDGET, _CHUNKS}.intersection(needs) else set()

@@ -61,3 +61,5 @@ class ShrunkCase:
     only_without_the_worker: bool
     """With the worker, which a replay has by default, the scenario ends in another way."""
     tries: int
+    fails_with_less: frozenset[Signature] = frozenset()
+    """The other ways in which it fails without one of the ingredients that it needs."""

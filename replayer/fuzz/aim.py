@@ -45,6 +45,10 @@ class Aim(Generic[_Parent]):
     def needs_the_worker(self) -> bool:
         return not self._in_the_core.issuperset(self._hits)
 
+    @property
+    def has_lines_to_reach(self) -> bool:
+        return any(it[0] not in self._hits for it in self._approaches)
+
     def choose(self) -> tuple[_Parent, bool] | None:
         """A case to vary, and whether its line runs only with the worker. None if no line needs steering."""
         nearest = ((next((line for line in it if line in self._hits), None), it[0]) for it in self._approaches)

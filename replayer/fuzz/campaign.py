@@ -46,6 +46,7 @@ class Campaign:
         return self._write(interrupted=False)
 
     def _search(self, cases: int, deadline: float) -> None:
+        found = 0
         while True:
             is_open = time.monotonic() < deadline
             while len(self._pending) < max(_UNDER_WAY, self._pool.size) and self._give_out(cases * is_open):
@@ -54,12 +55,11 @@ class Campaign:
                 return
             work, pending = self._pending.popleft()
             if isinstance(work, FailingCase):
-                if (group := self._groups.shrunk(work, pending.result())) is not None:
-                    self._report.keep(group)
-                    self._write(interrupted=True)
+                if self._groups.shrunk(work, pending.result()) is not None:
+                    found = len(self._write(interrupted=True).failures)
             elif is_open or not pending.cancel():
                 self._take(work, pending.result())
-            cases_run, found = self._cases, len(self._groups.all)
+            cases_run = self._cases
             rate = cases_run / (time.monotonic() - self._began)
             self._progress(f"{cases_run:,} cases, {rate:.0f} a second, {len(self._states):,} states, {found} failures")
 

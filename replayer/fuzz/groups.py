@@ -2,7 +2,7 @@
 
 A group is one failure together with the ingredients that its smallest case needs, such as drafts and an abort. A case
 belongs to a group if it fails in the same way and has those ingredients. A case that belongs to no group is shrunk.
-Now and then one that does is shrunk too, since two bugs can look alike.
+Now and then one that does is shrunk too, since two bugs can look alike. `bugs.py` joins the groups of one bug.
 """
 
 from collections import Counter, defaultdict
@@ -36,7 +36,7 @@ class FailingCase:
         return self.played.signature
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
     number: int
     minimal: ShrunkCase

@@ -1,9 +1,10 @@
 """What `trace fuzz` reports: report.json and report.md."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from vllm_trace.replayer.fuzz.bugs import bugs_among
 from vllm_trace.replayer.fuzz.folder import Found, ScenarioFolder
 from vllm_trace.replayer.fuzz.groups import Group
 from vllm_trace.replayer.results import EXIT_CODES, JsonReport
@@ -44,16 +45,20 @@ class Fuzzed(JsonReport):
 class Report:
     def __init__(self, folder: ScenarioFolder, vllm: str, seed: int, on_found: Callable[[Found], None]) -> None:
         self._folder, self._vllm, self._seed, self._on_found = folder, vllm, seed, on_found
-        self._told: set[tuple[int, tuple[str, ...]]] = set()
+        self._told: set[Group] = set()
 
-    def keep(self, group: Group) -> None:
-        found = self._folder.keep(group)
-        if (group.number, found.needs) not in self._told:
-            self._told.add((group.number, found.needs))
+    def _keep(self, bug: Sequence[Group]) -> Found:
+        """The simplest form stands for the bug."""
+        found, first = self._folder.keep(bug[0]), min((it.first for it in bug), key=lambda it: it.case)
+        if self._told.isdisjoint(bug):
             self._on_found(found)
+        self._told.update(bug)
+        variants = tuple(self._folder.keep(it, "variants/").file for it in bug[1:])
+        cases, seconds = sum(it.count for it in bug), round(first.seconds, 1)
+        return replace(found, cases=cases, first_case=first.case, seconds=seconds, variants=variants)
 
     def write(self, groups: Sequence[Group], warnings: Sequence[str], **counts: Any) -> Fuzzed:
-        fuzzed = Fuzzed(self._vllm, self._seed, tuple(map(self._folder.found, groups)), tuple(warnings), **counts)
+        fuzzed = Fuzzed(self._vllm, self._seed, tuple(map(self._keep, bugs_among(groups))), tuple(warnings), **counts)
         self._folder.write_report(fuzzed, _markdown(fuzzed))
         return fuzzed
 
@@ -69,6 +74,7 @@ def _markdown(fuzzed: Fuzzed) -> str:
         lines += [f"- It needs {', '.join(it.needs) or 'nothing special'}."]
         lines += [f"- Cases: {it.cases:,}. The first was case {it.first_case:,}, after {it.seconds:.0f} s."]
         lines += [f"- `{it.command}`"]
+        lines += [f"- Another form: [{file}]({file})" for file in it.variants]
     if fuzzed.refused:
         lines += ["", "## Not run", ""]
         lines += [f"- {count:,} times: {printable(why)}" for why, count in fuzzed.refused.items()]

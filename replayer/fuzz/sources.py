@@ -10,7 +10,7 @@ from vllm_trace.engine.provision.changes import Change
 from vllm_trace.replayer.cases.coverage import kind_of, of_its_own_kind
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
 from vllm_trace.replayer.fuzz.aim import Aim
-from vllm_trace.replayer.fuzz.generation import CaseGenerator, random_generator
+from vllm_trace.replayer.fuzz.generation import SHARES, CaseGenerator, random_generator
 from vllm_trace.replayer.fuzz.mutation import moved_in_time, tightened, varied
 from vllm_trace.traces.scenario.schema import Scenario
 
@@ -82,7 +82,9 @@ class CoverageGuided:
             parent, aimed = self._reached_by[self._rare(self._states[self._rare(list(self._states))])], None
         if parent is None:
             runner = "V2" if self._has_two_runners and rng.random() < _V2_SHARE else None
-            generator, script = random_generator(rng, self._features, runner), None
+            # A line that no case has come near may need several features that seldom meet.
+            like = rng.choices(list(SHARES), k=4) if self._aim.has_lines_to_reach else ()
+            generator, script = random_generator(rng, self._features, runner, like), None
         else:
             generator, script = self._engine_near(parent, is_aimed=aimed is not None)
             most = most if generator is parent.generator else min(most, _CASES_ON_A_NEW_ENGINE)

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from vllm_trace.replayer.cases.ingredients import WORKER, ingredients, removals, spare
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions, ShrunkCase
+from vllm_trace.replayer.failure import Signature
 from vllm_trace.replayer.shrink.reductions import REDUCTIONS, Candidates, size
 from vllm_trace.traces.scenario.edits import is_sound
 from vllm_trace.traces.scenario.renaming import renamed
@@ -50,14 +51,16 @@ class Shrinker:
             self._reduce()
             if not self._fails(confirmed := self._replay(self.best.scenario, self._wanted)):
                 continue
-            needs, had = self._needs(), ingredients(self._first)
+            others, had = self._without_each_need(), ingredients(self._first)
+            needs = tuple(others)
             if rules.worker and not self._fails(self._replay(confirmed.scenario, without)):
                 needs += (WORKER,)
             if self._wanted.worker:
                 had += (WORKER,)
             usual = confirmed if self._wanted.worker else self._replay(confirmed.scenario, with_it)
             differs = not (self._fails(usual) or usual.obstacle)
-            return ShrunkCase(confirmed, needs, spare(had, needs), differs, self.tries)
+            signatures = frozenset(filter(None, others.values()))
+            return ShrunkCase(confirmed, needs, spare(had, needs), differs, self.tries, signatures)
         return None
 
     def _fails(self, played: CaseResult) -> bool:
@@ -108,8 +111,8 @@ class Shrinker:
         breaks_no_other_rule = all(it.rule in broken for it in played.findings)
         return size(played.scenario) < limit and breaks_no_other_rule and self.approves(played)
 
-    def _needs(self) -> tuple[str, ...]:
-        """Those without which it no longer fails so. If it can't be run without one, that one counts."""
+    def _without_each_need(self) -> dict[str, Signature | None]:
+        """The ingredients without which it no longer fails so, or can't be run, each with how it fails then."""
         less = removals(self.best.scenario, is_chunked=self.best.is_chunked)
         answers = self._play_each(less.values(), self._rules)
-        return tuple(name for name, played in zip(less, answers, strict=True) if not self._fails(played))
+        return {name: played.signature for name, played in zip(less, answers, strict=True) if not self._fails(played)}
