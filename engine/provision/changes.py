@@ -143,7 +143,7 @@ class _FileChange:
         scope = ".".join(it.name for it in around if isinstance(it, _Function | ast.ClassDef))
         if any(isinstance(it, _Function) for it in around):
             evidence = Evidence(approach, True, _names(node))
-        elif any(isinstance(it, ast.If) and "TYPE_CHECKING" in _names(it.test) for it in around):
+        elif any(isinstance(it, ast.If) and ast.unparse(it.test).endswith("TYPE_CHECKING") for it in (*around, node)):
             return
         elif isinstance(node, ast.Import | ast.ImportFrom) and not is_deletion:
             evidence = Evidence(approach[:1])

@@ -1,15 +1,12 @@
 """`--vllm` with a checkout, a revision and a range of commits, in a repository that is built on a real release."""
 
 import math
-import os
 import shutil
-import subprocess
-from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
 from tests.support import ASYNC_SCHEDULER, SCHEDULER, TRACE, assert_refused, case, source_of, trace, trace_json
+from tests.support.repository import Repository
 from vllm_trace.traces.inputs import EXAMPLES
 
 RELEASE, COMMITS = "0.17.1", 32
@@ -18,31 +15,6 @@ UNIMPORTABLE, MENDED, GUILTY = 15, 16, 21
 SYNTAX_ERROR = "\ndef (\n"
 ADVANCES = "request.num_computed_tokens += num_scheduled_token\n"
 HEALTHY = case("healthy-preemption")
-
-
-@dataclass
-class Repository:
-    path: Path
-    commits: list
-
-    def git(self, *arguments):
-        names = {f"GIT_{who}_{what}": "test" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
-        environment = {**os.environ, **names, "GIT_CONFIG_GLOBAL": os.devnull}
-        return subprocess.check_output(
-            ["git", "-c", "gc.auto=0", *arguments], cwd=self.path, env=environment, text=True
-        )
-
-    def edit(self, name, old, new):
-        text = (self.path / name).read_text()
-        assert text.count(old) == 1
-        (self.path / name).write_text(text.replace(old, new))
-
-    def files(self):
-        return {path: path.stat().st_mtime_ns for path in self.path.rglob("*")}
-
-    def clone(self, folder):
-        self.git("clone", "--quiet", ".", str(folder))
-        return Repository(folder, self.commits)
 
 
 @pytest.fixture(scope="module")

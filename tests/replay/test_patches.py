@@ -5,10 +5,9 @@ import subprocess
 
 import pytest
 
-from tests.support import CORE, SCHEDULER, make_patch, source_of
+from tests.support import CORE, SCHEDULER, in_matrix, make_patch, source_of
 from vllm_trace import InputError
-from vllm_trace.engine.provision.patch import apply_patches, read_patch, text_in
-from vllm_trace.engine.provision.patch_scope import changes_outside_the_core
+from vllm_trace.engine.provision.patch import apply_patches, read_patch
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.inputs import EXAMPLES
 
@@ -60,24 +59,24 @@ def test_a_patch_cannot_leave_the_repository(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("file", "old", "new", "outside"),
+    ("file", "old", "new", "never_ran"),
     [
-        (SCHEDULER, "token_budget = self.max_num_scheduled_tokens", "token_budget = 1", []),
-        ("vllm/v1/executor/abstract.py", "\nclass Executor(", "\n# A comment.\nclass Executor(", []),
-        (
-            "vllm/v1/executor/abstract.py",
-            "        return 1\n",
-            "        return 2\n",
-            ["Executor.max_concurrent_batches"],
-        ),
-        (CORE, "self.output_thread.join(timeout=5.0)", "pass", ["EngineCoreProc._send_engine_dead"]),
+        (SCHEDULER, "self.encoder_cache_manager.reset()", "pass", "Scheduler.reset_encoder_cache"),
+        in_matrix("vllm/v1/executor/abstract.py", "        return 1\n", "        return 2\n", "max_concurrent_batches"),
+        in_matrix(CORE, "self.output_thread.join(timeout=5.0)", "pass", "EngineCoreProc._send_engine_dead"),
     ],
 )
-def test_changes_to_code_that_is_not_replayed_are_named(tmp_path, file, old, new, outside):
-    patched = applied(make_patch(tmp_path, RELEASE, file, (old, new)))
-    assert changes_outside_the_core(patched, lambda name: text_in(source_of(RELEASE), name)) == [
-        (file, it) for it in outside
-    ]
+def test_a_change_that_never_ran_is_named_with_its_line(session, tmp_path, file, old, new, never_ran):
+    result = session.replay("example:42492", patches=[make_patch(tmp_path, RELEASE, file, (old, new))])
+    line = (source_of(RELEASE) / file).read_text().partition(old)[0].count("\n") + 1
+    assert (result.exit_code, result.verdict) == (125, "inconclusive")
+    assert f"{never_ran} ({file}:{line})" in result.reason
+
+
+@pytest.mark.matrix
+def test_a_change_is_judged_wherever_it_lies_if_it_ran(session, tmp_path):
+    patch = make_patch(tmp_path, RELEASE, "vllm/utils/math_utils.py", ("return -(a // -b)", "return (a + b - 1) // b"))
+    assert session.replay("example:42492", patches=[patch]).verdict == "reproduced"
 
 
 def test_the_cached_release_is_never_changed(session):

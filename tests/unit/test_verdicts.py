@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from vllm_trace.engine.provision.changes import ChangedLine
 from vllm_trace.replayer.compare import verdict
 from vllm_trace.replayer.failure import DEVICE_ASSERT, VALID_IDS, Finding, Signature
 from vllm_trace.replayer.observers.behaviour import Behaviour, CallResult
@@ -34,8 +35,8 @@ FAILING = replace(CLEAN, findings=(FINDING,))
 OURS, UNSUPPORTED = Obstacle("A stand-in failed."), Obstacle("No such feature.", Cause.UNSUPPORTED)
 
 
-def judged(run, control=FAILING, exact=None, unreplayed=()):
-    judgement = verdict.judge_against(run, control, exact, unreplayed)
+def judged(run, control=FAILING, exact=None, never_ran=()):
+    judgement = verdict.with_a_change_that_never_ran(verdict.judge_against(run, control, exact), never_ran)
     return judgement.outcome, judgement.verdict
 
 
@@ -73,14 +74,20 @@ def test_a_clean_run_through_the_same_race_is_fixed():
 
 @pytest.mark.parametrize("words", DOUBTS)
 def test_each_doubt_makes_it_inconclusive_and_is_named(words):
-    judgement = verdict.judge_against(replace(CLEAN, **DOUBTS[words]), FAILING, None, ())
+    judgement = verdict.judge_against(replace(CLEAN, **DOUBTS[words]), FAILING, None)
     assert (judgement.outcome, judgement.verdict) == ("unknown", "inconclusive")
     assert words in judgement.reason
 
 
 @pytest.mark.parametrize("run", [CLEAN, FAILING])
 def test_a_change_that_no_replay_runs_is_neither_fixed_nor_reproduced(run):
-    assert judged(run, unreplayed=["vllm/v1/engine/async_llm.py"]) == ("unknown", "inconclusive")
+    assert judged(run, never_ran=[ChangedLine("vllm/v1/engine/async_llm.py")]) == ("unknown", "inconclusive")
+
+
+def test_a_new_failure_stands_though_a_part_of_the_change_never_ran():
+    never_ran = [ChangedLine("vllm/v1/engine/async_llm.py")]
+    assert judged(FAILING, CLEAN, never_ran=never_ran) == ("failed", None)
+    assert judged(CLEAN, CLEAN, never_ran=never_ran) == ("unknown", None)
 
 
 def test_a_race_that_was_over_before_the_checkpoint_was_not_offered_again():
@@ -202,7 +209,7 @@ def test_an_exercise_is_waived_if_the_baseline_cant_pass_it_but_not_if_we_failed
 
 
 def test_a_worker_that_we_failed_to_replay_takes_a_clean_outcome_away():
-    fixed, failed = (verdict.judge_against(it, FAILING, None, ()) for it in (CLEAN, FAILING))
+    fixed, failed = (verdict.judge_against(it, FAILING, None) for it in (CLEAN, FAILING))
     assert verdict.with_the_worker_left_out(fixed, OURS).verdict == "inconclusive"
     assert verdict.with_the_worker_left_out(fixed, UNSUPPORTED) == fixed
     assert verdict.with_the_worker_left_out(failed, OURS) == failed
