@@ -1,7 +1,8 @@
 """Read a running engine's state as plain records. Nothing here changes it."""
 
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
@@ -11,8 +12,11 @@ from vllm.v1.engine import EngineCoreOutput
 from vllm_trace.engine.interface import KvGroup, Limits, RequestState
 from vllm_trace.engine.serde.freeze import digest_rows
 from vllm_trace.engine.standins.link import ours
+from vllm_trace.traces.events import Submit
+from vllm_trace.traces.requests import sampling_fields
 
 if TYPE_CHECKING:
+    from vllm_trace.engine.grammar import ReferenceGrammar
     from vllm_trace.engine.worker.runner import Worker
 
 _UNCHANGING = ("request_id", "arrival_time", "client_index", "cache_salt")
@@ -30,6 +34,8 @@ class Probe:
         self.output_fields = frozenset([*names, *EngineCoreOutput.__struct_fields__])
         self.has_loop = hasattr(core, "input_queue")
         self.is_restored = False
+        self.is_made_up = False
+        """The run is a scenario, or the replay of one, and no server's."""
         self.pins: Mapping[int, int] = {}
         """The references that the KV connector holds, by block id."""
         self.free_at_start = self.num_free_blocks
@@ -49,6 +55,17 @@ class Probe:
             pooling=config.model_config.runner_type == "pooling",
             autoregressive=not getattr(config.model_config, "is_diffusion", False),
         )
+        self.state_groups = [number for number, it in enumerate(self._managers) if self._caches_states(it)]
+        """The KV cache groups that keep a Mamba state in the block of the last token that it has absorbed."""
+        self.token_budget = int(core.scheduler.max_num_scheduled_tokens)
+        self.has_own_scheduler = not type(core.scheduler).__module__.startswith("vllm.")
+
+    def _caches_states(self, manager: Any) -> bool:
+        if type(manager).__name__ != "MambaManager" or manager.block_pool is not self._pool:
+            return False
+        is_aligned = getattr(manager, "prefix_caching", getattr(manager, "mamba_cache_mode", None) == "align")
+        # A backend that saves states from inside a chunk writes blocks that no block table shows.
+        return bool(is_aligned) and not getattr(manager, "has_prefill_checkpoint_blocks", False)
 
     def _group(self, manager: Any) -> KvGroup:
         params = getattr(getattr(manager, "manager_config", None), "params", manager)
@@ -71,6 +88,18 @@ class Probe:
     @property
     def paused(self) -> bool:
         return bool(self._core.is_scheduler_paused())
+
+    @property
+    def asleep(self) -> Collection[str]:
+        """The tags of the device memory that is released."""
+        tags: Collection[str] = self._core.model_executor.sleeping_tags
+        return tags
+
+    @property
+    def loads_are_unordered(self) -> bool:
+        """Whether the connector's loads may overtake the batches that were launched before them."""
+        config = self._core.vllm_config.kv_transfer_config
+        return bool(config and (config.is_kv_consumer or getattr(self._scheduler.connector, "has_unordered_loads", 0)))
 
     @property
     def held(self) -> Mapping[str, object]:
@@ -173,6 +202,26 @@ class Probe:
         names = ("running", *self._queues)
         return {name: [request.request_id for request in getattr(self._scheduler, name)] for name in names}
 
+    def running(self) -> list[str]:
+        return [request.request_id for request in self._scheduler.running]
+
+    def block_at(self, request_id: str, group: int, index: int) -> int | None:
+        blocks = self._managers[group].req_to_blocks.get(request_id, ())
+        return blocks[index].block_id if index < len(blocks) else None
+
+    def containers(self) -> dict[str, Collection[Any]]:
+        """The lists, sets and dicts of the scheduler and its managers that have no size limit, by attribute path."""
+        return dict(_containers(self._scheduler, "scheduler", {id(self._scheduler)}))
+
+    def reference_grammar(self, submit: Submit) -> "ReferenceGrammar | None":
+        """A new one for this request. None if it has no grammar, or if the run has no tokenizer to compile it with."""
+        tokenizer = getattr(self._core.structured_output_manager, "tokenizer", None)
+        if tokenizer is None or not sampling_fields(submit).get("structured_outputs"):
+            return None
+        from vllm_trace.engine.grammar import reference_grammar  # it imports xgrammar, which few runs need
+
+        return reference_grammar(self._core.vllm_config, tokenizer, submit)
+
     def blocks_of(self, request_id: str) -> list[int]:
         managers = [manager for manager in self._managers if manager.block_pool is self._pool]
         blocks = [block for manager in managers for block in manager.req_to_blocks.get(request_id, ())]
@@ -206,3 +255,14 @@ class Probe:
             tell([block.block_id for block in blocks if block.ref_cnt <= 0 and not block.is_null])
 
         self._pool.free_blocks = free_and_tell
+
+
+def _containers(owner: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Collection[Any]]]:
+    for name, value in getattr(owner, "__dict__", {}).items():
+        if isinstance(value, list | set | dict | deque) and getattr(value, "maxlen", None) is None:
+            yield f"{path}.{name}", value
+        is_several = type(value) is tuple
+        for number, part in enumerate(value if is_several else (value,)):
+            if type(part).__module__.startswith("vllm.v1.core.") and id(part) not in seen:
+                seen.add(id(part))
+                yield from _containers(part, f"{path}.{name}" + f"[{number}]" * is_several, seen)

@@ -63,6 +63,7 @@ class RunningEngine:
         self._call_ids = itertools.count(1)
         self.header = header
         self.probe = Probe(core)
+        self.probe.is_made_up = "title" in header
         self._restored: Restored | None = None
         self.inherited: list[ev.Stamped] | None = None
         self.runner: str | None = None

@@ -26,8 +26,10 @@ RUNNER_SWITCH = "VLLM_USE_V2_MODEL_RUNNER"
 LOADS_OR_REACHES_OUT = re.compile(
     r"^(model|tokenizer|kv_connector|load_format|config_format|generation_config|model_impl|subfolder)$"
     r"|_cls$|plugin|trust_remote|^hf_|revision|_path$|_dir$|endpoint|addr|_ip$|_port|logits_processor|_loader"
-    r"|executor_backend|^data_parallel|^(ec|weight)_transfer|events_config|^nnodes|parser$|tokenizer_|^ray_"
+    r"|executor_backend|^data_parallel|^(ec|weight)_transfer|events_config|^nnodes|(?<!^reasoning_)parser$|tokenizer_|^ray_"
 )
+_REASONING_PARSERS = ("deepseek_r1", "minimax_m2_append_think", "qwen3")
+"""Those whose markers the stand-in's tokenizer has."""
 _WORD = re.compile(r"[\w-]*")
 _NEEDS_NO_DRAFT_MODEL = ("ngram", "suffix", "mtp")
 
@@ -78,6 +80,10 @@ def _check_settings(table: Any, valid: list[str] | None, place: str) -> None:
             raise UnknownSetting(str(unknown_word(place, "key", key, valid)))
         if LOADS_OR_REACHES_OUT.search(key):
             raise InputError(f"{place}: {key!r} loads code or reaches out. A scenario may not set it.")
+        if key == "reasoning_parser" and (valid is not ARGUMENTS or value not in _REASONING_PARSERS):
+            raise InputError(
+                f"{place}: [engine] itself takes a reasoning_parser, one of {', '.join(_REASONING_PARSERS)}."
+            )
         _check_settings(value, keys_of(key) if valid is not None else None, f"{place}.{key}")
 
 

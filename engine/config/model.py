@@ -15,7 +15,7 @@ from vllm.v1.attention.backends import utils as attention_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from vllm_trace.engine.interface import Layer, Setup
-from vllm_trace.traces.scenario.schema import EOS_TOKEN_ID
+from vllm_trace.traces.scenario.schema import EOS_TOKEN_ID, REASONING_WORDS
 
 _ARCHITECTURE = "StandInForCausalLM"
 
@@ -57,13 +57,13 @@ def write_model(folder: Path, setup: Setup, max_model_len: int) -> None:
     }
     (folder / "config.json").write_text(json.dumps(config))
     if setup.tokenizer:
-        _write_tokenizer(folder, setup.vocab_size)
+        _write_tokenizer(folder, setup.vocab_size, REASONING_WORDS if "reasoning_parser" in setup.settings else {})
 
 
-def _write_tokenizer(folder: Path, vocab_size: int) -> None:
+def _write_tokenizer(folder: Path, vocab_size: int, markers: dict[int, str]) -> None:
     """Three special tokens, every byte, and words like `w300` for the rest."""
     words = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    words += [f"w{number}" for number in range(len(words), vocab_size)]
+    words += [markers.get(number, f"w{number}") for number in range(len(words), vocab_size)]
     tokenizer = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -69,6 +69,8 @@ def _setup_of(scenario: Scenario) -> Setup:
         implied["runner"] = "pooling"
     if any(send.lora for send in sends):
         implied["enable_lora"] = True
+    if any(send.reasoning for send in sends):
+        implied["reasoning_parser"] = "deepseek_r1"
     if any(send.embeddings for send in sends):
         implied["enable_prompt_embeds"] = True
     settings = {**ENGINE_DEFAULTS, **implied, **scenario.engine}
@@ -78,7 +80,8 @@ def _setup_of(scenario: Scenario) -> Setup:
         settings,
         model.vocab_size,
         (*layers, *[Layer("mamba")] * model.mamba),
-        tokenizer=any("structured_outputs" in (send.sampling or {}) for send in sends),
+        tokenizer="reasoning_parser" in settings
+        or any("structured_outputs" in (send.sampling or {}) for send in sends),
         encoder_budget=(max(*lengths, settings["max_num_batched_tokens"]) if lengths else 0,) * 2,
         runner=model.runner,
     )
@@ -104,6 +107,8 @@ def submit_for(send: Send, arrival_time: float) -> Submit:
     fields: Fields = {"arrival_time": arrival_time, "priority": send.priority, "max_tokens": send.max_tokens}
     if send.do == "update" or send.resumable:
         fields["resumable"] = True
+    if send.reasoning_ended:
+        fields["reasoning_ended"] = True
     if send.salt is not None:
         fields["cache_salt"] = send.salt
     if send.lora is not None:

@@ -47,6 +47,9 @@ class Content(Observer):
         self.state.report(UNCHECKED, None, f"they are off from here on, because {why}")
         self.state.caveat(f"the content checks were off, because {why}")
 
+    def on_cache_discarded(self) -> None:
+        self._shadow.spoil_all()
+
     def on_schedule(self, batch: Batch) -> None:
         for request_id in (*batch.event.new_req_ids, *batch.event.resumed_req_ids):
             if self._on and request_id in batch.rows:
@@ -70,7 +73,7 @@ class Content(Observer):
             request_id, probe = transfer.life.request_id, self.state.probe
             inputs = _by_position(probe.inputs_besides_tokens(request_id))
             reader = Reader(request_id, inputs, probe.tokens(request_id), tables=transfer.tables)
-            reader.hash_up_to(len(reader.tokens))
+            reader.hash_up_to(transfer.span.stop)
             self._loading[transfer] = reader
             if not transfer.asynchronous:
                 self._loads_by_step[transfer.step].append(transfer)
@@ -80,7 +83,7 @@ class Content(Observer):
             self._load(transfer)
 
     def _load(self, transfer: Transfer) -> None:
-        """We trust the connector to bring the right KV, and connectors move whole blocks."""
+        """We trust the connector to bring the right KV, but only for the tokens that it offered."""
         self._shadow.write(self._loading.pop(transfer), transfer.span.start, transfer.span.stop, whole_blocks=True)
         for block in transfer.invalid:
             self._shadow.spoil(block)

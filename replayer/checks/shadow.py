@@ -159,6 +159,11 @@ class ShadowCache:
         for reader, position in self._readers[block].items():
             reader.verified = min(reader.verified, position)
 
+    def spoil_all(self) -> None:
+        for block in [*self._readers, *self._slots]:
+            self.spoil(block)
+        self._trusted.clear()
+
     def read(self, reader: Reader, start: int, end: int) -> Iterator[BadRead]:
         """What is wrong for the tokens from `start` to `end`, which attend to all before them."""
         for number, group in self._groups:

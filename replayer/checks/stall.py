@@ -1,6 +1,7 @@
 """Check that live requests make progress, unless they wait for something outside the engine."""
 
 from collections import Counter
+from itertools import pairwise
 
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch, Track
@@ -13,6 +14,7 @@ LOST = Rule("stall", "The engine does not go idle while a request is unanswered"
 STUCK = Rule("stall", "An engine with live requests and nothing to wait for schedules one of them")
 LIVELOCK = Rule("stall", "Work that is done again and again leads somewhere")
 RESTS = Rule("stall", "An engine with no request and no transfer goes idle")
+ITS_TURN = Rule("stall", "A decoding request is not passed over while there is room for it")
 RETURNS = Rule("stall", "A step comes to an end")
 
 PATIENCE = 16
@@ -84,3 +86,40 @@ class Stall(Observer):
         request = self.state.probe.state(first)
         message = f"{message}; it is {request.status if request else 'unknown to the scheduler'}"
         self.state.report(rule, first, message, step=max(step, 0), others=tuple(others[:4]))
+
+
+class Turns(Observer):
+    """The scheduler walks its running requests in order. It may stop early, but only for want of budget or blocks."""
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        limits = state.limits
+        self._applies = limits.pipeline_stages == 1 and limits.autoregressive and not state.probe.has_own_scheduler
+        self._running: list[str] = []
+
+    def on_schedule(self, batch: Batch) -> None:
+        if not self._applies:
+            return
+        before, self._running = self._running, self.state.probe.running()
+        if len(self._running) > len(batch.rows) > 0:
+            left_out = set(self._running).difference(batch.rows)
+            for ahead, request_id in pairwise(before):
+                row = batch.rows.get(ahead)
+                if request_id in left_out and row and row.samples and not row.fresh and self._fits(request_id, batch):
+                    spare = self.state.probe.token_budget - sum(batch.event.num_scheduled_tokens)
+                    message = f"{ahead!r} before it is scheduled, and {spare} tokens of the budget are left"
+                    self.state.report(ITS_TURN, request_id, message, others=(ahead,))
+
+    def _fits(self, request_id: str, batch: Batch) -> bool:
+        """Whether it surely has a token to decode, and the step surely has the budget and the blocks for that."""
+        state, limits = self.state, self.state.limits
+        track, width = state.batches.tracks.get(request_id), 1 + limits.num_speculative_tokens
+        if track is None or track.context is None or track.life.resumable or track.life.ended:
+            return False
+        context, in_flight = track.context, state.batches.rows_in_flight(track)
+        is_decoding = len(context.tokens) > context.sent or any(it.samples for it in in_flight)
+        goes_on = len(context.tokens) + (len(in_flight) + 1) * width < context.limit
+        # A drafter takes a share of the budget for each request, and blocks for its own tokens.
+        tokens = sum(batch.event.num_scheduled_tokens) + (len(batch.rows) + 2) * width
+        blocks = sum(-(-2 * width // group.block_size) for group in limits.groups)
+        return is_decoding and goes_on and tokens <= state.probe.token_budget and blocks <= state.probe.num_free_blocks

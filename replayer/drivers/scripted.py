@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_trace.engine.interface import Deliver, Moment, Move
+from vllm_trace.replayer.drivers.answers import answer_under_a_grammar
 from vllm_trace.replayer.drivers.model import StandInModel, TokenScript
 from vllm_trace.replayer.drivers.simulated import SimulatedDriver
 from vllm_trace.replayer.drivers.waiting import EmptyTurns
@@ -71,7 +72,8 @@ class ScriptedDriver(SimulatedDriver):
         life = self.state.lives.latest[send.id]
         if life.key not in self._sends:
             self._sends[life.key] = send
-            self._token_scripts[life.key] = TokenScript(send.says, {it.at: it for it in send.drafts})
+            says = answer_under_a_grammar(send, life, self.state.probe) or send.says
+            self._token_scripts[life.key] = TokenScript(says, {it.at: it for it in send.drafts})
 
     def _actions(self, line: s.Arriving, *, in_step: bool) -> list[ev.Action]:
         match line:

@@ -80,6 +80,7 @@ class SimulatedDriver(Driver):
 
     def model_output(self, batch: int, allowed: Allowed, produced: ev.ModelOutput | None) -> ev.ModelOutput:
         landing = self.state.batches.about_to_land(batch)
+        landing.allowed = allowed
         completions, fields = self.completions(batch)
         pending = self.state.transfers.pending
         if self.is_draining:

@@ -18,6 +18,9 @@ from vllm_trace.traces.scenario.removers import all_of, no_actions, no_options, 
 
 OWN_TRANSFER = Rule("lifetime", "A transfer's completion affects only the request that it was started for")
 BLOCKS_IN_USE = Rule("lifetime", "No block is freed while a KV transfer still uses it")
+OFFERED = Rule("content", "Only the tokens that a connector offered count as loaded")
+LOAD_UNDER_A_BATCH = Rule("lifetime", "No load lands in a block that a batch in flight still writes")
+COLLECTED = Rule("stall", "An engine does not sleep on a transfer that it has yet to collect")
 ACTED_ALONE = "the connector acted on blocks or reports of its own, which can't be carried over"
 
 
@@ -50,6 +53,69 @@ class TransferChecks(Observer):
                 shown = f"{used[:8]}{' and more' * (len(used) > 8)}"
                 message = f"blocks {shown} were freed, but the connector has not yet reported their {direction}"
                 self.state.report(BLOCKS_IN_USE.broken_as(f"under a {direction}"), request_id, message)
+
+
+class LoadChecks(Observer):
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._loaded: dict[str, Transfer] = {}
+        """The loads whose request has not been scheduled or looked up since."""
+
+    def on_answer(self, event: ev.Answer, life: Life | None) -> None:
+        if event.name in (ev.LOOKUP, ev.REQUEST_FINISHED):
+            self._loaded.pop(event.request_id or "", None)
+
+    def on_transfer_start(self, transfer: Transfer) -> None:
+        if transfer.direction != "load":
+            return
+        request_id, offered = transfer.life.request_id, len(transfer.span)
+        self._loaded[request_id] = transfer
+        if transfer.excess:
+            message = f"the connector offered {offered} tokens, and is asked for {offered + transfer.excess}"
+            self.state.report(OFFERED, request_id, message)
+        if transfer.asynchronous and self.state.probe.loads_are_unordered:
+            for batch in self.state.batches.in_flight.values():
+                self._check_overlap(transfer, batch)
+
+    def _check_overlap(self, load: Transfer, batch: Batch) -> None:
+        """A block can only have changed hands if the request that writes it has lost its place since."""
+        sizes, running = [it.block_size for it in self.state.limits.groups], set(self.state.probe.running())
+        for writer, row in batch.rows.items():
+            if writer in running and row.is_wanted and row.context is row.track.context:
+                continue
+            for table, size in zip(row.context.tables, sizes, strict=True):
+                written = table[max(row.start, 0) // size : -(-(row.start + row.count) // size)]
+                if shared := sorted(load.blocks.intersection(written) - {0}):
+                    message = (
+                        f"its load starts into blocks {shared[:8]}, which batch {batch.step} writes for {writer!r}"
+                    )
+                    self.state.report(LOAD_UNDER_A_BATCH, load.life.request_id, message, others=(writer,))
+
+    def on_schedule(self, batch: Batch) -> None:
+        for request_id in [it for it in self._loaded if it in batch.rows]:
+            load, row = self._loaded.pop(request_id), batch.rows[request_id]
+            if row.track.life is load.life and row.start > load.span.stop:
+                message = (
+                    f"it goes on from position {row.start}, but the connector offered only {load.span.stop} tokens"
+                )
+                self.state.report(OFFERED, request_id, message)
+
+
+class _Collection(Observer):
+    """Reports come only with a model output, so an engine has to keep stepping until it has them all."""
+
+    _is_asleep = False
+
+    def on_rest(self, *, crashed: bool) -> None:
+        state = self.state
+        self._is_asleep = bool(state.transfers.pending) and not (crashed or state.probe.has_work or state.probe.paused)
+
+    def on_end(self) -> None:
+        for direction, request_id in self.state.transfers.pending if self._is_asleep else ():
+            if request_id not in self.state.probe.held:
+                continue  # nothing waits for this report
+            message = f"its {direction} is pending, but the engine has stopped stepping and will not hear of its end"
+            self.state.report_at_the_end(COLLECTED.broken_as(f"a {direction}"), request_id, message)
 
 
 class _RecordedConnector(RecordedAnswers):
@@ -90,7 +156,7 @@ def _no_save(send: s.Send) -> s.Send:
 
 class KvConnector(Feature):
     name, share, answer_prefix = "connector", 0.3, "connector"
-    observers = (TransferChecks,)
+    observers = (TransferChecks, LoadChecks, _Collection)
     recorded_answers = _RecordedConnector
     required_calls = (
         RequiredCall(ev.LOOKUP, lambda it, ran: ran, "the KV connector was never asked what it holds for"),
@@ -110,6 +176,7 @@ class KvConnector(Feature):
         ),
         "a KV load": sends_changed(lambda it: it.kv_load, kv_load=0),
         "a failed KV load": lambda it: edits.with_actions(it, _no_failure),
+        "a synchronous KV load": no_options("kv_load_sync"),
         "a KV save": lambda it: edits.with_sends(it, _no_save),
     }
 
@@ -124,7 +191,9 @@ class KvConnector(Feature):
         local_hit, length = args[0], len(state.lives.latest[send.id].prompt)
         # A prompt's last token is always computed, so of a prompt with no other vLLM would ask again for ever.
         is_futile = send.id in state.transfers.failed_loads or length == 1
-        stored = 0 if is_futile else min(send.kv_load or 0, length)
+        # Nor can it be computed again after a synchronous load, or from a Mamba state that has absorbed it.
+        most = length - (send.kv_load_sync or bool(state.probe.state_groups))
+        stored = 0 if is_futile else min(send.kv_load or 0, most)
         return {"value": [max(stored - local_hit, 0), stored > local_hit and not send.kv_load_sync]}
 
     def delay(self, name: str, send: s.Send) -> int | None:
@@ -147,8 +216,15 @@ class KvConnector(Feature):
 
     def generate_keys(self, rng: random.Random, send: s.Send, engine: s.Scenario) -> ev.Fields:
         block = engine.setting("block_size")
-        load = rng.choice([0, block, 2 * block, len(send.prompt) // block * block])
-        return {"kv_load": load, "kv_save": rng.random() < 0.4, "kv_lookup_delay": rng.choice([0, 0, 0, 2])}
+        load = rng.choice([0, block, 2 * block, len(send.prompt) // block * block, len(send.prompt)])
+        saves = rng.random() < 0.4
+        return {
+            "kv_load": load,
+            "kv_load_sync": bool(load) and rng.random() < 0.25,
+            "kv_save": saves,
+            "kv_save_on_abort": not saves or rng.random() < 0.6,
+            "kv_lookup_delay": rng.choice([0, 0, 0, 2]),
+        }
 
     def action_weight(self, submits: Sequence[s.Send]) -> float:
         return 3 if any(it.kv_load or it.kv_save for it in submits) else 0

@@ -3,16 +3,55 @@
 import random
 from collections.abc import Callable, Sequence
 
+from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.features.base import Exercise, Feature
+from vllm_trace.replayer.state.batches import Batch
+from vllm_trace.replayer.state.run_state import Observer
 from vllm_trace.traces import calls
+from vllm_trace.traces import events as ev
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.removers import no_actions
 
-_CALLS = (calls.PAUSE, calls.RESUME, "pause_generation", "sleep", "wake_up")
+AWAKE = Rule("lifetime", "No batch runs while any memory is asleep")
+
+_SLEEP, _WAKE_UP = "sleep", "wake_up"
+_CALLS = (calls.PAUSE, calls.RESUME, "pause_generation", _SLEEP, _WAKE_UP)
+_WAYS_TO_WAKE = ([None], [["weights"], ["kv_cache"]], [["kv_cache"], ["weights"]], [["scheduling"], ["weights"], None])
+
+
+class _SleepCheck(Observer):
+    _unanswered = 0
+    """How many `sleep` calls still wait for the engine to drain."""
+    _is_overruled = False
+    """The client itself has told an engine to go on that is asleep, or is about to be."""
+
+    def on_event(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Reply) and event.name == _SLEEP:
+            self._unanswered = max(self._unanswered - 1, 0)
+        elif isinstance(event, ev.Call):
+            is_asleep = bool(self.state.probe.asleep)
+            self._is_overruled &= is_asleep or self._unanswered > 0
+            if event.name in (calls.RESUME, _WAKE_UP) and self._unanswered:
+                self._is_overruled = True
+            elif event.name in _CALLS and event.name != _WAKE_UP:
+                # A pause that lets its requests finish sets them going too.
+                self._is_overruled |= is_asleep or self._unanswered > 0
+            self._unanswered += event.name == _SLEEP
+
+    def on_schedule(self, batch: Batch) -> None:
+        self._check(batch, "is launched")
+
+    def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
+        self._check(batch, "is still in flight")
+
+    def _check(self, batch: Batch, how: str) -> None:
+        if batch.rows and (tags := self.state.probe.asleep) and not self._is_overruled:
+            self.state.report(AWAKE, None, f"batch {batch.step} {how} with {' and '.join(sorted(tags))} asleep")
 
 
 class Pauses(Feature):
-    name, share = "pauses", 0.15
+    name, share = "pauses", 0.2
+    observers = (_SleepCheck,)
     exercise = Exercise(
         "a pause",
         """{do="submit", id="a", prompt="100-119", max_tokens=12}, {do="step", times=3},
@@ -20,10 +59,20 @@ class Pauses(Feature):
         {do="call", method="resume_scheduler"},""",
         ("pause", "sleep"),
     )
-    ingredients = {"a pause": no_actions(lambda it: isinstance(it, s.Utility) and it.method in _CALLS)}
+    ingredients = {
+        "a pause": no_actions(lambda it: isinstance(it, s.Utility) and it.method in _CALLS),
+        "sleep mode": no_actions(lambda it: isinstance(it, s.Utility) and it.method in (_SLEEP, _WAKE_UP)),
+    }
 
     def generate_lines(self, rng: random.Random, actions: Callable[[], Sequence[s.Arriving]]) -> Sequence[s.Line]:
-        if rng.random() >= 0.2:
+        if rng.random() >= 0.25:
             return ()
-        pause = s.Utility(calls.PAUSE, (rng.choice(["keep", "keep", "abort", "wait"]), rng.random() < 0.3))
+        mode = rng.choice(["keep", "keep", "abort", "wait"])
+        if rng.random() < 0.4:
+            # A client waits for the answer to `sleep`, which comes once the engine has drained.
+            lines: list[s.Line] = [s.Utility(_SLEEP, (rng.choice([0, 1, 1, 2]), mode)), s.Drain()]
+            for tags in rng.choice(_WAYS_TO_WAKE):
+                lines += [*actions()[: rng.randint(0, 1)], s.Step(), s.Utility(_WAKE_UP, (tags,) if tags else ())]
+            return lines
+        pause = s.Utility(calls.PAUSE, (mode, rng.random() < 0.3))
         return pause, *actions()[: rng.randint(0, 1)], s.Step(rng.randint(1, 3)), s.Utility(calls.RESUME)

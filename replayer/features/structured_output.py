@@ -1,5 +1,6 @@
 """Structured output: when a request's grammar is ready, and which tokens it accepts."""
 
+import json
 import random
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,15 +8,30 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_trace.replayer.features.base import Exercise, Feature, Question, RecordedAnswers, RequiredCall, StockValues
+from vllm_trace.replayer.features.grammar_checks import GrammarChecks
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Life, LifeKey
 from vllm_trace.traces.scenario import schema as s
-from vllm_trace.traces.scenario.removers import all_of, no_options, no_sampling
+from vllm_trace.traces.scenario.removers import all_of, no_options, no_sampling, no_settings
 
 _PARAMETER = "structured_outputs"
 _ANY_TEXT, _UNCOMPILABLE = {"regex": "[a-z ]*"}, {"regex": "("}
+_PHASED = {"regex": "[a-f][0-9][g-m][.,][n-z]{2}[0-4][A-F]{0,6}"}
+"""Each of its first positions has a mask of its own."""
+_TAGGED = {
+    "structural_tag": json.dumps({"type": "structural_tag", "format": {"type": "regex", "pattern": _PHASED["regex"]}})
+}
+_TOOL_CALL = {"regex": "<tool_call>[a-f][0-9][g-z]{0,6}"}
+_OF_OTHER_KINDS = [
+    _TAGGED,
+    _TOOL_CALL,
+    {"choice": ["yes", "no"]},
+    {"json": '{"type": "boolean"}'},
+    {"json_object": True},
+]
 _OF_FIXED_LENGTHS = [{"regex": f"[a-z]{{{length}}}"} for length in range(1, 33)]
+_NO_REASONING = all_of(no_settings("reasoning_parser"), no_options("reasoning", "reasoning_ended"))
 
 _Position = tuple[int, ...]
 """Where a grammar stands: how many tokens it has accepted, and the last of them."""
@@ -93,8 +109,8 @@ class _RecordedGrammars(RecordedAnswers):
 
 
 class StructuredOutput(Feature):
-    name, share, answer_prefix = "structured", 0.06, "grammar"
-    observers = (_GrammarProgress,)
+    name, share, answer_prefix = "structured", 0.12, "grammar"
+    observers = (_GrammarProgress, GrammarChecks)
     recorded_answers = _RecordedGrammars
     required_calls = (
         RequiredCall(ev.GRAMMAR_ACCEPT, lambda life, ran: life.delivered, "the grammar was never given the tokens of"),
@@ -104,8 +120,15 @@ class StructuredOutput(Feature):
         '{do="submit", id="a", prompt="100-103", sampling={structured_outputs={regex="[0-9]{3}"}}},',
         ("grammar.",),
     )
-    ingredients = {"structured output": all_of(no_sampling(lambda key: key == _PARAMETER), no_options("grammar_delay"))}
-    stock_sampling = {_PARAMETER: StockValues("grammar", [_ANY_TEXT, _UNCOMPILABLE, *_OF_FIXED_LENGTHS])}
+    ingredients = {
+        "structured output": all_of(
+            no_sampling(lambda key: key == _PARAMETER), no_options("grammar_delay"), _NO_REASONING
+        ),
+        "reasoning": _NO_REASONING,
+    }
+    stock_sampling = {
+        _PARAMETER: StockValues("grammar", [_ANY_TEXT, _UNCOMPILABLE, *_OF_FIXED_LENGTHS, _PHASED, *_OF_OTHER_KINDS])
+    }
 
     def scripted_answer(self, name: str, args: list[Any], send: s.Send, asked: int, state: RunState) -> ev.Fields:
         return {"value": asked > send.grammar_delay} if name == ev.GRAMMAR_READY else {}
@@ -131,8 +154,15 @@ class StructuredOutput(Feature):
             says=(),
         )
 
+    def generate_settings(self, rng: random.Random) -> ev.Fields:
+        return {"reasoning_parser": rng.choice([None, None, "deepseek_r1", "minimax_m2_append_think", "qwen3"])}
+
     def generate_keys(self, rng: random.Random, send: s.Send, engine: s.Scenario) -> ev.Fields:
         if send.pooling or send.resumable or rng.random() >= 0.6:
             return {}
-        grammar = rng.choice([_ANY_TEXT, _ANY_TEXT, {"regex": "[a-f]{2,5}"}, {"regex": "ab"}, _UNCOMPILABLE])
-        return {"sampling": {_PARAMETER: grammar}, "grammar_delay": rng.choice([0, 0, 2])}
+        grammar = rng.choice([_ANY_TEXT, *[_PHASED] * 4, _OF_FIXED_LENGTHS[1], _UNCOMPILABLE, *_OF_OTHER_KINDS])
+        keys = {"sampling": {_PARAMETER: grammar}, "grammar_delay": rng.choice([0, 0, 2])}
+        if engine.setting("reasoning_parser"):
+            keys |= {"reasoning_ended": True} if rng.random() < 0.15 else {"reasoning": rng.randint(1, 6)}
+        # Long enough to get past its reasoning and through a run of drafts.
+        return keys | {"max_tokens": send.max_tokens + rng.choice([0, 6, 12])}

@@ -13,7 +13,7 @@ from vllm_trace.traces.scenario import schema as s
 
 _SIZES = ("num_gpu_blocks_override", "max_model_len", "max_num_batched_tokens", "max_num_seqs")
 POOL, LONGEST, BUDGET, SEQS = _SIZES
-_PREFIXES, _NUMBERS = s.options_of(s.PrefixLength), s.options_of(s.Turns, int)
+_PREFIXES, _NUMBERS = s.options_of(s.PrefixLength), s.options_of(s.Turns, s.Count, int)
 _BLOCK: int = s.ENGINE_DEFAULTS["block_size"]
 _T = TypeVar("_T")
 Candidates = Iterator[s.Scenario]

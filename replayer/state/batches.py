@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
-from vllm_trace.engine.interface import ModelInput
+from vllm_trace.engine.interface import Allowed, ModelInput
 from vllm_trace.traces.events import ModelOutput, Rewrite, Schedule
 from vllm_trace.traces.requests import Life, max_tokens_of
 
@@ -96,6 +96,8 @@ class Batch:
     """Scheduled ids that were never submitted, or that the worker was never sent."""
     given: ModelInput | None = None
     """What the replayed worker made of it."""
+    allowed: Allowed | None = None
+    """The grammar masks that it was sampled under, if the run makes up its tokens."""
     was_early: bool = False
     """It landed while there was room for another batch, so the engine didn't have to wait for it."""
 

@@ -35,6 +35,7 @@ class Monitor:
         self._landed: Batch | None = None
         self._ending: list[Track] = []
         self._called = self._before_schedule = self._has_launched = False
+        self._has_cache = "kv_cache" not in state.probe.asleep
         self.raised: Raised | None = None
         self.rests = 0
         """How often the engine has come to rest."""
@@ -65,6 +66,10 @@ class Monitor:
                     self._end(request_id)
             case ev.Call() if event.name != calls.POST_STEP:
                 self._called, state.quiet_turns = True, 0
+            case ev.Reply():
+                had_cache, self._has_cache = self._has_cache, "kv_cache" not in state.probe.asleep
+                if had_cache and not self._has_cache:
+                    self.observers.on_cache_discarded()
             case ev.Answer():
                 self._answer(event)
             case ev.Rewrite():

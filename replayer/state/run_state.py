@@ -75,6 +75,10 @@ class RunState:
             self._reported.add((rule, request))
             into.append(Finding(rule.kind, rule.words, step or max(self.step, 1), request, message, others, rule.form))
 
+    def report_at_the_end(self, rule: Rule, request: str | None, message: str) -> None:
+        """For a harm that only grows with time. A scenario's end is final, but a server's recording just stops."""
+        self.report(rule if self.probe.is_made_up else rule._replace(kind="warning"), request, message)
+
     def caveat(self, text: str) -> None:
         if text not in self.caveats:
             self.caveats.append(text)
@@ -115,6 +119,9 @@ class Observer:
 
     def on_blocks_freed(self, blocks: list[int]) -> None:
         """These blocks lost their last reference."""
+
+    def on_cache_discarded(self) -> None:
+        """The KV cache's memory has gone to sleep, and what it held is lost."""
 
     def on_rest(self, *, crashed: bool) -> None:
         """The engine is at rest, or dead."""

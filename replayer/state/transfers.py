@@ -30,6 +30,8 @@ class Transfer:
     span: range = range(0)
     """For a load, the positions that it fills."""
     asynchronous: bool = True
+    excess: int = 0
+    """For a load, how many more tokens the scheduler asked for than the connector had offered."""
     invalid: set[int] = field(default_factory=set)
     displaces: "Transfer | None" = None
     """An earlier transfer in the same direction, under the same id, that was still pending when this began."""
@@ -38,7 +40,7 @@ class Transfer:
 class Transfers:
     def __init__(self, block_sizes: list[int]) -> None:
         self._block_sizes = block_sizes
-        self._lookups: dict[str, tuple[int, bool]] = {}
+        self._lookups: dict[str, tuple[int, int, bool]] = {}
         self.pending: dict[tuple[Direction, str], Transfer] = {}
         self.failed_loads: set[str] = set()
         """The ids for which a driver has made up a failed load."""
@@ -48,14 +50,14 @@ class Transfers:
         args, value = event.fields.get("args", []), event.fields.get("value")
         transfer = None
         if event.name == ev.LOOKUP and value:
-            self._lookups[life.request_id] = (args[0], bool(value[1]))
+            self._lookups[life.request_id] = (args[0], value[0] or 0, bool(value[1]))
         elif event.name == ev.ALLOCATED and args and life.request_id in self._lookups:
-            local, asynchronous = self._lookups.pop(life.request_id)
-            tables, span = args[0], range(local, local + args[1])
+            local, offered, asynchronous = self._lookups.pop(life.request_id)
+            tables, span = args[0], range(local, local + min(args[1], offered))
             sized = zip(tables, self._block_sizes, strict=False)
             blocks = {it for table, size in sized for it in table[span.start // size : -(-span.stop // size)]}
-            if span:
-                transfer = Transfer("load", life, steps + 1, blocks, tables, span, asynchronous)
+            if args[1]:
+                transfer = Transfer("load", life, steps + 1, blocks, tables, span, asynchronous, args[1] - len(span))
         elif event.name == ev.REQUEST_FINISHED:
             self._lookups.pop(life.request_id, None)
             if value and value[0]:

@@ -47,6 +47,15 @@ class Readings:
     has_work: bool = True
     paused: bool = False
     has_cached_blocks: bool = False
+    asleep: set = field(default_factory=set)
+    state_groups: tuple = ()
+    kept: dict = field(default_factory=dict)
+    """The scheduler's containers."""
+    grammars: dict = field(default_factory=dict)
+    has_own_scheduler: bool = True
+    """A test schedules as it likes, unless it says otherwise."""
+    is_made_up, loads_are_unordered = True, True
+    token_budget = LIMITS.max_num_batched_tokens
     output_fields = frozenset()
     free_at_start, reserved = LIMITS.num_blocks - 1, 0
     has_loop, is_restored, worker_lives = True, False, False
@@ -74,6 +83,18 @@ class Readings:
 
     def queues(self):
         return {"running": list(self.held), "waiting": self.also_queued}
+
+    def running(self):
+        return [it for it in self.held if self.status.get(it, "RUNNING") == "RUNNING"]
+
+    def block_at(self, request_id, group, index):
+        return dict(enumerate(self.blocks_of(request_id))).get(index)
+
+    def containers(self):
+        return self.kept
+
+    def reference_grammar(self, submit):
+        return self.grammars.get(submit.request_id)
 
     def blocks_of(self, request_id):
         return self.blocks.get(request_id, [])
@@ -136,8 +157,8 @@ def output(request_id, tokens, reason=None):
 class Steps:
     """A run under all the checks. Each method emits one event, and moves the readings as far as that event says."""
 
-    def __init__(self, *observers, **limits):
-        self.probe = Readings(replace(LIMITS, **limits))
+    def __init__(self, *observers, readings=(), **limits):
+        self.probe = Readings(replace(LIMITS, **limits), **dict(readings))
         self.state = state = RunState(self.probe)
         self.observers = [make(state) for make in observers]
         self.monitor = Monitor(state, [*all_checks(state, Content(state), Ledger(state, range(0))), *self.observers])

@@ -179,7 +179,7 @@ class _Script:
     def _build(self, do: str, values: dict[str, Any], place: str, where: str) -> s.Line:
         if do == "submit":
             self._submitted[values["id"]] = values.get("resumable", False)
-        self._tokens += len(values.get("prompt", ())) + len(values.get("says", ()))
+        self._tokens += len(values.get("prompt", ())) + len(values.get("says", ())) + values.get("reasoning", 0)
         if self._tokens > limits.SCENARIO_TOKENS:
             raise too_many(place, "the script has", self._tokens, "tokens", limits.SCENARIO_TOKENS)
         named = [values["id"]] if "id" in values else []

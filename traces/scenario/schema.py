@@ -10,6 +10,9 @@ from typing import Annotated, Any
 from vllm_trace.traces.scenario.workload import Arrival
 
 EOS_TOKEN_ID = 2
+REASONING_WORDS = {259: "<think>", 260: "</think>", 261: "<tool_call>", 262: "</tool_call>"}
+"""What these ids stand for in an engine with a reasoning parser."""
+REASONING_END = 260
 
 ENGINE_DEFAULTS: dict[str, Any] = {
     "async_scheduling": False,
@@ -73,6 +76,8 @@ class Send:
     kv_save_on_abort: bool = True
     kv_lookup_delay: Turns = 0
     grammar_delay: Turns = 0
+    reasoning: Count = 0
+    reasoning_ended: bool = False
     lora: Name = None
     images: tuple[Image, ...] = ()
     embeddings: Name = None

@@ -1,0 +1,57 @@
+"""Check that the scheduler's bookkeeping does not grow with the requests that it has served.
+
+Caches grow too, and a step may leave its ids behind for the next. So the engine is looked at each time it goes idle,
+and only what outlasts that counts.
+"""
+
+from collections import deque
+
+from vllm_trace.replayer.failure import Rule
+from vllm_trace.replayer.state.batches import Batch
+from vllm_trace.replayer.state.run_state import Observer, RunState
+
+FORGETS = Rule("ledger", "An idle engine's bookkeeping does not grow with the requests that it has served")
+
+_IN_A_ROW = 8
+
+
+class Leaks(Observer):
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._has_worked = False
+        self._growth: dict[str, tuple[int, int]] = {}
+        """For each list, its length when the engine was last idle, and how often in a row it has grown."""
+        self._ids: dict[str, set[str]] = {}
+        """For each container, the oldest request ids that were in it then."""
+        self._outlasting: dict[str, set[str]] = {}
+        self._served: set[str] = set()
+        """The ids that have come since."""
+
+    def on_input(self, what: str, request_id: str, progress: object, step: int) -> None:
+        self._served.add(request_id)
+
+    def on_schedule(self, batch: Batch) -> None:
+        self._has_worked = self._has_worked or bool(batch.rows)
+
+    def on_rest(self, *, crashed: bool) -> None:
+        state = self.state
+        if not self._has_worked or state.lives.open or crashed or state.probe.held or state.probe.has_work:
+            return
+        served, self._served, self._has_worked = self._served, set(), False
+        for path, container in state.probe.containers().items():
+            if isinstance(container, list | deque):
+                length, times = self._growth.get(path, (0, 0))
+                self._growth[path] = len(container), times + 1 if len(container) > length else 0
+            elif container or path in self._ids:
+                old = self._outlasting[path] = {it for it in self._ids.get(path, ()) if it in container} - served
+                self._ids[path] = old or {it for it in served if it in container}
+
+    def on_end(self) -> None:
+        for path, (length, times) in self._growth.items():
+            if times >= _IN_A_ROW and length > self.state.limits.num_blocks:
+                message = f"{path} was longer each of the last {times} times it went idle, and has {length} entries"
+                self.state.report_at_the_end(FORGETS.broken_as("a list grows"), None, message)
+        for path, ids in self._outlasting.items():
+            if ids:
+                message = f"it is still in {path}, though the engine has since served others and gone idle again"
+                self.state.report_at_the_end(FORGETS.broken_as("an id stays"), min(ids), message)

@@ -1,0 +1,124 @@
+"""Check that a request goes on from a Mamba state that has absorbed exactly its own prefix.
+
+With prefix caching, a batch reads a request's state from the block where its last batch left it, or from the block of
+its last computed token if it is new. It leaves the state in the block of its last scheduled token. If accepted drafts
+reach the end of a block, the state at that point is saved there. All of this follows from the SchedulerOutputs.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vllm_trace.replayer.failure import Rule
+from vllm_trace.replayer.state.batches import Batch, Context, Row
+from vllm_trace.replayer.state.run_state import Observer, RunState
+from vllm_trace.replayer.state.transfers import Direction, Transfer, failures
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.requests import Life
+
+OWN_STATE = Rule("content", "A Mamba state that a request goes on from has absorbed exactly its prefix")
+
+
+class _State(NamedTuple):
+    writer: Life
+    length: int
+    tokens: list[int]
+    """Of these it has absorbed the first `length`."""
+    inputs: list[tuple[int, object]]
+
+    def prefix(self) -> tuple[list[int], list[tuple[int, object]]]:
+        return self.tokens[: self.length], [it for it in self.inputs if it[0] < self.length]
+
+
+class MambaStates(Observer):
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._sizes = {group: state.limits.groups[group].block_size for group in state.probe.state_groups}
+        self._blocks: dict[int, _State] = {}
+        self._left_in: defaultdict[Life, dict[int, tuple[Context, int]]] = defaultdict(dict)
+        """By group, the block in which a request's last batch left its state."""
+        self._loading: dict[Transfer, _State] = {}
+        self._on = True
+
+    def on_cache_discarded(self) -> None:
+        self._blocks.clear()
+
+    def on_transfer_start(self, transfer: Transfer) -> None:
+        if transfer.direction == "load" and transfer.span:
+            probe, request_id = self.state.probe, transfer.life.request_id
+            inputs = probe.inputs_besides_tokens(request_id)
+            self._loading[transfer] = _State(transfer.life, transfer.span.stop, probe.tokens(request_id), inputs)
+
+    def on_transfer_report(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
+        if transfer is not None and transfer in self._loading:
+            self._load(transfer)
+
+    def _load(self, transfer: Transfer) -> None:
+        loaded = self._loading.pop(transfer)
+        for group, size in self._sizes.items():
+            self._blocks[_block(transfer.tables[group], loaded.length, size)] = loaded
+        for block in (0, *transfer.invalid):
+            self._blocks.pop(block, None)
+
+    def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
+        self._on &= ev.REWRITTEN not in event.fields
+        for copy in batch.event.fields.get("kv_cache_block_copies", ()):
+            source, target = copy["fields"]["src_block_id"], copy["fields"]["dst_block_id"]
+            self._blocks.pop(target, None)
+            if source in self._blocks:
+                self._blocks[target] = self._blocks[source]
+        for transfer in [it for it in self._loading if not it.asynchronous and it.step <= batch.step]:
+            self._load(transfer)
+        # Unlike attention, every request reads its state before any is written.
+        rows = [row for row in batch.rows.values() if row.count > 0 and row.context.inherited_tables != []]
+        for row in rows:
+            if self._on and row.start > 0 and not row.track.life.ended:
+                self._read(batch, row)
+        for row in rows:
+            self._write(row)
+        for block in failures(event)[0]:
+            self._blocks.pop(block, None)
+
+    def _read(self, batch: Batch, row: Row) -> None:
+        context, life = row.context, row.track.life
+        for group, size in self._sizes.items():
+            earlier, block = self._left_in[life].get(group, (None, 0))
+            if earlier is not context:
+                block = _block(context.tables[group], row.start, size)
+            found = self._blocks.get(block)
+            if found is None:
+                if self.state.probe.is_restored:
+                    continue
+                form, what = "never computed", "which holds no state"
+            elif (earlier is context and found.tokens is context.tokens) or context.inherited_tables is not None:
+                continue
+            elif found.length != row.start:
+                form, what = "another length", f"where {found.writer.request_id!r} left one of {found.length} tokens"
+            elif found.prefix() != _State(life, row.start, context.tokens, context.inputs).prefix():
+                form, what = "other tokens", f"which {found.writer.request_id!r} computed from other tokens"
+            else:
+                continue
+            others = (found.writer.request_id,) if found and found.writer is not life else ()
+            message = f"in batch {batch.step} it takes its state after {row.start} tokens from block {block}, {what}"
+            self.state.report(OWN_STATE.broken_as(form), life.request_id, message, step=batch.step, others=others)
+
+    def _write(self, row: Row) -> None:
+        context, life = row.context, row.track.life
+        accepted = row.position + max(len(row.sampled) - 1, 0)
+        for group, size in self._sizes.items():
+            table = context.tables[group]
+            block = _block(table, row.start + row.count, size)
+            self._left_in[life][group] = context, block
+            self._blocks[block] = _State(life, accepted, context.tokens, context.inputs)
+            if (boundary := accepted // size * size) >= row.position:
+                self._blocks[_block(table, boundary, size)] = _State(life, boundary, context.tokens, context.inputs)
+        self._blocks.pop(0, None)
+
+    def on_retire(self, life: Life) -> None:
+        self._left_in.pop(life, None)
+
+
+def _block(table: Sequence[int], length: int, size: int) -> int:
+    """The block of the last of so many tokens, or the null block."""
+    index = (length - 1) // size
+    return table[index] if 0 <= index < len(table) else 0
