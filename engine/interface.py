@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from vllm_trace.engine.scores import SamplerView
 from vllm_trace.traces.errors import Cause, Obstacle
 from vllm_trace.traces.events import Action, Drafts, Fields, ModelOutput, Turn
 
@@ -11,6 +12,10 @@ POOLED = "pooled"
 """A guided model output lists under this key the requests whose pooling result is ready."""
 FAILED_LOADS = "failed_loads"
 """And under this one the blocks of each load that failed."""
+WANTED_LOGPROBS = "wanted_logprobs"
+"""With no worker, under this one how many logprobs the batch brings for each token."""
+WANTED_PROMPT_LOGPROBS = "wanted_prompt_logprobs"
+"""And under this one, by request, for how many positions it brings how many prompt logprobs."""
 
 
 class Halt(BaseException):
@@ -131,6 +136,13 @@ class ModelInput:
     """The latest drafts of each request."""
     sampled_from: list[int] | None = None
     """The tokens whose logits the sampler got, by their place in the batch."""
+    sampler: SamplerView | None = None
+    graph_query_len: int | None = None
+    """If it ran as a CUDA graph for decodes, how many tokens each row had at the capture."""
+    stray_slots: dict[str, list[int]] = field(default_factory=dict)
+    """Those written for no request since the batch before, by what wrote them."""
+    drafter_writes: list[list[tuple[int, int]]] = field(default_factory=list)
+    """For each row, the positions past it that the drafter computed, each with its slot in the first group."""
 
 
 class Inherited(NamedTuple):

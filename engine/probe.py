@@ -10,8 +10,10 @@ from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.engine import EngineCoreOutput
 
 from vllm_trace.engine.interface import KvGroup, Limits, RequestState
+from vllm_trace.engine.scores import Routed
 from vllm_trace.engine.serde.freeze import digest_rows
 from vllm_trace.engine.standins.link import ours
+from vllm_trace.engine.standins.logprobs import watch_logprobs
 from vllm_trace.traces.events import Submit
 from vllm_trace.traces.requests import sampling_fields
 
@@ -244,6 +246,10 @@ class Probe:
     @property
     def num_free_blocks(self) -> int:
         return int(self._pool.get_num_free_blocks())
+
+    def on_logprobs(self, callback: Callable[[list[Routed]], None]) -> None:
+        """Be told where the scheduler puts a model output's logprobs."""
+        watch_logprobs(self._scheduler, callback)
 
     def on_blocks_freed(self, callback: Callable[[list[int]], None]) -> None:
         """Be told of blocks whose last reference goes, before anyone can take them again."""

@@ -37,7 +37,7 @@ class StandInForCausalLM(torch.nn.Module):
 
 
 # vLLM names an EAGLE drafter's architecture after its target's.
-for _prefix in ("", "Eagle", "Eagle3"):
+for _prefix in ("", "Eagle", "Eagle3", "DFlash"):
     ModelRegistry.register_model(_prefix + _ARCHITECTURE, StandInForCausalLM)
 
 

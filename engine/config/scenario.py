@@ -22,6 +22,7 @@ from vllm_trace.engine.interface import Layer, Setup
 from vllm_trace.engine.serde.freeze import digest_rows, freeze
 from vllm_trace.engine.source import has_v1_runner
 from vllm_trace.engine.standins import user_code
+from vllm_trace.engine.standins.frontend import with_token_ids
 from vllm_trace.engine.standins.link import Link
 from vllm_trace.traces.errors import InputError, Unsupported
 from vllm_trace.traces.events import QUEUE, Fields, Submit
@@ -141,6 +142,7 @@ def _sampling_params(send: Send) -> Any:
             given["structured_outputs"] = StructuredOutputsParams(**grammar)
             given["structured_outputs"]._backend = "xgrammar"
         params = SamplingParams(**{"max_tokens": send.max_tokens, **given})
+        with_token_ids(params)
         if params.structured_outputs and params.structured_outputs.choice:
             validate_xgrammar_grammar(params)  # turns the choices into a grammar
     except Exception as error:

@@ -26,7 +26,7 @@ VOCABULARY_KERNELS: dict[str, str | None] = {
 
 def install() -> None:
     _patch_language_once()
-    _keep_conditions_boolean()
+    keep_conditions_boolean()
     _widen_vocabulary_blocks()
     # The overflow checks feed assertions that are off, and double the cost of integer arithmetic.
     builder = interpreter.interpreter_builder
@@ -47,7 +47,7 @@ def _patch_language_once() -> None:
     interpreter._patch_lang = lambda _kernel: nothing_to_restore
 
 
-def _keep_conditions_boolean() -> None:
+def keep_conditions_boolean() -> None:
     """Triton labels a comparison with its operands' type, so a broadcast one is refused as a mask."""
     builder = interpreter.interpreter_builder
     splat = builder.create_splat

@@ -17,6 +17,7 @@ from vllm_trace.engine.serde.walk_order import WalkOrder
 from vllm_trace.engine.standins import moved
 from vllm_trace.engine.standins.blame import is_ours, wants_a_device
 from vllm_trace.engine.standins.link import Link, ReplayedWorker, ours
+from vllm_trace.engine.standins.logprobs import blank_logprobs
 from vllm_trace.engine.tap import capture
 from vllm_trace.traces.events import REWRITTEN, Drafts, ModelOutput
 
@@ -49,7 +50,11 @@ class StandInExecutor(Executor):
     def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> list[Any]:
         if method == "compile_or_warm_up_model":
             return []
-        if method not in self.worker_answers:
+        if method == "execute_dummy_batch":
+            # No rank runs one between the two halves of a step.
+            if (worker := self.link.worker) is not None and worker.failure is None and not self._unsampled:
+                self._attempt(worker, worker.execute_dummy)
+        elif method not in self.worker_answers:
             self.link.unanswered = True
             moved.note_an_unanswered_call(method)
         return [self.worker_answers.get(method)] * int(self.parallel_config.world_size)
@@ -95,16 +100,20 @@ class StandInExecutor(Executor):
     def _run(self, worker: ReplayedWorker, batch: "_Batch", call: Callable[[], Any]) -> None:
         """A worker that has raised is asked nothing more. Its exception waits in the futures."""
         if worker.failure is None:
-            try:
-                batch.produced = call()
-            except Exception as error:
-                if is_ours(error) or wants_a_device(error):
-                    message = f"the model runner needs more than its stand-ins offer ({type(error).__name__}: {error})"
-                    raise StandInFailed(message, in_worker=True) from error
-                worker.failure = error
+            batch.produced = self._attempt(worker, call)
         batch.failure = worker.failure
         if worker.failure is not None and ours(self.link.world.worker_fails_now)():
             raise worker.failure
+
+    def _attempt(self, worker: ReplayedWorker, call: Callable[[], Any]) -> Any:
+        try:
+            return call()
+        except Exception as error:
+            if is_ours(error) or wants_a_device(error):
+                message = f"the model runner needs more than its stand-ins offer ({type(error).__name__}: {error})"
+                raise StandInFailed(message, in_worker=True) from error
+            worker.failure = error
+            return None
 
     def take_draft_token_ids(self) -> Any:
         worker = self.link.worker
@@ -194,6 +203,7 @@ def _model_runner_output(event: ModelOutput, num_groups: int) -> Any:
     fields.setdefault("req_id_to_index", {req_id: row for row, req_id in enumerate(event.req_ids)})
     fields["req_ids"] = list(event.req_ids)
     fields["sampled_token_ids"] = [list(tokens) for tokens in event.token_ids]
+    fields |= blank_logprobs(fields, event.token_ids)
     if POOLED in fields:
         fields["pooler_output"] = [torch.zeros(1) if it in fields[POOLED] else None for it in event.req_ids]
     if "kv_connector_output" in fields or event.finished_recving or event.finished_sending:

@@ -20,6 +20,14 @@ class NoDevice(HostPlatform):
         return 0
 
     @classmethod
+    def support_static_graph_mode(cls) -> bool:
+        return True
+
+    @classmethod
+    def graph_pool_handle(cls) -> tuple[int, int]:
+        return 0, 0
+
+    @classmethod
     def inference_mode(cls) -> Any:
         return torch.no_grad()
 

@@ -80,7 +80,8 @@ class Tap(TapState):
         wrap(core, "abort_requests", self._abort_requests)
         wrap(core, "_process_aborts_queue", self._aborts_queue)
         for name in (*calls.SCHEDULING_CALLS, *calls.CHORES):
-            wrap(core, name, self._call, name)
+            if name != calls.DUMMY_BATCH:
+                wrap(core, name, self._call, name)
         for name in calls.PAUSING_CALLS:
             wrap(core, name, self.pauses.watch, name)
         wrap(core, "run_busy_loop", self._busy_loop)

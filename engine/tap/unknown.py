@@ -39,7 +39,7 @@ _CORE_METHODS = (
     *("add_request", "abort_requests", "step", "step_with_batch_queue", "post_step", "run_busy_loop", "shutdown"),
     *("execute_dummy_batch", "log_error_detail", "run_engine_core", "run"),
 )
-_REACHES_THE_SCHEDULER = {"scheduler", "add_request", "abort_requests", *calls.SCHEDULING_CALLS}
+_REACHES_THE_SCHEDULER = {"scheduler", "add_request", "abort_requests", *calls.SCHEDULING_CALLS} - {calls.DUMMY_BATCH}
 _ONLY_READS = ("_", "get_", "has_", "is_", "should_")
 
 

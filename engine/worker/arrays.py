@@ -41,7 +41,7 @@ def _memory(tensor: Any) -> Any:
 VERSIONS: dict[str, Callable[[Launch], None]] = {}
 
 
-def _stands_for(*digests: str, **traits: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def stands_for(*digests: str, **traits: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
     def register(function: Callable[..., None]) -> Callable[..., None]:
         VERSIONS.update(dict.fromkeys(digests, functools.partial(function, **traits)))
         return function
@@ -49,14 +49,14 @@ def _stands_for(*digests: str, **traits: bool) -> Callable[[Callable[..., None]]
     return register
 
 
-def _spread(counts: Any) -> tuple[Any, Any]:
+def spread(counts: Any) -> tuple[Any, Any]:
     """For rows of these lengths, each element's row and its index in the row."""
     counts = np.maximum(counts, 0)
     rows = np.repeat(np.arange(len(counts)), counts)
     return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
 
 
-def _spans(starts: Any, count: int) -> tuple[Any, Any]:
+def spans(starts: Any, count: int) -> tuple[Any, Any]:
     """The starts and lengths in a list of cumulative counts."""
     return starts[:count], starts[1 : count + 1] - starts[:count]
 
@@ -64,7 +64,7 @@ def _spans(starts: Any, count: int) -> tuple[Any, Any]:
 # The V1 runner and its drafters.
 
 
-@_stands_for("87bee1f90cc1")  # eagle_prepare_next_token_padded_kernel
+@stands_for("87bee1f90cc1")  # eagle_prepare_next_token_padded_kernel
 def _next_token_padded(k: Launch) -> None:
     rows = np.arange(min(k.grid[0], k.num_reqs))
     columns = np.arange(k.num_sampled_tokens_per_req)
@@ -75,7 +75,7 @@ def _next_token_padded(k: Launch) -> None:
     k.valid_sampled_tokens_count_ptr[rows] = valid.sum(axis=1)
 
 
-@_stands_for("03dc6ba3dcb0", "d0810444cd6e")  # eagle_prepare_inputs_padded_kernel
+@stands_for("03dc6ba3dcb0", "d0810444cd6e")  # eagle_prepare_inputs_padded_kernel
 def _drafter_inputs_padded(k: Launch) -> None:
     count = min(k.grid[0], k.num_reqs)
     drafts = np.diff(k.cu_num_draft_tokens_ptr[:count], prepend=0)
@@ -84,11 +84,11 @@ def _drafter_inputs_padded(k: Launch) -> None:
     k.num_rejected_tokens_gpu_ptr[:count] = rejected
 
 
-@_stands_for("85316ae92ab8", "ce94b4307942", "6ada694cc85f", "15fafdb19e77")  # _compute_slot_mapping_kernel
+@stands_for("85316ae92ab8", "ce94b4307942", "6ada694cc85f", "15fafdb19e77")  # _compute_slot_mapping_kernel
 def _slot_mapping(k: Launch) -> None:
     assert k.TOTAL_CP_WORLD_SIZE == 1
-    starts, lengths = _spans(k.query_start_loc_ptr, k.grid[0] - 1)
-    rows, within = _spread(lengths)
+    starts, lengths = spans(k.query_start_loc_ptr, k.grid[0] - 1)
+    rows, within = spread(lengths)
     places = starts[rows] + within
     size = k.get("block_size") or k.KV_CACHE_BLOCK_SIZE
     assert k.get("KV_CACHE_BLOCK_SIZE", size) == size * k.get("BLOCKS_PER_KV_BLOCK", 1)
@@ -101,7 +101,7 @@ def _slot_mapping(k: Launch) -> None:
 # The V2 runner.
 
 
-@_stands_for("065caf68e6b7", "3698569a5f80", "847300874706", "7579789770cc")  # _apply_write_kernel
+@stands_for("065caf68e6b7", "3698569a5f80", "847300874706", "7579789770cc")  # _apply_write_kernel
 def _apply_writes(k: Launch) -> None:
     start = 0
     for write, end in enumerate(k.write_cu_lens_ptr[: k.grid[0]].tolist()):
@@ -115,10 +115,10 @@ def _apply_writes(k: Launch) -> None:
         start = end
 
 
-@_stands_for("27aff017b923", "0afba0f1c070")  # _prepare_prefill_inputs_kernel
+@stands_for("27aff017b923", "0afba0f1c070")  # _prepare_prefill_inputs_kernel
 def _prefill_inputs(k: Launch) -> None:
     states = k.idx_mapping_ptr[: k.grid[0]]
-    starts, lengths = _spans(k.query_start_loc_ptr, k.grid[0])
+    starts, lengths = spans(k.query_start_loc_ptr, k.grid[0])
     computed, prefill = k.num_computed_tokens_ptr[states], k.prefill_lens_ptr[states]
     for row in np.flatnonzero(computed < prefill).tolist():
         state, start, length = int(states[row]), int(starts[row]), int(lengths[row])
@@ -132,24 +132,24 @@ def _prefill_inputs(k: Launch) -> None:
             k.next_prefill_tokens_ptr[ahead * k.next_prefill_tokens_stride + state] = token
 
 
-@_stands_for("930d45316455")  # _prepare_pos_seq_lens_kernel
+@stands_for("930d45316455")  # _prepare_pos_seq_lens_kernel
 def _positions_and_lengths(k: Launch) -> None:
     count = k.grid[0] - 1
-    starts, lengths = _spans(k.query_start_loc_ptr, count)
+    starts, lengths = spans(k.query_start_loc_ptr, count)
     computed = k.num_computed_tokens_ptr[k.idx_mapping_ptr[:count]]
     k.seq_lens_ptr[:count] = computed + lengths
     k.seq_lens_ptr[count : k.max_num_reqs] = 0
-    rows, within = _spread(lengths)
+    rows, within = spread(lengths)
     k.pos_ptr[starts[rows] + within] = computed[rows] + within
 
 
-@_stands_for("97a4ed3acb64", "d13ee2a38c11", spares_the_prompt=False)  # _combine_sampled_and_draft_tokens_kernel
-@_stands_for("757d13562755", spares_the_prompt=True)
+@stands_for("97a4ed3acb64", "d13ee2a38c11", spares_the_prompt=False)  # _combine_sampled_and_draft_tokens_kernel
+@stands_for("757d13562755", spares_the_prompt=True)
 def _sampled_and_drafts(k: Launch, *, spares_the_prompt: bool) -> None:
     count = k.grid[0]
     states, ends, lengths = k.idx_mapping_ptr[:count], k.query_start_loc_ptr[1 : count + 1], k.seq_lens_ptr[:count]
-    first_logits, logits = _spans(k.cu_num_logits_ptr, count)
-    rows, within = _spread(np.minimum(logits, k.BLOCK_SIZE))
+    first_logits, logits = spans(k.cu_num_logits_ptr, count)
+    rows, within = spread(np.minimum(logits, k.BLOCK_SIZE))
     k.logits_indices_ptr[first_logits[rows] + within] = (ends - logits)[rows] + within
     prefill = k.prefill_len_ptr[states]
     num_sampled = k.get("NUM_NEW_SAMPLED_TOKENS", 1)
@@ -157,19 +157,19 @@ def _sampled_and_drafts(k: Launch, *, spares_the_prompt: bool) -> None:
     if num_sampled > 0:
         sampled = decoding & (lengths - logits >= prefill) if spares_the_prompt else decoding
         k.input_ids_ptr[(ends - logits)[sampled]] = k.last_sampled_tokens_ptr[states[sampled]]
-    rows, within = _spread(np.minimum(drafts, k.BLOCK_SIZE) * decoding)
+    rows, within = spread(np.minimum(drafts, k.BLOCK_SIZE) * decoding)
     k.input_ids_ptr[(ends - drafts)[rows] + within] = k.draft_tokens_ptr[states[rows] * k.draft_tokens_stride + within]
 
 
-@_stands_for("72eebc8ca45e")  # _expand_idx_mapping_kernel
+@stands_for("72eebc8ca45e")  # _expand_idx_mapping_kernel
 def _expand_rows(k: Launch) -> None:
-    starts, lengths = _spans(k.cu_num_logits_ptr, k.grid[0])
-    rows, within = _spread(np.minimum(lengths, k.BLOCK_SIZE))
+    starts, lengths = spans(k.cu_num_logits_ptr, k.grid[0])
+    rows, within = spread(np.minimum(lengths, k.BLOCK_SIZE))
     k.expanded_idx_mapping_ptr[starts[rows] + within] = k.idx_mapping_ptr[rows]
     k.expanded_local_pos_ptr[starts[rows] + within] = within
 
 
-@_stands_for("4485c9502fac", "7cb67b70ab45", "ef2af4422129", "65709e80fd75")  # _gather_block_tables_kernel
+@stands_for("4485c9502fac", "7cb67b70ab45", "ef2af4422129", "65709e80fd75")  # _gather_block_tables_kernel
 def _gather_block_tables(k: Launch) -> None:
     states = k.batch_idx_to_req_idx[: min(k.get("num_reqs", k.grid[1]), k.grid[1])]
     for group in range(k.grid[0]):
@@ -187,12 +187,12 @@ def _gather_block_tables(k: Launch) -> None:
 
 
 # _compute_slot_mappings_kernel
-@_stands_for("47c90e014bf3", "a4b6fa58c1ab", "44f8d082fb28", "a06248b14fcd", "4164e3914758")
+@stands_for("47c90e014bf3", "a4b6fa58c1ab", "44f8d082fb28", "a06248b14fcd", "4164e3914758")
 def _slot_mappings(k: Launch) -> None:
     assert k.CP_SIZE == 1
     count = k.grid[1] - 1
-    starts, lengths = _spans(k.query_start_loc, count)
-    rows, within = _spread(lengths)
+    starts, lengths = spans(k.query_start_loc, count)
+    rows, within = spread(lengths)
     places, states = starts[rows] + within, k.idx_mapping[rows]
     sizes, enabled = k.get("kernel_block_sizes", k.block_sizes), k.get("slot_mapping_enabled", [True] * k.grid[0])
     for group in range(k.grid[0]):
@@ -204,31 +204,31 @@ def _slot_mappings(k: Launch) -> None:
         slots[places[real]] = blocks * size + offset
 
 
-@_stands_for("7705ef4522bf", "56279d232624")  # _get_num_sampled_and_rejected_kernel
+@stands_for("7705ef4522bf", "56279d232624")  # _get_num_sampled_and_rejected_kernel
 def _sampled_and_rejected(k: Launch) -> None:
     count = k.grid[0]
     if k.get("IS_SINGLE_TOKEN"):
         k.num_sampled_ptr[:count] = 1
     past_prefill = k.seq_lens_ptr[:count] >= k.prefill_len_ptr[k.idx_mapping_ptr[:count]]
     k.num_sampled_ptr[:count] *= past_prefill
-    k.num_rejected_ptr[:count] = (_spans(k.cu_num_logits_ptr, count)[1] - k.num_sampled_ptr[:count]) * past_prefill
+    k.num_rejected_ptr[:count] = (spans(k.cu_num_logits_ptr, count)[1] - k.num_sampled_ptr[:count]) * past_prefill
 
 
-@_stands_for("765df4d6d117", "1b057160b651", "39d5f0f51be4", "20c033236810")  # _post_update_kernel
+@stands_for("765df4d6d117", "1b057160b651", "39d5f0f51be4", "20c033236810")  # _post_update_kernel
 def _post_update(k: Launch) -> None:
     assert k.get("draft_tokens_ptr") is None  # it is for pipeline stages before the last
     live = np.flatnonzero(k.idx_mapping_ptr[: k.grid[0]] >= 0)
     states, counts = k.idx_mapping_ptr[live], k.num_sampled_ptr[live]
-    rows, within = _spread(counts)
+    rows, within = spread(counts)
     tokens = k.sampled_tokens_ptr[live[rows] * k.sampled_tokens_stride + within]
     k.all_token_ids_ptr[(states * k.all_token_ids_stride + k.total_len_ptr[states])[rows] + within] = tokens
     np.add.at(k.output_bin_counts_ptr, states[rows] * k.output_bin_counts_stride + tokens, 1)
     k.last_sampled_tokens_ptr[states[counts > 0]] = tokens[within == counts[rows] - 1]
     k.total_len_ptr[states] += np.maximum(counts, 0)
-    lengths = 0 if k.query_start_loc_ptr is None else _spans(k.query_start_loc_ptr, k.grid[0])[1][live]
+    lengths = 0 if k.query_start_loc_ptr is None else spans(k.query_start_loc_ptr, k.grid[0])[1][live]
     k.num_computed_tokens_ptr[states] += lengths - k.num_rejected_ptr[live]
 
 
-@_stands_for("e61e2b7364d9", "b42560701a0d")  # _post_update_num_computed_tokens_kernel
+@stands_for("e61e2b7364d9", "b42560701a0d")  # _post_update_num_computed_tokens_kernel
 def _count_computed(k: Launch) -> None:
-    k.num_computed_tokens_ptr[k.idx_mapping_ptr[: k.grid[0]]] += _spans(k.query_start_loc_ptr, k.grid[0])[1]
+    k.num_computed_tokens_ptr[k.idx_mapping_ptr[: k.grid[0]]] += spans(k.query_start_loc_ptr, k.grid[0])[1]

@@ -9,7 +9,8 @@ from vllm.config import CompilationMode, CUDAGraphMode
 from vllm_trace.engine.interface import KvGroup
 from vllm_trace.engine.standins.link import subclass_with
 
-_V1_DRAFTERS = ("ngram", "draft_model", "eagle", "eagle3", "mtp")
+_V1_DRAFTERS = ("ngram", "draft_model", "eagle", "eagle3", "mtp", "dflash")
+_MOST_GRAPHS = 8
 
 # None of these bears on which ids, positions and slots the model gets.
 _TURNED_OFF: dict[str, dict[str, Any]] = {
@@ -26,6 +27,7 @@ _TURNED_OFF: dict[str, dict[str, Any]] = {
         **dict.fromkeys(["logits_processors", "multimodal_config", "masked_token_ids"]),
         **dict.fromkeys(["is_multimodal_model", "supports_multimodal_inputs", "is_mm_prefix_lm", "uses_mrope"], False),
         "is_multimodal_raw_input_only_model": False,
+        **dict.fromkeys(["enable_trace_replay", "return_sampling_mask"], False),
         "uses_xdrope_dim": 0,
         "disable_cascade_attn": True,
         "dtype": torch.float32,
@@ -54,12 +56,21 @@ def unsupported_feature(config: Any, groups: tuple[KvGroup, ...], runner: str) -
     return next((feature for feature, is_used in features.items() if is_used), None)
 
 
-def for_one_worker(config: Any) -> Any:
+def replays_graphs(config: Any) -> bool:
+    """Piecewise graphs need a compiled model, and capturing a real server's many sizes would take too long."""
+    compilation = config.compilation_config
+    is_for_decodes = compilation.cudagraph_mode == CUDAGraphMode.FULL_DECODE_ONLY
+    return is_for_decodes and 0 < len(compilation.cudagraph_capture_sizes or ()) <= _MOST_GRAPHS
+
+
+def for_one_worker(config: Any, *, with_graphs: bool) -> Any:
     """A copy, so that the scheduler keeps the recorded config."""
     own = _with(config, _TURNED_OFF[""])
     for section, values in _TURNED_OFF.items():
         if section:
             vars(own)[section] = _with(getattr(config, section), values)
+    if with_graphs:
+        own.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
     vars(own.compilation_config)["static_forward_context"] = {}
     vars(own.compilation_config)["pass_config"] = _with(config.compilation_config.pass_config, {"enable_sp": False})
     return own

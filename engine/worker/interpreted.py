@@ -14,6 +14,7 @@ def interpreted(kernel: Any) -> Any:
         # Only for this import: vLLM and torch have decided that there is no Triton, and must go on thinking so.
         sys.path.append(kernel.triton)
         importlib.import_module("triton.runtime.interpreter")
+        importlib.import_module("vllm_trace.engine.cpu.interpreter").keep_conditions_boolean()
         sys.path.remove(kernel.triton)
     triton = sys.modules["triton"]
     helpers = {name: interpreted(helper) for name, helper in kernel.helpers.items()}

@@ -17,6 +17,7 @@ from vllm.triton_utils import triton
 from vllm_trace.engine.interface import StandInFailed
 from vllm_trace.engine.process import channel
 from vllm_trace.engine.standins import moved
+from vllm_trace.engine.worker import sampler_arrays  # noqa: F401 (it adds to VERSIONS)
 from vllm_trace.engine.worker.arrays import VERSIONS, Launch
 
 
@@ -24,7 +25,14 @@ def install() -> None:
     def jit(function: Any = None, **options: Any) -> Any:
         return jit if function is None else Kernel(function)
 
-    triton.jit = jit
+    def heuristics(values: dict[str, Any]) -> Any:
+        def decorate(kernel: Any) -> Any:
+            kernel.heuristics = values
+            return kernel
+
+        return decorate
+
+    triton.jit, triton.heuristics = jit, heuristics
     triton.next_power_of_2 = lambda number: 1 << max(number - 1, 0).bit_length()
     triton.cdiv = lambda number, divisor: -(-number // divisor)
 
@@ -37,6 +45,8 @@ class Kernel:
 
     def __init__(self, function: Any) -> None:
         self.fn = function
+        self.heuristics: dict[str, Any] = {}
+        """Arguments that are computed from the others."""
         self.__name__, self.__module__ = function.__name__, function.__module__
         self.arg_names = list(function.__code__.co_varnames[: function.__code__.co_argcount])
 
@@ -62,6 +72,8 @@ class Kernel:
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         def launch(*args: Any, **kwargs: Any) -> None:
             named = dict(zip(self.arg_names, args, strict=False)) | kwargs
+            for name, compute in self.heuristics.items():
+                named[name] = compute(named)
             self.run(grid(named) if callable(grid) else grid, named)
 
         return launch

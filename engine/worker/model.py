@@ -1,20 +1,26 @@
 """A stand-in model and attention backend for a replay. They compute nothing, and keep the runner's inputs."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.pooler import PoolingParamsUpdate
 from vllm.tasks import POOLING_TASKS
-from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
+from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder
 
 from vllm_trace.engine.interface import KvGroup, ModelInput
+from vllm_trace.engine.scores import USUAL_LOGIT, model_logits
 from vllm_trace.engine.standins.link import ours
 from vllm_trace.traces.events import Fields
 
 
 class _PassThroughBuilder(AttentionMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
@@ -54,8 +60,17 @@ class _Pooler:
         return [torch.zeros(1) for _ in pooling_metadata.pooling_params]
 
 
+class _Inputs(NamedTuple):
+    """The runner's own tensors, which it will write again."""
+
+    ids: Any
+    positions: Any
+    attention: list[Any]
+    slots: list[Any]
+
+
 class Model(torch.nn.Module):
-    """A token's hidden state, and its logits, are its place in the batch. So the sampler sees which it was given."""
+    """A token's hidden state is its place in the batch. So it is known whose logits the runner asks for."""
 
     is_pooling_model = True
 
@@ -65,7 +80,14 @@ class Model(torch.nn.Module):
         self.has_aux_hidden_states = False
         self._groups = groups
         self._layers = [group.layer_names[0] for group in kv_cache_config.kv_cache_groups]
-        self._given: Any = None
+        self._given: _Inputs | None = None
+        self._graph_query_len: int | None = None
+        self._vocab_size = vllm_config.model_config.get_vocab_size()
+        self._tokens: tuple[list[int], list[int]] = [], []
+        self.sampled_from: list[int] | None = None
+        """The places whose logits were asked for first, which is for the sampler."""
+        self.has_sampler = False
+        """Whether anything will read those logits."""
         sizes = facts.get("kernel_block_sizes") or [group.block_size for group in groups]
         for group, size in zip(kv_cache_config.kv_cache_groups, sizes, strict=True):
             layer = _Layer(size, facts.get("reorder_batch_threshold"))
@@ -73,13 +95,45 @@ class Model(torch.nn.Module):
 
     @ours
     def forward(self, input_ids: Any, positions: Any, **unused: Any) -> Any:
-        metadata = get_forward_context().attn_metadata
-        self._given = input_ids, positions, [metadata[layer] for layer in self._layers]
+        context = get_forward_context()
+        # A dummy batch may come without either.
+        attention, slots = (
+            [it[layer] for layer in self._layers] if it else [] for it in (context.attn_metadata, context.slot_mapping)
+        )
+        self._run(_Inputs(input_ids, positions, attention, slots), None)
         places = torch.arange(len(input_ids), dtype=torch.float32).unsqueeze(1)
         return (places, [places]) if self.has_aux_hidden_states else places
 
+    def _run(self, given: _Inputs, graph_query_len: int | None) -> None:
+        self._given, self._graph_query_len = given, graph_query_len
+        self._tokens, self.sampled_from = (given.ids.tolist(), given.positions.tolist()), None
+
+    def as_a_graph(self) -> Callable[[], None]:
+        """Repeats the last forward pass, on whatever its tensors hold by then."""
+        given = self._given
+        assert given is not None
+        return functools.partial(self._run, given, len(given.ids) // given.attention[0][0].num_reqs)
+
+    def forget(self) -> None:
+        self._given = None
+
+    def slots_written(self, beyond: int = 0) -> list[int]:
+        """By the last forward pass, from that place in its batch on."""
+        mappings = self._given.slots if self._given else ()
+        return [slot for it in mappings if len(it) > beyond for slot in it[beyond:].tolist() if slot >= 0]
+
+    @ours
     def compute_logits(self, hidden_states: Any) -> Any:
-        return hidden_states
+        places, (ids, positions) = hidden_states.flatten().int().tolist(), self._tokens
+        if self.sampled_from is None:
+            self.sampled_from = places
+            if not self.has_sampler:
+                return hidden_states
+        logits = np.full((len(places), self._vocab_size), USUAL_LOGIT, np.float32)
+        for row, place in zip(logits, places, strict=True):
+            for token, value in model_logits(ids[place], positions[place], self._vocab_size).others.items():
+                row[token] = value
+        return torch.from_numpy(logits)
 
     def embed_input_ids(self, input_ids: Any) -> Any:
         raise NotImplementedError("the stand-in takes token ids")
@@ -90,14 +144,20 @@ class Model(torch.nn.Module):
 
     def take_input(self, req_ids: list[str]) -> ModelInput:
         """What the last forward pass got, before the runner writes its buffers again."""
-        given, self._given = self._given, None
-        input_ids, positions, attention = given
+        assert self._given is not None
+        attention = self._given.attention
         first, rows = attention[0][0], len(req_ids)
         starts, lengths = first.query_start_loc[: rows + 1].tolist(), first.seq_lens[:rows].tolist()
+        starts += starts[-1:] * (rows + 1 - len(starts))  # a graph has no more rows than it was captured with
         slots, tables = [], []
         for (common, kernel_block_size), group in zip(attention, self._groups, strict=True):
             slots.append(common.slot_mapping[: starts[-1]].tolist())
             split, width = group.block_size // kernel_block_size, -(-max(lengths) // group.block_size)
             table = common.block_table_tensor.numpy()[:rows, : width * split : split]
             tables.append((table // split if split > 1 else table).tobytes())
-        return ModelInput(list(req_ids), starts, lengths, input_ids.tolist(), positions.tolist(), slots, tables)
+        taken = ModelInput(list(req_ids), starts, lengths, *self._tokens, slots, tables)
+        taken.graph_query_len = self._graph_query_len
+        if stray := self.slots_written(starts[-1]):
+            taken.stray_slots["padding"] = stray
+        self.forget()
+        return taken

@@ -1,40 +1,42 @@
 """Run vLLM's V1 GPUModelRunner (vllm.v1.worker.gpu_model_runner, up to 0.33) in a replay, with no model."""
 
+import contextlib
 import inspect
-from types import SimpleNamespace
+import itertools
 from typing import Any
 
 import torch
-from vllm.v1.outputs import SamplerOutput
+from vllm.v1.spec_decode.eagle import EagleProposer
 from vllm.v1.spec_decode.ngram_proposer import NgramProposer
-from vllm.v1.structured_output import utils as grammar_utils
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
 from vllm_trace.engine.interface import Inherited
-from vllm_trace.engine.standins.link import nothing, replaced
+from vllm_trace.engine.standins.link import nothing, ours, replaced
 from vllm_trace.engine.worker.device import DEVICE
 from vllm_trace.engine.worker.runner import Worker
+from vllm_trace.engine.worker.sampler.v1 import Generator, V1Sampler
 
 _NGRAM_SIGNATURE = inspect.signature(NgramProposer.propose)
 
 
 class V1Worker(Worker):
     def _build(self, kv_cache_config: Any) -> Any:
-        # It would compile its search, which is the drafter's choice and not bookkeeping.
-        with replaced(NgramProposer, "__init__", nothing):
+        with contextlib.ExitStack() as stack:
+            # It would compile its search, which is the drafter's choice and not bookkeeping.
+            stack.enter_context(replaced(NgramProposer, "__init__", nothing))
+            # It would look for a mask token in the draft model's config.
+            stack.enter_context(replaced(EagleProposer.__mro__[-2], "_init_parallel_drafting_params", nothing))
             runner = GPUModelRunner(self.config, DEVICE)
         runner.model = self.model
         self.model.has_aux_hidden_states = runner.use_aux_hidden_state_outputs
-        runner.sampler, runner.rejection_sampler = self._sample, self._verify
-        runner.initialize_kv_cache_tensors = runner._get_prompt_logprobs_dict = lambda *args, **kwargs: {}
+        self.sampler = sampler = V1Sampler(self)
+        sampler.install(runner)
+        runner.initialize_kv_cache_tensors = lambda *args, **kwargs: {}
         runner._zero_block_ids = nothing
-        grammar_utils.xgr = SimpleNamespace(
-            apply_token_bitmask_inplace=nothing, apply_token_bitmask_inplace_cpu=nothing
-        )
         if drafter := getattr(runner, "drafter", None):
             drafter.propose = self._propose_lists if isinstance(drafter, NgramProposer) else self._propose_tensor
-            drafter.initialize_attn_backend = drafter.initialize_cudagraph_keys = nothing
+            drafter.initialize_attn_backend = drafter.initialize_cudagraph_keys = drafter.dummy_run = nothing
             drafter.kv_cache_gid = 0
         runner.initialize_kv_cache(kv_cache_config)
         return runner
@@ -47,8 +49,7 @@ class V1Worker(Worker):
         return self.runner.requests
 
     def _execute(self, scheduler_output: Any) -> Any:
-        # The runner winds a seeded request's generator back after a prefill chunk, which only a GPU's can do.
-        with replaced(torch, "Generator", _Generator):
+        with replaced(torch, "Generator", Generator):
             return super()._execute(scheduler_output)
 
     def _introduce(self, request: Inherited, cached: Any, row: int, drafts: list[int]) -> None:
@@ -67,20 +68,29 @@ class V1Worker(Worker):
             lora_request=own.lora_request,
         )
 
-    def _sample(self, logits: Any, sampling_metadata: Any) -> Any:
-        return SamplerOutput(self.choose(logits, [1] * len(logits), 1, torch.int32)[0], None)
-
-    def _verify(self, metadata: Any, draft_probs: Any, logits: Any, sampling_metadata: Any) -> Any:
-        counts = [drafts + 1 for drafts in metadata.num_draft_tokens]
-        return SamplerOutput(self.choose(logits, counts, max(counts), torch.int32)[0], None)
-
     def _propose_lists(self, *args: Any, **kwargs: Any) -> list[list[int]]:
         given = _NGRAM_SIGNATURE.bind(None, *args, **kwargs).arguments
         rows = zip(self.propose(None), given["sampled_token_ids"], strict=True)
         return [drafts[: given.get("num_speculative_tokens")] if sampled else [] for drafts, sampled in rows]
 
     def _propose_tensor(self, **inputs: Any) -> Any:
+        if self.config.speculative_config.method == "dflash":
+            self._lay_out_the_block(inputs)
         return torch.tensor(self.propose(self.runner.num_spec_tokens), dtype=torch.int64)
+
+    def _lay_out_the_block(self, inputs: dict[str, Any]) -> None:
+        """This drafter computes all its positions in one pass. Its own code finds their slots."""
+        drafter, given = self.runner.drafter, {"cad": inputs["common_attn_metadata"], **inputs}
+        drafter.block_size = self.runner.input_batch.block_table[0].block_size
+        names = inspect.signature(drafter.set_inputs_first_pass).parameters
+        count, _, metadata = drafter.set_inputs_first_pass(**{name: given.get(name) for name in names})
+        self._note_drafter_writes(drafter.positions[:count], metadata)
+
+    @ours
+    def _note_drafter_writes(self, positions: Any, metadata: Any) -> None:
+        assert self._input is not None
+        writes = list(zip(positions.tolist(), metadata.slot_mapping.tolist(), strict=True))
+        self._input.drafter_writes = [writes[a:b] for a, b in itertools.pairwise(metadata.query_start_loc.tolist())]
 
     def details(self, request_id: str, tokens: slice) -> dict[str, Any]:
         state, batch = self.runner.requests.get(request_id), self.runner.input_batch
@@ -96,10 +106,3 @@ class V1Worker(Worker):
             "prev_num_draft_len": state.prev_num_draft_len,
             "draft_token_ids": list(self._proposed.get(request_id, ())),
         }
-
-
-class _Generator:
-    __init__ = manual_seed = set_offset = nothing
-
-    def get_offset(self) -> int:
-        return 0

@@ -19,9 +19,11 @@ from vllm_trace.engine.interface import Inherited, Sampling
 from vllm_trace.engine.standins.link import nothing, replaced
 from vllm_trace.engine.standins.moved import standing_in
 from vllm_trace.engine.worker.device import DEVICE
+from vllm_trace.engine.worker.graphs import capture_graphs
 from vllm_trace.engine.worker.kernels import Kernel
 from vllm_trace.engine.worker.passive import Passive, Unavailable
 from vllm_trace.engine.worker.runner import Worker
+from vllm_trace.engine.worker.sampler.v2 import V2Sampler
 
 _SAMPLERS = ("Sampler", "RejectionSampler", "PromptLogprobsWorker", "StructuredOutputsWorker")
 # A field that may be None is one that only some requests ask for, such as logprobs.
@@ -39,6 +41,8 @@ class _Speculator(Passive):
         self._worker, self.model = worker, torch.nn.Module()
 
     def propose(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._worker.row_ids:  # a dummy batch
+            return None
         return torch.tensor(self._worker.propose(self._worker.runner.num_speculative_steps), dtype=torch.int64)
 
 
@@ -58,6 +62,8 @@ class _SamplingStates:
 
 
 class _Sampler(Passive):
+    """For a release whose own can't be built without a device."""
+
     sampling_states = _SamplingStates()
 
     def __init__(self, real_class: type, *args: Any, **kwargs: Any) -> None:
@@ -70,13 +76,29 @@ class _Sampler(Passive):
 
 
 class V2Worker(Worker):
+    has_graphs = True
     _sampled: Any = None
     _previous_rows: list[str]
     _latest_rows: list[str]
     _introduced: list[tuple[Any, list[int]]]
 
     def _build(self, kv_cache_config: Any) -> Any:
-        samplers = {name: getattr(model_runner, name) for name in _SAMPLERS if hasattr(model_runner, name)}
+        self.sampler = sampler = V2Sampler(self)
+        load = functools.partial(self._load, kv_cache_config)
+        runner = sampler.attempt(lambda: load(()), lambda: load(_SAMPLERS))
+        if runner.sampler is not None:
+            sampler.install(runner)
+        runner.sample = functools.partial(self._sample, sampler)
+        runner.kv_block_zeroer = SimpleNamespace(zero_block_ids=nothing)
+        model_runner.copy_kv_cache_blocks_inplace = nothing
+        Kernel.tables = [*(it.gpu for it in runner.block_tables.block_tables), *runner.block_tables.input_block_tables]
+        self._previous_rows, self._latest_rows, self._introduced = [], [], []
+        if self.config.compilation_config.cudagraph_mode:
+            capture_graphs(runner, self.model)
+        return runner
+
+    def _load(self, kv_cache_config: Any, left_out: tuple[str, ...]) -> Any:
+        samplers = {name: getattr(model_runner, name) for name in left_out if hasattr(model_runner, name)}
         stand_ins = {
             **{name: functools.partial(_Sampler, real_class) for name, real_class in samplers.items()},
             "init_speculator": lambda *args, **kwargs: _Speculator(self),
@@ -93,14 +115,10 @@ class V2Worker(Worker):
             runner.use_aux_hidden_state_outputs = False
             runner.load_model()
             runner.initialize_kv_cache(kv_cache_config)
-        if runner.sampler is not None:
+        if left_out and runner.sampler is not None:
             # Nothing reads these counts, so all requests share one row.
             counts = torch.zeros(runner.vocab_size, dtype=torch.int32).expand(runner.max_num_reqs, -1)
             runner.sampler.penalties_state = SimpleNamespace(output_bin_counts=counts)
-        runner.sample, runner.kv_block_zeroer = self._sample, SimpleNamespace(zero_block_ids=nothing)
-        model_runner.copy_kv_cache_blocks_inplace = nothing
-        Kernel.tables = [*(it.gpu for it in runner.block_tables.block_tables), *runner.block_tables.input_block_tables]
-        self._previous_rows, self._latest_rows, self._introduced = [], [], []
         return runner
 
     def _execute(self, scheduler_output: Any) -> Any:
@@ -140,10 +158,13 @@ class V2Worker(Worker):
     def held(self) -> Any:
         return self.runner.req_states.req_id_to_index
 
-    def _sample(self, hidden_states: Any, batch: Any, grammar_output: Any) -> tuple[Any, Any, Any]:
-        self._sampled = batch
-        counts = batch.cu_num_logits.diff().tolist()
-        tokens, numbers = self.choose(hidden_states[batch.logits_indices], counts, max(counts), torch.int64)
+    def _sample(self, sampler: V2Sampler, hidden_states: Any, input_batch: Any, grammar_output: Any) -> Any:
+        self._sampled = input_batch
+        return sampler.sample(self._only_the_choice, hidden_states, input_batch, grammar_output)
+
+    def _only_the_choice(self, hidden_states: Any, batch: Any, counts: list[int]) -> tuple[Any, Any, Any]:
+        self.model.compute_logits(hidden_states[batch.logits_indices])
+        tokens, numbers = self.choose(counts, max(counts), torch.int64)
         sampled, rejected = get_num_sampled_and_rejected(
             torch.tensor(numbers, dtype=torch.int32),
             batch.seq_lens,

@@ -17,6 +17,8 @@ from vllm_trace.traces import events as ev
 OWN_IDS = Rule("content", "The model gets a request's own tokens, each at its position")
 OWN_SLOTS = Rule("content", "A token's KV is written to the slot of its position in the request's blocks")
 OWN_LOGITS = Rule("content", "A request is sampled from the logits of its last token and its drafts")
+DRAFTER_SLOTS = Rule("content", "The drafter writes KV only to the slots of its positions in the request's blocks")
+DRAFTER_LENGTH = Rule("bounds", "The drafter writes no KV for a position past max_model_len")
 ROWS = Rule("mirror", "The worker's batch has one row for each scheduled request, with its number of tokens")
 BLOCKS = Rule("mirror", "The worker's block table for a request is the one that the scheduler sent")
 DRAFTS = Rule("mirror", "A request's drafts are those that were proposed for it")
@@ -72,6 +74,8 @@ class ModelInputs(Observer):
         self._check_tokens(batch, given, wanted)
         for group in range(len(given.slots)):
             self._check_blocks(batch, given, wanted, group)
+        if given.drafter_writes:
+            self._check_drafter(batch, given, wanted)
         last_tokens = [] if event.draft_token_ids else [end - 1 for end in starts[1:]]
         if given.sampled_from not in (None, last_tokens):
             self._check_logits(batch, given, rows)
@@ -137,6 +141,18 @@ class ModelInputs(Observer):
                         what = f"position {position} is written to slot {slot}, not {right}"
                         self._report(OWN_SLOTS, batch, given, number, what)
                         break
+
+    def _check_drafter(self, batch: Batch, given: ModelInput, rows: list[tuple[int, Row]]) -> None:
+        size = self.state.limits.groups[0].block_size
+        for number, row in rows:
+            table = row.context.tables[0]
+            for position, slot in (it for it in given.drafter_writes[number] if it[1] >= 0):
+                what = f"the drafter writes position {position} to slot {slot}"
+                if position >= self.state.limits.max_model_len:
+                    self._report(DRAFTER_LENGTH, batch, given, number, what)
+                elif position // size >= len(table) or slot != table[position // size] * size + position % size:
+                    what += f", but its blocks end in {table[-4:].tolist()}"
+                    self._report(DRAFTER_SLOTS, batch, given, number, what)
 
     def _check_logits(self, batch: Batch, given: ModelInput, rows: list[Row | None]) -> None:
         taken = iter(given.sampled_from or ())

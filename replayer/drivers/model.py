@@ -4,10 +4,10 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from vllm_trace.engine.interface import Allowed, Sampling
+from vllm_trace.engine.interface import WANTED_LOGPROBS, WANTED_PROMPT_LOGPROBS, Allowed, Sampling
 from vllm_trace.replayer.state.batches import Batch, Context, Place, Row
 from vllm_trace.replayer.state.run_state import RunState
-from vllm_trace.traces.events import Drafts
+from vllm_trace.traces.events import Drafts, Fields
 from vllm_trace.traces.requests import Life, LifeKey, stop_tokens_of
 from vllm_trace.traces.scenario.schema import Draft, Model
 
@@ -47,6 +47,18 @@ class StandInModel:
             self._last = batch
         rows = [batch.rows.get(request_id) for request_id in batch.event.req_ids]
         return [self._sample(row, allowed) if row is not None and row.samples else [] for row in rows]
+
+    def wanted_logprobs(self, batch: Batch) -> Fields:
+        """For a run with no worker, the fields that make the executor return logprobs with this batch."""
+        counts, prompts, vocabulary = [], {}, self._state.limits.vocab_size
+        for request_id, row in batch.rows.items():
+            life = row.context.life
+            params = (life.submit.fields.get("sampling_params") or {}).get("fields", {})
+            if "logprobs" in params or "logprob_token_ids" in params:
+                counts += [params.get("logprobs", 0) % (vocabulary + 1), len(params.get("logprob_token_ids", ()))]
+            if "prompt_logprobs" in params and row.samples and row.position == row.context.turn_start > 1:
+                prompts[request_id] = row.position - 1, params["prompt_logprobs"] % (vocabulary + 1)
+        return {WANTED_LOGPROBS: max(counts, default=None), WANTED_PROMPT_LOGPROBS: prompts}
 
     def sample(self, batch: Batch, asked: list[Sampling], allowed: Allowed) -> list[list[int]]:
         """For the worker, at the positions and with the drafts that it really has. It samples prefill chunks too."""

@@ -95,5 +95,6 @@ class SimulatedDriver(Driver):
             return produced._replace(finished_recving=loaded, finished_sending=saved, fields=produced.fields | fields)
         if self.state.limits.pooling:
             fields[POOLED] = [request_id for request_id, row in landing.rows.items() if row.samples]
+        fields |= self.model.wanted_logprobs(landing)
         tokens = [] if self.state.limits.pooling else self.model.run(landing, allowed)
         return ev.ModelOutput(batch, landing.event.req_ids, tokens, loaded, saved, fields)

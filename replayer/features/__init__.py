@@ -9,13 +9,16 @@ from vllm_trace.replayer.features.cache_reset import CacheReset
 from vllm_trace.replayer.features.images import Images
 from vllm_trace.replayer.features.isolation import Adapters, Embeddings, Salts
 from vllm_trace.replayer.features.kv_connector import KvConnector
+from vllm_trace.replayer.features.padding import Padding
 from vllm_trace.replayer.features.pauses import Pauses
+from vllm_trace.replayer.features.sampling import ChosenLogprobs, Logprobs, Sampling
 from vllm_trace.replayer.features.stops import Stops
 from vllm_trace.replayer.features.structured_output import StructuredOutput
 
 FEATURES: tuple[Feature, ...] = (
     *(KvConnector(), Pauses(), CacheReset(), StructuredOutput()),
     *(Stops(), Salts(), Adapters(), Images(), Embeddings()),
+    *(Sampling(), Logprobs(), ChosenLogprobs(), Padding()),
 )
 """Their order decides which cases a seed of `trace fuzz` gives."""
 STOCK_SAMPLING = {name: stock for it in FEATURES for name, stock in it.stock_sampling.items()}

@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support import ROOT, TESTS, scenario, with_runner
+from tests.support import ROOT, TESTS, scenario, source_of, with_runner
 from tests.support.features import FEATURES
 from vllm_trace.engine.provision.dependencies import triton_layer
 from vllm_trace.engine.provision.releases import provision
@@ -19,6 +19,14 @@ speculative_config = {method="eagle", num_speculative_tokens=3}
 [model]
 wrong_draft_every = 3
 """
+SAMPLING = """
+{do="submit", id="a", prompt="100-103", max_tokens=6, says="900 901 900 901 900 901", sampling={temperature=0.5, \
+top_k=3, min_tokens=3, repetition_penalty=1.5, frequency_penalty=0.5, bad_words=["w900 w901 w7", "w8"], logprobs=2}},
+{do="submit", id="b", prompt="200-202", max_tokens=3, sampling={presence_penalty=0.5, allowed_token_ids=[5, 6], \
+prompt_logprobs=1, min_p=0.2, logit_bias={"5"=1.5}}},
+{do="submit", id="c", prompt="300", max_tokens=3, sampling={structured_outputs={regex="[a-c]*"}}},
+"""
+CHOSEN = '{do="submit", id="d", prompt="400", max_tokens=2, sampling={logprob_token_ids=[7, 9]}},'
 INPUTS = [(MIXED, SETTINGS), (MIXED, f"{SETTINGS}sliding_window = 24\nkernel_block_size = 8")]
 INPUTS += [FEATURES[name][:2] for name in ("Pooling", "Preemption")]
 
@@ -31,15 +39,19 @@ def prove_kernels(session, release, runners, folder):
         f"{(TESTS / 'programs/standalone' / code.name).read_text()}\ncompare({str(triton)!r}, {str(proven)!r})\n"
     )
     proven.touch()
+    has_chosen = "logprob_token_ids" in (source_of(release) / "vllm/sampling_params.py").read_text()
+    sampling = (SAMPLING + CHOSEN * has_chosen, f"{SETTINGS}vocab_size = 1000")
     for runner in runners:
-        for script, settings in INPUTS:
+        for script, settings in (*INPUTS, sampling):
             result = session.replay(
                 scenario(folder, release, script, with_runner(settings, runner)), worker=True, code=[code]
             )
-            assert result.outcome != "unknown" and not result.findings, result.reason
+            # Older samplers have bugs of their own, which their array versions must share.
+            assert result.outcome != "unknown" and (not result.findings or script == sampling[0]), result.reason
+            assert not result.warnings, result.warnings
     return set(proven.read_text().split())
 
 
 def digests_with_an_array_version():
-    """Read from the source, because that module needs torch."""
-    return set(re.findall(r'"([0-9a-f]{12})"', (ROOT / "engine/worker/arrays.py").read_text()))
+    """Read from the source, because those modules need torch."""
+    return set(re.findall(r'"([0-9a-f]{12})"', "".join(it.read_text() for it in ROOT.glob("engine/worker/*arrays.py"))))

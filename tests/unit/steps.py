@@ -110,6 +110,9 @@ class Readings:
     def num_free_blocks(self):
         return self.ref_counts().count(0) - self.lost_blocks
 
+    def on_logprobs(self, callback):
+        self.hand_on_logprobs = callback
+
     def on_blocks_freed(self, callback):
         self.free = callback
 

@@ -11,7 +11,6 @@ from vllm_trace.traces.errors import Obstacle
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.scenario.schema import Scenario
 
-
 RAISED = {"type": "KeyError", "message": "", "request": None, "file": "vllm/a.py", "line": 1, "traceback": ""}
 
 

@@ -10,6 +10,15 @@ from vllm_trace.engine.worker.kernels import Kernel
 as_arrays = Kernel.run
 
 
+def agree(tensor, one, other):
+    """Sums of floats depend on their order."""
+    if torch.equal(one, other):
+        return True
+    return tensor.is_floating_point() and torch.allclose(
+        one.view(tensor.dtype), other.view(tensor.dtype), 1e-5, 1e-5, True
+    )
+
+
 def both(kernel, grid, named, triton, proven):
     assert kernel.digest in VERSIONS, f"{kernel.__name__} ({kernel.digest}) has no array version"
     tensors = [it for it in (*named.values(), *kernel.tables) if isinstance(it, torch.Tensor)]
@@ -21,7 +30,7 @@ def both(kernel, grid, named, triton, proven):
         now.copy_(then)
     kernel.triton = triton
     kernel.interpret(grid, named)
-    assert all(map(torch.equal, memory, ours)), f"{kernel.__name__} differs from its array version"
+    assert all(map(agree, tensors, memory, ours)), f"{kernel.__name__} differs from its array version"
     with open(proven, "a") as file:
         print(kernel.digest, file=file)
 
