@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 from vllm.triton_utils import triton
 
+from vllm_trace.engine import line_probes
 from vllm_trace.engine.interface import StandInFailed
 from vllm_trace.engine.process import channel
 from vllm_trace.engine.standins import moved
@@ -95,7 +96,13 @@ class Kernel:
         if not isinstance(self.triton, str):
             need = f"the kernel {self.__name__} is new or changed, and needs Triton's interpreter"
             raise StandInFailed(f"{need}, but {str(self.triton).rstrip('.')}", in_worker=True)
+        self._note_as_run()
         self._interpreted[grid](**named)
+
+    def _note_as_run(self) -> None:
+        line_probes.note_whole(self.__module__.replace(".", "/") + ".py", self.fn.__code__)
+        for helper in self.helpers.values():
+            helper._note_as_run()
 
     @cached_property
     def _interpreted(self) -> Any:

@@ -26,4 +26,4 @@ def story_of(scenario: Scenario) -> Story:
     state = RunState(engine.probe)
     calls = _Calls(state)
     (run,) = run_engines(Runner(engine, state, ScriptedDriver(state, scenario, engine.submit_for), [calls]))
-    return Story(scenario, run, calls.events, api_facts())
+    return Story(scenario, run, calls.events, api_facts(), state.limits.most_in_flight)

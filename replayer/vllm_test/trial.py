@@ -34,6 +34,7 @@ def failure_of(text: str, installed: Installed, source: Path, progress: Progress
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, _FILE).write_text(text, "utf-8")
         environment = {**without_switches(), **NO_DEVICE, "PYTHONPATH": path, "VLLM_CACHE_ROOT": folder}
+        environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # a package that another one shadows may name a plugin
         command = [str(installed.python), "-m", "pytest", "--junitxml=result.xml", "--tb=short"]
         try:
             subprocess.run(command, cwd=folder, env=environment, capture_output=True, timeout=_SECONDS, check=False)

@@ -30,6 +30,7 @@ class Story:
     events: list[tuple[int, ev.Event]]
     """Each with the number of steps made before it."""
     facts: set[str]
+    most_in_flight: int
 
 
 def text_of_a_test(story: Story, name: str) -> str:
@@ -60,6 +61,7 @@ def text_of_a_test(story: Story, name: str) -> str:
         layers=textwrap.indent("\n".join(_layers(scenario, has)), " " * 12),
         layers_call="get_kv_cache_layer_configs" if "asks_for_layer_configs" in has else "get_kv_cache_spec",
         output_options=", loaded=(), saved=()" * ("connector" in has) + ", accepted=None" * ("drafts" in has),
+        most_in_flight=story.most_in_flight,
         most_steps=_SPARE_STEPS + sum(edits.lengths(scenario)),
     )
 

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.support import NEWEST, case, in_matrix, scenario, trace
+from tests.support import NEWEST, ROOT, case, in_matrix, scenario, trace
 from vllm_trace.engine.process.launch import copy_with_changes
 from vllm_trace.engine.provision.patch import apply_patches, read_patch
 from vllm_trace.engine.provision.releases import provision
@@ -66,8 +66,8 @@ def test_a_clean_run_gives_a_test_that_passes_and_its_text_stays_text(session, t
 @pytest.mark.parametrize(
     ("source", "why"),
     [
-        ("example:42490-placeholder-reaches-model", "only with the model runner"),
-        (case("placeholder-after-a-pause"), "the call pause_scheduler"),
+        (case("placeholder-after-a-pause"), "only with the model runner"),
+        in_matrix(ROOT / "benchmarks/bugs/36708-image-offset.toml", "the key `images`"),
         in_matrix(case("49377"), "does not show in what the scheduler returns"),
     ],
 )

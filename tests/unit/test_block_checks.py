@@ -1,4 +1,4 @@
-"""The rules on loads, freed blocks, Mamba states, sleep, turns and leaks: a run that breaks each, and one that doesn't."""
+"""The rules on loads, freed blocks, Mamba, sleep, turns and leaks: a run that breaks each, and one that doesn't."""
 
 import pytest
 

@@ -32,7 +32,9 @@ repetition_penalty=1.5, presence_penalty=0.25, top_p=0.9, seed=6, bad_words=["w9
 ENGINE = "[engine]\nasync_scheduling = true\nmax_num_batched_tokens = 32\nmax_num_seqs = 3\n"
 MODEL = "[model]\nvocab_size = 1000\nwrong_draft_every = 3\n"
 DRAFTS = 'speculative_config = {method="eagle", num_speculative_tokens=2}\n'
-GRAPHS = 'enforce_eager = false\ncompilation_config = {mode=0, cudagraph_mode="FULL_DECODE_ONLY", cudagraph_capture_sizes=[3]}\n'
+GRAPHS = """enforce_eager = false
+compilation_config = {mode=0, cudagraph_mode="FULL_DECODE_ONLY", cudagraph_capture_sizes=[3]}
+"""
 V2 = "vllm/v1/worker/gpu/"
 V1_BATCH = "vllm/v1/worker/gpu_input_batch.py"
 
