@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from vllm_trace.engine.grammar import ReferenceGrammar
     from vllm_trace.engine.worker.runner import Worker
 
+_DEEPEST = 6
 _UNCHANGING = ("request_id", "arrival_time", "client_index", "cache_salt")
 
 
@@ -62,6 +63,27 @@ class Probe:
         self.token_budget = int(core.scheduler.max_num_scheduled_tokens)
         self.has_own_scheduler = not type(core.scheduler).__module__.startswith("vllm.")
 
+    def setting(self, name: str) -> Any:
+        """Of the SchedulerConfig or the CacheConfig. None if this release lacks it."""
+        config = self._core.vllm_config
+        return getattr(config.scheduler_config, name, getattr(config.cache_config, name, None))
+
+    @property
+    def is_plain(self) -> bool:
+        """A scenario from its start, on vLLM's own scheduler, with full attention alone and no KV connector."""
+        is_simple = self.layers[0][0] == "FullAttentionManager" and len(self._managers) == 1
+        is_its_own = not (self.is_restored or self.has_own_scheduler) and self._scheduler.connector is None
+        return self.is_made_up and is_simple and is_its_own and self.limits.autoregressive
+
+    @property
+    def lookahead(self) -> int:
+        """For how many tokens past a request's last the drafter needs slots."""
+        return int(self._scheduler.num_lookahead_tokens)
+
+    @property
+    def encoder_cache_size(self) -> int:
+        return int(self._scheduler.encoder_cache_manager.cache_size)
+
     def _caches_states(self, manager: Any) -> bool:
         if type(manager).__name__ != "MambaManager" or manager.block_pool is not self._pool:
             return False
@@ -85,7 +107,10 @@ class Probe:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._scheduler.has_requests() or self._core.batch_queue)
+        try:
+            return bool(self._scheduler.has_requests() or self._core.batch_queue)
+        except Exception:
+            return True  # the engine asks the same in its next turn, and the crash is then its own
 
     @property
     def paused(self) -> bool:
@@ -264,6 +289,8 @@ class Probe:
 
 
 def _containers(owner: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Collection[Any]]]:
+    if path.count(".") > _DEEPEST:  # the free blocks are a linked list
+        return
     for name, value in getattr(owner, "__dict__", {}).items():
         if isinstance(value, list | set | dict | deque) and getattr(value, "maxlen", None) is None:
             yield f"{path}.{name}", value

@@ -64,6 +64,10 @@ def configure(setup: Setup, place: str) -> EngineSpec:
     return EngineSpec(config, encoder_budget=setup.encoder_budget, worker_answers=answers, tokenizer=tokenizer)
 
 
+def lacking(settings: list[str]) -> list[str]:
+    return [it for it in settings if it not in ARGUMENTS]
+
+
 def _tokenizer(config: Any) -> Any:
     from vllm.v1.structured_output import cached_tokenizer_from_config
 

@@ -12,7 +12,7 @@ import vllm
 from vllm import PoolingParams, SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.sampling_params import StructuredOutputsParams
+from vllm.sampling_params import RepetitionDetectionParams, StructuredOutputsParams
 from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
 
 from vllm_trace.engine.config.arguments import ARGUMENTS, RUNNER_SWITCH, configure
@@ -141,6 +141,9 @@ def _sampling_params(send: Send) -> Any:
             grammar = _known(given["structured_outputs"], StructuredOutputsParams, f"{place}.structured_outputs")
             given["structured_outputs"] = StructuredOutputsParams(**grammar)
             given["structured_outputs"]._backend = "xgrammar"
+        if "repetition_detection" in given:
+            pattern = _known(given["repetition_detection"], RepetitionDetectionParams, f"{place}.repetition_detection")
+            given["repetition_detection"] = RepetitionDetectionParams(**pattern)
         params = SamplingParams(**{"max_tokens": send.max_tokens, **given})
         with_token_ids(params)
         if params.structured_outputs and params.structured_outputs.choice:

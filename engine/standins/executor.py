@@ -92,7 +92,8 @@ class StandInExecutor(Executor):
     def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Any:
         self.let_in("launch")
         batch = self._unsampled.pop(0)
-        batch.allowed = _allowed(grammar_output, batch.scheduler_output)
+        vocab_size = self.vllm_config.model_config.get_vocab_size()
+        batch.allowed = _allowed(grammar_output, batch.scheduler_output, vocab_size)
         if (worker := self.link.worker) is not None and not batch.is_inherited:
             self._run(worker, batch, lambda: worker.sample(grammar_output, batch.allowed))
         return batch if non_block else batch.result()
@@ -220,7 +221,7 @@ def _model_runner_output(event: ModelOutput, num_groups: int) -> Any:
 
 
 @ours
-def _allowed(grammar_output: Any, scheduler_output: Any) -> Allowed | None:
+def _allowed(grammar_output: Any, scheduler_output: Any, vocab_size: int) -> Allowed | None:
     if grammar_output is None or grammar_output.grammar_bitmask is None:
         return None
     ids, masks = grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask.copy()
@@ -234,7 +235,7 @@ def _allowed(grammar_output: Any, scheduler_output: Any) -> Allowed | None:
     def allowed(request_id: str, index: int) -> Sequence[int] | None:
         if request_id not in first_row:
             return None
-        bits = np.unpackbits(masks[first_row[request_id] + index].view(np.uint8), bitorder="little")
+        bits = np.unpackbits(masks[first_row[request_id] + index].view(np.uint8), bitorder="little")[:vocab_size]
         return None if bits.all() else list(np.flatnonzero(bits).tolist())
 
     return allowed

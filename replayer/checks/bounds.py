@@ -1,20 +1,30 @@
 """Check that each step keeps to the engine's limits, and each request to its max_tokens and to max_model_len."""
 
+import math
 from operator import add
 
 from vllm_trace.replayer.failure import Rule
-from vllm_trace.replayer.state.batches import Batch
-from vllm_trace.replayer.state.run_state import Observer
+from vllm_trace.replayer.state.batches import Batch, Row
+from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces.requests import Delivery, max_tokens_of
 
 POSITIVE = Rule("bounds", "A scheduled request gets a positive number of tokens, from a position that exists")
 TOKEN_BUDGET = Rule("bounds", "A step schedules no more tokens than max_num_batched_tokens")
 SEQUENCES = Rule("bounds", "A step schedules no more requests than max_num_seqs")
 MODEL_LENGTH = Rule("bounds", "No request grows past max_model_len")
+LOOKAHEAD = Rule("bounds", "A request that goes on has slots for the tokens that its drafter computes")
 MAX_TOKENS = Rule("bounds", "A request gets no more tokens than its max_tokens")
 
 
 class Bounds(Observer):
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        limits, setting = state.limits, state.probe.setting
+        self._most_tokens = min(limits.max_num_batched_tokens, setting("max_num_scheduled_tokens") or math.inf)
+        self._most_requests = setting("max_num_active_seqs") or limits.max_num_seqs
+        # A real server may draft fewer tokens than it is configured for.
+        self._lookahead = state.probe.lookahead if state.probe.is_made_up and not state.probe.is_restored else 0
+
     def on_schedule(self, batch: Batch) -> None:
         report, limits, event = self.state.report, self.state.limits, batch.event
         counts, starts = event.num_scheduled_tokens, event.num_computed_tokens
@@ -27,10 +37,20 @@ class Bounds(Observer):
                 report(rule, request_id, f"it is scheduled {row.count} tokens{drafts} from position {row.start}")
             if (end := row.start + row.count) > limits.max_model_len:
                 report(MODEL_LENGTH, request_id, f"it is scheduled up to {end} tokens, limit {limits.max_model_len}")
-        if (total := sum(event.num_scheduled_tokens)) > limits.max_num_batched_tokens:
-            report(TOKEN_BUDGET, None, f"{total} tokens are scheduled, limit {limits.max_num_batched_tokens}")
-        if len(event.req_ids) > limits.max_num_seqs:
-            report(SEQUENCES, None, f"{len(event.req_ids)} requests are scheduled, limit {limits.max_num_seqs}")
+        if (total := sum(event.num_scheduled_tokens)) > self._most_tokens:
+            report(TOKEN_BUDGET, None, f"{total} tokens are scheduled, limit {self._most_tokens}")
+        if len(event.req_ids) > self._most_requests:
+            report(SEQUENCES, None, f"{len(event.req_ids)} requests are scheduled, limit {self._most_requests}")
+        for request_id, row in batch.rows.items() if self._lookahead else ():
+            self._check_lookahead(request_id, row)
+
+    def _check_lookahead(self, request_id: str, row: Row) -> None:
+        """The first draft is sampled from a slot that the row has anyway. Some releases give a prefill no lookahead."""
+        limits, last = self.state.limits, row.start + row.count + self._lookahead - 1
+        if row.samples and not row.fresh and row.start + row.count + 1 < row.context.limit:
+            for group, table in zip(limits.groups, row.context.tables, strict=True):
+                if group.positional and (slots := len(table) * group.block_size) < min(last, limits.max_model_len):
+                    self.state.report(LOOKAHEAD, request_id, f"it has {slots} slots, and its drafter needs {last}")
 
     def on_delivery(self, deliveries: list[Delivery], batch: Batch | None) -> None:
         longest = self.state.limits.max_model_len

@@ -46,8 +46,9 @@ class Ends(Observer):
         if reason is None or is_refused_update or (has_cause and reason in ("abort", "error")):
             return
         how = f"ended with {reason!r} after {delivery.offset + len(delivery.token_ids)} tokens"
-        # vLLM may turn down a streaming update or an image for reasons that no event shows.
-        if life.resumable or delivery.submit.fields.get("mm_features"):
+        # vLLM may turn down a streaming update or an image for reasons that no event shows. On a real server the
+        # outside world has more ways to fail a request than we can list, such as a wrong checksum of loaded KV.
+        if life.resumable or delivery.submit.fields.get("mm_features") or not state.probe.is_made_up:
             self._unexplained[life.key] = how
         else:
             state.report(CUT_SHORT, life.request_id, f"it {how}")
@@ -83,4 +84,15 @@ class Ends(Observer):
         is_full = row.position + count >= self.state.limits.max_model_len
         if is_full or total >= (max_tokens_of(delivery.submit) or 0):
             return ["length", *also]
-        return [None, *also, *["repetition"] * ("repetition_detection" in params and not is_early)]
+        if is_early or "repetition_detection" not in params:
+            return [None, *also]
+        if delivery.life.resumable or row.context.inherited_tables is not None:
+            return [None, *also, "repetition"]
+        output = delivery.life.output[:total]
+        return [None, *also, *["repetition"] * _repeats(output, params["repetition_detection"].get("fields", {}))]
+
+
+def _repeats(output: list[int], pattern: ev.Fields) -> bool:
+    count, longest = pattern.get("min_count", 0), min(pattern.get("max_pattern_size", 0), len(output))
+    sizes = (it for it in range(pattern.get("min_pattern_size") or 1, longest + 1) if it * count <= len(output))
+    return any(output[-it * count :] == output[-it:] * count for it in sizes)

@@ -92,6 +92,8 @@ class MambaStates(Observer):
                 form, what = "never computed", "which holds no state"
             elif (earlier is context and found.tokens is context.tokens) or context.inherited_tables is not None:
                 continue
+            elif found.writer is life and life.turn and self.state.limits.num_speculative_tokens:
+                continue  # the block has a state for each draft, and we don't see which the runner takes
             elif found.length != row.start:
                 form, what = "another length", f"where {found.writer.request_id!r} left one of {found.length} tokens"
             elif found.prefix() != _State(life, row.start, context.tokens, context.inputs).prefix():
@@ -109,6 +111,10 @@ class MambaStates(Observer):
             table = context.tables[group]
             block = _block(table, row.start + row.count, size)
             self._left_in[life][group] = context, block
+            first = (row.start + row.count - 1) // size + 1
+            if self._on and sum(map(bool, table[first : first + len(row.drafts)])) < len(row.drafts):
+                message = f"its {len(row.drafts)} drafts need a block each, and have {table[first:].tolist()}"
+                self.state.report(OWN_STATE.broken_as("no block for a draft"), life.request_id, message)
             self._blocks[block] = _State(life, accepted, context.tokens, context.inputs)
             if (boundary := accepted // size * size) >= row.position:
                 self._blocks[_block(table, boundary, size)] = _State(life, boundary, context.tokens, context.inputs)

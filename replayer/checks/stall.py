@@ -1,7 +1,6 @@
 """Check that live requests make progress, unless they wait for something outside the engine."""
 
 from collections import Counter
-from itertools import pairwise
 
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch, Track
@@ -14,7 +13,7 @@ LOST = Rule("stall", "The engine does not go idle while a request is unanswered"
 STUCK = Rule("stall", "An engine with live requests and nothing to wait for schedules one of them")
 LIVELOCK = Rule("stall", "Work that is done again and again leads somewhere")
 RESTS = Rule("stall", "An engine with no request and no transfer goes idle")
-ITS_TURN = Rule("stall", "A decoding request is not passed over while there is room for it")
+ANSWERED = Rule("stall", "A utility call is answered once the engine has nothing left to do")
 RETURNS = Rule("stall", "A step comes to an end")
 
 PATIENCE = 16
@@ -30,6 +29,7 @@ class Stall(Observer):
         """Tokens scheduled since any request last got further."""
         self._flowing = False
         """Tokens went out since the last SchedulerOutput."""
+        self._unanswered: Counter[str] = Counter()
 
     def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
         if what != "load":  # loading the same KV again can be a part of the circle
@@ -46,6 +46,17 @@ class Stall(Observer):
     def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.Call) and event.name != calls.POST_STEP:
             self._in_vain.clear()
+            self._unanswered[event.name] += event.name in calls.SCHEDULING_CALLS
+        elif isinstance(event, ev.Reply):
+            self._unanswered[event.name] -= 1
+        elif isinstance(event, ev.Crash):
+            self._unanswered.clear()
+
+    def on_end(self) -> None:
+        state = self.state
+        is_done = len(state.lives.open) == state.lives.num_idle and not (state.transfers.pending or state.probe.pins)
+        for name in +self._unanswered if is_done and state.probe.is_made_up and not state.findings else ():
+            state.report(ANSWERED, None, f"{name} has no answer")
 
     def on_delivery(self, deliveries: list[Delivery], batch: Batch | None) -> None:
         self._in_vain.clear()
@@ -86,40 +97,3 @@ class Stall(Observer):
         request = self.state.probe.state(first)
         message = f"{message}; it is {request.status if request else 'unknown to the scheduler'}"
         self.state.report(rule, first, message, step=max(step, 0), others=tuple(others[:4]))
-
-
-class Turns(Observer):
-    """The scheduler walks its running requests in order. It may stop early, but only for want of budget or blocks."""
-
-    def __init__(self, state: RunState) -> None:
-        super().__init__(state)
-        limits = state.limits
-        self._applies = limits.pipeline_stages == 1 and limits.autoregressive and not state.probe.has_own_scheduler
-        self._running: list[str] = []
-
-    def on_schedule(self, batch: Batch) -> None:
-        if not self._applies:
-            return
-        before, self._running = self._running, self.state.probe.running()
-        if len(self._running) > len(batch.rows) > 0:
-            left_out = set(self._running).difference(batch.rows)
-            for ahead, request_id in pairwise(before):
-                row = batch.rows.get(ahead)
-                if request_id in left_out and row and row.samples and not row.fresh and self._fits(request_id, batch):
-                    spare = self.state.probe.token_budget - sum(batch.event.num_scheduled_tokens)
-                    message = f"{ahead!r} before it is scheduled, and {spare} tokens of the budget are left"
-                    self.state.report(ITS_TURN, request_id, message, others=(ahead,))
-
-    def _fits(self, request_id: str, batch: Batch) -> bool:
-        """Whether it surely has a token to decode, and the step surely has the budget and the blocks for that."""
-        state, limits = self.state, self.state.limits
-        track, width = state.batches.tracks.get(request_id), 1 + limits.num_speculative_tokens
-        if track is None or track.context is None or track.life.resumable or track.life.ended:
-            return False
-        context, in_flight = track.context, state.batches.rows_in_flight(track)
-        is_decoding = len(context.tokens) > context.sent or any(it.samples for it in in_flight)
-        goes_on = len(context.tokens) + (len(in_flight) + 1) * width < context.limit
-        # A drafter takes a share of the budget for each request, and blocks for its own tokens.
-        tokens = sum(batch.event.num_scheduled_tokens) + (len(batch.rows) + 2) * width
-        blocks = sum(-(-2 * width // group.block_size) for group in limits.groups)
-        return is_decoding and goes_on and tokens <= state.probe.token_budget and blocks <= state.probe.num_free_blocks

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_trace.engine.interface import Deliver, Moment, Move
+from vllm_trace.replayer.checks.stall import LOST
 from vllm_trace.replayer.drivers.answers import answer_under_a_grammar
 from vllm_trace.replayer.drivers.model import StandInModel, TokenScript
 from vllm_trace.replayer.drivers.simulated import SimulatedDriver
@@ -63,6 +64,8 @@ class ScriptedDriver(SimulatedDriver):
                 case _:
                     yield Deliver(self._actions(line, in_step=False))
         yield from self.drain()
+        for send in self._on_their_way.values() if not self.state.probe.has_work else ():
+            self.state.report(LOST.broken_as("it is dropped"), send.id, f"the engine never took its {send.do}")
 
     def after_event(self, step: int, event: ev.Event) -> None:
         """Only now is it known whether a submit has begun a new request, or continues one with the same id."""

@@ -14,11 +14,12 @@ from vllm_trace.replayer.features.pauses import Pauses
 from vllm_trace.replayer.features.sampling import ChosenLogprobs, Logprobs, Sampling
 from vllm_trace.replayer.features.stops import Stops
 from vllm_trace.replayer.features.structured_output import StructuredOutput
+from vllm_trace.replayer.features.tuning import Tuning
 
 FEATURES: tuple[Feature, ...] = (
     *(KvConnector(), Pauses(), CacheReset(), StructuredOutput()),
     *(Stops(), Salts(), Adapters(), Images(), Embeddings()),
-    *(Sampling(), Logprobs(), ChosenLogprobs(), Padding()),
+    *(Sampling(), Logprobs(), ChosenLogprobs(), Padding(), Tuning()),
 )
 """Their order decides which cases a seed of `trace fuzz` gives."""
 STOCK_SAMPLING = {name: stock for it in FEATURES for name, stock in it.stock_sampling.items()}

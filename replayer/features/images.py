@@ -6,12 +6,14 @@ from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.features.base import Feature
 from vllm_trace.replayer.state.batches import Batch
 from vllm_trace.replayer.state.run_state import Observer, RequestProgress, RunState
+from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Life
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.removers import no_options
 
 ENCODED = Rule("content", "A batch computes the positions of an image only while the worker has its embedding")
+FITS = Rule("bounds", "The worker is never left with more image embeddings than the encoder cache holds")
 
 
 class _EncoderCache(Observer):
@@ -21,7 +23,13 @@ class _EncoderCache(Observer):
         super().__init__(state)
         self._is_on = not state.probe.is_restored and all(it.positional for it in state.limits.groups)
         self._features: dict[Life, list[ev.Fields]] = {}
-        self._held: set[str] = set()
+        self._held: dict[str, int] = {}
+        """The length of each image."""
+        self._knows_all = state.probe.is_made_up
+
+    def on_event(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Call) and event.name not in calls.CHORES:
+            self._knows_all = False  # a call may empty the cache, and no SchedulerOutput says so
 
     def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
         life = self.state.lives.latest.get(request_id)
@@ -37,14 +45,17 @@ class _EncoderCache(Observer):
 
     def on_schedule(self, batch: Batch) -> None:
         fields = batch.event.fields
-        if self._held:
-            self._held.difference_update(fields.get("free_encoder_mm_hashes", ()))
+        for name in fields.get("free_encoder_mm_hashes", ()):
+            self._held.pop(name, None)
         if not (self._features and self._is_on):
             return
         rows = [(row, own) for row in batch.rows.values() if (own := self._features.get(row.track.life))]
         encoded = fields.get("scheduled_encoder_inputs", {})
         for row, features in rows:
-            self._held.update(features[it]["identifier"] for it in encoded.get(row.track.life.request_id, ()))
+            for number in encoded.get(row.track.life.request_id, ()):
+                self._held[features[number]["identifier"]] = features[number]["mm_position"]["fields"]["length"]
+        if self._knows_all and (total := sum(self._held.values())) > (size := self.state.probe.encoder_cache_size):
+            self.state.report(FITS, None, f"it has {total}, limit {size}")
         for row, features in rows:
             for feature in features:
                 place = feature["mm_position"]["fields"]

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.features.base import Exercise, Feature
 from vllm_trace.replayer.state.batches import Batch
-from vllm_trace.replayer.state.run_state import Observer
+from vllm_trace.replayer.state.run_state import Observer, RequestProgress, RunState
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.requests import Life
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.removers import no_actions
 
 AWAKE = Rule("lifetime", "No batch runs while any memory is asleep")
+STAYS_PAUSED = Rule("lifetime", "A paused engine starts no request, and in the mode keep computes nothing")
 
 _SLEEP, _WAKE_UP = "sleep", "wake_up"
 _CALLS = (calls.PAUSE, calls.RESUME, "pause_generation", _SLEEP, _WAKE_UP)
@@ -49,9 +51,30 @@ class _SleepCheck(Observer):
             self.state.report(AWAKE, None, f"batch {batch.step} {how} with {' and '.join(sorted(tags))} asleep")
 
 
+class _PauseCheck(Observer):
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._keeps = False
+        self._came_since: set[Life] = set()
+
+    def on_event(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Call) and event.name in _CALLS:
+            self._keeps = event.name == calls.PAUSE and event.fields.get("args", [])[:1] == ["keep"]
+            self._came_since.clear()
+
+    def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
+        if what == "submit" and self.state.probe.paused:
+            self._came_since.add(self.state.lives.latest[request_id])
+
+    def on_schedule(self, batch: Batch) -> None:
+        for request_id, row in batch.rows.items() if self._keeps or self._came_since else ():
+            if (self._keeps or row.track.life in self._came_since) and self.state.probe.paused:
+                self.state.report(STAYS_PAUSED, request_id, f"it is in batch {batch.step}")
+
+
 class Pauses(Feature):
     name, share = "pauses", 0.2
-    observers = (_SleepCheck,)
+    observers = (_SleepCheck, _PauseCheck)
     exercise = Exercise(
         "a pause",
         """{do="submit", id="a", prompt="100-119", max_tokens=12}, {do="step", times=3},

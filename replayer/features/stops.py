@@ -1,4 +1,4 @@
-"""Stop tokens, `ignore_eos` and `min_tokens`. `checks/ends.py` has the rule that they are held to."""
+"""Stop tokens, `ignore_eos`, `min_tokens` and repetition. `checks/ends.py` has the rule that they are held to."""
 
 import random
 
@@ -16,6 +16,10 @@ class Stops(Feature):
         """The model says a token that may end the request, at any place up to its last. Drafts run across it."""
         if send.pooling or send.sampling or rng.random() < 0.3:
             return {}
+        if rng.random() < 0.15:
+            pattern = {"max_pattern_size": 2, "min_pattern_size": rng.randrange(3), "min_count": rng.randint(2, 3)}
+            says = tuple(rng.choices([_FILLER, _FILLER + 1], k=10))
+            return {"sampling": {"repetition_detection": pattern}, "says": says, "max_tokens": len(says)}
         before = rng.choice([rng.randrange(send.max_tokens), send.max_tokens - 1])
         sampling: ev.Fields = {"stop_token_ids": [_STOP]} if rng.random() < 0.6 else {}
         if rng.random() < 0.3:

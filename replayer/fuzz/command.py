@@ -9,6 +9,7 @@ from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.changes import Change
 from vllm_trace.replayer.cases.reproducers import release_of
 from vllm_trace.replayer.compare.inputs import Options
+from vllm_trace.replayer.features import tuning
 from vllm_trace.replayer.fuzz.campaign import Campaign
 from vllm_trace.replayer.fuzz.caveats import Caveats
 from vllm_trace.replayer.fuzz.folder import Found, ScenarioFolder, require_empty
@@ -71,7 +72,8 @@ def made_up_cases(
     pool: Pool, target: Target, change: Change, seed: int, features: Collection[str], worker: bool | None
 ) -> CoverageGuided:
     both = pool.submit(PoolSlot.call, target, "engine.source:has_two_runners").result()
-    return CoverageGuided(random.Random(seed), features, worker, change, has_two_runners=both)
+    lacking = pool.submit(PoolSlot.call, target, "engine.config.arguments:lacking", list(tuning.SETTINGS)).result()
+    return CoverageGuided(random.Random(seed), features, worker, change, has_two_runners=both, lacking=lacking)
 
 
 def _neighbours(

@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm_trace.replayer.features import FEATURES
 from vllm_trace.replayer.features.base import Feature
+from vllm_trace.replayer.features.tuning import Tuning, tuned
 from vllm_trace.traces.scenario import edits as edit
 from vllm_trace.traces.scenario import schema as s
 
@@ -24,7 +25,7 @@ SHARES = {
     **{it.name: it.share for it in FEATURES},
     "pooling": 0.04,
     "sliding-window": 0.1,
-    "mamba": 0.1,
+    "mamba": 0.15,
     "pipeline": 0.05,
     "reused-ids": 0.25,
 }
@@ -57,6 +58,8 @@ class CaseGenerator:
     def allows(self, scenario: s.Scenario) -> bool:
         """A frontend checks each update against max_model_len, but not their sum."""
         if not edit.is_sound(scenario) or scenario.sends()[0].do != "submit":
+            return False
+        if any((it.sampling or {}).get("min_tokens", 0) > it.max_tokens for it in scenario.sends()):
             return False
         sessions = edit.with_sends(scenario, lambda it: it if it.resumable or it.do == "update" else None)
         longest = max(edit.lengths(sessions), default=0)
@@ -152,9 +155,13 @@ class CaseGenerator:
 
 
 def random_generator(
-    rng: random.Random, allowed: Collection[str], runner: str | None, like: Collection[str] = ()
+    rng: random.Random,
+    allowed: Collection[str],
+    runner: str | None,
+    like: Collection[str] = (),
+    lacking: Collection[str] = (),
 ) -> CaseGenerator:
-    """It keeps most of the features in `like`."""
+    """It keeps most of the features in `like`. `lacking` are settings that this vLLM doesn't have."""
     shares = {name: max(share, 0.85) if name in like else share for name, share in SHARES.items()}
     features = {name for name, share in shares.items() if rng.random() < share and name in allowed}
     features -= _NOT_WHEN_POOLING if "pooling" in features else set()
@@ -192,6 +199,8 @@ def random_generator(
     if rng.random() < 0.1:
         settings["enable_prefix_caching"] = False
     engine = edit.with_settings(s.Scenario("a generated case", (), model=model), **settings)
+    if has(Tuning.name):
+        engine = tuned(engine, rng, lacking)
     if has("tight-pool"):
         pool = edit.blocks_for(engine, engine.setting("max_model_len")) + rng.choice([1, 1, 2, 3])
         engine = edit.with_settings(engine, num_gpu_blocks_override=pool)

@@ -65,7 +65,8 @@ def tightened(
     }
     feature = rng.choice(["tight-length", "tight-length", "tight-budget"])
     tight = CaseGenerator(rng, {*generator.features, feature}, edit.with_settings(generator.engine, **limits[feature]))
-    return tight if feature in allowed and tight.allows(replace(tight.engine, script=scenario.script)) else generator
+    is_possible = feature in allowed and generator.engine.setting("enable_chunked_prefill")
+    return tight if is_possible and tight.allows(replace(tight.engine, script=scenario.script)) else generator
 
 
 def varied(parent: s.Scenario, generator: CaseGenerator, rng: random.Random) -> s.Scenario:

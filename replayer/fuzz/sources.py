@@ -58,8 +58,10 @@ class CoverageGuided:
         change: Change,
         *,
         has_two_runners: bool,
+        lacking: Collection[str] = (),
     ) -> None:
         self._rng, self._features, self._worker, self._has_two_runners = rng, features, worker, has_two_runners
+        self._lacking = lacking
         self._aim = Aim[_Parent](rng, change)
         self._states: dict[int, list[int]] = {}
         """By kind. A kind is drawn first, or those with the most variants would get all the attention."""
@@ -84,7 +86,7 @@ class CoverageGuided:
             runner = "V2" if self._has_two_runners and rng.random() < _V2_SHARE else None
             # A line that no case has come near may need several features that seldom meet.
             like = rng.choices(list(SHARES), k=4) if self._aim.has_lines_to_reach else ()
-            generator, script = random_generator(rng, self._features, runner, like), None
+            generator, script = random_generator(rng, self._features, runner, like, self._lacking), None
         else:
             generator, script = self._engine_near(parent, is_aimed=aimed is not None)
             most = most if generator is parent.generator else min(most, _CASES_ON_A_NEW_ENGINE)
@@ -98,8 +100,8 @@ class CoverageGuided:
         """The parent's engine or a similar one, with the script to vary. Other features get new scripts."""
         rng, generator = self._rng, parent.generator
         if is_aimed and rng.random() < _RELATED_SHARE:
-            generator = random_generator(rng, self._features, generator.engine.model.runner, like=generator.features)
-            return generator, None
+            runner = generator.engine.model.runner
+            return random_generator(rng, self._features, runner, generator.features, self._lacking), None
         if rng.random() < _TIGHTENED_SHARE:
             generator = tightened(parent.played.scenario, generator, rng, self._features)
         return generator, replace(generator.engine, script=parent.played.scenario.script)

@@ -1,5 +1,7 @@
 """Each rule fires when a fault of its kind is patched into a real release, and not without that patch."""
 
+import importlib
+import pkgutil
 import re
 
 import pytest
@@ -8,18 +10,14 @@ from tests.support import ASYNC_SCHEDULER, ROOT, SCHEDULER, in_ci, make_patch, s
 from vllm_trace.replayer.checks import (
     bounds,
     content,
-    held_blocks,
     heuristics,
-    leaks,
     ledger,
     lifetime,
-    mamba,
-    model_input,
     stall,
 )
 from vllm_trace.replayer.drivers import scripted as script
 from vllm_trace.replayer.failure import Rule
-from vllm_trace.replayer.features import grammar_checks, kv_connector, pauses
+from vllm_trace.replayer.features import kv_connector
 
 RELEASE = "0.20.1"
 KV_UTILS, POOL = "vllm/v1/core/kv_cache_utils.py", "vllm/v1/core/block_pool.py"
@@ -143,8 +141,9 @@ def test_starvation_is_only_a_warning(session, tmp_path):
 
 
 def test_the_docs_list_exactly_the_rules():
-    modules = (bounds, content, kv_connector, ledger, lifetime, model_input, script, stall)
-    modules += (grammar_checks, held_blocks, leaks, mamba, pauses)
+    packages = [importlib.import_module(f"vllm_trace.replayer.{it}") for it in ("checks", "features")]
+    names = [it.name for package in packages for it in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")]
+    modules = [script, *map(importlib.import_module, names)]
     defined = [it for module in modules for it in vars(module).values() if isinstance(it, Rule)]
     rules = {(it.kind, it.words) for it in defined if it.kind != "warning"}
     assert set(re.findall(r"(?m)^\| `(\w+)` \| (.*) \|$", (ROOT / "docs/checks.md").read_text())) == rules

@@ -60,7 +60,9 @@ def test_guarding_the_lookup_is_not_fixed(session, guard):
         assert (result.exit_code, result.verdict) == (1, "different-failure")
         assert result.failure.kind != "exception"
     for source in both_forms("42490"):
-        assert session.replay(source, patches=[guard]).verdict == "reproduced"
+        result = session.replay(source, patches=[guard])
+        assert (result.outcome, result.verdict) == ("failed", "inconclusive")
+        assert "never ran" in result.reason
 
 
 def test_without_the_worker_a_recorded_worker_failure_is_inconclusive(session, guard, tmp_path):

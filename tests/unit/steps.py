@@ -54,11 +54,18 @@ class Readings:
     grammars: dict = field(default_factory=dict)
     has_own_scheduler: bool = True
     """A test schedules as it likes, unless it says otherwise."""
+    settings: dict = field(default_factory=dict)
+    is_plain: bool = False
+    lookahead: int = 0
+    encoder_cache_size, max_loras = 16, 0
     is_made_up, loads_are_unordered = True, True
     token_budget = LIMITS.max_num_batched_tokens
     output_fields = frozenset()
     free_at_start, reserved = LIMITS.num_blocks - 1, 0
     has_loop, is_restored, worker_lives = True, False, False
+
+    def setting(self, name):
+        return self.settings.get(name)
 
     def state(self, request_id):
         if request_id not in self.held:

@@ -4,7 +4,7 @@ import pytest
 
 from tests.unit.steps import BLOCK, Row, Steps, only
 from vllm_trace.engine.interface import KvGroup
-from vllm_trace.replayer.checks import content, held_blocks, leaks, mamba, stall
+from vllm_trace.replayer.checks import content, held_blocks, leaks, mamba, turns
 from vllm_trace.replayer.features import kv_connector, pauses
 from vllm_trace.traces import events as ev
 
@@ -128,7 +128,7 @@ def test_a_decoding_request_that_is_passed_over(budget, max_tokens, is_right):
     run.submit("b", max_tokens=max_tokens)
     run.schedule(Row("a", 0, 3, (1,), new=True), Row("b", 0, 3, (2,), new=True))
     run.schedule(Row("a", 3, 1))
-    assert run.broken() == ([] if is_right else only(stall.ITS_TURN, "b"))
+    assert run.broken() == ([] if is_right else only(turns.ITS_TURN, "b"))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,98 @@
+"""Check that the KV cache is used as configured: prefixes are reused, a reset forgets them, and windows move on.
+
+A real server has more reasons to recompute or to keep a block than we can list, so these rules hold only in scenarios.
+"""
+
+from collections import deque
+from itertools import takewhile
+from operator import eq
+
+from vllm_trace.replayer.failure import Rule
+from vllm_trace.replayer.state.batches import Batch, Context, Row
+from vllm_trace.replayer.state.run_state import Observer, RunState
+from vllm_trace.traces import calls
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.requests import sampling_fields
+
+REUSED = Rule("waste", "A prefix that is in the cache is not computed again")
+WINDOW_MOVES = Rule("waste", "A request frees the blocks that its sliding window has left behind")
+FORGOTTEN = Rule("content", "Once an idle engine's prefix cache is reset, no request reuses what it held")
+
+_REMEMBERED = 16
+_SKIPS_THE_CACHE = ("prompt_logprobs", "skip_reading_prefix_cache", "prompt_logprob_token_ids")
+
+
+class PrefixHits(Observer):
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._size = state.limits.groups[0].block_size
+        self._computed: deque[tuple[list[int], list[tuple[int, object]]]] = deque(maxlen=_REMEMBERED)
+        self._lengths: dict[Context, int] = {}
+        self._untouched = state.limits.num_blocks - 1
+        """Nothing is evicted while the pool has blocks that were never handed out."""
+        self._is_empty = False
+
+    def on_event(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Call) and event.name not in calls.CHORES:
+            self._computed.clear()
+            self._untouched *= not self.state.lives.open
+            is_idle = not (self.state.probe.held or self.state.batches.in_flight)
+            self._is_empty |= is_idle and event.name == "reset_prefix_cache"
+
+    def on_schedule(self, batch: Batch) -> None:
+        if self._is_empty and batch.rows:
+            self._is_empty, (request_id, first) = False, next(iter(batch.rows.items()))
+            if first.start > 0:
+                self.state.report(FORGOTTEN, request_id, f"it starts at position {first.start}")
+        if self._untouched <= 0:
+            return
+        self._untouched -= sum(len(it[0]) for it in batch.event.block_ids if it)
+        for request_id in batch.event.new_req_ids if self._untouched > 0 else ():
+            if (row := batch.rows.get(request_id)) and row.start < (cached := self._surely_cached(row)):
+                message = f"it starts at position {row.start}, though {cached} of its tokens are cached"
+                self.state.report(REUSED, request_id, message)
+
+    def _surely_cached(self, row: Row) -> int:
+        context, life = row.context, row.track.life
+        if life.resumable or not sampling_fields(life.submit).keys().isdisjoint(_SKIPS_THE_CACHE):
+            return 0
+        known = (tokens for tokens, inputs in self._computed if inputs == context.inputs)
+        common = max((_common_length(it, context.tokens[:-1]) for it in known), default=0)
+        # A drafter's KV depends on the token after it, so the last block of a hit is computed again.
+        return (common // self._size - bool(self.state.limits.num_speculative_tokens)) * self._size
+
+    def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
+        for row in batch.rows.values() if self._untouched > 0 else ():
+            context = row.context
+            if row.is_wanted and row.sampled and not context.life.resumable:
+                # A generated token's block is cached with the step after it, at the latest.
+                length = max(row.start, context.sent) // self._size * self._size
+                if length > self._lengths.get(context, 0):
+                    self._lengths[context] = length
+                    self._computed.append((context.tokens[:length], context.inputs))
+
+
+def _common_length(one: list[int], other: list[int]) -> int:
+    return sum(takewhile(bool, map(eq, one, other)))
+
+
+class Windows(Observer):
+    def on_schedule(self, batch: Batch) -> None:
+        state, limits = self.state, self.state.limits
+        for request_id, row in batch.rows.items():
+            # Drafts may be rejected, and a drafter looks further back than the model.
+            settled = min(it.start for it in state.batches.rows_in_flight(row.track))
+            settled -= limits.num_speculative_tokens * (limits.most_in_flight + 1)
+            for number, group in enumerate(limits.groups) if not row.fresh else ():
+                place = (settled - group.window) // group.block_size - 1 if group.window and group.positional else -1
+                if place >= 0 and (block := state.probe.block_at(request_id, number, place)):
+                    end = (place + 1) * group.block_size - 1
+                    message = f"at position {row.start} it still holds block {block}, which ends at position {end}"
+                    state.report(WINDOW_MOVES, request_id, message)
+
+
+def caching_checks(state: RunState) -> list[Observer]:
+    probe = state.probe
+    has_hits = probe.is_plain and probe.setting("enable_prefix_caching") and not state.limits.pooling
+    has_windows = probe.is_made_up and any(it.window for it in state.limits.groups)
+    return [*([PrefixHits(state)] if has_hits else []), *([Windows(state)] if has_windows else [])]
