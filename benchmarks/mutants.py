@@ -37,7 +37,8 @@ FILES = (
 )
 AT_START_UP = ("kv_cache_planning.py", "kv_cache_config_builder.py", "attn_utils.py", "cudagraph_utils.py")
 """These size and lay out a real device's memory."""
-HARMLESS = tomllib.loads(Path(__file__).with_name("survivors.toml").read_text())["harmless"]
+SURVIVORS = tomllib.loads(Path(__file__).with_name("survivors.toml").read_text())
+LABELS = {name: label for label, names in SURVIVORS.items() for name in names}
 _CENSUS_CASES = 3000
 
 
@@ -80,17 +81,22 @@ def result_of(session: vllm_trace.Session, edit: Edit, text: str, options: argpa
 
 
 def print_shares(edits: list[Edit], results: list[dict]) -> None:
-    print("| File | Mutants | Harmless | A new failure | Can't be run | Missed | Caught |", "|---" * 7 + "|", sep="\n")
+    columns = {"harmless": "Harmless", "failed": "Exit 1", "unknown": "Exit 125", "costly": "Missed, costly"}
+    columns["missed"] = "Missed, wrong"
+    print("| File | Mutants |", " | ".join(columns.values()), "| Caught |\n" + "|---" * (len(columns) + 3) + "|")
     counts = {file: Counter() for file in [*sorted({it.file for it in edits}), "All"]}
     for edit, result in zip(edits, results, strict=True):
-        is_caught = result["outcome"] in ("failed", "unknown")
+        kind = result["outcome"] if result["outcome"] in columns else LABELS.get(edit.name)
         for file in (edit.file, "All"):
-            counts[file][result["outcome"] if is_caught else "harmless" if edit.name in HARMLESS else "missed"] += 1
+            counts[file][kind if kind in columns else "missed"] += 1
     for file, it in counts.items():
         harmful = it.total() - it["harmless"]
-        share = f"{1 - it['missed'] / harmful:.0%}" if harmful else ""
-        cells = (file.removeprefix("vllm/v1/"), it.total(), it["harmless"], it["failed"], it["unknown"], it["missed"])
-        print("|", " | ".join(map(str, (*cells, share))), "|")
+        share = f"{(it['failed'] + it['unknown']) / harmful:.0%}" if harmful else ""
+        print(
+            "|",
+            " | ".join(map(str, (file.removeprefix("vllm/v1/"), it.total(), *map(it.__getitem__, columns), share))),
+            "|",
+        )
 
 
 def main() -> None:
@@ -117,7 +123,7 @@ def main() -> None:
         for number, edit in enumerate(edits):
             kept = options.folder / f"{'rewrite' if options.rewrites else 'mutant'}-{options.seed}-{number:03}.json"
             result = json.loads(kept.read_text()) if kept.exists() else {"outcome": "clean", "minutes": 0}
-            is_open = result["outcome"] in ("clean", "not run") and not (result["minutes"] and edit.name in HARMLESS)
+            is_open = result["outcome"] in ("clean", "not run") and not (result["minutes"] and edit.name in LABELS)
             if is_open and result["minutes"] < options.minutes:
                 kept.write_text(json.dumps(result := result_of(session, edit, texts[edit.file], options)))
             results.append(result)

@@ -37,7 +37,8 @@ def play(scenario: Scenario, rules: PlayOptions) -> CaseResult:
     longest = max((len(it.prompt) for it in played.sends()), default=0)
     is_short = states.preempts or states.fewest_free <= blocks_for(played, longest)
     result, reached = CaseResult.of(played, run), frozenset(states.reached)
-    return replace(result, states=reached, is_short_of_blocks=is_short, is_chunked=states.chunks)
+    result = replace(result, states=reached, tokens_scheduled=state.tokens_scheduled)
+    return replace(result, is_short_of_blocks=is_short, is_chunked=states.chunks)
 
 
 def play_all(scenarios: Sequence[Scenario], rules: PlayOptions) -> list[CaseResult]:

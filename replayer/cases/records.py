@@ -1,6 +1,6 @@
 """What the tool and an engine's process tell each other about cases, which are machine-made scenarios."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm_trace.replayer.failure import Failure, Finding, Signature
 from vllm_trace.replayer.protocol import Run
@@ -37,6 +37,9 @@ class CaseResult:
     """Each utility call's name, and its error if it raised."""
     lines: frozenset[int] = frozenset()
     """As in `Run`."""
+    features: frozenset[str] = frozenset()
+    """As in `Behaviour`."""
+    tokens_scheduled: int = 0
 
     @classmethod
     def of(cls, scenario: Scenario, run: Run) -> "CaseResult":
@@ -44,7 +47,8 @@ class CaseResult:
             return cls(scenario, steps=run.steps, obstacle=run.obstacle)
         calls = tuple((name, it.error) for (name, _), it in run.behaviour.calls.items() if it.answered)
         signature = Signature.of(run.failure, run.findings, on_a_gpu=True) if run.failure else None
-        return cls(scenario, signature, run.failure, run.findings, run.steps, calls=calls, lines=run.lines)
+        result = cls(scenario, signature, run.failure, run.findings, run.steps)
+        return replace(result, calls=calls, lines=run.lines, features=run.behaviour.features)
 
     @property
     def first_finding(self) -> Finding | None:

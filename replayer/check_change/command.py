@@ -159,6 +159,7 @@ class _Course:
             warnings.append(f"{search.unconfirmed} cases failed only on the changed code, but not again in a replay.")
         moved = dict.fromkeys(headline(it.played) for it in search.moved)
         notes = [*self._notes, *(f"The base has this failure too, with other timing: {it}." for it in moved)]
+        notes += () if self._new else doubts.contrast.notes()
         not_run = change.not_run(doubts.lines)
         checked = Checked(
             outcome="failed" if self._new else "unknown" if warnings else "clean",

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from vllm_trace.engine.provision.changes import Change, in_words
 from vllm_trace.replayer.cases.reproducers import headline
+from vllm_trace.replayer.check_change.contrast import Contrast
 from vllm_trace.replayer.check_change.difference import Compared
 
 
@@ -15,6 +16,7 @@ class Doubts:
         self.lines: set[int] = set()
         """The measured lines that ran on the changed code."""
         self.others: list[str] = []
+        self.contrast = Contrast()
         self._not_run: Counter[str] = Counter()
         self._without_a_base: Counter[str] = Counter()
         self._call_errors, self._known_call_errors = Counter[str](), set[str]()
@@ -22,6 +24,7 @@ class Doubts:
     def note(self, compared: Compared) -> None:
         changed, base = compared.changed, compared.base
         self.lines |= changed.lines
+        self.contrast.note(compared)
         if base is None:
             return
         if changed.obstacle and not base.obstacle:
@@ -34,6 +37,7 @@ class Doubts:
 
     def __iter__(self) -> Iterator[str]:
         yield from self.others
+        yield from self.contrast.lost_features()
         for why, _ in self._not_run.most_common(1):
             yield f"{self._not_run.total():,} of the cases run on the base, but not on the changed code: {why}."
         for why, _ in self._without_a_base.most_common(1):

@@ -19,7 +19,6 @@ WINDOW_MOVES = Rule("waste", "A request frees the blocks that its sliding window
 FORGOTTEN = Rule("content", "Once an idle engine's prefix cache is reset, no request reuses what it held")
 
 _REMEMBERED = 16
-_SKIPS_THE_CACHE = ("prompt_logprobs", "skip_reading_prefix_cache", "prompt_logprob_token_ids")
 
 
 class PrefixHits(Observer):
@@ -54,7 +53,7 @@ class PrefixHits(Observer):
 
     def _surely_cached(self, row: Row) -> int:
         context, life = row.context, row.track.life
-        if life.resumable or not sampling_fields(life.submit).keys().isdisjoint(_SKIPS_THE_CACHE):
+        if life.resumable or sampling_fields(life.submit).get("skip_reading_prefix_cache"):
             return 0
         known = (tokens for tokens, inputs in self._computed if inputs == context.inputs)
         common = max((_common_length(it, context.tokens[:-1]) for it in known), default=0)

@@ -18,10 +18,7 @@ LOADS = Rule("bounds", "No more asynchronous KV loads start in a step, or are un
 _CHANCE = 0.3
 SETTINGS: dict[str, tuple[list[Any], Callable[[s.Scenario], object]]] = {
     "max_num_active_seqs": ([1], bool),
-    "max_num_scheduled_tokens": (
-        [12],
-        lambda it: it.setting("enable_chunked_prefill") and it.setting("max_num_batched_tokens") > 32,
-    ),
+    "max_num_scheduled_tokens": ([12], lambda it: "max_num_batched_tokens" not in it.engine),
     "max_num_inflight_kv_loads": ([1, 2], lambda it: it.needs_connector),
     "max_async_kv_loads_per_step": ([1], lambda it: it.needs_connector),
     "long_prefill_token_threshold_adaptive": ([True], lambda it: it.setting("long_prefill_token_threshold")),

@@ -177,7 +177,7 @@ class Monitor:
                     and position - context.base == life.delivered
                     and life.turn == context.turn
                     and life.finish_reason is None
-                    and not life.idle
+                    and not (life.idle or life.updates)  # the refusal of an update may come first
                     and len(tokens) == 1
                     and tokens[0] not in life.stop_tokens
                 ):
