@@ -92,11 +92,8 @@ def print_shares(edits: list[Edit], results: list[dict]) -> None:
     for file, it in counts.items():
         harmful = it.total() - it["harmless"]
         share = f"{(it['failed'] + it['unknown']) / harmful:.0%}" if harmful else ""
-        print(
-            "|",
-            " | ".join(map(str, (file.removeprefix("vllm/v1/"), it.total(), *map(it.__getitem__, columns), share))),
-            "|",
-        )
+        cells = file.removeprefix("vllm/v1/"), it.total(), *(it[kind] for kind in columns), share
+        print("|", " | ".join(map(str, cells)), "|")
 
 
 def main() -> None:

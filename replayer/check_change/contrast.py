@@ -1,4 +1,4 @@
-"""How the two sides differ in cases that are clean on both. A change may mean to do that, so none of it is a failure."""
+"""How the two sides differ in cases that are clean on both. A change may mean to, so none of it is a failure."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -22,11 +22,8 @@ class Contrast:
             return
         self._cases += 1
         self._on_the_base.update(base.features)
-        for what, more in (
-            ("tokens", changed.tokens_scheduled - base.tokens_scheduled),
-            ("steps", changed.steps - base.steps),
-        ):
-            self._differences[what, more > 0] += bool(more)
+        more = {"tokens": changed.tokens_scheduled - base.tokens_scheduled, "steps": changed.steps - base.steps}
+        self._differences.update((what, count > 0) for what, count in more.items() if count)
 
     def lost_features(self) -> Iterator[str]:
         for feature, count in sorted(self._on_the_base.items()):

@@ -21,6 +21,7 @@ BLOCKS_IN_USE = Rule("lifetime", "No block is freed while a KV transfer still us
 OFFERED = Rule("content", "Only the tokens that a connector offered count as loaded")
 LOAD_UNDER_A_BATCH = Rule("lifetime", "No load lands in a block that a batch in flight still writes")
 COLLECTED = Rule("stall", "An engine does not sleep on a transfer that it has yet to collect")
+SAVED_BLOCKS = Rule("content", "A connector that saves a request is given the blocks of all its computed tokens")
 ACTED_ALONE = "the connector acted on blocks or reports of its own, which can't be carried over"
 
 
@@ -46,6 +47,19 @@ class TransferChecks(Observer):
         if earlier is not None and earlier.life is not transfer.life:
             message = f"its {transfer.direction} starts while that of an earlier request with its id is pending"
             self.state.report(OWN_TRANSFER, transfer.life.request_id, f"{message}; the report will fit both")
+        if transfer.direction == "save":
+            self._check_saved_blocks(transfer)
+
+    def _check_saved_blocks(self, save: Transfer) -> None:
+        """Only the prompt is judged, since drafts and batches in flight leave it open how much more is computed."""
+        probe, request_id = self.state.probe, save.life.request_id
+        if (request := probe.state(request_id)) is None or not probe.is_made_up:
+            return
+        computed = min(request.num_computed_tokens, len(save.life.prompt))
+        for group, table in zip(self.state.limits.groups, probe.tables(request_id), strict=True):
+            needed = table[: -(-computed // group.block_size)] if group.positional and not group.window else []
+            if missing := sorted(set(needed) - save.blocks):
+                self.state.report(SAVED_BLOCKS, request_id, f"it is not given the blocks {missing[:8]}")
 
     def on_blocks_freed(self, blocks: list[int]) -> None:
         for (direction, request_id), transfer in self.state.transfers.pending.items():

@@ -106,6 +106,9 @@ class Readings:
     def blocks_of(self, request_id):
         return self.blocks.get(request_id, [])
 
+    def tables(self, request_id):
+        return [self.blocks_of(request_id)]
+
     def block_holders(self):
         return set(self.blocks)
 
