@@ -49,7 +49,7 @@ def test_old_bugs_raise_no_alarm_and_a_line_that_never_ran_is_listed(session, tm
     harmless = f"{PREEMPTS}0\n        if request.priority == 77:\n            request.priority = 0"
     done = check(session, tmp_path, SCHEDULER, (PREEMPTS + "0", harmless))
     assert (done.exit_code, done.new, done.cured, done.changed_lines, done.lines_run) == (0, (), (), 2, 1)
-    assert done.shared > 0
+    assert done.shared > 0 and "each takes as many steps" in done.notes[-1]
     assert [(it.file, it.function) for it in done.not_run] == [(SCHEDULER, "Scheduler._preempt_request")]
 
 
