@@ -224,4 +224,10 @@ class RunningEngine:
     @ours
     def _preprocess(self, submit: ev.Submit) -> Any:
         """In a server a failure here only rejects the request, so it can't be told as the engine's."""
-        return self._core.preprocess_add_request(engine_core_request(submit))
+        try:
+            return self._core.preprocess_add_request(engine_core_request(submit))
+        except Exception as error:
+            if is_ours(error):
+                raise
+            why = f"it turns the request {submit.request_id!r} away with {type(error).__name__}: {error}"
+            raise StandInFailed(why, Cause.UNSUPPORTED) from error

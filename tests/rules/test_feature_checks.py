@@ -121,6 +121,14 @@ def test_a_crash_where_the_probe_looks_too_is_vllms(session, tmp_path):
     assert (result.exit_code, result.failure.function) == (1, "has_requests")
 
 
+@pytest.mark.matrix
+def test_a_request_that_vllm_turns_away_is_not_blamed_on_the_stand_ins(session, tmp_path):
+    line = "        curr_mm_idx = 0\n        mm_features = request.mm_features\n"
+    patch = make_patch(tmp_path, NEWEST, f"{CORE}kv_cache_utils.py", (line, f"{line}        mm_features[0]\n"))
+    result = session.replay(scenario(tmp_path, NEWEST, A), patches=[patch], worker=False)
+    assert result.exit_code == 125 and "turns the request 'a' away with IndexError" in result.reason
+
+
 def test_refused_updates_and_a_token_in_one_output_are_told_apart(session, tmp_path):
     script = """{do="submit", id="a", prompt="100-160", max_tokens=2, resumable=true}, {do="drain"},
     {do="update", id="a", prompt="800-830", max_tokens=2}, {do="update", id="a", prompt="800-801", max_tokens=2},"""
