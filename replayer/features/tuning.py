@@ -15,7 +15,6 @@ from vllm_trace.traces.scenario.removers import no_settings
 
 LOADS = Rule("bounds", "No more asynchronous KV loads start in a step, or are under way, than their limits allow")
 
-_CHANCE = 0.3
 SETTINGS: dict[str, tuple[list[Any], Callable[[s.Scenario], object]]] = {
     "max_num_active_seqs": ([1], bool),
     "max_num_scheduled_tokens": ([12], lambda it: "max_num_batched_tokens" not in it.engine),
@@ -39,7 +38,9 @@ SETTINGS: dict[str, tuple[list[Any], Callable[[s.Scenario], object]]] = {
 def tuned(engine: s.Scenario, rng: random.Random, lacking: Collection[str]) -> s.Scenario:
     """`lacking` are the settings that this vLLM doesn't have."""
     fitting = {name: values for name, (values, fits) in SETTINGS.items() if name not in lacking and fits(engine)}
-    return with_settings(engine, **{name: rng.choice(it) for name, it in fitting.items() if rng.random() < _CHANCE})
+    # A setting that bears on few engines has few chances to come up.
+    chosen = [name for name in fitting if rng.random() < (0.2 if SETTINGS[name][1] is bool else 0.7)]
+    return with_settings(engine, **{name: rng.choice(fitting[name]) for name in chosen})
 
 
 class _LoadLimits(Observer):
@@ -58,6 +59,6 @@ class _LoadLimits(Observer):
 
 
 class Tuning(Feature):
-    name, share = "tuning", 0.3
+    name, share = "tuning", 0.4
     observers = (_LoadLimits,)
     ingredients = {f"the setting {name}": no_settings(name) for name in SETTINGS}
