@@ -54,7 +54,7 @@ FAULTS = {
     "a request that comes during a step is dropped": (
         *(
             stall.LOST,
-            A + f'{{do="step", times=2, during=[{B}]}},',
+            A + f'{{do="step"}}, {{do="step", during=[{B}]}},',
             "[engine]\nasync_scheduling = true",
             "vllm/v1/engine/core.py",
         ),
@@ -89,9 +89,9 @@ FAULTS = {
             images.FITS,
             IMAGE % ("a", "x") + IMAGE % ("b", "y"),
             "[engine]\nmax_num_batched_tokens = 24",
-            f"{CORE}encoder_cache_manager.py",
+            SCHEDULER,
         ),
-        ("        if report:\n", "        if not report:\n"),
+        ("=self.encoder_cache_manager.get_freed_mm_hashes(),", "=[],"),
     ),
     "any output counts as a repetition": (
         *(
@@ -139,3 +139,9 @@ def test_a_mask_has_no_tokens_past_the_vocabulary(session, tmp_path):
     script = '{do="submit", id="a", prompt="9", reasoning=5, sampling={logprobs=2, structured_outputs={regex="a*"}}},'
     tables = '[engine]\nreasoning_parser = "qwen3"\n[model]\nvocab_size = 1000'
     assert session.replay(scenario(tmp_path, NEWEST, script, tables), worker=True).outcome == "clean"
+
+
+def test_a_request_that_a_paused_engine_refuses_is_not_lost(session, tmp_path):
+    script = '{do="call", method="pause_generation"},' + A + '{do="step"}, {do="call", method="resume_scheduler"},' + B
+    result = session.replay(scenario(tmp_path, NEWEST, script))
+    assert result.outcome == "clean", result.reason
