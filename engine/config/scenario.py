@@ -134,7 +134,7 @@ def _feature(send: Send, image: Image) -> Any:
 
 
 def _sampling_params(send: Send) -> Any:
-    place = f"{send.place}: sampling"
+    place = f"{send.place or 'a generated request'}: sampling"
     given = _known(send.sampling or {}, SamplingParams, place)
     try:
         if "structured_outputs" in given:

@@ -49,6 +49,10 @@ class ScriptedDriver(SimulatedDriver):
         self._reported: Counter[tuple[str, str]] = Counter()
         self._asked: Counter[tuple[str, LifeKey]] = Counter()
         self._empty_turns = EmptyTurns(scenario.name)
+        # Inside a step, a line that vLLM refuses would look like a failure of our stand-ins.
+        for line in (it for step in scenario.script if isinstance(step, s.Step) for it in step.during):
+            if isinstance(line, s.Send):
+                submit_for(line, 0.0)
 
     def moves(self) -> Iterator[Move]:
         for line in self._scenario.script:

@@ -5,6 +5,7 @@ import pytest
 from tests.support import NEWEST, SCHEDULER, in_ci, make_patch, scenario
 from vllm_trace.replayer.checks import bounds, caching, ends, stall, turns
 from vllm_trace.replayer.features import images, kv_connector, pauses, tuning
+from vllm_trace.traces.errors import InputError
 
 CORE = "vllm/v1/core/"
 POOL, MANAGER = f"{CORE}block_pool.py", f"{CORE}kv_cache_manager.py"
@@ -145,3 +146,9 @@ def test_a_request_that_a_paused_engine_refuses_is_not_lost(session, tmp_path):
     script = '{do="call", method="pause_generation"},' + A + '{do="step"}, {do="call", method="resume_scheduler"},' + B
     result = session.replay(scenario(tmp_path, NEWEST, script))
     assert result.outcome == "clean", result.reason
+
+
+def test_a_refused_line_inside_a_step_is_bad_input(session, tmp_path):
+    script = A + '{do="step", during=[{do="submit", id="b", prompt="9", max_tokens=1, sampling={min_tokens=4}}]},'
+    with pytest.raises(InputError, match="min_tokens must be"):
+        session.replay(scenario(tmp_path, NEWEST, script))
