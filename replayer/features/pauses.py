@@ -64,7 +64,9 @@ class _PauseCheck(Observer):
 
     def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
         if what == "submit" and self.state.probe.paused:
-            self._came_since.add(self.state.lives.latest[request_id])
+            life = self.state.lives.latest[request_id]
+            if ev.INHERITED not in life.submit.fields:  # a checkpoint's request may have started before the pause
+                self._came_since.add(life)
 
     def on_schedule(self, batch: Batch) -> None:
         for request_id, row in batch.rows.items() if self._keeps or self._came_since else ():

@@ -61,7 +61,7 @@ def test_guarding_the_lookup_is_not_fixed(session, guard):
         assert result.failure.kind != "exception"
     for source in both_forms("42490"):
         result = session.replay(source, patches=[guard])
-        assert (result.outcome, result.verdict) == ("failed", "inconclusive")
+        assert (result.exit_code, result.verdict) == (125, "inconclusive")
         assert "never ran" in result.reason
 
 
