@@ -52,30 +52,22 @@ def finds(session: vllm_trace.Session, folder: Path, options: argparse.Namespace
         known[bug] = read_scenario(folder / f"{bug}-small.toml").title, set(small.needs) - {*TIMING, WORKER}
     session.close()
 
-    def is_fixed(scenario: Path, command: str) -> bool:
-        worker = False if "--no-worker" in command else None
-        return session.replay(scenario, patches=[options.fixed_by], worker=worker).verdict == "fixed"
+    def shows(scenario: Path, title: str, needs: set[str]) -> bool:
+        text = scenario.read_text()
+        if options.fixed_by:
+            worker = False if "--no-worker" in text else None
+            return session.replay(scenario, patches=[options.fixed_by], worker=worker).verdict == "fixed"
+        said = text.partition("# It needs ")[2].partition(".\n")[0].split(", ")
+        return read_scenario(scenario).title == title and needs <= set(said)
 
-    print_row("vLLM", "Seed", *known, "Cases", is_header=True)
+    print_row("vLLM", "Seed", *known, "Cases", "Entries", is_header=True)
     for seed in options.seeds:
-        times, began = dict[str, str](), time.monotonic()
-
-        def note(found, times=times, began=began, seed=seed) -> None:
-            for bug, (title, needs) in known.items():
-                if (
-                    is_fixed(folder / str(seed) / found.file, found.command)
-                    if options.fixed_by
-                    else found.title == title and needs <= set(found.needs)
-                ):
-                    times.setdefault(bug, f"{time.monotonic() - began:.0f} s ({found.file})")
-            if len(times) == len(known):
-                raise KeyboardInterrupt
-
+        began, here = time.time(), folder / str(seed)
         with vllm_trace.Session() as fresh:
-            done = fresh.fuzz(
-                folder / str(seed), vllm=options.release, seed=seed, minutes=10, reuse_ids=True, on_found=note
-            )
-        print_row(options.release, seed, *(times.get(bug, "missed") for bug in known), f"{done.cases:,}")
+            done = fresh.fuzz(here, vllm=options.release, seed=seed, minutes=options.minutes, reuse_ids=True)
+        files = sorted((it.stat().st_mtime - began, it) for it in here.rglob("*.toml"))
+        times = (next((f"{at:.0f}" for at, it in files if shows(it, *wanted)), "missed") for wanted in known.values())
+        print_row(options.release, seed, *times, f"{done.cases:,}", len(done.failures))
 
 
 def main() -> None:
@@ -84,6 +76,7 @@ def main() -> None:
     parser.add_argument("release", nargs="?", default="0.17.1")
     parser.add_argument("--bugs", nargs="+", default=[*FOUNDING, "49377", "44560"], help="for finds")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="for finds")
+    parser.add_argument("--minutes", type=float, default=3, help="for finds")
     parser.add_argument("--fixed-by", type=Path, help="for finds of one bug: a patch that fixes it and no other")
     parser.add_argument("--folder", type=Path, help="leave the results here")
     options = parser.parse_args()
