@@ -71,11 +71,11 @@ class GrammarChecks(Observer):
         return True
 
     def _check_mask(self, life: Life, number: int, mask: Sequence[int] | None, step: int) -> None:
-        grammar, everything = self._grammars[life], range(self.state.limits.vocab_size)
+        grammar = self._grammars[life]
         right = grammar.allowed()
-        if mask is None and len(right) == len(everything):
+        if mask is None and len(right) == self.state.limits.vocab_size:
             return
-        if mask is not None and [it for it in mask if it in everything] == list(right):
+        if mask is not None and list(mask) == list(right):
             return
         how = "with no mask" if mask is None else f"under a mask that allows {len(mask)} tokens, from {list(mask[:3])}"
         message = f"its token {number} was sampled {how}; {len(right)} may come there, from {list(right[:3])}"
