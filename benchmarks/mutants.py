@@ -81,8 +81,8 @@ def result_of(session: vllm_trace.Session, edit: Edit, text: str, options: argpa
 
 
 def print_shares(edits: list[Edit], results: list[dict]) -> None:
-    columns = {"harmless": "Harmless", "failed": "Exit 1", "unknown": "Exit 125", "costly": "Missed, costly"}
-    columns["missed"] = "Missed, wrong"
+    columns = {"harmless": "Harmless", "failed": "Exit 1", "unknown": "Exit 125"}
+    columns |= {"rescheduled": "Only rescheduled", "missed": "Missed"}
     print("| File | Mutants |", " | ".join(columns.values()), "| Caught |\n" + "|---" * (len(columns) + 3) + "|")
     counts = {file: Counter() for file in [*sorted({it.file for it in edits}), "All"]}
     for edit, result in zip(edits, results, strict=True):
@@ -120,7 +120,8 @@ def main() -> None:
         for number, edit in enumerate(edits):
             kept = options.folder / f"{'rewrite' if options.rewrites else 'mutant'}-{options.seed}-{number:03}.json"
             result = json.loads(kept.read_text()) if kept.exists() else {"outcome": "clean", "minutes": 0}
-            is_open = result["outcome"] in ("clean", "not run") and not (result["minutes"] and edit.name in LABELS)
+            is_excused = result["minutes"] and LABELS.get(edit.name) == "harmless"
+            is_open = result["outcome"] in ("clean", "not run") and not is_excused
             if is_open and result["minutes"] < options.minutes:
                 kept.write_text(json.dumps(result := result_of(session, edit, texts[edit.file], options)))
             results.append(result)

@@ -141,6 +141,8 @@ class ModelInput:
     """If it ran as a CUDA graph for decodes, how many tokens each row had at the capture."""
     stray_slots: dict[str, list[int]] = field(default_factory=dict)
     """Those written for no request since the batch before, by what wrote them."""
+    metadata_faults: dict[str, str] = field(default_factory=dict)
+    """What is wrong with the attention metadata, by field."""
     drafter_writes: list[list[tuple[int, int]]] = field(default_factory=list)
     """For each row, the positions past it that the drafter computed, each with its slot in the first group."""
 

@@ -10,10 +10,12 @@ from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.engine import EngineCoreOutput
 
 from vllm_trace.engine.interface import KvGroup, Limits, RequestState
+from vllm_trace.engine.prefix_cache import PrefixCache
 from vllm_trace.engine.scores import Routed
 from vllm_trace.engine.serde.freeze import digest_rows
 from vllm_trace.engine.standins.link import ours
 from vllm_trace.engine.standins.logprobs import watch_logprobs
+from vllm_trace.engine.statistics import Statistics, watch_statistics
 from vllm_trace.traces.events import Submit
 from vllm_trace.traces.requests import sampling_fields
 
@@ -62,6 +64,8 @@ class Probe:
         """The KV cache groups that keep a Mamba state in the block of the last token that it has absorbed."""
         self.token_budget = int(core.scheduler.max_num_scheduled_tokens)
         self.has_own_scheduler = not type(core.scheduler).__module__.startswith("vllm.")
+        self.prefix_cache = PrefixCache(core.scheduler)
+        self.collects_stats = bool(getattr(core, "collect_stats", getattr(core, "log_stats", False)))
 
     def setting(self, name: str) -> Any:
         """Of the SchedulerConfig or the CacheConfig. None if this release lacks it."""
@@ -69,11 +73,19 @@ class Probe:
         return getattr(config.scheduler_config, name, getattr(config.cache_config, name, None))
 
     @property
+    def is_predictable(self) -> bool:
+        """A scenario from its start, on vLLM's own scheduler. Only then is it known what the engine ought to do."""
+        return self.is_made_up and self.limits.autoregressive and not (self.is_restored or self.has_own_scheduler)
+
+    @property
+    def has_connector(self) -> bool:
+        return self._scheduler.connector is not None
+
+    @property
     def is_plain(self) -> bool:
-        """A scenario from its start, on vLLM's own scheduler, with full attention alone and no KV connector."""
+        """Predictable, with full attention alone and no KV connector."""
         is_simple = self.layers[0][0] == "FullAttentionManager" and len(self._managers) == 1
-        is_its_own = not (self.is_restored or self.has_own_scheduler) and self._scheduler.connector is None
-        return self.is_made_up and is_simple and is_its_own and self.limits.autoregressive
+        return self.is_predictable and is_simple and not self.has_connector
 
     @property
     def lookahead(self) -> int:
@@ -83,6 +95,10 @@ class Probe:
     @property
     def encoder_cache_size(self) -> int:
         return int(self._scheduler.encoder_cache_manager.cache_size)
+
+    @property
+    def encoder_budget(self) -> int:
+        return int(self._scheduler.max_num_encoder_input_tokens)
 
     def _caches_states(self, manager: Any) -> bool:
         if type(manager).__name__ != "MambaManager" or manager.block_pool is not self._pool:
@@ -237,8 +253,10 @@ class Probe:
         return blocks[index].block_id if index < len(blocks) else None
 
     def containers(self) -> dict[str, Collection[Any]]:
-        """The lists, sets and dicts of the scheduler and its managers that have no size limit, by attribute path."""
-        return dict(_containers(self._scheduler, "scheduler", {id(self._scheduler)}))
+        """The lists, sets and dicts with no size limit in the scheduler, the runner and their parts, by path."""
+        owners = {"scheduler": self._scheduler, "runner": self.worker and self.worker_lives and self.worker.runner}
+        seen = set(map(id, owners.values()))
+        return {path: it for name, owner in owners.items() for path, it in _containers(owner, name, seen)}
 
     def reference_grammar(self, submit: Submit) -> "ReferenceGrammar | None":
         """A new one for this request. None if it has no grammar, or if the run has no tokenizer to compile it with."""
@@ -276,6 +294,10 @@ class Probe:
         """Be told where the scheduler puts a model output's logprobs."""
         watch_logprobs(self._scheduler, callback)
 
+    def on_statistics(self, callback: Callable[[Statistics | None], None]) -> None:
+        """Be told what the scheduler reports about itself after each model output."""
+        watch_statistics(self._scheduler, callback)
+
     def on_blocks_freed(self, callback: Callable[[list[int]], None]) -> None:
         """Be told of blocks whose last reference goes, before anyone can take them again."""
         free, tell = self._pool.free_blocks, ours(callback)
@@ -296,6 +318,6 @@ def _containers(owner: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Co
             yield f"{path}.{name}", value
         is_several = type(value) is tuple
         for number, part in enumerate(value if is_several else (value,)):
-            if type(part).__module__.startswith("vllm.v1.core.") and id(part) not in seen:
+            if type(part).__module__.startswith(("vllm.v1.core.", "vllm.v1.worker.")) and id(part) not in seen:
                 seen.add(id(part))
                 yield from _containers(part, f"{path}.{name}" + f"[{number}]" * is_several, seen)

@@ -122,7 +122,7 @@ class RunningEngine:
         """Run vLLM's model runner too. Raises `StandInFailed` if it can't be replayed."""
         facts = {**default_facts(self._core), **(self.header.get("worker") or {})}
         worker = build_worker(self._core, self._link, self.probe.limits.groups, facts)
-        worker.on_input = on_input
+        worker.on_input, worker.model.checks_metadata = on_input, self.probe.is_made_up
         self._link.worker = self.probe.worker = worker
         self.runner, self._kernel_tables = facts["runner"], Kernel.tables
 

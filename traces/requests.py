@@ -24,6 +24,12 @@ def stop_tokens_of(submit: Submit) -> list[int]:
     return ([] if eos is None else [eos]) + list(params.get("stop_token_ids") or ())
 
 
+def reads_the_cache(submit: Submit) -> bool:
+    """Whether all of its prompt may come from the prefix cache. Prompt logprobs have to be computed."""
+    params = sampling_fields(submit)
+    return not params.get("skip_reading_prefix_cache") and "prompt_logprobs" not in params
+
+
 def max_tokens_of(submit: Submit) -> int | None:
     return None if submit.fields.get("pooling_params") else submit.fields.get("max_tokens")
 
@@ -49,6 +55,8 @@ class Life:
     updates: deque[Submit] = field(default_factory=deque)
     stop_tokens: Collection[int] = ()
     """Those of `submit`."""
+    may_repeat: bool = False
+    """It asks to be ended if its output repeats."""
 
     @property
     def request_id(self) -> str:
@@ -136,7 +144,7 @@ class Lives:
         before = self.latest.get(event.request_id)
         key = (event.request_id, before.key[1] + 1 if before else 0)
         life = Life(key, event, list(event.prompt_token_ids or ()), bool(event.fields.get("resumable")))
-        life.stop_tokens = stop_tokens_of(event)
+        life.stop_tokens, life.may_repeat = stop_tokens_of(event), "repetition_detection" in sampling_fields(event)
         self.latest[event.request_id] = self.open[event.request_id] = life
         self._set_idle(life, bool(event.fields.get(INHERITED_IDLE)))
         if event.fields.get("abort_immediately"):

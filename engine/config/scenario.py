@@ -40,6 +40,7 @@ def scenario_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tup
     if model.runner == "V1" and not has_v1_runner():
         raise Unsupported(f"vLLM {vllm.__version__} has no V1 model runner, which {scenario.name} asks for.")
     spec = _kept_spec(setup, place) if quick else configure(setup, place)
+    spec.collects_stats = True  # as a server does
     scheduling = spec.config.scheduler_config
     if own := user_code.scheduler_class(async_scheduling=bool(scheduling.async_scheduling)):
         scheduling.scheduler_cls = own
@@ -47,8 +48,8 @@ def scenario_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tup
     header: Fields = {} if quick else json.loads(json.dumps(describe(core)).replace(folder, "stand-in"))
     worker: Fields = {"reorder_batch_threshold": model.reorder_batch_threshold}
     if size := model.kernel_block_size:
-        if setup.settings["block_size"] % size:
-            raise InputError(f"{scenario.name}, [model]: kernel_block_size must divide block_size.")
+        if setup.settings["block_size"] % size or (model.window_block_size or size) % size:
+            raise InputError(f"{scenario.name}, [model]: kernel_block_size must divide each block size.")
         worker["kernel_block_sizes"] = [size] * len(core.scheduler.kv_cache_config.kv_cache_groups)
     switches = {RUNNER_SWITCH: os.environ[RUNNER_SWITCH]}
     return core, {**header, "environment": switches, "title": scenario.title, "worker": worker}
@@ -75,7 +76,10 @@ def _setup_of(scenario: Scenario) -> Setup:
     if any(send.embeddings for send in sends):
         implied["enable_prompt_embeds"] = True
     settings = {**ENGINE_DEFAULTS, **implied, **scenario.engine}
-    layers = [Layer("full"), *[Layer("window", window=model.sliding_window)] * bool(model.sliding_window)]
+    layers = [
+        Layer("full"),
+        *[Layer("window", model.window_block_size, model.sliding_window)] * bool(model.sliding_window),
+    ]
     lengths = [image.length for send in sends for image in send.images]
     return Setup(
         settings,
@@ -92,13 +96,15 @@ def tables_for(setup: Setup, worker: Fields) -> tuple[Fields, Model]:
     """A scenario's [engine] and [model] tables for this `Setup`. Whatever is the default is left out."""
     usual = {**ENGINE_DEFAULTS, "scheduling_policy": "fcfs", "enable_prompt_embeds": False, "pipeline_parallel_size": 1}
     given = {**setup.settings, **{name: it for name, it in setup.tuning.items() if name in ARGUMENTS}, "runner": None}
-    sizes = set(worker.get("kernel_block_sizes") or ()) - {given["block_size"]}
+    block = given["block_size"]
+    sizes = set(worker.get("kernel_block_sizes") or ()) - {block, *(it.block_size for it in setup.layers)}
     return {name: it for name, it in given.items() if it != usual.get(name)}, Model(
         vocab_size=setup.vocab_size,
         sliding_window=next((it.window for it in setup.layers if it.window), None),
+        window_block_size=next((it.block_size for it in setup.layers if it.window and it.block_size != block), None),
         mamba=any(it.kind == "mamba" for it in setup.layers),
         reorder_batch_threshold=worker.get("reorder_batch_threshold") or None,
-        kernel_block_size=next((it for it in sizes if len(sizes) == 1 and given["block_size"] % it == 0), None),
+        kernel_block_size=next((it for it in sizes if len(sizes) == 1 and block % it == 0), None),
         runner="V2" if setup.runner == "V2" and has_v1_runner() else None,
     )
 

@@ -1,6 +1,8 @@
 """Make torch's CPU act as a single GPU for the replayed model runner: moving a tensor to or from it makes a copy."""
 
+import contextlib
 import functools
+import importlib
 import math
 import mmap
 from collections.abc import Sequence
@@ -21,6 +23,10 @@ def install() -> None:
     streams.install()
     _copy_between_host_and_device()
     _allocate_lazily()
+    # Each runner looks for plugins, which reads every package's metadata and takes a third of a small run.
+    with contextlib.suppress(ImportError, AttributeError):
+        loader = importlib.import_module("vllm.v1.worker.gpu.sample.logits_processor.loader")
+        vars(loader)["entry_points"] = functools.cache(loader.entry_points)
     ranks = {"rank": 0, "rank_in_group": 0, "local_rank": 0, "ranks": [0]}
     alone = Passive(parallel_state.GroupCoordinator, **ranks, world_size=1, is_first_rank=True, is_last_rank=True)
     for name in ("_WORLD", "_TP", "_PP", "_DP", "_DCP", "_PCP"):

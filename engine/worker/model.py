@@ -15,6 +15,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, Atte
 from vllm_trace.engine.interface import KvGroup, ModelInput
 from vllm_trace.engine.scores import USUAL_LOGIT, model_logits
 from vllm_trace.engine.standins.link import ours
+from vllm_trace.engine.worker.metadata import faults_in, faults_in_the_mask
 from vllm_trace.traces.events import Fields
 
 
@@ -67,6 +68,7 @@ class _Inputs(NamedTuple):
     positions: Any
     attention: list[Any]
     slots: list[Any]
+    is_padding: Any
 
 
 class Model(torch.nn.Module):
@@ -77,7 +79,7 @@ class Model(torch.nn.Module):
     def __init__(self, vllm_config: Any, kv_cache_config: Any, groups: tuple[KvGroup, ...], facts: Fields) -> None:
         super().__init__()
         self.pooler = _Pooler()
-        self.has_aux_hidden_states = False
+        self.has_aux_hidden_states = self.checks_metadata = False
         self._groups = groups
         self._layers = [group.layer_names[0] for group in kv_cache_config.kv_cache_groups]
         self._given: _Inputs | None = None
@@ -100,7 +102,7 @@ class Model(torch.nn.Module):
         attention, slots = (
             [it[layer] for layer in self._layers] if it else [] for it in (context.attn_metadata, context.slot_mapping)
         )
-        self._run(_Inputs(input_ids, positions, attention, slots), None)
+        self._run(_Inputs(input_ids, positions, attention, slots, getattr(context, "is_padding", None)), None)
         places = torch.arange(len(input_ids), dtype=torch.float32).unsqueeze(1)
         return (places, [places]) if self.has_aux_hidden_states else places
 
@@ -116,6 +118,17 @@ class Model(torch.nn.Module):
 
     def forget(self) -> None:
         self._given = None
+
+    def metadata_faults(self, num_rows: int | None) -> dict[str, str]:
+        """Those of the last forward pass, by field. `num_rows` is None for a dummy batch."""
+        given = self._given
+        if not self.checks_metadata or given is None or not given.attention:
+            return {}
+        common, is_a_graph = given.attention[0][0], self._graph_query_len is not None
+        faults = dict(faults_in(common, len(given.ids), num_rows, is_a_graph=is_a_graph))
+        if num_rows is not None and not faults:
+            faults.update(faults_in_the_mask(given.is_padding, int(common.query_start_loc[-1])))
+        return faults
 
     def slots_written(self, beyond: int = 0) -> list[int]:
         """By the last forward pass, from that place in its batch on."""
@@ -156,7 +169,7 @@ class Model(torch.nn.Module):
             table = common.block_table_tensor.numpy()[:rows, : width * split : split]
             tables.append((table // split if split > 1 else table).tobytes())
         taken = ModelInput(list(req_ids), starts, lengths, *self._tokens, slots, tables)
-        taken.graph_query_len = self._graph_query_len
+        taken.graph_query_len, taken.metadata_faults = self._graph_query_len, self.metadata_faults(rows)
         if stray := self.slots_written(starts[-1]):
             taken.stray_slots["padding"] = stray
         self.forget()

@@ -43,6 +43,7 @@ class Worker(ABC):
         self._next_positions: list[int] = []
         self._proposed: dict[str, list[int]] = {}
         self._stray_slots: list[int] = []
+        self._dummy_faults: dict[str, str] = {}
         with set_current_vllm_config(self.config):
             self.runner = self._build(core.scheduler.kv_cache_config)
 
@@ -78,6 +79,7 @@ class Worker(ABC):
         drafter, self._input = self.config.speculative_config, None
         self.runner._dummy_run(1 + (drafter.num_speculative_tokens if drafter else 0), uniform_decode=True)
         self._stray_slots += self.model.slots_written()
+        self._dummy_faults |= {f"a dummy batch's {name}": it for name, it in self.model.metadata_faults(None).items()}
         self.model.forget()
 
     @property
@@ -122,6 +124,7 @@ class Worker(ABC):
             self._input.proposed = self._proposed
             if self._stray_slots:
                 self._input.stray_slots["a dummy batch"], self._stray_slots = self._stray_slots, []
+            self._input.metadata_faults |= self._dummy_faults
             self.on_input(self._batch, self._input)
 
     def sample(self, grammar_output: Any, allowed: Allowed | None) -> Any:

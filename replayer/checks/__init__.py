@@ -1,17 +1,18 @@
 """The rules that every step must keep. A check judges an effect, never a mere race, and knows no release or bug."""
 
-from vllm_trace.replayer.checks.bounds import Bounds
-from vllm_trace.replayer.checks.caching import caching_checks
+from vllm_trace.replayer.checks.bounds import Bounds, Settings
 from vllm_trace.replayer.checks.content import Content
 from vllm_trace.replayer.checks.held_blocks import HeldBlocks
 from vllm_trace.replayer.checks.heuristics import Heuristics
 from vllm_trace.replayer.checks.leaks import Leaks
 from vllm_trace.replayer.checks.ledger import Ledger
 from vllm_trace.replayer.checks.lifetime import Lifetime
-from vllm_trace.replayer.checks.mamba import MambaStates
+from vllm_trace.replayer.checks.mamba import MambaStates, Zeroing
+from vllm_trace.replayer.checks.metrics import Metrics
 from vllm_trace.replayer.checks.model_input import ModelInputs
 from vllm_trace.replayer.checks.stall import Stall
-from vllm_trace.replayer.checks.turns import Admission, Turns
+from vllm_trace.replayer.checks.turns import Admission, Turns, Victims
+from vllm_trace.replayer.checks.waste import waste_checks
 from vllm_trace.replayer.features import FEATURES
 from vllm_trace.replayer.state.run_state import Observer, RunState
 
@@ -19,6 +20,8 @@ from vllm_trace.replayer.state.run_state import Observer, RunState
 def all_checks(state: RunState, content: Content, ledger: Ledger) -> list[Observer]:
     """Causes come before their effects, since the first finding of a step names the failure."""
     causes = [Lifetime(state), *(check(state) for feature in FEATURES for check in feature.observers)]
-    blocks = [HeldBlocks(state), *([MambaStates(state)] if state.probe.state_groups else [])]
-    progress = [Stall(state), Turns(state), Admission(state), Leaks(state), *caching_checks(state)]
+    blocks = [HeldBlocks(state), *([MambaStates(state), Zeroing(state)] if state.probe.state_groups else [])]
+    progress = [Stall(state), Turns(state), Admission(state), Leaks(state), *waste_checks(state)]
+    if state.probe.is_predictable:
+        progress += [Settings(state), Victims(state), *([Metrics(state)] if state.probe.collects_stats else [])]
     return [*causes, Bounds(state), ModelInputs(state), content, *blocks, ledger, *progress, Heuristics(state)]

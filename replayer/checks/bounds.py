@@ -13,6 +13,8 @@ TOKEN_BUDGET = Rule("bounds", "A step schedules no more tokens than max_num_batc
 SEQUENCES = Rule("bounds", "A step schedules no more requests than max_num_seqs")
 MODEL_LENGTH = Rule("bounds", "No request grows past max_model_len")
 LOOKAHEAD = Rule("bounds", "A request that goes on has slots for the tokens that its drafter computes")
+CHUNKS = Rule("bounds", "Prompts are split only if chunked prefill is on, and at long_prefill_token_threshold")
+WATERMARK = Rule("bounds", "A request is admitted beside others only if the watermark's blocks stay free")
 MAX_TOKENS = Rule("bounds", "A request gets no more tokens than its max_tokens")
 
 
@@ -61,3 +63,34 @@ class Bounds(Observer):
             length = len(life.prompt) + life.delivered
             if not life.resumable and len(life.prompt) < longest < length:
                 self.state.report(MODEL_LENGTH, life.request_id, f"it has {length} tokens, limit {longest}")
+
+
+class Settings(Observer):
+    """The settings that shape a step. A model runner or a platform may overrule them, so only a scenario's hold."""
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        setting = state.probe.setting
+        self._splits = setting("enable_chunked_prefill") or state.probe.state_groups
+        self._longest_chunk = setting("long_prefill_token_threshold")
+        self._is_adaptive = setting("long_prefill_token_threshold_adaptive")
+        self._kept_free = int((setting("watermark") or 0) * state.limits.num_blocks)
+
+    def on_schedule(self, batch: Batch) -> None:
+        state, rows = self.state, batch.rows
+        # Newer releases lift the threshold for a request that is alone, and may widen it to a fair share.
+        longest = max(
+            self._longest_chunk, state.limits.max_num_batched_tokens // max(len(rows), 1) * bool(self._is_adaptive)
+        )
+        for request_id, row in rows.items() if self._longest_chunk or not self._splits else ():
+            if not (self._splits or row.samples or row.track.life.submit.fields.get("mm_features")):
+                message = f"it is scheduled only {row.count} tokens, with chunked prefill off"
+                state.report(CHUNKS.broken_as("a prompt is split"), request_id, message)
+            elif self._splits and self._longest_chunk and len(rows) > 1 and row.count > longest:
+                message = f"it is scheduled {row.count} tokens, limit {longest}"
+                state.report(CHUNKS.broken_as("a chunk is too long"), request_id, message)
+        if self._kept_free and len(rows) > 1:
+            request_id, last = next(reversed(rows.items()))
+            free = state.probe.num_free_blocks
+            if last.fresh and free < self._kept_free and not state.probe.has_connector:
+                state.report(WATERMARK, request_id, f"{free} blocks are left, limit {self._kept_free}")

@@ -43,6 +43,8 @@ class Ends(Observer):
         life, reason, state = delivery.life, delivery.finish_reason, self.state
         is_refused_update = life.resumable and reason == "length"
         has_cause = self._in_call or state.probe.paused or life.request_id in state.may_end_early
+        if is_refused_update and state.probe.is_predictable:
+            self._judge_a_refusal(delivery)
         if reason is None or is_refused_update or (has_cause and reason in ("abort", "error")):
             return
         how = f"ended with {reason!r} after {delivery.offset + len(delivery.token_ids)} tokens"
@@ -52,6 +54,14 @@ class Ends(Observer):
             self._unexplained[life.key] = how
         else:
             state.report(CUT_SHORT, life.request_id, f"it {how}")
+
+    def _judge_a_refusal(self, delivery: Delivery) -> None:
+        """An update replaces the session's last token, and needs room for one more."""
+        request_id, update = delivery.life.request_id, delivery.submit.prompt_token_ids or ()
+        request = self.state.probe.state(request_id)
+        if request and not delivery.offset and request.num_tokens + len(update) <= self.state.limits.max_model_len:
+            message = f"an update of {len(update)} tokens is refused, though the session has only {request.num_tokens}"
+            self.state.report(ENDS.broken_as("an update is refused"), request_id, message)
 
     def _judge(self, delivery: Delivery, row: Row) -> None:
         tokens, reason, request_id = delivery.token_ids, delivery.finish_reason, delivery.life.request_id
@@ -89,10 +99,10 @@ class Ends(Observer):
         if delivery.life.resumable or row.context.inherited_tables is not None:
             return [None, *also, "repetition"]
         output = delivery.life.output[:total]
-        return [None, *also, *["repetition"] * _repeats(output, params["repetition_detection"].get("fields", {}))]
+        return ["repetition" if _repeats(output, params["repetition_detection"].get("fields", {})) else None, *also]
 
 
 def _repeats(output: list[int], pattern: ev.Fields) -> bool:
     count, longest = pattern.get("min_count", 0), min(pattern.get("max_pattern_size", 0), len(output))
     sizes = (it for it in range(pattern.get("min_pattern_size") or 1, longest + 1) if it * count <= len(output))
-    return any(output[-it * count :] == output[-it:] * count for it in sizes)
+    return count > 1 and any(output[-it * count :] == output[-it:] * count for it in sizes)

@@ -1,4 +1,4 @@
-"""Check that the scheduler's bookkeeping does not grow with the requests that it has served.
+"""Check that the bookkeeping of the scheduler and the model runner does not grow with the requests that it has served.
 
 Caches grow too, and a step may leave its ids behind for the next. So the engine is looked at each time it goes idle,
 and only what outlasts that counts.

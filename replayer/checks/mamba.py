@@ -17,6 +17,9 @@ from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Life
 
 OWN_STATE = Rule("content", "A Mamba state that a request goes on from has absorbed exactly its prefix")
+CLEARED = Rule("content", "A block that may have held a Mamba state is zeroed before attention uses it")
+
+_TO_ZERO = "new_block_ids_to_zero"
 
 
 class _State(NamedTuple):
@@ -122,6 +125,29 @@ class MambaStates(Observer):
 
     def on_retire(self, life: Life) -> None:
         self._left_in.pop(life, None)
+
+
+class Zeroing(Observer):
+    """Attention kernels read whole blocks, and a state's bytes may be NaN as keys and values."""
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        probe = state.probe
+        is_on = probe.is_predictable and _TO_ZERO in probe.output_fields
+        self._groups = [n for n, it in enumerate(state.limits.groups) if is_on and it.positional and not it.window]
+        self._zeroed: set[int] = set()
+
+    def on_blocks_freed(self, blocks: list[int]) -> None:
+        self._zeroed.difference_update(blocks)
+
+    def on_schedule(self, batch: Batch) -> None:
+        self._zeroed.update(batch.event.fields.get(_TO_ZERO, ()))
+        for request_id, row in batch.rows.items():
+            for group in self._groups if row.new_blocks else ():
+                table, size = row.context.tables[group], self.state.limits.groups[group].block_size
+                first = max(-(-row.start // size), len(table) - len(row.new_blocks[group] if row.new_blocks else ()))
+                if not row.track.life.resumable and (dirty := sorted(set(table[first:]) - self._zeroed)):
+                    self.state.report(CLEARED, request_id, f"it gets the blocks {dirty[:8]}, which nobody zeroes")
 
 
 def _block(table: Sequence[int], length: int, size: int) -> int:

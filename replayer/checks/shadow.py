@@ -47,7 +47,8 @@ class Reader:
         if end > done:
             new: Sequence[object] = self.tokens[done:end]
             if self.inputs:
-                new = [(token, self.inputs.get(position)) for position, token in enumerate(new, done)]
+                inputs = self.inputs  # before the first of them, the hashes are those of a request that has none
+                new = [(it, inputs[position]) if position in inputs else it for position, it in enumerate(new, done)]
             chain = accumulate(new, _extend, initial=self.hashes[-1] if done else 1)
             next(chain)
             self.hashes.extend(chain)

@@ -5,10 +5,12 @@ from itertools import pairwise
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch
 from vllm_trace.replayer.state.run_state import Observer, RequestProgress, RunState
+from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Life, sampling_fields
 
 ITS_TURN = Rule("stall", "A decoding request is not passed over while there is room for it")
 ADMITTED = Rule("stall", "New requests are admitted by priority and arrival, as soon as there is room")
+VICTIM = Rule("stall", "The request that is preempted is the last by priority, or else the last that was admitted")
 
 _MOST_FOLLOWED = 32
 _USUAL_SETTINGS = {
@@ -106,3 +108,31 @@ class Admission(Observer):
         blocks = (length + unfinished + 2 * width) // limits.groups[0].block_size + 1 + len(batch.rows)
         has_a_seat = len(probe.running()) < limits.max_num_seqs
         return bool(length) and has_a_seat and tokens <= probe.token_budget and blocks <= probe.num_free_blocks
+
+
+class Victims(Observer):
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._running: list[str] = []
+        self._by_priority = state.probe.setting("policy") == "priority"
+
+    def on_event(self, event: ev.Event) -> None:
+        if isinstance(event, ev.Turn):
+            self._running = self.state.probe.running()
+
+    def on_schedule(self, batch: Batch) -> None:
+        victims = (
+            [it for it in self._running if it in batch.event.preempted_req_ids] if batch.event.preempted_req_ids else []
+        )
+        if not victims:
+            return
+        running = set(self.state.probe.running())
+        spared = [it for it in self._running if it in running and it not in batch.event.new_req_ids]
+        for victim in (it for it in victims if it not in running):
+            if later := [it for it in spared if self._rank(it) > self._rank(victim)]:
+                self.state.report(VICTIM, victim, f"it is preempted, and {later[-1]!r} is not", others=(later[-1],))
+
+    def _rank(self, request_id: str) -> int:
+        if self._by_priority:
+            return int(self.state.lives.latest[request_id].submit.fields.get("priority", 0))
+        return self._running.index(request_id)

@@ -14,6 +14,7 @@ from vllm_trace.traces.scenario.removers import no_options
 
 ENCODED = Rule("content", "A batch computes the positions of an image only while the worker has its embedding")
 FITS = Rule("bounds", "The worker is never left with more image embeddings than the encoder cache holds")
+ENCODER_BUDGET = Rule("bounds", "A step encodes no more than the encoder's budget")
 
 
 class _EncoderCache(Observer):
@@ -51,9 +52,12 @@ class _EncoderCache(Observer):
             return
         rows = [(row, own) for row in batch.rows.values() if (own := self._features.get(row.track.life))]
         encoded = fields.get("scheduled_encoder_inputs", {})
-        for row, features in rows:
-            for number in encoded.get(row.track.life.request_id, ()):
-                self._held[features[number]["identifier"]] = features[number]["mm_position"]["fields"]["length"]
+        images = [own[number] for row, own in rows for number in encoded.get(row.track.life.request_id, ())]
+        lengths = {it["identifier"]: it["mm_position"]["fields"]["length"] for it in images}
+        self._held |= lengths
+        total = sum(lengths.values())
+        if self._knows_all and total > (budget := self.state.probe.encoder_budget):
+            self.state.report(ENCODER_BUDGET, None, f"it encodes {total} tokens, limit {budget}")
         if self._knows_all and (total := sum(self._held.values())) > (size := self.state.probe.encoder_cache_size):
             self.state.report(FITS, None, f"it has {total}, limit {size}")
         for row, features in rows:

@@ -22,6 +22,9 @@ OFFERED = Rule("content", "Only the tokens that a connector offered count as loa
 LOAD_UNDER_A_BATCH = Rule("lifetime", "No load lands in a block that a batch in flight still writes")
 COLLECTED = Rule("stall", "An engine does not sleep on a transfer that it has yet to collect")
 SAVED_BLOCKS = Rule("content", "A connector that saves a request is given the blocks of all its computed tokens")
+ANNOUNCED = Rule(
+    "content", "A SchedulerOutput gives the workers the connector's metadata, and says that transfers are due"
+)
 ACTED_ALONE = "the connector acted on blocks or reports of its own, which can't be carried over"
 
 
@@ -132,6 +135,35 @@ class _Collection(Observer):
             self.state.report_at_the_end(COLLECTED.broken_as(f"a {direction}"), request_id, message)
 
 
+class _Announcements(Observer):
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._is_on = state.probe.is_predictable and state.probe.has_connector
+        self._has_sync_loads = False
+
+    def on_transfer_start(self, transfer: Transfer) -> None:
+        self._has_sync_loads |= not transfer.asynchronous
+
+    def on_schedule(self, batch: Batch) -> None:
+        if not self._is_on:
+            return
+        fields, probe = batch.event.fields, self.state.probe
+        due = {
+            "kv_connector_metadata": True,
+            "has_sync_kv_loads": self._has_sync_loads,
+            "has_pending_kv_transfers": any(it in probe.held for _, it in self.state.transfers.pending),
+        }
+        self._has_sync_loads = False
+        for name, is_due in due.items():
+            if (
+                is_due
+                and name in probe.output_fields
+                and name not in fields
+                and name not in fields.get(ev.UNCOMPARED, ())
+            ):
+                self.state.report(ANNOUNCED.broken_as(name), None, f"batch {batch.step} has no {name}")
+
+
 class _RecordedConnector(RecordedAnswers):
     def answer(self, question: Question, args: list[Any], *, diverged: bool) -> ev.Fields:
         name, answers = question.name, self.recorded.get(question, [])
@@ -170,7 +202,7 @@ def _no_save(send: s.Send) -> s.Send:
 
 class KvConnector(Feature):
     name, share, answer_prefix = "connector", 0.3, "connector"
-    observers = (TransferChecks, LoadChecks, _Collection)
+    observers = (TransferChecks, LoadChecks, _Collection, _Announcements)
     recorded_answers = _RecordedConnector
     required_calls = (
         RequiredCall(ev.LOOKUP, lambda it, ran: ran, "the KV connector was never asked what it holds for"),

@@ -14,6 +14,7 @@ from vllm_trace.traces.scenario.removers import no_actions, no_settings
 
 NO_STRAY_KV = Rule("content", "A token that belongs to no request writes no KV")
 FITS_ITS_GRAPH = Rule("mirror", "A CUDA graph that was captured for decodes runs only decodes of its shape")
+WELL_FORMED = Rule("mirror", "The attention metadata agrees with itself, and a padded row has no tokens")
 
 
 class _Padding(Observer):
@@ -23,6 +24,8 @@ class _Padding(Observer):
         for source, slots in given.stray_slots.items():
             message = f"{source} writes to the slots {slots[:8]}, seen with batch {batch.step}"
             self.state.report(NO_STRAY_KV.broken_as(source), None, message, step=batch.step)
+        for name, fault in given.metadata_faults.items():
+            self.state.report(WELL_FORMED.broken_as(name), None, f"{name} {fault}", step=batch.step)
         for request_id, row in batch.rows.items() if given.graph_query_len else ():
             # A prompt's last token may pass for a decode.
             if (chunk := row.count - len(row.drafts)) > 1:

@@ -15,6 +15,7 @@ from vllm_trace.traces.scenario.removers import no_actions
 
 AWAKE = Rule("lifetime", "No batch runs while any memory is asleep")
 STAYS_PAUSED = Rule("lifetime", "A paused engine starts no request, and in the mode keep computes nothing")
+TAKES_EFFECT = Rule("lifetime", "A pause, resume, sleep or wake-up that is answered without an error has taken effect")
 
 _SLEEP, _WAKE_UP = "sleep", "wake_up"
 _CALLS = (calls.PAUSE, calls.RESUME, "pause_generation", _SLEEP, _WAKE_UP)
@@ -74,9 +75,41 @@ class _PauseCheck(Observer):
                 self.state.report(STAYS_PAUSED, request_id, f"it is in batch {batch.step}")
 
 
+class _EffectCheck(Observer):
+    """Only a call that no other has overtaken is judged."""
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._unanswered: list[ev.Call] = []
+        self._is_overtaken = self._was_asleep = False
+
+    def on_event(self, event: ev.Event) -> None:
+        probe = self.state.probe
+        if isinstance(event, ev.Call) and event.name in _CALLS and probe.is_predictable:
+            self._is_overtaken, self._was_asleep = bool(self._unanswered), bool(probe.asleep)
+            self._unanswered.append(event)
+        elif isinstance(event, ev.Reply) and event.name in _CALLS and self._unanswered:
+            call = self._unanswered.pop()
+            if not (self._is_overtaken or event.message) and (missing := self._missing_effect(call)):
+                self.state.report(TAKES_EFFECT.broken_as(call.name), None, f"after {call.name}, {missing}")
+
+    def _missing_effect(self, call: ev.Call) -> str | None:
+        probe, args = self.state.probe, call.fields.get("args", [])
+        if call.name == _WAKE_UP:
+            if still := sorted(it for it in probe.asleep if not args or args[0] is None or it in args[0]):
+                return f"{' and '.join(still)} is still asleep"
+            return "the scheduler is still paused" if probe.paused and not probe.asleep else None
+        if probe.paused == (call.name == calls.RESUME):
+            return f"the scheduler is {'still' if probe.paused else 'not'} paused"
+        if call.name == _SLEEP and not self._was_asleep and bool(probe.asleep) != (args[:1] != [0]):
+            return f"the memory is {'' if probe.asleep else 'not '}asleep"
+        clears = args[1:2] == [True] if call.name == calls.PAUSE else call.name == _SLEEP and args[:1] != [0]
+        return "the prefix cache is not empty" if clears and probe.has_cached_blocks else None
+
+
 class Pauses(Feature):
     name, share = "pauses", 0.2
-    observers = (_SleepCheck, _PauseCheck)
+    observers = (_SleepCheck, _PauseCheck, _EffectCheck)
     exercise = Exercise(
         "a pause",
         """{do="submit", id="a", prompt="100-119", max_tokens=12}, {do="step", times=3},

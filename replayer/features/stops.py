@@ -19,7 +19,9 @@ class Stops(Feature):
         if rng.random() < 0.15:
             pattern = {"max_pattern_size": 2, "min_pattern_size": rng.randrange(3), "min_count": rng.randint(2, 3)}
             says = tuple(rng.choices([_FILLER, _FILLER + 1], k=10))
-            return {"sampling": {"repetition_detection": pattern}, "says": says, "max_tokens": len(says)}
+            room = engine.setting("max_model_len") - len(send.prompt)
+            asked = {"repetition_detection": pattern, "min_tokens": min(rng.choice([0, 0, 2, 4, 6]), room)}
+            return {"sampling": asked, "says": says, "max_tokens": len(says)}
         before = rng.choice([rng.randrange(send.max_tokens), send.max_tokens - 1])
         sampling: ev.Fields = {"stop_token_ids": [_STOP]} if rng.random() < 0.6 else {}
         if rng.random() < 0.3:

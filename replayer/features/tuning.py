@@ -28,7 +28,7 @@ SETTINGS: dict[str, tuple[list[Any], Callable[[s.Scenario], object]]] = {
     "cache_aware_admission_window": ([3], bool),
     "async_scheduling_depth": ([3], lambda it: it.setting("async_scheduling")),
     "prefix_match_unit": ([4, 8], lambda it: it.model.mamba and not it.model.sliding_window),
-    "prefix_cache_retention_interval": ([16, 32], lambda it: it.model.sliding_window and not it.model.mamba),
+    "prefix_cache_retention_interval": ([32, 64], lambda it: it.model.sliding_window and not it.model.mamba),
     "enable_mamba_shared_prefix_checkpoint": ([True], lambda it: it.model.mamba),
     "prefix_caching_hash_algo": (["sha256_cbor"], bool),
 }

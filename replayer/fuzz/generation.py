@@ -168,6 +168,8 @@ def random_generator(
     has, block = features.__contains__, s.ENGINE_DEFAULTS["block_size"]
     window = rng.choice([8, 16, 24]) if has("sliding-window") else None
     model = s.Model(_VOCABULARY, runner=runner, sliding_window=window, mamba=has("mamba"))
+    if window and rng.random() < 0.4:
+        model = replace(model, window_block_size=rng.choice([block // 2, 2 * block]))
     settings: dict[str, Any] = {
         "async_scheduling": has("async"),
         "pipeline_parallel_size": 2 if has("pipeline") else None,

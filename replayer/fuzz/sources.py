@@ -14,8 +14,8 @@ from vllm_trace.replayer.fuzz.generation import SHARES, CaseGenerator, random_ge
 from vllm_trace.replayer.fuzz.mutation import moved_in_time, tightened, varied
 from vllm_trace.traces.scenario.schema import Scenario
 
-_CASES, _CASES_WITH_THE_WORKER, _CASES_ON_A_NEW_ENGINE = 32, 12, 12
-"""In a batch. They share one config, which takes longer to make than a case to run."""
+_CASES, _CASES_WITH_THE_WORKER, _CASES_ON_A_NEW_ENGINE = 16, 8, 6
+"""In a batch. They share one config, which takes half as long to make as a case to run."""
 _WORKER_SHARE, _FRESH_SHARE, _V2_SHARE, _TIGHTENED_SHARE = 0.15, 0.4, 0.25, 0.4
 _AIMED_SHARE, _RELATED_SHARE, _AIMED_WORKER_SHARE = 0.6, 0.4, 0.8
 """Of batches that start from a case near a changed line; of those, with other features; for a change to the worker."""
@@ -87,6 +87,7 @@ class CoverageGuided:
             # A line that no case has come near may need several features that seldom meet.
             like = rng.choices(list(SHARES), k=4) if self._aim.has_lines_to_reach else ()
             generator, script = random_generator(rng, self._features, runner, like, self._lacking), None
+            most = min(most, _CASES_ON_A_NEW_ENGINE)
         else:
             generator, script = self._engine_near(parent, is_aimed=aimed is not None)
             most = most if generator is parent.generator else min(most, _CASES_ON_A_NEW_ENGINE)

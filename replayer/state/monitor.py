@@ -180,6 +180,7 @@ class Monitor:
                     and not (life.idle or life.updates)  # the refusal of an update may come first
                     and len(tokens) == 1
                     and tokens[0] not in life.stop_tokens
+                    and not life.may_repeat
                 ):
                     life.output += tokens
                     life.delivered += 1

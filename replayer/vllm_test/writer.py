@@ -75,6 +75,7 @@ def _refuse_what_it_lacks(scenario: s.Scenario) -> None:
         *("structured output" for it in sends if "structured_outputs" in (it.sampling or {})),
         *("a failed KV load" for it in actions if isinstance(it, s.KvDone) and it.failed),
         *["Mamba state"] * scenario.model.mamba,
+        *["a second block size"] * bool(scenario.model.window_block_size),
     ]
     if lacking:
         raise CannotJudge(f"it uses {lacking[0]}, which a test that only calls the scheduler has no stand-in for.")

@@ -142,7 +142,7 @@ def test_starvation_is_only_a_warning(session, tmp_path):
 
 def test_the_docs_list_exactly_the_rules():
     packages = [importlib.import_module(f"vllm_trace.replayer.{it}") for it in ("checks", "features")]
-    names = [it.name for package in packages for it in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")]
+    names = [it.name for package in packages for it in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
     modules = [script, *map(importlib.import_module, names)]
     defined = [it for module in modules for it in vars(module).values() if isinstance(it, Rule)]
     rules = {(it.kind, it.words) for it in defined if it.kind != "warning"}

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support import NEWEST, SCHEDULER, in_ci, make_patch, scenario
-from vllm_trace.replayer.checks import bounds, caching, ends, stall, turns
+from vllm_trace.replayer.checks import bounds, ends, stall, turns
+from vllm_trace.replayer.checks.waste import reuse, windows
 from vllm_trace.replayer.features import images, kv_connector, pauses, tuning
 from vllm_trace.traces.errors import InputError
 
@@ -18,15 +19,15 @@ REPEATS = "{repetition_detection={max_pattern_size=2, min_count=3}}"
 
 FAULTS = {
     "no block is cached": (
-        *(caching.REUSED, A + DRAIN + A_AGAIN, "", POOL),
+        *(reuse.REUSED, A + DRAIN + A_AGAIN, "", POOL),
         ("if blk.is_null or (block_mask is not None and not block_mask[i]):", "if True:"),
     ),
     "a reset keeps the cache": (
-        *(caching.FORGOTTEN, A + DRAIN + '{do="call", method="reset_prefix_cache"},' + A_AGAIN, "", POOL),
+        *(reuse.FORGOTTEN, A + DRAIN + '{do="call", method="reset_prefix_cache"},' + A_AGAIN, "", POOL),
         ("        # Remove all hashes so that no new blocks will hit.", "        return True\n        #"),
     ),
     "a window keeps its blocks": (
-        *(caching.WINDOW_MOVES, A, "[model]\nsliding_window = 8", f"{CORE}single_type_kv_cache_manager.py"),
+        *(windows.WINDOW_MOVES, A, "[model]\nsliding_window = 8", f"{CORE}single_type_kv_cache_manager.py"),
         ("return max(0, num_computed_tokens - self.num_retained_tokens)", "return 0"),
     ),
     "the last comes first": (

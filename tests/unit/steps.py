@@ -57,7 +57,8 @@ class Readings:
     settings: dict = field(default_factory=dict)
     is_plain: bool = False
     lookahead: int = 0
-    encoder_cache_size, max_loras = 16, 0
+    encoder_cache_size, encoder_budget, max_loras = 16, 64, 0
+    is_predictable = False
     is_made_up, loads_are_unordered = True, True
     token_budget = LIMITS.max_num_batched_tokens
     output_fields = frozenset()

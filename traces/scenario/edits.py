@@ -78,8 +78,9 @@ def num_drafts(scenario: s.Scenario) -> int:
 
 def blocks_for(scenario: s.Scenario, tokens: int) -> int:
     """For one request of that length, in all KV cache groups."""
-    blocks, model = -(-tokens // int(scenario.setting("block_size"))), scenario.model
-    return blocks * (1 + bool(model.sliding_window)) + (2 + num_drafts(scenario)) * model.mamba
+    size, model = int(scenario.setting("block_size")), scenario.model
+    sizes = [size, *[model.window_block_size or size] * bool(model.sliding_window)]
+    return sum(-(-tokens // it) for it in sizes) + (2 + num_drafts(scenario)) * model.mamba
 
 
 def is_sound(scenario: s.Scenario) -> bool:

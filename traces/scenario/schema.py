@@ -153,6 +153,7 @@ VERBS: dict[str, Any] = {
 class Model:
     vocab_size: int = 32000
     sliding_window: Positive | None = None
+    window_block_size: Positive | None = None
     mamba: bool = False
     wrong_draft_every: Positive | None = None
     reorder_batch_threshold: Recorded | None = None

@@ -1,7 +1,4 @@
-"""Check that the KV cache is used as configured: prefixes are reused, a reset forgets them, and windows move on.
-
-A real server has more reasons to recompute or to keep a block than we can list, so these rules hold only in scenarios.
-"""
+"""Check from the tokens alone that full attention reuses a prefix that was computed before, unless it was reset."""
 
 from collections import deque
 from itertools import takewhile
@@ -12,10 +9,9 @@ from vllm_trace.replayer.state.batches import Batch, Context, Row
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.requests import sampling_fields
+from vllm_trace.traces.requests import reads_the_cache
 
 REUSED = Rule("waste", "A prefix that is in the cache is not computed again")
-WINDOW_MOVES = Rule("waste", "A request frees the blocks that its sliding window has left behind")
 FORGOTTEN = Rule("content", "Once an idle engine's prefix cache is reset, no request reuses what it held")
 
 _REMEMBERED = 16
@@ -53,7 +49,7 @@ class PrefixHits(Observer):
 
     def _surely_cached(self, row: Row) -> int:
         context, life = row.context, row.track.life
-        if life.resumable or sampling_fields(life.submit).get("skip_reading_prefix_cache"):
+        if life.resumable or not reads_the_cache(life.submit):
             return 0
         known = (tokens for tokens, inputs in self._computed if inputs == context.inputs)
         common = max((_common_length(it, context.tokens[:-1]) for it in known), default=0)
@@ -73,25 +69,3 @@ class PrefixHits(Observer):
 
 def _common_length(one: list[int], other: list[int]) -> int:
     return sum(takewhile(bool, map(eq, one, other)))
-
-
-class Windows(Observer):
-    def on_schedule(self, batch: Batch) -> None:
-        state, limits = self.state, self.state.limits
-        for request_id, row in batch.rows.items():
-            # Drafts may be rejected, and a drafter looks further back than the model.
-            settled = min(it.start for it in state.batches.rows_in_flight(row.track))
-            settled -= limits.num_speculative_tokens * (limits.most_in_flight + 1)
-            for number, group in enumerate(limits.groups) if not row.fresh else ():
-                place = (settled - group.window) // group.block_size - 1 if group.window and group.positional else -1
-                if place >= 0 and (block := state.probe.block_at(request_id, number, place)):
-                    end = (place + 1) * group.block_size - 1
-                    message = f"at position {row.start} it still holds block {block}, which ends at position {end}"
-                    state.report(WINDOW_MOVES, request_id, message)
-
-
-def caching_checks(state: RunState) -> list[Observer]:
-    probe = state.probe
-    has_hits = probe.is_plain and probe.setting("enable_prefix_caching") and not state.limits.pooling
-    has_windows = probe.is_made_up and any(it.window for it in state.limits.groups)
-    return [*([PrefixHits(state)] if has_hits else []), *([Windows(state)] if has_windows else [])]

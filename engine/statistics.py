@@ -1,0 +1,72 @@
+"""Read the statistics that the scheduler sends to the frontend, from which Prometheus metrics and usage are made."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from vllm_trace.engine.standins.link import ours
+
+_GAUGES = ("num_running_reqs", "num_waiting_reqs", "num_skipped_waiting_reqs", "kv_cache_usage")
+_CACHE_COUNTS = ("queries", "hits", "preempted_queries", "preempted_hits")
+_COUNTS = {
+    "prefix_cache_stats": _CACHE_COUNTS,
+    "connector_prefix_cache_stats": _CACHE_COUNTS,
+    "spec_decoding_stats": ("num_draft_tokens", "num_accepted_tokens"),
+}
+_OF_A_PREFILL = ("num_prompt_tokens", "num_cached_tokens", "num_external_cached_tokens", "num_cache_creation_tokens")
+
+
+class RequestStatistics(NamedTuple):
+    request_id: str
+    events: Counter[str]
+    """By the names of EngineCoreEventType."""
+    prefill: dict[str, int]
+
+
+class Statistics(NamedTuple):
+    """Those of one model output. A field that this release lacks is left out."""
+
+    gauges: dict[str, float]
+    counts: dict[str, int]
+    """Since the output before, as in `prefix_cache_stats.hits`."""
+    loads_by_stage: dict[str, int] | None
+    requests: list[RequestStatistics]
+
+
+def watch_statistics(scheduler: Any, callback: Callable[[Statistics | None], None]) -> None:
+    """Call back after each `update_from_output`, with None if it has sent no SchedulerStats."""
+    update = scheduler.update_from_output
+
+    @ours
+    def tell(messages: Any) -> None:
+        callback(_statistics(list(messages.values())))
+
+    def update_and_tell(*args: Any, **kwargs: Any) -> Any:
+        messages = update(*args, **kwargs)
+        tell(messages)
+        return messages
+
+    scheduler.update_from_output = update_and_tell
+
+
+def _statistics(messages: list[Any]) -> Statistics | None:
+    stats = next((it.scheduler_stats for it in messages if it.scheduler_stats is not None), None)
+    if stats is None:
+        return None
+    counts = _fields(stats, ("num_preempted_reqs",))
+    for part, names in _COUNTS.items():
+        counts |= {f"{part}.{name}": it for name, it in _fields(getattr(stats, part, None), names).items()}
+    requests = [
+        RequestStatistics(
+            it.request_id,
+            Counter(event.type.name for event in it.events or ()),
+            _fields(getattr(it, "prefill_stats", it), _OF_A_PREFILL),
+        )
+        for message in messages
+        for it in message.outputs
+    ]
+    return Statistics(_fields(stats, _GAUGES), counts, getattr(stats, "num_kv_fetch_reqs_by_stage", None), requests)
+
+
+def _fields(record: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names if hasattr(record, name)}
