@@ -29,7 +29,6 @@ class Stall(Observer):
         """Tokens scheduled since any request last got further."""
         self._flowing = False
         """Tokens went out since the last SchedulerOutput."""
-        self._unanswered: Counter[str] = Counter()
 
     def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
         if what != "load":  # loading the same KV again can be a part of the circle
@@ -46,17 +45,12 @@ class Stall(Observer):
     def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.Call) and event.name != calls.POST_STEP:
             self._in_vain.clear()
-            self._unanswered[event.name] += event.name in calls.SCHEDULING_CALLS
-        elif isinstance(event, ev.Reply):
-            self._unanswered[event.name] -= 1
-        elif isinstance(event, ev.Crash):
-            self._unanswered.clear()
 
     def on_end(self) -> None:
         state = self.state
         is_done = len(state.lives.open) == state.lives.num_idle and not (state.transfers.pending or state.probe.pins)
-        for name in +self._unanswered if is_done and state.probe.is_made_up and not state.findings else ():
-            state.report(ANSWERED, None, f"{name} has no answer")
+        for call in state.unanswered if is_done and state.probe.is_made_up and not state.findings else ():
+            state.report(ANSWERED, None, f"{call.name} has no answer")
 
     def on_delivery(self, deliveries: list[Delivery], batch: Batch | None) -> None:
         self._in_vain.clear()

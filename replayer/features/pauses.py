@@ -23,23 +23,17 @@ _WAYS_TO_WAKE = ([None], [["weights"], ["kv_cache"]], [["kv_cache"], ["weights"]
 
 
 class _SleepCheck(Observer):
-    _unanswered = 0
-    """How many `sleep` calls still wait for the engine to drain."""
     _is_overruled = False
     """The client itself has told an engine to go on that is asleep, or is about to be."""
 
     def on_event(self, event: ev.Event) -> None:
-        if isinstance(event, ev.Reply) and event.name == _SLEEP:
-            self._unanswered = max(self._unanswered - 1, 0)
-        elif isinstance(event, ev.Call):
-            is_asleep = bool(self.state.probe.asleep)
-            self._is_overruled &= is_asleep or self._unanswered > 0
-            if event.name in (calls.RESUME, _WAKE_UP) and self._unanswered:
-                self._is_overruled = True
-            elif event.name in _CALLS and event.name != _WAKE_UP:
+        if isinstance(event, ev.Call):
+            is_falling_asleep = any(it.name == _SLEEP for it in self.state.unanswered)
+            sleeps = is_falling_asleep or bool(self.state.probe.asleep)
+            self._is_overruled &= sleeps
+            if event.name in _CALLS:
                 # A pause that lets its requests finish sets them going too.
-                self._is_overruled |= is_asleep or self._unanswered > 0
-            self._unanswered += event.name == _SLEEP
+                self._is_overruled |= is_falling_asleep if event.name == _WAKE_UP else sleeps
 
     def on_schedule(self, batch: Batch) -> None:
         self._check(batch, "is launched")
@@ -78,20 +72,17 @@ class _PauseCheck(Observer):
 class _EffectCheck(Observer):
     """Only a call that no other has overtaken is judged."""
 
-    def __init__(self, state: RunState) -> None:
-        super().__init__(state)
-        self._unanswered: list[ev.Call] = []
-        self._is_overtaken = self._was_asleep = False
+    _alone: ev.Call | None = None
+    _was_asleep = False
 
     def on_event(self, event: ev.Event) -> None:
-        probe = self.state.probe
-        if isinstance(event, ev.Call) and event.name in _CALLS and probe.is_predictable:
-            self._is_overtaken, self._was_asleep = bool(self._unanswered), bool(probe.asleep)
-            self._unanswered.append(event)
-        elif isinstance(event, ev.Reply) and event.name in _CALLS and self._unanswered:
-            call = self._unanswered.pop()
-            if not (self._is_overtaken or event.message) and (missing := self._missing_effect(call)):
-                self.state.report(TAKES_EFFECT.broken_as(call.name), None, f"after {call.name}, {missing}")
+        state = self.state
+        if isinstance(event, ev.Call) and event.name in _CALLS and state.probe.is_predictable:
+            self._alone, self._was_asleep = None if state.unanswered else event, bool(state.probe.asleep)
+        elif isinstance(event, ev.Reply) and self._alone and event.name == self._alone.name:
+            call, self._alone = self._alone, None
+            if event.message is None and (missing := self._missing_effect(call)):
+                state.report(TAKES_EFFECT.broken_as(call.name), None, f"after {call.name}, {missing}")
 
     def _missing_effect(self, call: ev.Call) -> str | None:
         probe, args = self.state.probe, call.fields.get("args", [])

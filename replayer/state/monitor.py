@@ -66,7 +66,11 @@ class Monitor:
                     self._end(request_id)
             case ev.Call() if event.name != calls.POST_STEP:
                 self._called, state.quiet_turns = True, 0
+                if event.name in calls.SCHEDULING_CALLS:
+                    state.unanswered.append(event)
             case ev.Reply():
+                if answered := next((it for it in state.unanswered if it.name == event.name), None):
+                    state.unanswered.remove(answered)
                 had_cache, self._has_cache = self._has_cache, "kv_cache" not in state.probe.asleep
                 if had_cache and not self._has_cache:
                     self.observers.on_cache_discarded()
@@ -76,6 +80,7 @@ class Monitor:
                 state.batches.rewrite(event)
             case ev.Crash():
                 self.raised = Raised.of(event)
+                state.unanswered.clear()
 
     def inherit(self, events: Sequence[ev.Stamped]) -> None:
         """Take in the requests and batches of an engine restored from a checkpoint. What came before is not judged."""

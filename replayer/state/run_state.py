@@ -51,6 +51,8 @@ class RunState:
         """Turns in a row in which nothing came in, nothing was scheduled and nothing went out."""
         self.may_end_early: set[str] = set()
         """Requests whose grammar or KV load has failed."""
+        self.unanswered: list[ev.Call] = []
+        """The utility calls that have no reply yet, oldest first."""
         self.findings: list[Finding] = []
         self.warnings: list[Finding] = []
         self.caveats: list[str] = []
