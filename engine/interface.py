@@ -139,6 +139,8 @@ class ModelInput:
     sampler: SamplerView | None = None
     graph_query_len: int | None = None
     """If it ran as a CUDA graph for decodes, how many tokens each row had at the capture."""
+    fits_a_graph: bool = False
+    """A graph was captured for rows of its length, with room for all of them."""
     stray_slots: dict[str, list[int]] = field(default_factory=dict)
     """Those written for no request since the batch before, by what wrote them."""
     metadata_faults: dict[str, str] = field(default_factory=dict)

@@ -39,6 +39,16 @@ class PrefixCache:
     def entries(self) -> Entries:
         return {(block.block_hash, block.block_id) for block in self._pool.blocks if block.block_hash is not None}
 
+    def stale(self, entries: Entries) -> list[int]:
+        """Of entries that the pool once had, the blocks that a lookup still finds though they have lost the hash."""
+        index, further = self._pool.cached_block_hash_to_block, getattr(self._pool, "cached_block_hashes_by_block", {})
+        found = ((key, index.get_one_block(key)) for key, _ in entries)
+        return sorted(
+            block.block_id
+            for key, block in found
+            if block is not None and key != block.block_hash and key not in further.get(block.block_id, ())
+        )
+
     def cached_lengths(self, hashes: Hashes, entries: Entries) -> list[set[int]]:
         """For each KV cache group, the lengths of the prefixes whose last block is among the entries."""
         cached, unit = {it for it, _ in entries}, self._pool.hash_block_size

@@ -145,6 +145,11 @@ class Probe:
         return bool(config and (config.is_kv_consumer or getattr(self._scheduler.connector, "has_unordered_loads", 0)))
 
     @property
+    def must_deliver_kv(self) -> bool:
+        """Whether the connector hands each finished request's KV to a decoder, which can't do without it."""
+        return bool(getattr(self._scheduler.connector, "requires_kv_delivery", False))
+
+    @property
     def held(self) -> Mapping[str, object]:
         """The requests that the scheduler knows, by id."""
         requests: Mapping[str, object] = self._scheduler.requests

@@ -11,7 +11,7 @@ _CACHE_COUNTS = ("queries", "hits", "preempted_queries", "preempted_hits")
 _COUNTS = {
     "prefix_cache_stats": _CACHE_COUNTS,
     "connector_prefix_cache_stats": _CACHE_COUNTS,
-    "spec_decoding_stats": ("num_draft_tokens", "num_accepted_tokens"),
+    "spec_decoding_stats": ("num_draft_tokens", "num_accepted_tokens", "num_verified_tokens"),
 }
 _OF_A_PREFILL = ("num_prompt_tokens", "num_cached_tokens", "num_external_cached_tokens", "num_cache_creation_tokens")
 

@@ -178,9 +178,10 @@ class StandInConnector(KVConnectorBase_V1, SupportsHMA):
     _is_replying = False
 
     def connect(self, link: Link, traits: ev.Fields) -> None:
-        """A trait that the recording lacks is left to vLLM's base class."""
+        """A trait that the recording lacks is left to vLLM's base class. Only a prefiller has to deliver its KV."""
         self._link = link
-        values = {"requires_kv_delivery": False, **thaw(traits)}
+        is_a_prefiller = self._kv_transfer_config.kv_role == "kv_producer"
+        values = {"requires_kv_delivery": is_a_prefiller, **thaw(traits)}
         members = {name: values[name] for name in _traits() if name in values}
         members |= {name: functools.partialmethod(StandInConnector.reply, name) for name in _methods()}
         self.__class__ = subclass_with(type(self), members)

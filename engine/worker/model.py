@@ -84,6 +84,8 @@ class Model(torch.nn.Module):
         self._layers = [group.layer_names[0] for group in kv_cache_config.kv_cache_groups]
         self._given: _Inputs | None = None
         self._graph_query_len: int | None = None
+        self._graph_sizes: dict[int, int] = {}
+        """By the length of its rows, the number of tokens of the largest graph."""
         self._vocab_size = vllm_config.model_config.get_vocab_size()
         self._tokens: tuple[list[int], list[int]] = [], []
         self.sampled_from: list[int] | None = None
@@ -114,7 +116,9 @@ class Model(torch.nn.Module):
         """Repeats the last forward pass, on whatever its tensors hold by then."""
         given = self._given
         assert given is not None
-        return functools.partial(self._run, given, len(given.ids) // given.attention[0][0].num_reqs)
+        size, query_len = len(given.ids), len(given.ids) // given.attention[0][0].num_reqs
+        self._graph_sizes[query_len] = max(size, self._graph_sizes.get(query_len, 0))
+        return functools.partial(self._run, given, query_len)
 
     def forget(self) -> None:
         self._given = None
@@ -170,6 +174,8 @@ class Model(torch.nn.Module):
             tables.append((table // split if split > 1 else table).tobytes())
         taken = ModelInput(list(req_ids), starts, lengths, *self._tokens, slots, tables)
         taken.graph_query_len, taken.metadata_faults = self._graph_query_len, self.metadata_faults(rows)
+        if self._graph_sizes and starts == [row * starts[1] for row in range(rows + 1)]:
+            taken.fits_a_graph = starts[-1] <= self._graph_sizes.get(starts[1], 0)
         if stray := self.slots_written(starts[-1]):
             taken.stray_slots["padding"] = stray
         self.forget()

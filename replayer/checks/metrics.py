@@ -40,6 +40,7 @@ class Metrics(Observer):
         self._happened, self._reported = Counter[str](), dict[str, int]()
         self._drafts: dict[str, int] = {}
         """What the batch that is landing should report."""
+        self._scheduled_drafts = 0
         self._is_orderly = True
         """No call, session, abort or failed load has come. Releases count those in different ways."""
         self._has_waited = False
@@ -96,7 +97,7 @@ class Metrics(Observer):
     def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         self._is_orderly &= not any(failures(event))
         rows, running = [it for it in batch.rows.values() if it.drafts], self.state.probe.running()
-        self._drafts = {}
+        self._drafts, self._scheduled_drafts = {}, sum(len(it.drafts) for it in rows)
         if all(self._is_counted_in_full(it) and it.track.life.request_id in running for it in rows):
             self._drafts["num_accepted_tokens"] = sum(len(it.sampled) - 1 for it in rows)
             self._drafts["num_draft_tokens"] = sum(len(it.drafts) for it in rows)
@@ -117,6 +118,8 @@ class Metrics(Observer):
             self._reported[name] = self._reported.get(name, 0) + count
         for name, count in self._drafts.items():
             self._compare(COUNTERS, None, name, stats.counts.get(f"spec_decoding_stats.{name}", 0), count)
+        verified = stats.counts.get("spec_decoding_stats.num_verified_tokens", 0)
+        self._compare(COUNTERS, None, "num_verified_tokens", verified, min(verified, self._scheduled_drafts))
         for it in stats.requests if self._is_orderly else ():
             if (life := self.state.lives.open.get(it.request_id)) is not None:
                 self._check_request(life, it)

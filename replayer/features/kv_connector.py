@@ -25,6 +25,7 @@ SAVED_BLOCKS = Rule("content", "A connector that saves a request is given the bl
 ANNOUNCED = Rule(
     "content", "A SchedulerOutput gives the workers the connector's metadata, and says that transfers are due"
 )
+_ENDED_WELL = ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
 ACTED_ALONE = "the connector acted on blocks or reports of its own, which can't be carried over"
 
 
@@ -59,6 +60,9 @@ class TransferChecks(Observer):
         if (request := probe.state(request_id)) is None or not probe.is_made_up:
             return
         computed = min(request.num_computed_tokens, len(save.life.prompt))
+        has_an_answer = request.num_tokens > request.num_prompt_tokens and request.status in _ENDED_WELL
+        if probe.must_deliver_kv and has_an_answer and not (save.life.resumable or all(probe.tables(request_id))):
+            self.state.report(SAVED_BLOCKS.broken_as("it was preempted"), request_id, "it ends with no blocks to send")
         for group, table in zip(self.state.limits.groups, probe.tables(request_id), strict=True):
             needed = table[: -(-computed // group.block_size)] if group.positional and not group.window else []
             if missing := sorted(set(needed) - save.blocks):
@@ -258,12 +262,15 @@ class KvConnector(Feature):
         return send
 
     def generate_settings(self, rng: random.Random) -> ev.Fields:
-        return {"kv_transfer_config": {"kv_load_failure_policy": rng.choice(["recompute", "fail"])}}
+        role = rng.choice([{}, {}, {"kv_role": "kv_producer"}])
+        return {"kv_transfer_config": {"kv_load_failure_policy": rng.choice(["recompute", "fail"]), **role}}
 
     def generate_keys(self, rng: random.Random, send: s.Send, engine: s.Scenario) -> ev.Fields:
         block = engine.setting("block_size")
         load = rng.choice([0, block, 2 * block, len(send.prompt) // block * block, len(send.prompt)])
         saves = rng.random() < 0.4
+        if engine.engine.get("kv_transfer_config", {}).get("kv_role") == "kv_producer":
+            load, saves = 0, True
         return {
             "kv_load": load,
             "kv_load_sync": bool(load) and rng.random() < 0.25,

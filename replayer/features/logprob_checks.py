@@ -24,16 +24,21 @@ class WorkerLogprobs(Observer):
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
         self._waiting: set[Life] = set()
-        """Requests that are due prompt logprobs, since the model has computed their prompts from the start."""
+        """Requests that are due prompt logprobs, since the model has computed every position that is scored."""
 
     def on_model_input(self, batch: Batch) -> None:
         for request_id in (*batch.event.new_req_ids, *batch.event.resumed_req_ids):
             if (row := batch.rows.get(request_id)) is not None:
-                life = row.context.life
-                if row.start or life.delivered or life.turn:
-                    self._waiting.discard(life)
-                elif "prompt_logprobs" in sampling_fields(life.submit):
+                life, params = row.context.life, sampling_fields(row.context.life.submit)
+                first = params.get("prompt_logprob_start") or 0
+                self._waiting.discard(life)
+                if life.delivered or life.turn or "prompt_logprobs" not in params:
+                    continue
+                if row.start <= first:
                     self._waiting.add(life)
+                elif "prompt_logprob_start" in params and self.state.probe.is_plain:
+                    message = f"it asks for them from position {first}, and its prefix hit goes to {row.start}"
+                    self.state.report(OWN_PROMPT_LOGPROBS.broken_as("a hit skips them"), request_id, message)
 
     def on_retire(self, life: Life) -> None:
         self._waiting.discard(life)

@@ -14,6 +14,7 @@ from vllm_trace.traces.scenario.removers import no_actions, no_settings
 
 NO_STRAY_KV = Rule("content", "A token that belongs to no request writes no KV")
 FITS_ITS_GRAPH = Rule("mirror", "A CUDA graph that was captured for decodes runs only decodes of its shape")
+USES_ITS_GRAPH = Rule("waste", "A batch of decodes runs as a CUDA graph if one that fits it was captured")
 WELL_FORMED = Rule("mirror", "The attention metadata agrees with itself, and a padded row has no tokens")
 
 
@@ -26,6 +27,9 @@ class _Padding(Observer):
             self.state.report(NO_STRAY_KV.broken_as(source), None, message, step=batch.step)
         for name, fault in given.metadata_faults.items():
             self.state.report(WELL_FORMED.broken_as(name), None, f"{name} {fault}", step=batch.step)
+        is_eager = given.fits_a_graph and given.graph_query_len is None and self.state.probe.is_predictable
+        if is_eager and all(row.start >= row.context.sent for row in batch.rows.values()):
+            self.state.report(USES_ITS_GRAPH, None, f"batch {batch.step} runs eagerly", step=batch.step)
         for request_id, row in batch.rows.items() if given.graph_query_len else ():
             # A prompt's last token may pass for a decode.
             if (chunk := row.count - len(row.drafts)) > 1:

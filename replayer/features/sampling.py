@@ -89,6 +89,7 @@ class ChosenLogprobs(Feature):
     def generate_keys(self, rng: random.Random, send: s.Send, engine: s.Scenario) -> ev.Fields:
         tokens, count = rng.sample(range(3, 999), rng.randint(1, 3)), rng.choice([0, 2])
         from_a_position = {"prompt_logprobs": count, "prompt_logprob_start": rng.randrange(len(send.prompt))}
+        from_a_position |= {"skip_reading_prefix_cache": False} if rng.random() < 0.6 else {}
         choices: list[ev.Fields] = [{"logprob_token_ids": tokens}, {"logprobs": count}, from_a_position]
         others = {name: it for name, it in (send.sampling or {}).items() if name not in _LOGPROBS}
         return {} if send.pooling else {"sampling": others | rng.choice(choices)}

@@ -6,7 +6,7 @@ import vllm_trace
 from tests.support import NEWEST, SCHEDULER, in_ci, make_patch, scenario
 from vllm_trace.replayer.checks import bounds, ends, leaks, mamba, metrics, turns
 from vllm_trace.replayer.checks.waste import cached_blocks, chunks, drafts, reuse
-from vllm_trace.replayer.features import images, kv_connector, padding, pauses
+from vllm_trace.replayer.features import images, kv_connector, logprob_checks, padding, pauses
 from vllm_trace.traces.events import Schedule
 
 CORE, ENGINE, GPU = "vllm/v1/core/", "vllm/v1/engine/core.py", "vllm/v1/worker/gpu/"
@@ -22,8 +22,42 @@ SLEEP = '{do="call", method="sleep", args=[1]}, {do="drain"}, {do="call", method
 SESSION = """{do="submit", id="a", prompt="100-127", max_tokens=2, resumable=true}, {do="drain"},
 {do="update", id="a", prompt="800-802", max_tokens=2},"""
 REPEATS = "sampling={repetition_detection={max_pattern_size=2, min_count=2}}"
+GRAPHS = """[engine]
+enforce_eager = false
+compilation_config = {mode=0, cudagraph_mode="FULL_DECODE_ONLY", cudagraph_capture_sizes=[4]}"""
+SCORED_FROM = "sampling={prompt_logprobs=1, prompt_logprob_start=20, skip_reading_prefix_cache=false}"
+HANDED_OVER = '{do="submit", id="%s", prompt="%s", max_tokens=%d, kv_save=true},'
 
 FAULTS = {
+    "an evicted block stays in the index": (
+        *(cached_blocks.EVICTED, A + '{do="drain"},' + B, f"{POOL_OF}5", POOL),
+        ("            del self._cache[key]\n", "            pass\n"),
+    ),
+    "a chunk is cut short of the threshold": (
+        *(chunks.FULL_CHUNKS, A + B, "[engine]\nlong_prefill_token_threshold = 8", SCHEDULER),
+        ("threshold = scheduler_config.long_prefill_token_threshold", "threshold = 5"),
+    ),
+    "decodes run without their graph": (
+        *(padding.USES_ITS_GRAPH, A, GRAPHS, f"{GPU}model_runner.py"),
+        ("need_eager=is_profile or skip_compiled", "need_eager=True"),
+    ),
+    "a prefix hit skips prompt logprobs": (
+        logprob_checks.OWN_PROMPT_LOGPROBS,
+        A + f'{{do="drain"}}, {{do="submit", id="b", prompt="100-140", {SCORED_FROM}}},',
+        *("", "vllm/v1/request.py"),
+        ("return sp.prompt_logprob_start or 0", "return None"),
+    ),
+    "a prefiller hands over a preempted request": (
+        kv_connector.SAVED_BLOCKS,
+        HANDED_OVER % ("a", "100-130", 4) + HANDED_OVER % ("b", "200-230", 2),
+        f'{POOL_OF}5\nasync_scheduling = true\nkv_transfer_config = {{kv_role="kv_producer"}}',
+        SCHEDULER,
+        ("drop_stale_output=self.requires_kv_delivery", "drop_stale_output=False"),
+    ),
+    "drafts count as verified that were not scheduled": (
+        *(metrics.COUNTERS, A, f"{DRAFTS}\nmax_model_len = 47", SCHEDULER),
+        ("            num_verified_tokens=num_verified_tokens,\n", "            num_verified_tokens=2,\n"),
+    ),
     "a window's hit is a block short": (
         *(reuse.REUSED, TWICE, WINDOW, TYPES),
         ("        match_found = False\n", "        match_found = False\n        max_num_blocks -= 1\n"),
@@ -108,7 +142,8 @@ FAULTS = {
 def test_a_fault_breaks_its_rule(session, tmp_path, fault):
     rule, script, tables, file, edit = FAULTS[fault]
     patch = make_patch(tmp_path, NEWEST, file, edit)
-    result = session.replay(scenario(tmp_path, NEWEST, script, tables), patches=[patch], worker=file.startswith(GPU))
+    needs_worker = file.startswith(GPU) or "prompt_logprobs" in script
+    result = session.replay(scenario(tmp_path, NEWEST, script, tables), patches=[patch], worker=needs_worker)
     assert (result.baseline.outcome, result.exit_code) == ("clean", 1), result.reason
     assert result.findings[0].rule == rule.words
 

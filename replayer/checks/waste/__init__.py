@@ -20,6 +20,6 @@ def waste_checks(state: RunState) -> list[Observer]:
         CachedBlocks: has_hits and CachedBlocks.can_follow(state),
         Windows: probe.is_made_up and any(it.window for it in limits.groups),
         DraftsAreUsed: is_one_stage and limits.num_speculative_tokens,
-        FullChunks: is_one_stage and not probe.setting("long_prefill_token_threshold"),
+        FullChunks: is_one_stage,
     }
     return [check(state) for check, is_on in applies.items() if is_on]

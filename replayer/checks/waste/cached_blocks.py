@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from vllm_trace.engine.prefix_cache import Entries, Hashes
 
 LEFT_CACHED = Rule("waste", "A finished request leaves its prompt and its answer in the cache, while the pool has room")
+EVICTED = Rule("ledger", "A block that is evicted can no longer be found in the prefix cache")
 
 _MOST_BLOCKS = 256
 """Reading the cache takes a walk over the pool."""
@@ -51,6 +52,7 @@ class CachedBlocks(Observer):
         """A hit's length is a multiple of this."""
         self._waiting: dict[str, Hashes] = {}
         self._before: Entries = set()
+        """The cache at the start of this turn."""
         self._admitted: dict[Life, _Admitted | None] = {}
         """None for a request that has been preempted, or has loaded KV."""
         self._has_room = True
@@ -59,7 +61,9 @@ class CachedBlocks(Observer):
     def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.Turn):
             self._waiting = self._cache.about_to_be_looked_up()
-            self._before = self._cache.entries() if self._waiting else set()
+            earlier, self._before = self._before, self._cache.entries()
+            if stale := self._cache.stale(earlier - self._before):
+                self.state.report(EVICTED, None, f"a lookup still finds the blocks {stale[:8]} under their old hashes")
         elif isinstance(event, ev.Call | ev.Reply) and event.name not in calls.CHORES:
             self._admitted = dict.fromkeys(self._admitted)
 
