@@ -51,11 +51,21 @@ _OUTSIDE_IN_RUNNER = re.compile(
     r"|cascade|allocate|reshape|zero|expert|shutdown|copy_and_expand|\.propose(_tree)?$|set_inputs|Runner\.sample$"
 )
 
+_CONNECTORS = (
+    *(f"vllm/distributed/kv_transfer/kv_connector/v1/{name}" for name in ("offloading", "simple_cpu_offload")),
+    *("vllm/v1/kv_offload/", "vllm/v1/simple_kv_offload/"),
+)
+
 
 def is_worker(file: str, qualname: str = "", runner: str | None = None) -> bool:
     """Whether a replay of this model runner, or of either, runs that code."""
     in_runner = any(file in files for name, files in _IN_RUNNER.items() if runner in (None, name))
     return in_runner and not _OUTSIDE_IN_RUNNER.search(qualname)
+
+
+def is_connector(file: str) -> bool:
+    """Whether that code belongs to one of the real KV connectors that a scenario can run."""
+    return file.startswith(_CONNECTORS)
 
 
 def is_replayed(file: str, qualname: str = "") -> bool:

@@ -17,6 +17,7 @@ from vllm_trace.engine.interface import Setup
 from vllm_trace.engine.source import has_v1_runner
 from vllm_trace.engine.standins.link import replaced, subclass_with
 from vllm_trace.traces.errors import InputError, UnknownSetting
+from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario.reader import unknown_word
 
 ARGUMENTS = [it.name for it in dataclasses.fields(EngineArgs)]
@@ -36,7 +37,7 @@ _NEEDS_NO_DRAFT_MODEL = ("ngram", "suffix", "mtp")
 
 def configure(setup: Setup, place: str) -> EngineSpec:
     """The choice of runner stays in the environment, where vLLM reads it again and again. The caller restores that."""
-    _check_settings(setup.settings, ARGUMENTS, place)
+    _check_settings(_without_the_connector(setup.settings), ARGUMENTS, place)
     settings = {"enforce_eager": True, "skip_tokenizer_init": not setup.tokenizer, **setup.settings}
     os.environ[RUNNER_SWITCH] = str(int(setup.runner == "V2" or not has_v1_runner()))
     with tempfile.TemporaryDirectory(prefix="stand-in-") as folder:
@@ -62,6 +63,14 @@ def configure(setup: Setup, place: str) -> EngineSpec:
         config.model_config.__class__ = subclass_with(type(config.model_config), sees)
     answers = worker_answers(setup.layers, config)
     return EngineSpec(config, encoder_budget=setup.encoder_budget, worker_answers=answers, tokenizer=tokenizer)
+
+
+def _without_the_connector(settings: dict[str, Any]) -> dict[str, Any]:
+    """A scenario may name one of a few connectors, though not a class in general."""
+    config = settings.get("kv_transfer_config")
+    if isinstance(config, dict) and config.get("kv_connector") in connectors.NAMES:
+        return settings | {"kv_transfer_config": {key: it for key, it in config.items() if key != "kv_connector"}}
+    return settings
 
 
 def lacking(settings: list[str]) -> list[str]:

@@ -49,8 +49,12 @@ class _NoSleep:
 
 
 def build_core(spec: EngineSpec, link: Link) -> Any:
+    def start_worker(executor: Any, kv_cache_config: Any) -> Fields:
+        given = (feature.start_worker(spec.config, kv_cache_config, link, spec.header) for feature in FEATURES)
+        return {name: it for answers in given for name, it in answers.items()}
+
     attributes = {"link": link, "batch_queue_size": spec.batch_queue_size, "worker_answers": spec.worker_answers}
-    executor = subclass_with(StandInExecutor, attributes)
+    executor = subclass_with(StandInExecutor, {**attributes, "start_worker": start_worker})
     compute_budget, cache_size = spec.encoder_budget
     budget = SimpleNamespace(
         encoder_compute_budget=compute_budget, encoder_cache_size=cache_size, mm_max_toks_per_item={}

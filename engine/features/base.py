@@ -26,6 +26,11 @@ class Feature(FeatureTap):
         return ()
 
     @staticmethod
+    def start_worker(config: Any, kv_cache_config: Any, link: Link, header: Fields) -> Fields:
+        """The workers are told to allocate their KV cache. Returns what they answer from then on, by method."""
+        return {}
+
+    @staticmethod
     def stand_in(core: Any, link: Link, header: Fields) -> None:
         """Change the EngineCore once it is constructed."""
 

@@ -25,6 +25,7 @@ from vllm_trace.engine.standins.link import Link, ours, subclass_with
 from vllm_trace.engine.tap.answers import Question, wrap
 from vllm_trace.engine.tap.log import Log
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.scenario import connectors
 
 _FIRST_METHODS = (
     *("get_num_new_matched_tokens", "update_state_after_alloc", "request_finished", "request_finished_all_groups"),
@@ -36,6 +37,7 @@ _FIRST_METHODS = (
 _NOT_FOR_SCHEDULING = re.compile(r"^_|_stats$|_events$|_metrics$|handshake|^shutdown$|^role$")
 _POOL_EFFECTS = ("touch", "free_blocks", "unpin_blocks", "deprioritize_blocks", "evict_blocks", "get_new_blocks")
 _PINS = {"touch": 1, "get_new_blocks": 1, "free_blocks": -1, "unpin_blocks": -1}
+_TELLS_COPIES = "tells_copies"
 _NEUTRAL: dict[str, Any] = {
     "get_num_new_matched_tokens": (0, False),
     "request_finished": (False, None),
@@ -62,7 +64,9 @@ class KvConnector(Feature):
                 traits[name] = freeze(getattr(connector, name))
             except Exception:  # it may exist only on the workers' side
                 continue
-        return {"connector": {"class": class_name(type(connector)), "traits": traits, "methods": _methods()}}
+        facts = {"class": class_name(type(connector)), "traits": traits, "methods": _methods()}
+        has_both_sides = getattr(getattr(core.model_executor, "link", None), "connector", None)
+        return {"connector": facts | ({_TELLS_COPIES: True} if has_both_sides else {})}
 
     def attach(self, core: Any, header: ev.Fields) -> None:
         wrap(getattr(core.model_executor, "kv_output_aggregator", None), "aggregate", self._aggregate)
@@ -156,20 +160,46 @@ class KvConnector(Feature):
     @staticmethod
     def adapt_arguments(arguments: ev.Fields) -> None:
         if "kv_transfer_config" in arguments:
-            given = {"kv_role": "kv_both", **arguments["kv_transfer_config"]}
-            config = vllm.config.KVTransferConfig(kv_connector=_registered_name(), engine_id="scenario", **given)
-            arguments["kv_transfer_config"] = config
-            arguments.setdefault("disable_hybrid_kv_cache_manager", False)
+            given = {"kv_role": "kv_both", "kv_connector": _registered_name(), **arguments["kv_transfer_config"]}
+            if given["kv_connector"] in connectors.NAMES:
+                extra = {connectors.CAPACITY: connectors.USUAL_CAPACITY, **given.get(connectors.EXTRA_CONFIG, {})}
+                given[connectors.EXTRA_CONFIG] = extra
+            else:
+                arguments.setdefault("disable_hybrid_kv_cache_manager", False)
+            arguments["kv_transfer_config"] = vllm.config.KVTransferConfig(engine_id="scenario", **given)
 
     @staticmethod
     def replacements(link: Link, header: ev.Fields) -> Iterable[tuple[Any, str, Any]]:
+        create_a_real_one = KVConnectorFactory.create_connector
+
         def create_connector(config: Any, role: Any, kv_cache_config: Any) -> Any:
+            if _is_real(config, header):
+                return create_a_real_one(config, role, kv_cache_config)
             connector = StandInConnector(config, role, kv_cache_config)
             connector.connect(link, (header.get("connector") or {}).get("traits", {}))
             return connector
 
         _registered_name()  # a recording of a scenario names the stand-in in its config
         return [(KVConnectorFactory, "create_connector", create_connector)]
+
+    @staticmethod
+    def start_worker(config: Any, kv_cache_config: Any, link: Link, header: ev.Fields) -> ev.Fields:
+        """Live servers import this module, and have no use for `engine/connectors/`."""
+        if (header.get("connector") or {}).get(_TELLS_COPIES):
+            from vllm_trace.engine.connectors.recorded import RecordedCopies
+
+            link.connector = RecordedCopies(link)
+        elif _is_real(config, header):
+            from vllm_trace.engine.connectors.worker_side import WorkerSide
+
+            link.connector = worker = WorkerSide(config, kv_cache_config, link)
+            return worker.answers()
+        return {}
+
+
+def _is_real(config: Any, header: ev.Fields) -> bool:
+    """Only a scenario runs the connector that it names. A recording has the connector's answers."""
+    return not header and getattr(config.kv_transfer_config, "kv_connector", None) in connectors.NAMES
 
 
 class StandInConnector(KVConnectorBase_V1, SupportsHMA):

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_trace.engine.interface import Replayed, StandInFailed
+from vllm_trace.engine.replayed_code import is_connector
 from vllm_trace.engine.source import OUR_FOLDERS, relative_to_vllm
 from vllm_trace.engine.standins import user_code
 
@@ -29,7 +30,8 @@ def is_ours(error: Exception, *, unanswered: bool = False) -> bool:
     """`unanswered` says that vLLM has just asked the workers something for which we have no answer."""
     if isinstance(error, Replayed):
         return False
-    is_stood_in_for = (relative_to_vllm(_origin(error)) or "").startswith(_STOOD_IN_FOR)
+    file = relative_to_vllm(_origin(error)) or ""
+    is_stood_in_for = file.startswith(_STOOD_IN_FOR) and not is_connector(file)
     return is_a_lack_of_ours(error) or is_stood_in_for or (unanswered and "NoneType" in str(error))
 
 

@@ -23,11 +23,13 @@ from vllm_trace.traces.events import REWRITTEN, Drafts, ModelOutput
 
 
 class StandInExecutor(Executor):
-    """A subclass for each engine sets the three attributes below."""
+    """A subclass for each engine sets the attributes below."""
 
     link: Link
     batch_queue_size: int | None = None
     worker_answers: dict[str, Any]
+    start_worker: Callable[[Any], dict[str, Any]]
+    """Gets the first worker's KVCacheConfig, and returns more answers."""
 
     def _init_executor(self) -> None:
         self._unsampled: list[_Batch] = []
@@ -50,6 +52,8 @@ class StandInExecutor(Executor):
     def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> list[Any]:
         if method == "compile_or_warm_up_model":
             return []
+        if method == "initialize_from_config":
+            self.worker_answers = self.worker_answers | self.start_worker(kwargs["args"][0][0])
         if method == "execute_dummy_batch":
             # No rank runs one between the two halves of a step.
             if (worker := self.link.worker) is not None and worker.failure is None and not self._unsampled:
@@ -151,6 +155,7 @@ class _Batch(Future[Any]):
         super().__init__()
         self._executor, self._link = executor, executor.link
         self.scheduler_output, self.number = scheduler_output, number
+        self._sent = self._link.connector and self._link.connector.as_sent(scheduler_output)
         self.allowed: Allowed | None = None
         self.is_inherited = False
         self.produced: Any = None
@@ -173,7 +178,8 @@ class _Batch(Future[Any]):
             self._executor.let_in("wait")
             if self.failure is not None:
                 raise self.failure
-            self.set_result(self._output())
+            connector = self._link.connector
+            self.set_result(connector.step(self._sent, self._output) if connector else self._output())
         return super().result()
 
     @ours

@@ -33,6 +33,15 @@ class ReplayedWorker(Protocol):
     def sample(self, grammar_output: Any, allowed: Allowed | None) -> Any: ...
 
 
+class ConnectorWorker(Protocol):
+    """What the executor needs of the worker's side of a connector. See `engine/connectors/`."""
+
+    def as_sent(self, scheduler_output: Any) -> Any: ...
+
+    def step(self, sent: Any, output: Callable[[], Any]) -> Any:
+        """Do the connector's part of a batch, and return the ModelRunnerOutput that `output` makes, with its report."""
+
+
 class Link:
     world: World
     core: Any
@@ -41,6 +50,7 @@ class Link:
     def __init__(self) -> None:
         self.tap: TapState | None = None
         self.worker: ReplayedWorker | None = None
+        self.connector: ConnectorWorker | None = None
         self.unanswered = False
         """vLLM has asked the workers something for which we have no answer."""
 

@@ -5,7 +5,7 @@ import os
 import traceback
 from types import FrameType
 
-from vllm_trace.engine.replayed_code import is_replayed, is_worker
+from vllm_trace.engine.replayed_code import is_connector, is_replayed, is_worker
 from vllm_trace.engine.serde.secrets import scrub
 from vllm_trace.engine.source import OUR_FOLDERS, relative_to_vllm
 from vllm_trace.traces.events import Crash
@@ -29,7 +29,7 @@ def crash(error: BaseException, step: int) -> Crash:
         file = relative_to_vllm(path) or os.path.basename(path)
         source = linecache.getline(path, line).strip()
         frames.append({"file": file, "line": line, "function": function, "source": scrub(source)})
-        if is_replayed(file) or is_worker(file):
+        if is_replayed(file) or is_worker(file) or is_connector(file):
             place = {"file": file, "line": line, "function": function}
             request_id = _request_in(frame) or request_id
     fields = {"step": step, **place, "traceback": frames}

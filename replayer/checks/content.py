@@ -50,6 +50,9 @@ class Content(Observer):
     def on_cache_discarded(self) -> None:
         self._shadow.spoil_all()
 
+    def on_copy(self, source: int, target: int) -> None:
+        self._shadow.copy(source, target)
+
     def on_schedule(self, batch: Batch) -> None:
         for request_id in (*batch.event.new_req_ids, *batch.event.resumed_req_ids):
             if self._on and request_id in batch.rows:
@@ -83,8 +86,10 @@ class Content(Observer):
             self._load(transfer)
 
     def _load(self, transfer: Transfer) -> None:
-        """We trust the connector to bring the right KV, but only for the tokens that it offered."""
-        self._shadow.write(self._loading.pop(transfer), transfer.span.start, transfer.span.stop, whole_blocks=True)
+        """Unless its copies are known, a connector is trusted to bring the right KV for the tokens that it offered."""
+        reader = self._loading.pop(transfer)
+        if not self.state.transfers.are_followed:
+            self._shadow.write(reader, transfer.span.start, transfer.span.stop, whole_blocks=True)
         for block in transfer.invalid:
             self._shadow.spoil(block)
 
@@ -96,7 +101,7 @@ class Content(Observer):
         for request_id in batch.event.finished_req_ids:
             self._evict(request_id)
         for copy in batch.event.fields.get("kv_cache_block_copies", ()):
-            self._shadow.copy(copy["fields"]["src_block_id"], copy["fields"]["dst_block_id"])
+            self.on_copy(copy["fields"]["src_block_id"], copy["fields"]["dst_block_id"])
         for transfer in self._loads_by_step.pop(batch.step, ()):
             self._load(transfer)
         # A batch writes all its KV before it reads any: a request may hit a prefix that another computes now.

@@ -44,7 +44,12 @@ class MambaStates(Observer):
         self._on = True
 
     def on_cache_discarded(self) -> None:
-        self._blocks.clear()
+        self._blocks = {page: it for page, it in self._blocks.items() if page < 0}  # those in host memory
+
+    def on_copy(self, source: int, target: int) -> None:
+        self._blocks.pop(target, None)
+        if source in self._blocks:
+            self._blocks[target] = self._blocks[source]
 
     def on_transfer_start(self, transfer: Transfer) -> None:
         if transfer.direction == "load" and transfer.span:
@@ -58,7 +63,7 @@ class MambaStates(Observer):
 
     def _load(self, transfer: Transfer) -> None:
         loaded = self._loading.pop(transfer)
-        for group, size in self._sizes.items():
+        for group, size in () if self.state.transfers.are_followed else self._sizes.items():
             self._blocks[_block(transfer.tables[group], loaded.length, size)] = loaded
         for block in (0, *transfer.invalid):
             self._blocks.pop(block, None)
@@ -66,10 +71,7 @@ class MambaStates(Observer):
     def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         self._on &= ev.REWRITTEN not in event.fields
         for copy in batch.event.fields.get("kv_cache_block_copies", ()):
-            source, target = copy["fields"]["src_block_id"], copy["fields"]["dst_block_id"]
-            self._blocks.pop(target, None)
-            if source in self._blocks:
-                self._blocks[target] = self._blocks[source]
+            self.on_copy(copy["fields"]["src_block_id"], copy["fields"]["dst_block_id"])
         for transfer in [it for it in self._loading if not it.asynchronous and it.step <= batch.step]:
             self._load(transfer)
         # Unlike attention, every request reads its state before any is written.

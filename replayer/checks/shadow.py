@@ -162,7 +162,8 @@ class ShadowCache:
 
     def spoil_all(self) -> None:
         for block in [*self._readers, *self._slots]:
-            self.spoil(block)
+            if block >= 0:  # the others are pages of host memory
+                self.spoil(block)
         self._trusted.clear()
 
     def read(self, reader: Reader, start: int, end: int) -> Iterator[BadRead]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from vllm_trace.engine.interface import Deliver, Moment, Move
+from vllm_trace.engine.interface import LANDING, Deliver, Moment, Move
 from vllm_trace.replayer.checks.stall import LOST
 from vllm_trace.replayer.drivers.answers import answer_under_a_grammar
 from vllm_trace.replayer.drivers.model import StandInModel, TokenScript
@@ -46,6 +46,7 @@ class ScriptedDriver(SimulatedDriver):
         self._arrivals = 0
         self._during: list[s.Arriving] = []
         self._reports: list[Completion] = []
+        self._landing: set[str] = set()
         self._reported: Counter[tuple[str, str]] = Counter()
         self._asked: Counter[tuple[str, LifeKey]] = Counter()
         self._empty_turns = EmptyTurns(scenario.name)
@@ -95,6 +96,9 @@ class ScriptedDriver(SimulatedDriver):
                 return [ev.Abort([line.id], via, in_step) for via in queues]
             case s.Utility():
                 return [ev.Call(line.method, ev.QUEUE, {"args": list(line.args)})]
+            case s.Land():
+                self._landing.update([line.copies] if line.copies else s.DIRECTIONS)
+                return []
         self._reports += [Completion("load", it, it in line.failed) for it in dict.fromkeys(line.loaded + line.failed)]
         self._reports += [Completion("save", it) for it in line.saved]
         return []
@@ -157,6 +161,9 @@ class ScriptedDriver(SimulatedDriver):
         return due, {}
 
     def answer(self, name: str, request_id: str | None, args: list[Any]) -> ev.Fields:
+        if name == ev.COPIED:
+            landing, self._landing = self._landing, set()
+            return {LANDING: s.DIRECTIONS if self.is_draining else landing}
         life = self.state.lives.latest.get(request_id or "")
         if life is None:
             return {}

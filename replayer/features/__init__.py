@@ -9,6 +9,7 @@ from vllm_trace.replayer.features.cache_reset import CacheReset
 from vllm_trace.replayer.features.images import Images
 from vllm_trace.replayer.features.isolation import Adapters, Embeddings, Salts
 from vllm_trace.replayer.features.kv_connector import KvConnector
+from vllm_trace.replayer.features.offloading import Offloading, SimpleOffloading
 from vllm_trace.replayer.features.padding import Padding
 from vllm_trace.replayer.features.pauses import Pauses
 from vllm_trace.replayer.features.sampling import ChosenLogprobs, Logprobs, Sampling
@@ -20,6 +21,7 @@ FEATURES: tuple[Feature, ...] = (
     *(KvConnector(), Pauses(), CacheReset(), StructuredOutput()),
     *(Stops(), Salts(), Adapters(), Images(), Embeddings()),
     *(Sampling(), Logprobs(), ChosenLogprobs(), Padding(), Tuning()),
+    *(Offloading(), SimpleOffloading()),
 )
 """Their order decides which cases a seed of `trace fuzz` gives."""
 STOCK_SAMPLING = {name: stock for it in FEATURES for name, stock in it.stock_sampling.items()}

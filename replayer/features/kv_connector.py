@@ -172,6 +172,9 @@ class _RecordedConnector(RecordedAnswers):
     def answer(self, question: Question, args: list[Any], *, diverged: bool) -> ev.Fields:
         name, answers = question.name, self.recorded.get(question, [])
         is_one_more = self.asked[question] >= len(answers)
+        if name == ev.COPIED and (diverged or is_one_more):
+            self.state.caveat(ACTED_ALONE)
+            return {}
         if is_one_more and not self._last_lookup_still_holds(question, answers):
             self.invented += name in (ev.LOOKUP, ev.REQUEST_FINISHED)
             return {}
@@ -222,7 +225,7 @@ class KvConnector(Feature):
         "a KV connector": all_of(
             no_settings("kv_transfer_config"),
             no_options(*(name for name in s.OPTIONS if name.startswith("kv_"))),
-            no_actions(lambda it: isinstance(it, s.KvDone)),
+            no_actions(lambda it: isinstance(it, s.KvDone | s.Land)),
         ),
         "a KV load": sends_changed(lambda it: it.kv_load, kv_load=0),
         "a failed KV load": lambda it: edits.with_actions(it, _no_failure),

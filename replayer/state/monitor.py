@@ -199,6 +199,11 @@ class Monitor:
         state = self._state
         life, edits = state.lives.latest.get(event.request_id or ""), event.fields.get("edits", {})
         self.observers.on_answer(event, life)
+        if event.name == ev.COPIED:
+            # What the CPU tier held at a checkpoint is not known.
+            state.transfers.are_followed = "value" in event.fields and not state.probe.is_restored
+            for source, target in event.fields["value"] if state.transfers.are_followed else ():
+                self.observers.on_copy(source, target)
         if event.name == ev.CONNECTOR_OUTPUT:
             for key in reports(edits.get("finished_recving", []), edits.get("finished_sending", [])):
                 if (transfer := state.transfers.pending.pop(key, None)) is not None:

@@ -122,6 +122,9 @@ class Observer:
     def on_blocks_freed(self, blocks: list[int]) -> None:
         """These blocks lost their last reference."""
 
+    def on_copy(self, source: int, target: int) -> None:
+        """A real connector has copied a block. A number below 0 is a page of host memory."""
+
     def on_cache_discarded(self) -> None:
         """The KV cache's memory has gone to sleep, and what it held is lost."""
 

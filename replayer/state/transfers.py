@@ -44,6 +44,8 @@ class Transfers:
         self.pending: dict[tuple[Direction, str], Transfer] = {}
         self.failed_loads: set[str] = set()
         """The ids for which a driver has made up a failed load."""
+        self.are_followed = False
+        """The connector's own copies are known. Otherwise a load is trusted to bring what was offered."""
 
     def answered(self, event: ev.Answer, life: Life, steps: int) -> Transfer | None:
         """Returns the transfer that this answer starts. A synchronous load is never pending."""

@@ -74,6 +74,7 @@ def _refuse_what_it_lacks(scenario: s.Scenario) -> None:
         *(f"the call {it.method}" for it in actions if isinstance(it, s.Utility) and it.method != "reset_prefix_cache"),
         *("structured output" for it in sends if "structured_outputs" in (it.sampling or {})),
         *("a failed KV load" for it in actions if isinstance(it, s.KvDone) and it.failed),
+        *[scenario.connector] * bool(scenario.connector),
         *["Mamba state"] * scenario.model.mamba,
         *["a second block size"] * bool(scenario.model.window_block_size),
     ]

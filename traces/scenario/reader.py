@@ -11,6 +11,7 @@ from typing import Any, get_args
 from vllm_trace.traces import limits
 from vllm_trace.traces.calls import SCHEDULING_CALLS
 from vllm_trace.traces.errors import InputError
+from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.sizes import check_sizes, too_many
 from vllm_trace.traces.scenario.workload import Arrival, read_workload
@@ -93,6 +94,12 @@ def _runner(value: Any, place: str) -> str:
     return str(value).upper()
 
 
+def _direction(value: Any, place: str) -> str:
+    if _text(value, place) not in s.DIRECTIONS:
+        raise unknown_word(place, "kind of copies", value, s.DIRECTIONS)
+    return str(value)
+
+
 def _each(record: Any) -> _Reader:
     """For a list of tables."""
     return lambda value, place: tuple(
@@ -127,11 +134,11 @@ _KEYS: dict[str, Mapping[str, _Reader]] = {
     "submit": _SUBMIT,
     "update": {name: _SUBMIT[name] for name in ("id", "prompt", "max_tokens", "sampling")},
     "close": {"id": _text},
-    **{verb: _keys(record, during=_list, method=_method) for verb, record in s.VERBS.items()},
+    **{verb: _keys(record, during=_list, method=_method, copies=_direction) for verb, record in s.VERBS.items()},
     "load": {"file": _text, "requests": _at_least(1)},
 }
 _REQUIRED = ("id", "prompt", "method", "file", "finished", "script", "name", "at", "length")
-_ARRIVING = ("submit", "update", "close", "abort", "call", "kv_done")
+_ARRIVING = ("submit", "update", "close", "abort", "call", "kv_done", "land")
 _TOP = {"title": _text, "vllm": _text, "script": _list, "engine": _table, "model": _table}
 _MODEL = _keys(s.Model, vocab_size=_at_least(512), runner=_runner)
 
@@ -256,6 +263,8 @@ def check_requests(scenario: s.Scenario) -> None:
     sends = scenario.sends()
     if not sends and not any(isinstance(line, s.Load) for line in scenario.script):
         raise InputError(f"{scenario.name}: the script submits no request, so there is nothing to run.")
+    if problem := next(connectors.problems(scenario), None):
+        raise InputError(f"{scenario.name}: {problem}.")
     longest = scenario.setting("max_model_len")
     _at_least(2)(longest, f"{scenario.name}, [engine]: max_model_len")
     for send in sends:

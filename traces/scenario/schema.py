@@ -111,7 +111,16 @@ class KvDone:
     failed: Ids = ()
 
 
-Arriving = Send | Cancel | Utility | KvDone
+DIRECTIONS = ("loads", "saves")
+
+
+@dataclass(frozen=True)
+class Land:
+    copies: str | None = None
+    """One of `DIRECTIONS`, or None for both."""
+
+
+Arriving = Send | Cancel | Utility | KvDone | Land
 
 
 @dataclass(frozen=True)
@@ -142,6 +151,7 @@ VERBS: dict[str, Any] = {
     "abort": Cancel,
     "step": Step,
     "kv_done": KvDone,
+    "land": Land,
     "call": Utility,
     "drain": Drain,
     "expect": Expect,
@@ -183,6 +193,12 @@ class Scenario:
 
     def setting(self, name: str) -> Any:
         return self.engine.get(name, ENGINE_DEFAULTS.get(name))
+
+    @property
+    def connector(self) -> Any:
+        """The name of the real KV connector that it runs, if any."""
+        config = self.engine.get("kv_transfer_config")
+        return config.get("kv_connector") if isinstance(config, dict) else None
 
     @property
     def needs_connector(self) -> bool:
