@@ -18,17 +18,21 @@ from vllm_trace.traces.scenario.reader import read_scenario
 
 BUGS = Path(__file__).parent / "bugs"
 PAGE = Path(__file__).parent.parent / "docs/scoreboard.md"
-PARTS = {"core": "Bugs of the engine core", "runner": "Bugs of the model runner"}
+PARTS = {
+    "core": "Bugs of the engine core",
+    "runner": "Bugs of the model runner",
+    "offloading": "Bugs of the offloading connectors",
+}
 
 INTRODUCTION = """\
 # Scoreboard
 
 {counted} of {total} bookkeeping bugs that vLLM has fixed are reproduced by a [scenario](scenarios.md), with no GPU.
 
-The bugs come from a sample of 93 merged fixes. These are the ones that need only the engine core or the model runner;
-the others need a real KV connector, several engines, CUDA streams or the frontend. The sorting and the summaries are
-model-labelled. Each scenario was written with its fix in view, so the board shows what the [checks](checks.md) can
-see, and not what a search finds unaided.
+The bugs come from a sample of 93 merged fixes. These are the ones in the engine core, the model runner and
+[the two offloading connectors](connectors.md). The others need another KV connector, several engines, CUDA streams or
+the frontend. The sorting and the summaries are model-labelled. Each scenario was written with its fix in view, so the
+board shows what the [checks](checks.md) can see, and not what a search finds unaided.
 
 A bug counts when its scenario fails on the last release before the fix, in the reported way, and no longer fails in
 that way on the first release after it. If no release shipped the bug, a patch undoes the fix. "After the fix" names

@@ -18,6 +18,7 @@ from vllm_trace.engine.standins.logprobs import watch_logprobs
 from vllm_trace.engine.statistics import Statistics, watch_statistics
 from vllm_trace.traces.events import Submit
 from vllm_trace.traces.requests import sampling_fields
+from vllm_trace.traces.scenario import connectors
 
 if TYPE_CHECKING:
     from vllm_trace.engine.grammar import ReferenceGrammar
@@ -143,6 +144,16 @@ class Probe:
         """Whether the connector's loads may overtake the batches that were launched before them."""
         config = self._core.vllm_config.kv_transfer_config
         return bool(config and (config.is_kv_consumer or getattr(self._scheduler.connector, "has_unordered_loads", 0)))
+
+    @property
+    def connector_name(self) -> str:
+        return str(getattr(self._core.vllm_config.kv_transfer_config, "kv_connector", ""))
+
+    @property
+    def offloading(self) -> dict[str, Any]:
+        """The extra config of the connector, if it is one of those that a scenario runs for real."""
+        config = self._core.vllm_config.kv_transfer_config
+        return dict(config.kv_connector_extra_config) if self.connector_name in connectors.NAMES else {}
 
     @property
     def must_deliver_kv(self) -> bool:

@@ -67,6 +67,8 @@ def _kept_spec(setup: Setup, place: str) -> EngineSpec:
 def _setup_of(scenario: Scenario) -> Setup:
     sends, model = scenario.sends(), scenario.model
     implied: dict[str, Any] = {"kv_transfer_config": {}} if scenario.needs_connector else {}
+    if scenario.connector:  # in older releases the real ones can't do with that manager
+        implied["disable_hybrid_kv_cache_manager"] = not (model.sliding_window or model.mamba)
     if any(send.pooling for send in sends):
         implied["runner"] = "pooling"
     if any(send.lora for send in sends):

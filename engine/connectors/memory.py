@@ -33,6 +33,8 @@ class KvMemory:
     """The stand-in model has one layer in each KV cache group, so all groups share one tensor, with a page a block."""
 
     def __init__(self, config: Any, kv_cache_config: Any) -> None:
+        if any(len(group.layer_names) > 1 for group in kv_cache_config.kv_cache_groups):
+            raise NotImplementedError("a real KV connector needs the hybrid KV cache manager for this model")
         self.caches = _allocate(config, kv_cache_config)
         self.layers = {name: _Layer() for name in self.caches}
         first = next(iter(self.caches.values()))

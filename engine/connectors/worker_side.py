@@ -1,4 +1,4 @@
-"""The worker's side of a real connector, called through the V2 model runner's own ActiveKVConnector.
+"""The worker's side of a real connector, called through the helpers that vLLM's model runner calls it through.
 
 It takes its turn when a batch's output is awaited. That is lawful, since a worker may be any time behind its engine.
 """
@@ -9,17 +9,21 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
+from vllm.forward_context import set_forward_context
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
 from vllm_trace.engine.connectors.device import Device
 from vllm_trace.engine.connectors.memory import KvMemory
 from vllm_trace.engine.connectors.recorded import tell
+from vllm_trace.engine.connectors.streams import Pair
 from vllm_trace.engine.interface import LANDING
 from vllm_trace.engine.serde.walk_order import WalkOrder
+from vllm_trace.engine.source import has_v1_runner
 from vllm_trace.engine.standins.link import Link, ours
 from vllm_trace.engine.worker import device as cpu_as_a_gpu
 from vllm_trace.traces.events import COPIED, Fields
@@ -35,7 +39,9 @@ class WorkerSide:
         memory = KvMemory(config, kv_cache_config)
         vars(config)["compilation_config"] = copy.copy(config.compilation_config)
         vars(config.compilation_config)["static_forward_context"] = memory.layers
-        self._device = Device(memory)
+        self._config, self._device = config, Device(memory)
+        is_v2 = not has_v1_runner() or envs.VLLM_USE_V2_MODEL_RUNNER
+        self._around_a_forward = self._as_the_v2_runner if is_v2 else self._as_the_v1_runner
         with self._device.in_effect(), set_current_vllm_config(config):
             self._connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_cache_config)
         with self._in_effect(), set_current_vllm_config(config):
@@ -58,26 +64,46 @@ class WorkerSide:
         return sent
 
     def step(self, sent: Any, output: Callable[[], Any]) -> Any:
-        calls, copies = self._calls, self._device.copies
+        copies, landed = self._device.copies, list[Pair]()
         copies.let_land(ours(self._link.ask)(COPIED).get(LANDING, ()))
         with self._in_effect():
-            if hasattr(calls, "handle_preemptions"):
-                calls.handle_preemptions(sent)
-            if not sent.total_num_scheduled_tokens:
-                report = calls.no_forward(sent).kv_connector_output
-                landed = copies.take_landed()
-            else:
-                calls.pre_forward(sent)
-                landed = copies.take_landed()
-                if hasattr(calls, "finish_forward"):
-                    calls.finish_forward()
-                report = _call(calls.post_forward, scheduler_output=sent, finished_req_ids=sent.finished_req_ids)
-        tell(self._link, {"value": list(map(list, landed))})
+            report = self._around_a_forward(sent, lambda: landed.extend(copies.take_landed()))
+        tell(self._link, {"value": list(map(list, landed)), "in_flight": len(copies.in_flight)})
         for name in ("finished_recving", "finished_sending") if report else ():
             setattr(report, name, WalkOrder(sorted(getattr(report, name) or ())) or None)
         result = output()
         result.kv_connector_output = report
         return result
+
+    def _as_the_v2_runner(self, sent: Any, forward: Callable[[], None]) -> Any:
+        calls = self._calls
+        if hasattr(calls, "handle_preemptions"):
+            calls.handle_preemptions(sent)
+        if not sent.total_num_scheduled_tokens:
+            report = calls.no_forward(sent).kv_connector_output
+            forward()
+            return report
+        calls.pre_forward(sent)
+        forward()
+        if hasattr(calls, "finish_forward"):
+            calls.finish_forward()
+        return _call(calls.post_forward, scheduler_output=sent, finished_req_ids=sent.finished_req_ids)
+
+    def _as_the_v1_runner(self, sent: Any, forward: Callable[[], None]) -> Any:
+        from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin as Mixin
+
+        handle = self._connector.handle_preemptions
+        if "preempted_req_ids" not in inspect.signature(handle).parameters:
+            handle(sent.kv_connector_metadata)
+        elif sent.preempted_req_ids:
+            handle(sent.preempted_req_ids)
+        if not sent.total_num_scheduled_tokens:
+            report = Mixin.kv_connector_no_forward(sent, self._config).kv_connector_output
+            forward()
+            return report
+        with set_forward_context(None, self._config), Mixin.maybe_get_kv_connector_output(sent) as report:
+            forward()
+        return report
 
 
 def _call(function: Any, **offered: Any) -> Any:

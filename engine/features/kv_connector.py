@@ -164,8 +164,7 @@ class KvConnector(Feature):
             if given["kv_connector"] in connectors.NAMES:
                 extra = {connectors.CAPACITY: connectors.USUAL_CAPACITY, **given.get(connectors.EXTRA_CONFIG, {})}
                 given[connectors.EXTRA_CONFIG] = extra
-            else:
-                arguments.setdefault("disable_hybrid_kv_cache_manager", False)
+            arguments.setdefault("disable_hybrid_kv_cache_manager", False)
             arguments["kv_transfer_config"] = vllm.config.KVTransferConfig(engine_id="scenario", **given)
 
     @staticmethod
@@ -185,16 +184,19 @@ class KvConnector(Feature):
     @staticmethod
     def start_worker(config: Any, kv_cache_config: Any, link: Link, header: ev.Fields) -> ev.Fields:
         """Live servers import this module, and have no use for `engine/connectors/`."""
-        if (header.get("connector") or {}).get(_TELLS_COPIES):
-            from vllm_trace.engine.connectors.recorded import RecordedCopies
-
-            link.connector = RecordedCopies(link)
-        elif _is_real(config, header):
+        if _is_real(config, header):
             from vllm_trace.engine.connectors.worker_side import WorkerSide
 
             link.connector = worker = WorkerSide(config, kv_cache_config, link)
             return worker.answers()
         return {}
+
+    @staticmethod
+    def stand_in(core: Any, link: Link, header: ev.Fields) -> None:
+        if (header.get("connector") or {}).get(_TELLS_COPIES):
+            from vllm_trace.engine.connectors.recorded import RecordedCopies
+
+            link.connector = RecordedCopies(link)
 
 
 def _is_real(config: Any, header: ev.Fields) -> bool:

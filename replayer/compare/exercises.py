@@ -37,7 +37,9 @@ _SCRIPTS = {
     """,
     **{it.title: it.script for it in _OF_FEATURES},
 }
-ALL = tuple(_SCRIPTS)
+_CONNECTORS = {it.title: it.connector for it in _OF_FEATURES if it.connector}
+ALL = tuple(it for it in _SCRIPTS if it not in _CONNECTORS)
+"""Those that every release can run."""
 _DRAFTER = {"method": "eagle", "num_speculative_tokens": 2}
 
 
@@ -49,6 +51,7 @@ def exercises(settings: Mapping[str, Any], runner: str | None, names: Collection
     special: dict[str, dict[str, Any]] = {
         "preemption": {"num_gpu_blocks_override": 6, "max_model_len": 64},
         "drafts": {"speculative_config": settings.get("speculative_config") or _DRAFTER},
+        **{title: {"kv_transfer_config": {"kv_connector": it}} for title, it in _CONNECTORS.items()},
     }
     for name in names:
         scenario = parse_scenario(f"script = [{_SCRIPTS[name]}]", Path(name))
@@ -62,4 +65,4 @@ def relevant(settings: Mapping[str, Any], inputs: Collection[str]) -> list[str]:
         "streaming input": "resumable" in inputs,
         **{it.title: any(name.startswith(it.used_by) for name in inputs) for it in _OF_FEATURES},
     }
-    return [name for name in ALL if used.get(name, True)]
+    return [name for name in _SCRIPTS if used.get(name, True)]

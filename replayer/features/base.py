@@ -52,6 +52,8 @@ class Exercise(NamedTuple):
     script: str
     used_by: tuple[str, ...]
     """An input uses the feature if the name of one of its answers or utility calls begins with one of these."""
+    connector: str | None = None
+    """The real KV connector that it runs, which not every release has."""
 
 
 class StockValues(NamedTuple):

@@ -21,6 +21,7 @@ BLOCKS_IN_USE = Rule("lifetime", "No block is freed while a KV transfer still us
 OFFERED = Rule("content", "Only the tokens that a connector offered count as loaded")
 LOAD_UNDER_A_BATCH = Rule("lifetime", "No load lands in a block that a batch in flight still writes")
 COLLECTED = Rule("stall", "An engine does not sleep on a transfer that it has yet to collect")
+UNPINNED = Rule("ledger", "A connector releases the blocks that it pinned once their copies have landed")
 SAVED_BLOCKS = Rule("content", "A connector that saves a request is given the blocks of all its computed tokens")
 ANNOUNCED = Rule(
     "content", "A SchedulerOutput gives the workers the connector's metadata, and says that transfers are due"
@@ -129,9 +130,16 @@ class _Collection(Observer):
 
     def on_rest(self, *, crashed: bool) -> None:
         state = self.state
-        self._is_asleep = bool(state.transfers.pending) and not (crashed or state.probe.has_work or state.probe.paused)
+        is_waited_for = state.transfers.pending or state.transfers.are_followed
+        self._is_asleep = bool(is_waited_for) and not (crashed or state.probe.has_work or state.probe.paused)
 
     def on_end(self) -> None:
+        state = self.state
+        if self._is_asleep and state.transfers.are_followed and not state.transfers.pending:
+            if count := state.transfers.copies_in_flight:
+                state.report(COLLECTED.broken_as("a copy"), None, f"it has stopped stepping with {count} in flight")
+            elif pinned := sorted(state.probe.pins):
+                state.report(UNPINNED, None, f"no copy is in flight, and the blocks {pinned[:8]} are still pinned")
         for direction, request_id in self.state.transfers.pending if self._is_asleep else ():
             if request_id not in self.state.probe.held:
                 continue  # nothing waits for this report
@@ -172,7 +180,7 @@ class _RecordedConnector(RecordedAnswers):
     def answer(self, question: Question, args: list[Any], *, diverged: bool) -> ev.Fields:
         name, answers = question.name, self.recorded.get(question, [])
         is_one_more = self.asked[question] >= len(answers)
-        if name == ev.COPIED and (diverged or is_one_more):
+        if name == ev.COPIED:  # other code's connector may not make the copies that the recorded one made
             self.state.caveat(ACTED_ALONE)
             return {}
         if is_one_more and not self._last_lookup_still_holds(question, answers):

@@ -4,21 +4,25 @@ import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vllm_trace.replayer.features.base import Feature
+from vllm_trace.replayer.features.base import Exercise, Feature
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.removers import no_actions
 
-_BLOCK_BYTES = 4096
-"""What the CPU tier takes for a block at most, once it is aligned."""
+
+def _exercise(connector: str) -> Exercise:
+    script = """{do="submit", id="a", prompt="100-170", max_tokens=8}, {do="drain"},
+    {do="call", method="reset_prefix_cache"}, {do="submit", id="b", prompt="100-170", max_tokens=8},"""
+    return Exercise(f"offloading with {connector}", script, (connector,), connector)
 
 
 class _Offloading(Feature):
     connector: str
 
     def generate_settings(self, rng: random.Random) -> ev.Fields:
-        extra = {connectors.CAPACITY: _BLOCK_BYTES * rng.choice([4, 8, 64, 64]), **self._extra_config(rng)}
+        tokens = rng.choice([64, 128, 256, 4096, 4096])
+        extra = {connectors.CAPACITY: tokens * connectors.TOKEN_BYTES, **self._extra_config(rng)}
         return {"kv_transfer_config": {"kv_connector": self.connector, connectors.EXTRA_CONFIG: extra}}
 
     def _extra_config(self, rng: random.Random) -> dict[str, Any]:
@@ -37,6 +41,7 @@ class _Offloading(Feature):
 
 class Offloading(_Offloading):
     name, share, connector = "offloading", 0.07, connectors.OFFLOADING
+    exercise = _exercise(connector)
     ingredients = {"a copy that lands": no_actions(lambda it: isinstance(it, s.Land))}
 
     def _extra_config(self, rng: random.Random) -> dict[str, Any]:
@@ -46,6 +51,7 @@ class Offloading(_Offloading):
 
 class SimpleOffloading(_Offloading):
     name, share, connector = "simple-offloading", 0.04, connectors.SIMPLE_OFFLOADING
+    exercise = _exercise(connector)
 
     def _extra_config(self, rng: random.Random) -> dict[str, Any]:
         return {"lazy_offload": True} if rng.random() < 0.3 else {}

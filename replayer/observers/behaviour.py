@@ -46,7 +46,7 @@ class Behaviour:
     transfers: frozenset[tuple[str, LifeKey]] = frozenset()
     """The loads and saves that were started."""
     inputs: frozenset[str] = frozenset()
-    """The kinds of input that it got: the names of calls and of answers, and `resumable` for streaming input."""
+    """The kinds of input that it got: the names of calls, answers and a real connector, and `resumable`."""
     features: frozenset[str] = frozenset()
     """Each completes the sentence "The engine ..."."""
     endings: dict[LifeKey, tuple[str | None, int]] = field(default_factory=dict)
@@ -77,6 +77,8 @@ class BehaviourObserver(Observer):
     def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.Answer):
             self._answers.add(event.name)
+            if event.name == ev.COPIED:
+                self._answers.add(self.state.probe.connector_name)
             if event.name in _REQUIRED and (life := self.state.lives.latest.get(event.request_id or "")):
                 self._asked.add((event.name, life.key))
         elif isinstance(event, ev.Call) and event.name in calls.SCHEDULING_CALLS:

@@ -46,6 +46,8 @@ class HistoryObserver(Observer):
         self._notable: deque[tuple[int, HistoryLine]] = deque(maxlen=_NOTABLE_LINES)
         self._later: deque[HistoryLine] = deque(maxlen=_LATER_LINES)
         self._told = self._turns_at_rest = 0
+        self._saved: dict[int, str] = {}
+        """Where and when each page of a connector's host memory was copied from."""
         self._details: dict[str, dict[str, Any]] = {request_id: {} for request_id in watched}
         self._changes: dict[tuple[str | None, str], Change] = {}
         self._event: ev.Event = ev.End()
@@ -144,6 +146,13 @@ class HistoryObserver(Observer):
             in_step = self.state.turns > self._turns_at_rest
             text = f"asks to keep the blocks {blocks} of {request_id!r} until it has saved them"
             self._tell("connector", text, transfer.step - in_step)
+
+    def on_copy(self, source: int, target: int) -> None:
+        if target < 0:
+            self._saved[target] = f"block {source} at step {self.state.step}"
+        for request_id in (it for it in self._watched if target in self.state.probe.blocks_of(it)):
+            origin = f"was saved from {self._saved[source]}" if source in self._saved else "nothing was saved to"
+            self._tell("connector", f"fills block {target} of {request_id!r} from a host page that {origin}")
 
     def on_transfer_report(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
         if request_id in self._watched:

@@ -202,6 +202,7 @@ class Monitor:
         if event.name == ev.COPIED:
             # What the CPU tier held at a checkpoint is not known.
             state.transfers.are_followed = "value" in event.fields and not state.probe.is_restored
+            state.transfers.copies_in_flight = event.fields.get("in_flight", 0)
             for source, target in event.fields["value"] if state.transfers.are_followed else ():
                 self.observers.on_copy(source, target)
         if event.name == ev.CONNECTOR_OUTPUT:

@@ -46,6 +46,7 @@ class Transfers:
         """The ids for which a driver has made up a failed load."""
         self.are_followed = False
         """The connector's own copies are known. Otherwise a load is trusted to bring what was offered."""
+        self.copies_in_flight = 0
 
     def answered(self, event: ev.Answer, life: Life, steps: int) -> Transfer | None:
         """Returns the transfer that this answer starts. A synchronous load is never pending."""

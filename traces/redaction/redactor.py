@@ -173,7 +173,7 @@ class Redactor:
     def _connector(self, connector: ev.Fields | None) -> ev.Fields | None:
         if connector is None:
             return None
-        kept = self._only(connector, ("class", "traits"))
+        kept = self._only(connector, ("class", "traits", "tells_copies"))
         if "methods" in connector:
             kept["methods"] = _names_in_code(connector["methods"])
         return kept
@@ -283,6 +283,8 @@ class Redactor:
     def _answer(self, event: ev.Answer) -> ev.Fields:
         fields, value = event.fields, event.fields.get("value")
         kept: ev.Fields = {}
+        if event.name == ev.COPIED:
+            return {name: self._masked(it, "counts") for name, it in fields.items() if name in ("value", "in_flight")}
         if event.name in _COUNTING_ANSWERS and "args" in fields:
             kept["args"] = self._masked(fields["args"], "counts")
         if event.name.startswith("grammar."):

@@ -8,6 +8,8 @@ from vllm_trace.traces.scenario import schema as s
 OFFLOADING, SIMPLE_OFFLOADING = "OffloadingConnector", "SimpleCPUOffloadConnector"
 EXTRA_CONFIG = "kv_connector_extra_config"
 CAPACITY = "cpu_bytes_to_use"
+TOKEN_BYTES = 128
+"""What the stand-in model's keys and values take, with full attention alone."""
 USUAL_CAPACITY, _MOST_CAPACITY = 2**20, 2**26
 
 _SETTINGS: dict[str, dict[str, type]] = {

@@ -52,7 +52,7 @@ class PrefixHits(Observer):
         if life.resumable or not reads_the_cache(life.submit):
             return 0
         known = (tokens for tokens, inputs in self._computed if inputs == context.inputs)
-        common = max((_common_length(it, context.tokens[:-1]) for it in known), default=0)
+        common = max((common_length(it, context.tokens[:-1]) for it in known), default=0)
         # A drafter's KV depends on the token after it, so the last block of a hit is computed again.
         return (common // self._size - bool(self.state.limits.num_speculative_tokens)) * self._size
 
@@ -67,5 +67,5 @@ class PrefixHits(Observer):
                     self._computed.append((context.tokens[:length], context.inputs))
 
 
-def _common_length(one: list[int], other: list[int]) -> int:
+def common_length(one: list[int], other: list[int]) -> int:
     return sum(takewhile(bool, map(eq, one, other)))

@@ -1,0 +1,88 @@
+"""Check from the tokens alone that a real offloading connector saves what is computed, and loads it again."""
+
+from collections import deque
+from typing import Any
+
+from vllm_trace.replayer.checks.waste.reuse import common_length
+from vllm_trace.replayer.failure import Rule
+from vllm_trace.replayer.state.batches import Batch, Context, Row
+from vllm_trace.replayer.state.run_state import Observer, RunState
+from vllm_trace.traces import calls
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.requests import Life, reads_the_cache
+from vllm_trace.traces.scenario import connectors
+
+LOADED_AGAIN = Rule("waste", "What an idle engine had computed is loaded from the CPU tier, while that has room")
+SAVED_ONCE = Rule("waste", "A block is saved to the CPU tier once, while that has room")
+
+_REMEMBERED = 16
+_Prefix = tuple[list[int], list[tuple[int, object]]]
+
+
+class Offloaded(Observer):
+    @staticmethod
+    def can_follow(state: RunState) -> bool:
+        """Only with full attention alone, and a connector that saves each block the first time that it is computed."""
+        settings, (first, *others) = state.probe.offloading, state.limits.groups
+        is_eager = bool(settings) and not (settings.get("lazy_offload") or settings.get("store_threshold"))
+        return is_eager and not (others or first.window)
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        settings: dict[str, Any] = state.probe.offloading
+        size = state.limits.groups[0].block_size
+        self._chunk: int = settings.get("block_size") or size * settings.get("blocks_per_chunk", 1)
+        self._saves_answers = settings.get("offload_prompt_only") is False
+        # Twice the stand-in's keys and values, since the tier is aligned to pages.
+        self._room: int = settings.get(connectors.CAPACITY, 0) // (2 * connectors.TOKEN_BYTES)
+        self._contexts: dict[Life, Context | None] = {}
+        """None for a request that has been preempted."""
+        self._size, self._copied = size, set[int]()
+        """The blocks that have been saved since they were last written."""
+        self._ended: list[_Prefix] = []
+        self._saved: deque[_Prefix] = deque(maxlen=_REMEMBERED)
+
+    def on_event(self, event: ev.Event) -> None:
+        is_local = isinstance(event, ev.Call) and event.name == "reset_prefix_cache" and not self.state.lives.open
+        if isinstance(event, ev.Call) and event.name not in calls.CHORES:
+            self._room *= is_local and not any(event.fields.get("args", [])[1:])  # the second resets the connector
+
+    def on_schedule(self, batch: Batch) -> None:
+        for request_id, row in batch.rows.items():
+            if not row.fresh:
+                continue
+            life, is_new = row.track.life, row.track.life not in self._contexts
+            self._contexts[life] = row.context if is_new and not life.resumable else None
+            self._room -= row.context.limit + self._chunk
+            if self._room > 0 and self._contexts[life] and row.start < (saved := self._surely_saved(row)):
+                message = f"it starts at position {row.start}, though {saved} of its tokens should have been saved"
+                self.state.report(LOADED_AGAIN, request_id, message)
+
+    def _surely_saved(self, row: Row) -> int:
+        context, state = row.context, self.state
+        if not (reads_the_cache(context.life.submit) and state.transfers.are_followed):
+            return 0
+        known = (tokens for tokens, inputs in self._saved if inputs == context.inputs)
+        common = max((common_length(it, context.tokens[:-1]) for it in known), default=0)
+        # A drafter's KV depends on the token after it. So the last chunk is not saved, nor the last of a hit loaded.
+        return (common // self._chunk - 2 * bool(state.limits.num_speculative_tokens)) * self._chunk
+
+    def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
+        for row in batch.rows.values() if self._copied else ():
+            self._copied.difference_update(row.context.tables[0][max(row.start, 0) // self._size :])
+
+    def on_copy(self, source: int, target: int) -> None:
+        # Two larger chunks may begin with the same block.
+        if target < 0 and source in self._copied and self._room > 0 and self._chunk == self._size:
+            self.state.report(SAVED_ONCE, None, f"block {source} is saved again")
+        self._copied.add(source) if target < 0 else self._copied.discard(target)
+
+    def on_retire(self, life: Life) -> None:
+        if (context := self._contexts.pop(life, None)) and life.finish_reason in ("stop", "length"):
+            length = context.sent + (life.delivered - 1) * self._saves_answers
+            self._ended.append((context.tokens[:length], context.inputs))
+
+    def on_rest(self, *, crashed: bool) -> None:
+        if self._ended and not (self.state.probe.has_work or self.state.transfers.copies_in_flight):
+            self._saved += self._ended
+            self._ended = []
