@@ -1,0 +1,146 @@
+"""Scenarios run vLLM's own offloading connectors, and the checks follow the copies that those make."""
+
+import re
+
+import pytest
+
+import vllm_trace
+from tests.support import (
+    NEWEST,
+    ROOT,
+    events_of,
+    every_release,
+    in_ci,
+    in_matrix,
+    make_patch,
+    record_and_replay,
+    scenario,
+)
+from vllm_trace.replayer.checks import content
+from vllm_trace.replayer.checks.waste import offloaded
+from vllm_trace.replayer.features import kv_connector
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.scenario.connectors import OFFLOADING, SIMPLE_OFFLOADING
+from vllm_trace.traces.scenario.reader import read_scenario
+
+SIDES = "vllm/distributed/kv_transfer/kv_connector/v1/offloading/"
+COPIES, SIMPLE = "vllm/v1/kv_offload/cpu/worker.py", "vllm/v1/simple_kv_offload/manager.py"
+FIRST = '{do="submit", id="a", prompt="100-170", max_tokens=4},'
+AGAIN = '{do="drain"}, {do="call", method="reset_prefix_cache"}, {do="submit", id="b", prompt="100-170 7"},'
+LATE = FIRST + AGAIN + '{do="step", times=4}, {do="land", copies="loads"},'
+REUSED = """{do="submit", id="a", prompt="100-170", max_tokens=1}, {do="step"},
+{do="submit", id="other", prompt="300-370", max_tokens=1}, {do="step", times=3},"""
+
+
+def engine(connector, extra=""):
+    return f'[engine]\nkv_transfer_config = {{kv_connector="{connector}", kv_connector_extra_config={{{extra}}}}}\n'
+
+
+def copies_in(trace):
+    answers = [it for it in events_of(trace, ev.Answer) if it.event.name == ev.COPIED]
+    return [(it.step, *pair) for it in answers for pair in it.event.fields["value"]]
+
+
+def assert_the_prompt_comes_back(session, tmp_path, release, connector):
+    result = record_and_replay(session, scenario(tmp_path, release, LATE, engine(connector)), tmp_path / "run")
+    assert result.outcome == "clean", result.reason
+    batches = [it for it in events_of(tmp_path / "run", ev.Schedule) if it.event.new_req_ids]
+    assert [it.event.num_scheduled_tokens for it in batches] == [[71], [8]]
+    copies = copies_in(tmp_path / "run")
+    saved = {page: block for _, block, page in copies if page < 0}
+    loads = {block: (step, saved[page]) for step, page, block in copies if page < 0}
+    first, second = (it.event.block_ids[0][0][:4] for it in batches)
+    assert [loads[it] for it in second] == [(batches[1].step - 1, it) for it in first]
+
+
+@every_release
+def test_offloading_saves_a_prompt_and_loads_it(session, tmp_path, release):
+    assert_the_prompt_comes_back(session, tmp_path, release, OFFLOADING)
+
+
+@pytest.mark.parametrize("release", [in_matrix("0.20.1"), in_matrix("0.34.0"), NEWEST])
+def test_simple_offloading_saves_a_prompt_and_loads_it(session, tmp_path, release):
+    assert_the_prompt_comes_back(session, tmp_path, release, SIMPLE_OFFLOADING)
+
+
+FAULTS = {
+    "a load is reported before it lands": (
+        *(content.OWN_KV, LATE, engine(OFFLOADING), COPIES),
+        ("if not transfer.stream.done():", "if self.device_to_cpu and not transfer.stream.done():"),
+    ),
+    "a block is reused under its save": (
+        content.OWN_KV,
+        REUSED + AGAIN.replace('"100-170 7"', '"100-170", max_tokens=1'),
+        engine(OFFLOADING) + "num_gpu_blocks_override = 6\nmax_model_len = 80",
+        f"{SIDES}worker.py",
+        ("self.worker.make_compute_wait(jobs_to_flush)", "pass"),
+    ),
+    "pages are loaded in the wrong order": (
+        *(content.OWN_KV, LATE, engine(OFFLOADING), COPIES),
+        ("dev_out[op_idx:end_idx] = dev_ptrs", "dev_out[op_idx:end_idx] = dev_ptrs[:: self.device_to_cpu or -1]"),
+    ),
+    "nothing is saved": (
+        *(offloaded.LOADED_AGAIN, LATE, engine(OFFLOADING), f"{SIDES}scheduler.py"),
+        ("if not new_offload_keys:", "if new_offload_keys or not new_offload_keys:"),
+    ),
+    "saved blocks stay pinned": (
+        *(kv_connector.UNPINNED, FIRST, engine(SIMPLE_OFFLOADING), SIMPLE),
+        ("(self._gpu_block_pool.blocks[bid] for bid in gpu_block_ids),\n            evict", "(),\n            evict"),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", in_ci(FAULTS, "a block is reused under its save"))
+def test_a_fault_in_a_connector_breaks_a_rule(session, tmp_path, fault):
+    rule, script, tables, file, edit = FAULTS[fault]
+    patch = make_patch(tmp_path, NEWEST, file, edit)
+    result = session.replay(scenario(tmp_path, NEWEST, script, tables), patches=[patch], worker=False)
+    assert (result.baseline.outcome, result.exit_code) == ("clean", 1), result.reason
+    assert result.findings[0].rule == rule.words
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("most", "verdict"), [("len(group_state.block_ids) // blocks_per_chunk", "fixed"), ("0", None)]
+)
+def test_a_patch_that_stops_saving_is_no_fix(session, tmp_path, most, verdict):
+    script = '{do="submit", id="a", prompt="200-215"}, {do="abort", id="a"},'
+    start = "                start_chunk_idx = group_state.next_stored_chunk_idx\n                if num_chunks <="
+    edit = start, f"                num_chunks = min(num_chunks, {most})\n{start}"
+    patch = make_patch(tmp_path, "0.26.0", f"{SIDES}scheduler.py", edit)
+    result = session.replay(scenario(tmp_path, "0.26.0", script, engine(OFFLOADING)), patches=[patch])
+    assert result.baseline.outcome == "failed"
+    assert result.verdict == verdict if verdict else result.verdict in ("inconclusive", "different-failure")
+
+
+@pytest.mark.matrix
+def test_recorded_copies_are_not_held_against_other_code(session, tmp_path):
+    source = ROOT / "benchmarks/bugs/42959-retried-save-of-a-reused-block.toml"
+    assert record_and_replay(session, source, tmp_path / "run").findings[0].rule == content.OWN_KV.words
+    assert session.replay(tmp_path / "run", vllm="0.23.0").verdict == "inconclusive"
+    session.redact(tmp_path / "run", tmp_path / "shared")
+    assert session.replay(tmp_path / "shared").findings[0].rule == content.OWN_KV.words
+
+
+def test_the_example_of_the_docs_is_clean(session, tmp_path):
+    (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/connectors.md").read_text(), re.DOTALL)
+    (tmp_path / "example.toml").write_text(text)
+    assert session.replay(tmp_path / "example.toml").outcome == "clean"
+
+
+REFUSED = {
+    "NixlConnector": (FIRST, engine("NixlConnector")),
+    "cache_policy_module_path": (FIRST, engine(OFFLOADING, 'cache_policy_module_path="os"')),
+    "8,589,934,592": (FIRST, engine(SIMPLE_OFFLOADING, f"cpu_bytes_to_use={2**33}")),
+    "whole number": (FIRST, engine(OFFLOADING, 'cpu_bytes_to_use="1GB"')),
+    "kv_save": (FIRST.replace("}", ", kv_save=true}"), engine(OFFLOADING)),
+    "kv_done": (FIRST + '{do="kv_done", saved=["a"]},', engine(OFFLOADING)),
+    "`land` is for a real": (FIRST + '{do="land"},', ""),
+    "'loads'": (FIRST + '{do="land", copies="load"},', engine(OFFLOADING)),
+}
+
+
+@pytest.mark.parametrize("words", REFUSED)
+def test_what_a_real_connector_cannot_be_asked_is_refused(tmp_path, words):
+    with pytest.raises(vllm_trace.InputError, match=words):
+        read_scenario(scenario(tmp_path, NEWEST, *REFUSED[words]))
