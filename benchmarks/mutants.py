@@ -35,6 +35,13 @@ FILES = (
     "vllm/v1/worker/gpu/*.py",
     "vllm/v1/worker/gpu/sample/*.py",
 )
+OFFLOADING = (
+    "vllm/distributed/kv_transfer/kv_connector/v1/offloading/*.py",
+    "vllm/v1/kv_offload/cpu/manager.py",
+    "vllm/v1/kv_offload/cpu/worker.py",
+    "vllm/v1/simple_kv_offload/manager.py",
+    "vllm/v1/simple_kv_offload/worker.py",
+)
 AT_START_UP = ("kv_cache_planning.py", "kv_cache_config_builder.py", "attn_utils.py", "cudagraph_utils.py")
 """These size and lay out a real device's memory."""
 SURVIVORS = tomllib.loads(Path(__file__).with_name("survivors.toml").read_text())
@@ -105,11 +112,13 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=3, help="a longer one searches the misses again")
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--rewrites", action="store_true", help="keep behaviour instead, and count false alarms")
+    parser.add_argument("--offloading", action="store_true", help="plant them in the offloading connectors instead")
     options = parser.parse_args()
+    patterns = OFFLOADING if options.offloading else FILES
     options.folder.mkdir(parents=True, exist_ok=True)
     with vllm_trace.Session() as session:
         source = session.engines.get(options.release).installed.source
-        paths = sorted(path for pattern in FILES for path in source.glob(pattern) if path.name not in AT_START_UP)
+        paths = sorted(path for pattern in patterns for path in source.glob(pattern) if path.name not in AT_START_UP)
         texts = {str(path.relative_to(source)): path.read_text() for path in paths}
         if not (census := options.folder / f"lines-{options.release}.json").exists():
             census.write_text(json.dumps(sorted(lines_that_run(options.release, list(texts)))))

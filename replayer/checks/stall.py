@@ -76,7 +76,7 @@ class Stall(Observer):
         if crashed or probe.paused:
             return
         # A transfer or an idle streaming session may rightly hold the blocks that the others wait for.
-        excused = state.transfers.pending or probe.pins or state.lives.num_idle
+        excused = state.transfers.pending or state.transfers.copies_in_flight or probe.pins or state.lives.num_idle
         if len(state.lives.open) == state.lives.num_idle:
             if state.quiet_turns == PATIENCE and not excused and probe.has_work:
                 state.report(RESTS, None, f"after {PATIENCE} empty steps the scheduler still says that it has work")

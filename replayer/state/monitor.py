@@ -204,6 +204,7 @@ class Monitor:
             state.transfers.are_followed = "value" in event.fields and not state.probe.is_restored
             state.transfers.copies_in_flight = event.fields.get("in_flight", 0)
             for source, target in event.fields["value"] if state.transfers.are_followed else ():
+                state.quiet_turns = 0
                 self.observers.on_copy(source, target)
         if event.name == ev.CONNECTOR_OUTPUT:
             for key in reports(edits.get("finished_recving", []), edits.get("finished_sending", [])):

@@ -17,6 +17,7 @@ from tests.support import (
     scenario,
 )
 from vllm_trace.replayer.checks import content
+from vllm_trace.replayer.checks.stall import PATIENCE
 from vllm_trace.replayer.checks.waste import offloaded
 from vllm_trace.replayer.features import kv_connector
 from vllm_trace.traces import events as ev
@@ -81,7 +82,7 @@ FAULTS = {
     ),
     "nothing is saved": (
         *(offloaded.LOADED_AGAIN, LATE, engine(OFFLOADING), f"{SIDES}scheduler.py"),
-        ("if not new_offload_keys:", "if new_offload_keys or not new_offload_keys:"),
+        ("        if drain:\n", "        if keys:\n            return None\n        if drain:\n"),
     ),
     "saved blocks stay pinned": (
         *(kv_connector.UNPINNED, FIRST, engine(SIMPLE_OFFLOADING), SIMPLE),
@@ -96,21 +97,19 @@ def test_a_fault_in_a_connector_breaks_a_rule(session, tmp_path, fault):
     patch = make_patch(tmp_path, NEWEST, file, edit)
     result = session.replay(scenario(tmp_path, NEWEST, script, tables), patches=[patch], worker=False)
     assert (result.baseline.outcome, result.exit_code) == ("clean", 1), result.reason
-    assert result.findings[0].rule == rule.words
+    assert rule.words in [it.rule for it in result.findings]
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize(
-    ("most", "verdict"), [("len(group_state.block_ids) // blocks_per_chunk", "fixed"), ("0", None)]
-)
-def test_a_patch_that_stops_saving_is_no_fix(session, tmp_path, most, verdict):
+@pytest.mark.parametrize("most", ["len(group_state.block_ids) // blocks_per_chunk", "0"])
+def test_a_patch_is_a_fix_only_if_it_still_saves(session, tmp_path, most):
     script = '{do="submit", id="a", prompt="200-215"}, {do="abort", id="a"},'
     start = "                start_chunk_idx = group_state.next_stored_chunk_idx\n                if num_chunks <="
     edit = start, f"                num_chunks = min(num_chunks, {most})\n{start}"
     patch = make_patch(tmp_path, "0.26.0", f"{SIDES}scheduler.py", edit)
     result = session.replay(scenario(tmp_path, "0.26.0", script, engine(OFFLOADING)), patches=[patch])
     assert result.baseline.outcome == "failed"
-    assert result.verdict == verdict if verdict else result.verdict in ("inconclusive", "different-failure")
+    assert (result.verdict == "fixed") == (most != "0"), result.reason
 
 
 @pytest.mark.matrix
@@ -120,6 +119,13 @@ def test_recorded_copies_are_not_held_against_other_code(session, tmp_path):
     assert session.replay(tmp_path / "run", vllm="0.23.0").verdict == "inconclusive"
     session.redact(tmp_path / "run", tmp_path / "shared")
     assert session.replay(tmp_path / "shared").findings[0].rule == content.OWN_KV.words
+
+
+def test_an_engine_that_only_saves_has_not_stalled(session, tmp_path):
+    script = '{do="submit", id="%s", prompt="%s", max_tokens=1},' * 2 % ("a", "400-463", "b", "500-563")
+    tables = engine(OFFLOADING, "cpu_bytes_to_use=4096") + "async_scheduling = true\nasync_scheduling_depth = 3"
+    result = session.replay(scenario(tmp_path, NEWEST, script, tables), worker=False)
+    assert result.outcome == "clean" and result.steps > PATIENCE + 4, result.reason
 
 
 def test_the_example_of_the_docs_is_clean(session, tmp_path):

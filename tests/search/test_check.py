@@ -62,7 +62,7 @@ def test_a_change_that_only_schedules_differently_is_no_failure(session, tmp_pat
 
 @pytest.mark.matrix
 def test_a_function_that_never_ran_is_not_judged(session, tmp_path):
-    done = check(session, tmp_path, SCHEDULER, ("self.kv_cache_manager.make_prefix_cache_stats()", "None"))
+    done = check(session, tmp_path, SCHEDULER, ("self.kv_event_publisher.get_publisher_config()", "None"))
     assert (done.exit_code, done.lines_run) == (125, 0)
     assert f"({SCHEDULER}:{done.not_run[0].line})" in done.warnings[0]
 
