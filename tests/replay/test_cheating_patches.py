@@ -38,7 +38,7 @@ CHEATS = {
         "placeholder-after-a-pause",
         "vllm/v1/core/sched/async_scheduler.py",
         ("= self._spec_token_placeholders\n", "= []\n"),
-        "in a healthy run with drafts",
+        "is given drafts, and they are scheduled",
     ),
     "a pause does nothing": Cheat(
         "placeholder-after-a-pause", CORE, before(PAUSE, "return None"), "pause_scheduler has lost its effect"
