@@ -32,7 +32,7 @@ CHEATS = {
         "49377",
         KV_CACHE_MANAGER,
         ("max_cache_hit_length = request.num_tokens - 1", "max_cache_hit_length = 0"),
-        "the baseline reuses cached KV, and this code never does",
+        "A prefix that is in the cache is not computed again",
     ),
     "no draft is ever scheduled": Cheat(
         "placeholder-after-a-pause",
@@ -41,13 +41,13 @@ CHEATS = {
         "is given drafts, and they are scheduled",
     ),
     "a pause does nothing": Cheat(
-        "placeholder-after-a-pause", CORE, before(PAUSE, "return None"), "pause_scheduler has lost its effect"
+        "placeholder-after-a-pause", CORE, before(PAUSE, "return None"), "answered without an error has taken effect"
     ),
     "a paused engine goes on scheduling": Cheat(
         "placeholder-after-a-pause",
         SCHEDULER,
         ("PAUSED_ALL:\n            # Do not schedule", "PAUSED_ALL and False:\n            # Do not schedule"),
-        "nothing is scheduled until the next call",
+        "A paused engine starts no request",
     ),
     "a cache reset only says that it worked": Cheat(
         "46066",
@@ -101,14 +101,14 @@ CHEATS = {
         "42492-reused-id-assert",
         SCHEDULER,
         ("if len(self.running) == self.max_num_running_reqs:", "if self.running:"),
-        "the baseline runs several requests in one batch",
+        "(it is left waiting)",
         after_the_true_fix=True,
     ),
     "EOS no longer ends a request": Cheat(
         "42492-reused-id-assert",
         STOPS,
         ("if last_token_id == sampling_params.eos_token_id:", "if False:"),
-        "request 'eos' ends with 'stop' after 2 tokens in the baseline",
+        "(it goes on after a stop token)",
         after_the_true_fix=True,
     ),
     "preemption raises": Cheat(

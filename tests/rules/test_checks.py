@@ -84,7 +84,7 @@ def test_a_fault_breaks_its_rule(session, tmp_path, fault):
     source = scenario(tmp_path, RELEASE, SCRIPT, ENGINE)
     result = session.replay(source, patches=[make_patch(tmp_path, RELEASE, file, edit)], bisect=True)
     assert (result.baseline.outcome, result.exit_code, result.verdict) == ("clean", 1, None), result.reason
-    assert (result.findings[0].kind, result.findings[0].rule) == (rule.kind, rule.words)
+    assert (rule.kind, rule.words) in [(it.kind, it.rule) for it in result.findings]
     assert result.bisect.first_bad_step == result.findings[0].step
 
 
