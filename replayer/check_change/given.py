@@ -8,7 +8,7 @@ from vllm_trace.replayer.check_change.difference import Compared
 from vllm_trace.replayer.check_change.pair import Pair
 from vllm_trace.replayer.check_change.sides import Sides
 from vllm_trace.replayer.compare.course import exercised_verdict, run_candidate
-from vllm_trace.replayer.compare.exercises import exercises
+from vllm_trace.replayer.compare.exercises import WITH_CONNECTORS, exercises
 from vllm_trace.replayer.compare.inputs import Options, RecordingReplay, replay_of
 from vllm_trace.replayer.compare.outcomes import Baseline
 from vllm_trace.replayer.compare.runs import run_on
@@ -24,7 +24,7 @@ from vllm_trace.traces.scenario.schema import Scenario
 def bundled(pair: Pair) -> Iterator[Compared]:
     """The examples, which are races that have gone wrong before, and a healthy scenario for each feature."""
     examples = [replace(read_scenario(path), name=f"example:{name}") for name, path in example_names(".toml").items()]
-    scenarios = [*exercises({"async_scheduling": True}, None), *examples]
+    scenarios = [*exercises({"async_scheduling": True}, None, WITH_CONNECTORS), *examples]
     without_the_worker = []
     for compared in pair.each(scenarios, PlayOptions(worker=True, lenient=True), clean_too=True):
         if compared.changed.obstacle is not None:

@@ -76,7 +76,9 @@ class Stall(Observer):
         if crashed or probe.paused:
             return
         # A transfer or an idle streaming session may rightly hold the blocks that the others wait for.
-        excused = state.transfers.pending or state.transfers.copies_in_flight or probe.pins or state.lives.num_idle
+        transfers = state.transfers
+        is_transferring = transfers.copies_in_flight if transfers.are_followed else transfers.pending or probe.pins
+        excused = is_transferring or state.lives.num_idle
         if len(state.lives.open) == state.lives.num_idle:
             if state.quiet_turns == PATIENCE and not excused and probe.has_work:
                 state.report(RESTS, None, f"after {PATIENCE} empty steps the scheduler still says that it has work")

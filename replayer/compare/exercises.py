@@ -40,6 +40,7 @@ _SCRIPTS = {
 _CONNECTORS = {it.title: it.connector for it in _OF_FEATURES if it.connector}
 ALL = tuple(it for it in _SCRIPTS if it not in _CONNECTORS)
 """Those that every release can run."""
+WITH_CONNECTORS = tuple(_SCRIPTS)
 _DRAFTER = {"method": "eagle", "num_speculative_tokens": 2}
 
 

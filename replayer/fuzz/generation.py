@@ -169,6 +169,7 @@ def random_generator(
     features -= _NOT_WHEN_POOLING if "pooling" in features else set()
     for name in (it for it in _REAL_CONNECTORS if it in features):
         features -= {"connector", "pipeline", *_REAL_CONNECTORS} - {name}
+        features |= {"shared-prefixes"} & set(allowed)  # or nothing would ever be loaded
     has, block = features.__contains__, s.ENGINE_DEFAULTS["block_size"]
     window = rng.choice([8, 16, 24]) if has("sliding-window") else None
     model = s.Model(_VOCABULARY, runner=runner, sliding_window=window, mamba=has("mamba"))

@@ -17,7 +17,7 @@ from tests.support import (
     scenario,
 )
 from vllm_trace.replayer.checks import content
-from vllm_trace.replayer.checks.stall import PATIENCE
+from vllm_trace.replayer.checks.stall import PATIENCE, STUCK
 from vllm_trace.replayer.checks.waste import offloaded
 from vllm_trace.replayer.features import kv_connector
 from vllm_trace.traces import events as ev
@@ -83,6 +83,10 @@ FAULTS = {
     "nothing is saved": (
         *(offloaded.LOADED_AGAIN, LATE, engine(OFFLOADING), f"{SIDES}scheduler.py"),
         ("        if drain:\n", "        if keys:\n            return None\n        if drain:\n"),
+    ),
+    "a load is never reported": (
+        *(STUCK, LATE, engine(SIMPLE_OFFLOADING), "vllm/v1/simple_kv_offload/worker.py"),
+        ("return None, finished_recving or None", "return None, None"),
     ),
     "saved blocks stay pinned": (
         *(kv_connector.UNPINNED, FIRST, engine(SIMPLE_OFFLOADING), SIMPLE),
