@@ -77,7 +77,7 @@ class Stall(Observer):
             return
         # A transfer or an idle streaming session may rightly hold the blocks that the others wait for.
         transfers = state.transfers
-        is_transferring = transfers.copies_in_flight if transfers.are_followed else transfers.pending or probe.pins
+        is_transferring = transfers.waits_for_a_copy if transfers.are_followed else transfers.pending or probe.pins
         excused = is_transferring or state.lives.num_idle
         if len(state.lives.open) == state.lives.num_idle:
             if state.quiet_turns == PATIENCE and not excused and probe.has_work:

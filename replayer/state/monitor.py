@@ -143,6 +143,7 @@ class Monitor:
         self._state.tokens_scheduled += sum(event.num_scheduled_tokens)
         if event.req_ids:
             self._state.quiet_turns, self._has_launched = 0, True
+            self._state.transfers.note_a_forward_pass()
         self.observers.on_schedule(batch)
 
     def _model_output(self, event: ev.ModelOutput) -> None:
@@ -203,8 +204,10 @@ class Monitor:
             # What the CPU tier held at a checkpoint is not known.
             state.transfers.are_followed = "value" in event.fields and not state.probe.is_restored
             state.transfers.copies_in_flight = event.fields.get("in_flight", 0)
-            for source, target in event.fields["value"] if state.transfers.are_followed else ():
+            pairs = event.fields["value"] if state.transfers.are_followed else []
+            if state.transfers.note_copies(pairs):
                 state.quiet_turns = 0
+            for source, target in pairs:
                 self.observers.on_copy(source, target)
         if event.name == ev.CONNECTOR_OUTPUT:
             for key in reports(edits.get("finished_recving", []), edits.get("finished_sending", [])):

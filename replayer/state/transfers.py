@@ -46,7 +46,25 @@ class Transfers:
         """The ids for which a driver has made up a failed load."""
         self.are_followed = False
         """The connector's own copies are known. Otherwise a load is trusted to bring what was offered."""
-        self.copies_in_flight = 0
+        self.copies_in_flight = self._repeats = 0
+        self._copied: set[tuple[bool, int]] = set()
+        """The blocks that were saved (True) or loaded since a batch last computed anything."""
+
+    @property
+    def waits_for_a_copy(self) -> bool:
+        """Not if the connector copies the same blocks over and over."""
+        return bool(self.copies_in_flight) and self._repeats < 2
+
+    def note_copies(self, pairs: list[list[int]]) -> bool:
+        """Returns whether any of them is progress."""
+        blocks = {(target < 0, max(source, target)) for source, target in pairs}
+        is_progress = not blocks <= self._copied
+        self._copied |= blocks
+        self._repeats = 0 if is_progress else self._repeats + bool(blocks)
+        return is_progress
+
+    def note_a_forward_pass(self) -> None:
+        self._copied, self._repeats = set(), 0
 
     def answered(self, event: ev.Answer, life: Life, steps: int) -> Transfer | None:
         """Returns the transfer that this answer starts. A synchronous load is never pending."""

@@ -17,7 +17,7 @@ from tests.support import (
     scenario,
 )
 from vllm_trace.replayer.checks import content
-from vllm_trace.replayer.checks.stall import PATIENCE, STUCK
+from vllm_trace.replayer.checks.stall import PATIENCE, RESTS, STUCK
 from vllm_trace.replayer.checks.waste import offloaded
 from vllm_trace.replayer.features import kv_connector
 from vllm_trace.traces import events as ev
@@ -130,6 +130,12 @@ def test_an_engine_that_only_saves_has_not_stalled(session, tmp_path):
     tables = engine(OFFLOADING, "cpu_bytes_to_use=4096") + "async_scheduling = true\nasync_scheduling_depth = 3"
     result = session.replay(scenario(tmp_path, NEWEST, script, tables), worker=False)
     assert result.outcome == "clean" and result.steps > PATIENCE + 4, result.reason
+
+
+def test_saving_the_same_blocks_for_ever_is_a_stall(session, tmp_path):
+    tables = engine(SIMPLE_OFFLOADING, "cpu_bytes_to_use=4096, lazy_offload=true") + "num_gpu_blocks_override = 18"
+    source = scenario(tmp_path, "0.36.0", '{do="submit", id="a", prompt="100-150", max_tokens=1},', tables)
+    assert [it.rule for it in session.replay(source, worker=False).findings] == [RESTS.words]
 
 
 def test_the_example_of_the_docs_is_clean(session, tmp_path):
