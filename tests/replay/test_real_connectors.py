@@ -133,8 +133,9 @@ def test_an_engine_that_only_saves_has_not_stalled(session, tmp_path):
 
 
 def test_saving_the_same_blocks_for_ever_is_a_stall(session, tmp_path):
-    tables = engine(SIMPLE_OFFLOADING, "cpu_bytes_to_use=4096, lazy_offload=true") + "num_gpu_blocks_override = 18"
-    source = scenario(tmp_path, "0.36.0", '{do="submit", id="a", prompt="100-150", max_tokens=1},', tables)
+    tables = engine(SIMPLE_OFFLOADING, "cpu_bytes_to_use=8192, lazy_offload=true") + "num_gpu_blocks_override = 18"
+    script = '{do="submit", id="%s", prompt="%s", max_tokens=%d},' * 2 % ("a", "100-199", 2, "b", "200-216", 1)
+    source = scenario(tmp_path, "0.36.0", script, tables)
     assert [it.rule for it in session.replay(source, worker=False).findings] == [RESTS.words]
 
 

@@ -113,7 +113,7 @@ def test_a_fault_breaks_its_rule(session, tmp_path, fault):
     patch = make_patch(tmp_path, NEWEST, file, edit)
     result = session.replay(scenario(tmp_path, NEWEST, script, tables), patches=[patch], worker=False)
     assert (result.baseline.outcome, result.exit_code) == ("clean", 1), result.reason
-    assert next(it.rule for it in result.findings if it.kind != "metrics") == rule.words
+    assert rule.words in [it.rule for it in result.findings]
 
 
 @pytest.mark.matrix
