@@ -22,6 +22,7 @@ from vllm_trace.engine.connectors.memory import KvMemory
 from vllm_trace.engine.connectors.recorded import tell
 from vllm_trace.engine.connectors.streams import Pair
 from vllm_trace.engine.interface import LANDING
+from vllm_trace.engine.serde.edits import REPORTS
 from vllm_trace.engine.serde.walk_order import WalkOrder
 from vllm_trace.engine.source import has_v1_runner
 from vllm_trace.engine.standins.link import Link, ours
@@ -69,7 +70,7 @@ class WorkerSide:
         with self._in_effect():
             report = self._around_a_forward(sent, lambda: landed.extend(copies.take_landed()))
         tell(self._link, {"value": list(map(list, landed)), "in_flight": len(copies.in_flight)})
-        for name in ("finished_recving", "finished_sending") if report else ():
+        for name in REPORTS if report else ():
             setattr(report, name, WalkOrder(sorted(getattr(report, name) or ())) or None)
         result = output()
         result.kv_connector_output = report

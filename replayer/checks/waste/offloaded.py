@@ -3,7 +3,7 @@
 from collections import deque
 from typing import Any
 
-from vllm_trace.replayer.checks.waste.reuse import common_length
+from vllm_trace.replayer.checks.waste.reuse import REMEMBERED, Prefix, longest_shared
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch, Context, Row
 from vllm_trace.replayer.state.run_state import Observer, RunState
@@ -14,9 +14,6 @@ from vllm_trace.traces.scenario import connectors
 
 LOADED_AGAIN = Rule("waste", "What an idle engine had computed is loaded from the CPU tier, while that has room")
 SAVED_ONCE = Rule("waste", "A block is saved to the CPU tier once, while that has room")
-
-_REMEMBERED = 16
-_Prefix = tuple[list[int], list[tuple[int, object]]]
 
 
 class Offloaded(Observer):
@@ -39,8 +36,8 @@ class Offloaded(Observer):
         """None for a request that has been preempted."""
         self._size, self._copied = size, set[int]()
         """The blocks that have been saved since they were last written."""
-        self._ended: list[_Prefix] = []
-        self._saved: deque[_Prefix] = deque(maxlen=_REMEMBERED)
+        self._ended: list[Prefix] = []
+        self._saved: deque[Prefix] = deque(maxlen=REMEMBERED)
 
     def on_event(self, event: ev.Event) -> None:
         is_local = isinstance(event, ev.Call) and event.name == "reset_prefix_cache" and not self.state.lives.open
@@ -62,8 +59,7 @@ class Offloaded(Observer):
         context, state = row.context, self.state
         if not (reads_the_cache(context.life.submit) and state.transfers.are_followed):
             return 0
-        known = (tokens for tokens, inputs in self._saved if inputs == context.inputs)
-        common = max((common_length(it, context.tokens[:-1]) for it in known), default=0)
+        common = longest_shared(self._saved, context)
         # A drafter's KV depends on the token after it. So the last chunk is not saved, nor the last of a hit loaded.
         return (common // self._chunk - 2 * bool(state.limits.num_speculative_tokens)) * self._chunk
 
@@ -72,10 +68,13 @@ class Offloaded(Observer):
             self._copied.difference_update(row.context.tables[0][max(row.start, 0) // self._size :])
 
     def on_copy(self, source: int, target: int) -> None:
+        if target >= 0:
+            self._copied.discard(target)
+            return
         # Two larger chunks may begin with the same block.
-        if target < 0 and source in self._copied and self._room > 0 and self._chunk == self._size:
+        if source in self._copied and self._room > 0 and self._chunk == self._size:
             self.state.report(SAVED_ONCE, None, f"block {source} is saved again")
-        self._copied.add(source) if target < 0 else self._copied.discard(target)
+        self._copied.add(source)
 
     def on_retire(self, life: Life) -> None:
         if (context := self._contexts.pop(life, None)) and life.finish_reason in ("stop", "length"):

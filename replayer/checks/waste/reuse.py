@@ -1,6 +1,7 @@
 """Check from the tokens alone that full attention reuses a prefix that was computed before, unless it was reset."""
 
 from collections import deque
+from collections.abc import Iterable
 from itertools import takewhile
 from operator import eq
 
@@ -14,14 +15,16 @@ from vllm_trace.traces.requests import reads_the_cache
 REUSED = Rule("waste", "A prefix that is in the cache is not computed again")
 FORGOTTEN = Rule("content", "Once an idle engine's prefix cache is reset, no request reuses what it held")
 
-_REMEMBERED = 16
+REMEMBERED = 16
+Prefix = tuple[list[int], list[tuple[int, object]]]
+"""Tokens, and what else their KV depends on."""
 
 
 class PrefixHits(Observer):
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
         self._size = state.limits.groups[0].block_size
-        self._computed: deque[tuple[list[int], list[tuple[int, object]]]] = deque(maxlen=_REMEMBERED)
+        self._computed: deque[Prefix] = deque(maxlen=REMEMBERED)
         self._lengths: dict[Context, int] = {}
         self._untouched = state.limits.num_blocks - 1
         """Nothing is evicted while the pool has blocks that were never handed out."""
@@ -51,8 +54,7 @@ class PrefixHits(Observer):
         context, life = row.context, row.track.life
         if life.resumable or not reads_the_cache(life.submit):
             return 0
-        known = (tokens for tokens, inputs in self._computed if inputs == context.inputs)
-        common = max((common_length(it, context.tokens[:-1]) for it in known), default=0)
+        common = longest_shared(self._computed, context)
         # A drafter's KV depends on the token after it, so the last block of a hit is computed again.
         return (common // self._size - bool(self.state.limits.num_speculative_tokens)) * self._size
 
@@ -67,5 +69,7 @@ class PrefixHits(Observer):
                     self._computed.append((context.tokens[:length], context.inputs))
 
 
-def common_length(one: list[int], other: list[int]) -> int:
-    return sum(takewhile(bool, map(eq, one, other)))
+def longest_shared(prefixes: Iterable[Prefix], context: Context) -> int:
+    """How many of a request's tokens one of these holds. Its last token is always computed."""
+    own, alike = context.tokens[:-1], (tokens for tokens, inputs in prefixes if inputs == context.inputs)
+    return max((sum(takewhile(bool, map(eq, it, own))) for it in alike), default=0)
