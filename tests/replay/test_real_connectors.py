@@ -8,6 +8,7 @@ import vllm_trace
 from tests.support import (
     NEWEST,
     ROOT,
+    assert_the_fault_breaks_its_rule,
     events_of,
     every_release,
     in_ci,
@@ -97,11 +98,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", in_ci(FAULTS, "a block is reused under its save"))
 def test_a_fault_in_a_connector_breaks_a_rule(session, tmp_path, fault):
-    rule, script, tables, file, edit = FAULTS[fault]
-    patch = make_patch(tmp_path, NEWEST, file, edit)
-    result = session.replay(scenario(tmp_path, NEWEST, script, tables), patches=[patch], worker=False)
-    assert (result.baseline.outcome, result.exit_code) == ("clean", 1), result.reason
-    assert rule.words in [it.rule for it in result.findings]
+    after = [offloaded.SAVED_ONCE] if fault == "a block is reused under its save" else []
+    assert_the_fault_breaks_its_rule(session, tmp_path, FAULTS[fault], after=after)
 
 
 @pytest.mark.matrix

@@ -10,6 +10,7 @@ from tests.support import ASYNC_SCHEDULER, ROOT, SCHEDULER, in_ci, make_patch, s
 from vllm_trace.replayer.checks import (
     bounds,
     content,
+    ends,
     heuristics,
     ledger,
     lifetime,
@@ -84,7 +85,10 @@ def test_a_fault_breaks_its_rule(session, tmp_path, fault):
     source = scenario(tmp_path, RELEASE, SCRIPT, ENGINE)
     result = session.replay(source, patches=[make_patch(tmp_path, RELEASE, file, edit)], bisect=True)
     assert (result.baseline.outcome, result.exit_code, result.verdict) == ("clean", 1, None), result.reason
-    assert (rule.kind, rule.words) in [(it.kind, it.rule) for it in result.findings]
+    # A request that passes a limit has first failed to end at it.
+    expected = [ends.ENDS, rule] if rule in (bounds.MAX_TOKENS, bounds.MODEL_LENGTH) else [rule]
+    broken = list(dict.fromkeys((it.kind, it.rule) for it in result.findings))
+    assert broken[: len(expected)] == [(it.kind, it.words) for it in expected]
     assert result.bisect.first_bad_step == result.findings[0].step
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support import NEWEST, SCHEDULER, in_ci, make_patch, scenario
-from vllm_trace.replayer.checks import bounds, ends, stall, turns
-from vllm_trace.replayer.checks.waste import reuse, windows
+from tests.support import NEWEST, SCHEDULER, assert_the_fault_breaks_its_rule, in_ci, make_patch, scenario
+from vllm_trace.replayer.checks import bounds, ends, metrics, stall, turns
+from vllm_trace.replayer.checks.waste import cached_blocks, reuse, windows
 from vllm_trace.replayer.features import images, kv_connector, pauses, tuning
 from vllm_trace.traces.errors import InputError
 
@@ -109,11 +109,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", in_ci(FAULTS, "no block is cached"))
 def test_a_fault_breaks_its_rule(session, tmp_path, fault):
-    rule, script, tables, file, edit = FAULTS[fault]
-    patch = make_patch(tmp_path, NEWEST, file, edit)
-    result = session.replay(scenario(tmp_path, NEWEST, script, tables), patches=[patch], worker=False)
-    assert (result.baseline.outcome, result.exit_code) == ("clean", 1), result.reason
-    assert rule.words in [it.rule for it in result.findings]
+    after = [metrics.USAGE, cached_blocks.LEFT_CACHED] if fault == "no block is cached" else []
+    assert_the_fault_breaks_its_rule(session, tmp_path, FAULTS[fault], after=after)
 
 
 @pytest.mark.matrix

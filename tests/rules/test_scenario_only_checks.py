@@ -3,7 +3,7 @@
 import pytest
 
 import vllm_trace
-from tests.support import NEWEST, SCHEDULER, in_ci, make_patch, scenario
+from tests.support import NEWEST, SCHEDULER, assert_the_fault_breaks_its_rule, in_ci, scenario
 from vllm_trace.replayer.checks import bounds, ends, leaks, mamba, metrics, turns
 from vllm_trace.replayer.checks.waste import cached_blocks, chunks, drafts, reuse
 from vllm_trace.replayer.features import images, kv_connector, logprob_checks, padding, pauses
@@ -140,12 +140,9 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", in_ci(FAULTS, "hits are not counted"))
 def test_a_fault_breaks_its_rule(session, tmp_path, fault):
-    rule, script, tables, file, edit = FAULTS[fault]
-    patch = make_patch(tmp_path, NEWEST, file, edit)
+    _, script, _, file, _ = FAULTS[fault]
     needs_worker = file.startswith(GPU) or "prompt_logprobs" in script
-    result = session.replay(scenario(tmp_path, NEWEST, script, tables), patches=[patch], worker=needs_worker)
-    assert (result.baseline.outcome, result.exit_code) == ("clean", 1), result.reason
-    assert result.findings[0].rule == rule.words
+    assert_the_fault_breaks_its_rule(session, tmp_path, FAULTS[fault], worker=needs_worker)
 
 
 def test_a_prefix_before_an_image_is_shared_with_a_request_that_has_none(session, tmp_path):

@@ -94,6 +94,16 @@ def make_patch(folder, release, file, *edits):
     return path
 
 
+def assert_the_fault_breaks_its_rule(session, folder, fault, *, worker=False, after=()):
+    """`fault` is a rule, a script, its tables, a file and an edit to it. Only the rules in `after` may break first."""
+    rule, script, tables, file, edit = fault
+    patch = make_patch(folder, NEWEST, file, edit)
+    result = session.replay(scenario(folder, NEWEST, script, tables), patches=[patch], worker=worker)
+    assert (result.baseline.outcome, result.exit_code) == ("clean", 1), result.reason
+    expected = [it.words for it in (*after, rule)]
+    assert list(dict.fromkeys(it.rule for it in result.findings))[: len(expected)] == expected
+
+
 def record_and_replay(session, source, target, **options):
     """Run an input, save the run, and require that the saved trace replays to the very same."""
     result = session.replay(source, output=target, **options)
