@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
@@ -20,21 +21,32 @@ from vllm_trace.engine.standins.link import Link
 from vllm_trace.engine.worker.build import default_facts
 from vllm_trace.traces.errors import CannotJudge, TraceError, Unsupported
 from vllm_trace.traces.events import Fields
-from vllm_trace.traces.scenario.schema import Scenario
+from vllm_trace.traces.scenario import connectors
+from vllm_trace.traces.scenario.schema import ENGINES, Scenario
 
 _KEPT_WHEN_CARRIED = ("reasoner", "data_parallel", "connector", "title", "steps_before", "redacted")
 _REFUSALS = (ValueError, NotImplementedError, AssertionError)
 """How vLLM turns down a combination of settings."""
 
 
-def scenario_engine(scenario: Scenario, *, quick: bool = False) -> RunningEngine:
-    """A `quick` engine may share its config with others, and its run can't be saved."""
+def scenario_engines(scenario: Scenario, stack: ExitStack, *, quick: bool = False) -> list[RunningEngine]:
+    """One, or a decoder and its prefiller. The stack ends their connectors' threads.
 
-    def build(link: Link) -> RunningEngine:
+    A `quick` engine may share its config with others, and its run can't be saved.
+    """
+    cluster = None
+    if scenario.connector:
+        from vllm_trace.engine.connectors.outside.machine import Cluster
+
+        stack.callback((cluster := Cluster()).threads.close)
+
+    def build(name: str | None, link: Link) -> RunningEngine:
+        link.machine = cluster and cluster.machine(name)
         core, header = scenario_core(scenario, link, quick=quick)
         return RunningEngine(core, link, header)
 
-    return _built(build, {}, f"can't run {scenario.name}")
+    names = ENGINES if connectors.has_two_engines(scenario) else (None,)
+    return [_built(functools.partial(build, name), {}, f"can't run {scenario.name}") for name in names]
 
 
 def restored_engine(header: Fields, *, verify: bool) -> RunningEngine:

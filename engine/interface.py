@@ -14,6 +14,8 @@ FAILED_LOADS = "failed_loads"
 """And under this one the blocks of each load that failed."""
 LANDING = "landing"
 """Asked what a real connector has copied, a scenario answers under this key which directions of copies land now."""
+FAILING = "failing"
+"""And under this one which of them fail, and whether the store's lookups do."""
 WANTED_LOGPROBS = "wanted_logprobs"
 """With no worker, under this one how many logprobs the batch brings for each token."""
 WANTED_PROMPT_LOGPROBS = "wanted_prompt_logprobs"
@@ -22,6 +24,10 @@ WANTED_PROMPT_LOGPROBS = "wanted_prompt_logprobs"
 
 class Halt(BaseException):
     """Ends a replay from inside vLLM's call stack. It is no Exception, so that vLLM can't catch it."""
+
+
+class Hung(BaseException):
+    """A step will never return. It is no Exception, so that vLLM's handlers let it through."""
 
 
 class StandInFailed(Halt):
@@ -52,6 +58,13 @@ class Deliver(NamedTuple):
 
 Move = Action | Turn | Deliver
 """One entry into an engine at rest. When it returns, the engine is at rest again."""
+
+
+class Place(NamedTuple):
+    """A block of the prefiller's KV cache or of the decoder's."""
+
+    engine: str
+    block: int
 
 
 class RequestState(NamedTuple):

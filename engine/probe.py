@@ -105,8 +105,10 @@ class Probe:
         if type(manager).__name__ != "MambaManager" or manager.block_pool is not self._pool:
             return False
         is_aligned = getattr(manager, "prefix_caching", getattr(manager, "mamba_cache_mode", None) == "align")
+        # Without prefix caching only a real connector can bring a request another's state.
+        is_copied = self.connector_name in connectors.NAMES and manager.block_size >= self.limits.max_model_len
         # A backend that saves states from inside a chunk writes blocks that no block table shows.
-        return bool(is_aligned) and not getattr(manager, "has_prefill_checkpoint_blocks", False)
+        return bool(is_aligned or is_copied) and not getattr(manager, "has_prefill_checkpoint_blocks", False)
 
     def _group(self, manager: Any) -> KvGroup:
         params = getattr(getattr(manager, "manager_config", None), "params", manager)
@@ -150,7 +152,13 @@ class Probe:
         return str(getattr(self._core.vllm_config.kv_transfer_config, "kv_connector", ""))
 
     @property
-    def offloading(self) -> dict[str, Any]:
+    def connector_names(self) -> list[str]:
+        """With those inside a MultiConnector."""
+        children = self.connector_settings.get(connectors.CHILDREN, ())
+        return [self.connector_name, *(it.get("kv_connector", "") for it in children)]
+
+    @property
+    def connector_settings(self) -> dict[str, Any]:
         """The extra config of the connector, if it is one of those that a scenario runs for real."""
         config = self._core.vllm_config.kv_transfer_config
         return dict(config.kv_connector_extra_config) if self.connector_name in connectors.NAMES else {}

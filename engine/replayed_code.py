@@ -51,8 +51,12 @@ _OUTSIDE_IN_RUNNER = re.compile(
     r"|cascade|allocate|reshape|zero|expert|shutdown|copy_and_expand|\.propose(_tree)?$|set_inputs|Runner\.sample$"
 )
 
+_KV = "vllm/distributed/kv_transfer/kv_connector/v1/"
+_REACHING_OUT = tuple(_KV + it for it in ("nixl", "mooncake/store", "mooncake_store", "lmcache_mp_"))
 _CONNECTORS = (
-    *(f"vllm/distributed/kv_transfer/kv_connector/v1/{name}" for name in ("offloading", "simple_cpu_offload")),
+    *_REACHING_OUT,
+    *(_KV + name for name in ("offloading", "simple_cpu_offload", "multi_connector", "ssm_conv")),
+    "vllm/distributed/kv_transfer/kv_connector/utils.py",
     *("vllm/v1/kv_offload/", "vllm/v1/simple_kv_offload/"),
 )
 
@@ -66,6 +70,11 @@ def is_worker(file: str, qualname: str = "", runner: str | None = None) -> bool:
 def is_connector(file: str) -> bool:
     """Whether that code belongs to one of the real KV connectors that a scenario can run."""
     return file.startswith(_CONNECTORS)
+
+
+def reaches_out(file: str) -> bool:
+    """Whether it belongs to one of them that has threads, sockets or a clock."""
+    return file.startswith(_REACHING_OUT)
 
 
 def is_replayed(file: str, qualname: str = "") -> bool:

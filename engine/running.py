@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import vllm
@@ -31,6 +31,9 @@ from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import CannotJudge, Cause, Unsupported
 from vllm_trace.traces.scenario.schema import Model, Send
+
+if TYPE_CHECKING:
+    from vllm_trace.engine.connectors.outside.machine import Machine
 
 _STEPS = ("step", "step_with_batch_queue")
 
@@ -62,6 +65,8 @@ class RunningEngine:
         self._core, self._link = core, link
         self._call_ids = itertools.count(1)
         self.header = header
+        self.machine: Machine | None = link.machine
+        """Its stand-ins for the world outside, if it runs a real connector."""
         self.probe = Probe(core)
         self.probe.is_made_up = "title" in header
         self._restored: Restored | None = None
@@ -80,6 +85,8 @@ class RunningEngine:
         """Give the process this engine's globals. Several engines share a process by taking turns in this context."""
         kv_cache_utils.NONE_HASH = self._none_hash
         Kernel.tables = self._kernel_tables
+        if self.machine is not None:
+            self.machine.activate()
         # Not mock.patch.dict: it rewrites the whole environment, which takes a tenth of a small case's time.
         before = {name: os.environ[name] for name in self.switches if name in os.environ}
         os.environ.update(self.switches)

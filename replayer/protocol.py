@@ -95,6 +95,8 @@ class Job:
 class Run:
     first_step: int = 1
     last_step: int = 0
+    steps_of_the_prefiller: int = 0
+    """Where there are two engines. All other counts are the decoder's."""
     runner: str | None = None
     """The model runner that was replayed."""
     raised: Raised | None = None
@@ -122,7 +124,7 @@ class Run:
 
     @property
     def steps(self) -> int:
-        return self.last_step + 1 - self.first_step
+        return self.last_step + 1 - self.first_step + self.steps_of_the_prefiller
 
     @property
     def is_faithful(self) -> bool:

@@ -26,6 +26,8 @@ class Raised:
     function: str | None
     traceback: tuple[Frame, ...]
     kind: str = "exception"
+    engine: str | None = None
+    """Where there are two, the one that raised it."""
 
     @classmethod
     def of(cls, crash: Crash) -> "Raised":
@@ -39,4 +41,4 @@ class Raised:
     @property
     def summary(self) -> str:
         where = self.function or (self.traceback[-1].function if self.traceback else "an unknown place")
-        return f"{self.type} in {where}"
+        return f"{self.type} in {where}" + f" on the {self.engine}" * bool(self.engine)

@@ -66,10 +66,10 @@ def configure(setup: Setup, place: str) -> EngineSpec:
 
 
 def _without_the_connector(settings: dict[str, Any]) -> dict[str, Any]:
-    """A scenario may name one of a few connectors, though not a class in general."""
-    config = settings.get("kv_transfer_config")
+    """A scenario may name one of a few connectors, though not a class in general. Its reader has checked their keys."""
+    config, named = settings.get("kv_transfer_config"), ("kv_connector", connectors.EXTRA_CONFIG)
     if isinstance(config, dict) and config.get("kv_connector") in connectors.NAMES:
-        return settings | {"kv_transfer_config": {key: it for key, it in config.items() if key != "kv_connector"}}
+        return settings | {"kv_transfer_config": {key: it for key, it in config.items() if key not in named}}
     return settings
 
 

@@ -102,7 +102,8 @@ def _attention_layer(layer: Layer, block_size: int, elements: int) -> Any:
 
 def _mamba_layer(layer: Layer, config: Any, page_size: int) -> Any:
     cache, drafter = config.cache_config, config.speculative_config
-    state: dict[str, Any] = {"shapes": ((1,),), "dtypes": (torch.float32,), "page_size_padded": page_size}
+    shapes = (4, 2), (1, 2, 1)  # the smallest convolution and SSM states of Mamba2
+    state: dict[str, Any] = {"shapes": shapes, "dtypes": (torch.float32,) * 2, "page_size_padded": page_size}
     usual = cache.block_size if cache.enable_prefix_caching else config.model_config.max_model_len
     state["block_size"] = layer.block_size or usual
     spare = {"num_speculative_blocks": drafter.num_speculative_tokens if drafter else 0}

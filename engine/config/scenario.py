@@ -26,8 +26,9 @@ from vllm_trace.engine.standins.frontend import with_token_ids
 from vllm_trace.engine.standins.link import Link
 from vllm_trace.traces.errors import InputError, Unsupported
 from vllm_trace.traces.events import QUEUE, Fields, Submit
+from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario.reader import unknown_word
-from vllm_trace.traces.scenario.schema import ENGINE_DEFAULTS, EOS_TOKEN_ID, Image, Model, Scenario, Send
+from vllm_trace.traces.scenario.schema import ENGINE_DEFAULTS, EOS_TOKEN_ID, PREFILLER, Image, Model, Scenario, Send
 
 _MOST_KEPT = 16
 _kept: dict[str, tuple[EngineSpec, str]] = {}
@@ -36,7 +37,14 @@ _kept: dict[str, tuple[EngineSpec, str]] = {}
 
 def scenario_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tuple[Any, Fields]:
     """Returns the engine and its header. A `quick` one may share its config with others, and can't be saved."""
-    setup, model, place = _setup_of(scenario), scenario.model, f"{scenario.name}, [engine]"
+    name = link.machine and link.machine.name
+    setup, model = _setup_of(scenario, name), scenario.model
+    place = f"{scenario.name}, [{PREFILLER if name == PREFILLER and scenario.prefiller else 'engine'}]"
+    if link.machine is not None:
+        from vllm_trace.engine.connectors.outside.modules import prepare
+
+        link.machine.worker_clock_ahead = model.worker_clock_ahead
+        prepare(connectors.names(scenario), link.machine)
     if model.runner == "V1" and not has_v1_runner():
         raise Unsupported(f"vLLM {vllm.__version__} has no V1 model runner, which {scenario.name} asks for.")
     spec = _kept_spec(setup, place) if quick else configure(setup, place)
@@ -64,7 +72,7 @@ def _kept_spec(setup: Setup, place: str) -> EngineSpec:
     return spec
 
 
-def _setup_of(scenario: Scenario) -> Setup:
+def _setup_of(scenario: Scenario, name: str | None) -> Setup:
     sends, model = scenario.sends(), scenario.model
     implied: dict[str, Any] = {"kv_transfer_config": {}} if scenario.needs_connector else {}
     if scenario.connector:  # in older releases the real ones can't do with that manager
@@ -77,7 +85,9 @@ def _setup_of(scenario: Scenario) -> Setup:
         implied["reasoning_parser"] = "deepseek_r1"
     if any(send.embeddings for send in sends):
         implied["enable_prompt_embeds"] = True
-    settings = {**ENGINE_DEFAULTS, **implied, **scenario.engine}
+    settings = {**ENGINE_DEFAULTS, **implied, **scenario.engine, **(scenario.prefiller if name == PREFILLER else {})}
+    if scenario.connector:
+        settings["kv_transfer_config"] = connectors.with_defaults(settings["kv_transfer_config"], name)
     layers = [
         Layer("full"),
         *[Layer("window", model.window_block_size, model.sliding_window)] * bool(model.sliding_window),

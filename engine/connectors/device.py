@@ -21,8 +21,8 @@ _ABSENT = object()
 
 
 class Device:
-    def __init__(self, memory: KvMemory) -> None:
-        self.copies, self._memory = CopyEngine(), memory
+    def __init__(self, memory: KvMemory, copies: CopyEngine) -> None:
+        self.copies, self._memory = copies, memory
         self._replacements = [*self._of_torch(), *self._of_offloading(), *self._of_simple_offloading()]
 
     @contextlib.contextmanager

@@ -1,9 +1,16 @@
 """The tensors of the KV cache that a connector registers, and which block or host page an address stands for."""
 
+import functools
+import inspect
+import itertools
+import math
 from typing import Any
 
 import torch
+from vllm.distributed.kv_transfer.kv_connector import utils as connector_utils
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker import utils as worker_utils
 
@@ -11,16 +18,22 @@ from vllm_trace.engine.interface import StandInFailed
 from vllm_trace.engine.worker.device import DEVICE
 
 
-class _Backend:
+class _Backend(AttentionBackend):
     """An attention backend that keeps a block's keys and values together."""
 
     @staticmethod
+    def get_name() -> str:
+        return "STAND_IN"
+
+    @staticmethod
     def get_kv_cache_shape(num_blocks: int, block_size: int, num_kv_heads: int, head_size: int, **more: Any) -> Any:
+        if _packs_keys_and_values():
+            return num_blocks, num_kv_heads, block_size, 2 * head_size
         return num_blocks, 2, block_size, num_kv_heads, head_size
 
     @staticmethod
     def get_kv_cache_stride_order(include_num_layers_dimension: bool = False) -> tuple[int, ...]:
-        return tuple(range(5 + include_num_layers_dimension))
+        return tuple(range(5 - _packs_keys_and_values() + include_num_layers_dimension))
 
 
 class _Layer(Attention):
@@ -41,6 +54,7 @@ class KvMemory:
         self._start, self._page = first.data_ptr(), first.stride(0) * first.element_size()
         self._end = self._start + kv_cache_config.num_blocks * self._page
         self._host_pages: dict[int, int] = {}
+        self._page_numbers = itertools.count(-1, -1)
 
     def is_on_the_device(self, address: int) -> bool:
         return bool(self._start <= address < self._end)
@@ -48,11 +62,22 @@ class KvMemory:
     def place(self, address: int, size: int) -> int:
         """Host pages are numbered from -1 down as they are met, since their addresses differ from run to run."""
         if not self.is_on_the_device(address):
-            return self._host_pages.setdefault(address, -1 - len(self._host_pages))
+            if address not in self._host_pages:
+                self._host_pages[address] = self.new_page()
+            return self._host_pages[address]
         block, offset = divmod(address - self._start, self._page)
         if offset or size > self._page:
             raise StandInFailed(f"the connector copies {size} bytes from byte {offset} of a block of {self._page}")
         return int(block)
+
+    def new_page(self) -> int:
+        return next(self._page_numbers)
+
+    def blocks_in(self, address: int, size: int) -> range:
+        """Those that a range of the device's memory touches. A part of a block, such as its keys, stands for all."""
+        if not self.is_on_the_device(address):
+            raise StandInFailed("the connector copies from or to memory that is not the KV cache")
+        return range((address - self._start) // self._page, (address + size - 1 - self._start) // self._page + 1)
 
 
 def _allocate(config: Any, kv_cache_config: Any) -> dict[str, Any]:
@@ -62,7 +87,20 @@ def _allocate(config: Any, kv_cache_config: Any) -> dict[str, Any]:
     # In older releases the attention backend gives the shape.
     specs = {group.layer_names[0]: group.kv_cache_spec for group in kv_cache_config.kv_cache_groups}
     pages = torch.empty(kv_cache_config.num_blocks, next(iter(specs.values())).page_size_bytes // 4)
-    return {
-        name: [pages[:, :1]] if isinstance(spec, MambaSpec) else pages.view(len(pages), 2, spec.block_size, 1, -1)
-        for name, spec in specs.items()
-    }
+    return {name: _view(pages, spec) for name, spec in specs.items()}
+
+
+def _view(pages: Any, spec: Any) -> Any:
+    if not isinstance(spec, MambaSpec):
+        return pages.view(_Backend.get_kv_cache_shape(len(pages), spec.block_size, 1, spec.head_size))
+    if hasattr(MambaBase, "bind_kv_cache"):  # the layer then splits a page into its states
+        return pages.view(torch.int8).view(len(pages), 1, 1, -1)
+    sizes = [math.prod(it) for it in spec.shapes]
+    states = pages[:, : sum(sizes)].split(sizes, dim=1)
+    return [state.unflatten(1, shape) for state, shape in zip(states, spec.shapes, strict=True)]
+
+
+@functools.cache
+def _packs_keys_and_values() -> bool:
+    """From 0.26 a token's key and value lie side by side, and NIXL insists on that."""
+    return "content_size" in inspect.getsource(connector_utils)

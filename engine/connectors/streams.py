@@ -4,44 +4,73 @@ The compute stream never has work pending, because the worker's side of a connec
 """
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from vllm_trace.traces.scenario.schema import LOADS, SAVES
 
 Pair = tuple[int, int]
 """The source and the target of a copy. A block of the KV cache goes by its id, and a page of host memory is below 0."""
 
 
 @dataclass(eq=False)
-class _Copy:
+class Copy:
     pairs: Sequence[Pair]
-    after: list["_Copy"]
-
-    @property
-    def direction(self) -> str:
-        return "loads" if any(target >= 0 for _, target in self.pairs) else "saves"
+    direction: str
+    after: list["Copy"]
+    on_landing: Callable[[], None] | None = None
+    can_fail: bool = False
+    is_awaited: bool = False
+    """A thread is blocked until it is over."""
+    is_over: bool = False
+    has_failed: bool = False
 
 
 class CopyEngine:
     def __init__(self) -> None:
-        self.in_flight: list[_Copy] = []
+        self.in_flight: list[Copy] = []
         self.compute = self.current = Stream(self)
         self._landed: list[Pair] = []
 
     def start(self, pairs: Sequence[Pair], stream: "Stream") -> None:
-        self.in_flight.append(copy := _Copy(pairs, stream.last))
+        direction = LOADS if any(target >= 0 for _, target in pairs) else SAVES
+        self.in_flight.append(copy := Copy(pairs, direction, stream.last))
         stream.follow([copy], replacing=True)
 
-    def finish(self, copies: Sequence[_Copy]) -> None:
+    def start_apart(self, pairs: Sequence[Pair], direction: str, on_landing: Callable[[], None] | None = None) -> Copy:
+        """One that a store or the network makes. It is on no stream, and it can fail."""
+        self.in_flight.append(copy := Copy(pairs, direction, [], on_landing, can_fail=True))
+        return copy
+
+    def finish(self, copies: Sequence[Copy]) -> None:
         """A copy reads and writes at this moment, which is the latest that its stream allows."""
         due = set(copies)
         for copy in reversed(self.in_flight):
             due.update(copy.after if copy in due else ())
-        self._landed += [pair for copy in self.in_flight if copy in due for pair in copy.pairs]
-        self.in_flight = [it for it in self.in_flight if it not in due]
+        for copy in [it for it in self.in_flight if it in due]:
+            self._end(copy)
+            self._landed += copy.pairs
+            if copy.on_landing is not None:
+                copy.on_landing()
 
-    def let_land(self, directions: Collection[str]) -> None:
-        self.finish([it for it in self.in_flight if it.direction in directions])
+    def _end(self, copy: Copy) -> None:
+        self.in_flight.remove(copy)
+        copy.is_over = True
+
+    def let_land(self, directions: Collection[str]) -> bool:
+        """Returns whether there was any to land. So does the next."""
+        self.finish(due := [it for it in self.in_flight if it.direction in directions])
+        return bool(due)
+
+    def finish_those_awaited(self) -> bool:
+        self.finish(due := [it for it in self.in_flight if it.is_awaited])
+        return bool(due)
+
+    def let_fail(self, directions: Collection[str]) -> None:
+        for copy in [it for it in self.in_flight if it.can_fail and it.direction in directions]:
+            self._end(copy)
+            copy.has_failed = True
 
     def take_landed(self) -> list[Pair]:
         landed, self._landed = self._landed, []
@@ -59,10 +88,10 @@ class CopyEngine:
 class Stream:
     def __init__(self, engine: CopyEngine, *args: Any, **kwargs: Any) -> None:
         self._engine = engine
-        self.last: list[_Copy] = []
+        self.last: list[Copy] = []
         """What the next operation on it comes after."""
 
-    def follow(self, copies: list[_Copy], *, replacing: bool = False) -> None:
+    def follow(self, copies: list[Copy], *, replacing: bool = False) -> None:
         if self is self._engine.compute:  # the next forward pass comes after them
             self._engine.finish(copies)
         else:
@@ -81,13 +110,13 @@ class Stream:
 class Event:
     def __init__(self, engine: CopyEngine, *args: Any, **kwargs: Any) -> None:
         self._engine = engine
-        self.after: list[_Copy] = []
+        self.after: list[Copy] = []
 
     def record(self, stream: Stream | None = None) -> None:
         self.after = (stream or self._engine.current).last
 
     def query(self) -> bool:
-        return not any(it in self._engine.in_flight for it in self.after)
+        return all(it.is_over for it in self.after)
 
     def synchronize(self) -> None:
         self._engine.finish(self.after)

@@ -3,10 +3,11 @@
 It takes its turn when a batch's output is awaited. That is lawful, since a worker may be any time behind its engine.
 """
 
+import contextlib
 import copy
 import inspect
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from vllm import envs
@@ -15,48 +16,66 @@ from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.forward_context import set_forward_context
+from vllm.v1.executor.abstract import Executor
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 
 from vllm_trace.engine.connectors.device import Device
 from vllm_trace.engine.connectors.memory import KvMemory
 from vllm_trace.engine.connectors.recorded import tell
 from vllm_trace.engine.connectors.streams import Pair
-from vllm_trace.engine.interface import LANDING
+from vllm_trace.engine.interface import FAILING, LANDING
 from vllm_trace.engine.serde.edits import REPORTS
 from vllm_trace.engine.serde.walk_order import WalkOrder
 from vllm_trace.engine.source import has_v1_runner
 from vllm_trace.engine.standins.link import Link, ours
 from vllm_trace.engine.worker import device as cpu_as_a_gpu
 from vllm_trace.traces.events import COPIED, Fields
+from vllm_trace.traces.scenario.schema import LOOKUPS
+
+_SECONDS_A_BATCH, _MODEL = 0.01, "stand-in"
 
 
 class WorkerSide:
     def __init__(self, config: Any, kv_cache_config: Any, link: Link) -> None:
         if config.parallel_config.world_size > 1:
             raise NotImplementedError("a real KV connector is run with one worker only")
-        self._link = link
+        assert link.machine is not None
+        self._link, self._machine = link, link.machine
         cpu_as_a_gpu.install()
         config, kv_cache_config = copy.copy(config), copy.deepcopy(kv_cache_config)
-        memory = KvMemory(config, kv_cache_config)
-        vars(config)["compilation_config"] = copy.copy(config.compilation_config)
-        vars(config.compilation_config)["static_forward_context"] = memory.layers
-        self._config, self._device = config, Device(memory)
+        memory = self._machine.memory = KvMemory(config, kv_cache_config)
+        _change(config, "compilation_config", static_forward_context=memory.layers)
+        # Peers must agree on the models' names, and ours are those of temporary folders.
+        _change(config, "model_config", model=_MODEL)
+        if getattr(config.speculative_config, "draft_model_config", None) is not None:
+            _change(config, "speculative_config", model=_MODEL)
+            _change(config.speculative_config, "draft_model_config", model=_MODEL)
+        self._config, self._device = config, Device(memory, self._machine.copies)
         is_v2 = not has_v1_runner() or envs.VLLM_USE_V2_MODEL_RUNNER
         self._around_a_forward = self._as_the_v2_runner if is_v2 else self._as_the_v1_runner
-        with self._device.in_effect(), set_current_vllm_config(config):
+        with self._device.in_effect(), self._machine.in_the_worker(), set_current_vllm_config(config):
             self._connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_cache_config)
         with self._in_effect(), set_current_vllm_config(config):
             given = {"vllm_config": config, "kv_cache_config": kv_cache_config, "kv_caches_dict": memory.caches}
             self._calls = _call(ActiveKVConnector, **given, output_copy_stream=None)
         self._calls._polls = False  # between steps, on a timer; a report then comes with the same step's output
 
-    def _in_effect(self) -> Any:
-        return self._device.in_effect((kv_transfer_state, "_KV_CONNECTOR_AGENT", self._connector))
+    @contextlib.contextmanager
+    def _in_effect(self) -> Iterator[None]:
+        agent = kv_transfer_state, "_KV_CONNECTOR_AGENT", self._connector
+        with self._device.in_effect(agent), self._machine.in_the_worker():
+            yield
 
     def answers(self) -> Fields:
-        """Some releases ask the workers how large the CPU tier is."""
-        count = getattr(self._connector, "get_aligned_num_cpu_blocks", None)
-        return {"get_simple_cpu_offload_num_cpu_blocks": count()} if count else {}
+        """What the scheduler's side needs to know of the worker's: how to shake hands, and the CPU tier's size."""
+        answers: Fields = {}
+        if (handshake := self._connector.get_handshake_metadata()) is not None:
+            by_stage = "tuple" in str(Executor.get_kv_connector_handshake_metadata.__annotations__)
+            answers["get_kv_connector_handshake_metadata"] = {(0, 0) if by_stage else 0: handshake}
+        for connector in (self._connector, *getattr(self._connector, "_connectors", ())):
+            if count := getattr(connector, "get_aligned_num_cpu_blocks", None):
+                answers["get_simple_cpu_offload_num_cpu_blocks"] = count()
+        return answers
 
     def as_sent(self, scheduler_output: Any) -> Any:
         """The scheduler's side may change its metadata after the launch, and the worker's side changes its own copy."""
@@ -66,15 +85,28 @@ class WorkerSide:
 
     def step(self, sent: Any, output: Callable[[], Any]) -> Any:
         copies, landed = self._device.copies, list[Pair]()
-        copies.let_land(ours(self._link.ask)(COPIED).get(LANDING, ()))
+        due, threads = ours(self._link.ask)(COPIED), self._machine.cluster.threads
+        self._machine.fails_lookups = LOOKUPS in due.get(FAILING, ())
+        threads.now += _SECONDS_A_BATCH
         with self._in_effect():
+            copies.let_fail(due.get(FAILING, ()))
+            threads.settle()
+            while copies.let_land(due.get(LANDING, ())):  # with those that a thread had queued behind them
+                threads.settle()
             report = self._around_a_forward(sent, lambda: landed.extend(copies.take_landed()))
-        tell(self._link, {"value": list(map(list, landed)), "in_flight": len(copies.in_flight)})
+            threads.settle()
+        tell(self._link, {"value": list(map(list, landed)), "in_flight": len(copies.in_flight), **self._news()})
         for name in REPORTS if report else ():
             setattr(report, name, WalkOrder(sorted(getattr(report, name) or ())) or None)
         result = output()
         result.kv_connector_output = report
         return result
+
+    def _news(self) -> Fields:
+        machine = self._machine
+        errors, machine.cluster.errors = list(dict.fromkeys(machine.cluster.errors)), []
+        news = {"errors": errors, "locked": machine.store and machine.store.locked, "has_a_peer": bool(machine.name)}
+        return {name: it for name, it in news.items() if it}
 
     def _as_the_v2_runner(self, sent: Any, forward: Callable[[], None]) -> Any:
         calls = self._calls
@@ -105,6 +137,12 @@ class WorkerSide:
         with set_forward_context(None, self._config), Mixin.maybe_get_kv_connector_output(sent) as report:
             forward()
         return report
+
+
+def _change(config: Any, section: str, **values: Any) -> None:
+    """In a copy of that section, which the scheduler's side shares."""
+    vars(config)[section] = copy.copy(getattr(config, section))
+    vars(getattr(config, section)).update(values)
 
 
 def _call(function: Any, **offered: Any) -> Any:

@@ -25,7 +25,6 @@ from vllm_trace.engine.standins.link import Link, ours, subclass_with
 from vllm_trace.engine.tap.answers import Question, wrap
 from vllm_trace.engine.tap.log import Log
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.scenario import connectors
 
 _FIRST_METHODS = (
     *("get_num_new_matched_tokens", "update_state_after_alloc", "request_finished", "request_finished_all_groups"),
@@ -161,18 +160,15 @@ class KvConnector(Feature):
     def adapt_arguments(arguments: ev.Fields) -> None:
         if "kv_transfer_config" in arguments:
             given = {"kv_role": "kv_both", "kv_connector": _registered_name(), **arguments["kv_transfer_config"]}
-            if given["kv_connector"] in connectors.NAMES:
-                extra = {connectors.CAPACITY: connectors.USUAL_CAPACITY, **given.get(connectors.EXTRA_CONFIG, {})}
-                given[connectors.EXTRA_CONFIG] = extra
             arguments.setdefault("disable_hybrid_kv_cache_manager", False)
-            arguments["kv_transfer_config"] = vllm.config.KVTransferConfig(engine_id="scenario", **given)
+            arguments["kv_transfer_config"] = vllm.config.KVTransferConfig(**{"engine_id": "scenario", **given})
 
     @staticmethod
     def replacements(link: Link, header: ev.Fields) -> Iterable[tuple[Any, str, Any]]:
         create_a_real_one = KVConnectorFactory.create_connector
 
         def create_connector(config: Any, role: Any, kv_cache_config: Any) -> Any:
-            if _is_real(config, header):
+            if _is_real(link):
                 return create_a_real_one(config, role, kv_cache_config)
             connector = StandInConnector(config, role, kv_cache_config)
             connector.connect(link, (header.get("connector") or {}).get("traits", {}))
@@ -184,7 +180,7 @@ class KvConnector(Feature):
     @staticmethod
     def start_worker(config: Any, kv_cache_config: Any, link: Link, header: ev.Fields) -> ev.Fields:
         """Live servers import this module, and have no use for `engine/connectors/`."""
-        if _is_real(config, header):
+        if _is_real(link):
             from vllm_trace.engine.connectors.worker_side import WorkerSide
 
             link.connector = worker = WorkerSide(config, kv_cache_config, link)
@@ -199,9 +195,9 @@ class KvConnector(Feature):
             link.connector = RecordedCopies(link)
 
 
-def _is_real(config: Any, header: ev.Fields) -> bool:
+def _is_real(link: Link) -> bool:
     """Only a scenario runs the connector that it names. A recording has the connector's answers."""
-    return not header and getattr(config.kv_transfer_config, "kv_connector", None) in connectors.NAMES
+    return link.machine is not None
 
 
 class StandInConnector(KVConnectorBase_V1, SupportsHMA):

@@ -48,6 +48,8 @@ class Link:
     deliver: Callable[[Action], None]
 
     def __init__(self) -> None:
+        self.machine: Any = None
+        """The `Machine` of `engine/connectors/`, if the engine runs a real connector."""
         self.tap: TapState | None = None
         self.worker: ReplayedWorker | None = None
         self.connector: ConnectorWorker | None = None

@@ -1,19 +1,23 @@
 """Play cases, many a second, and report how each went. This runs in the engine's process."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from vllm_trace.engine import line_probes
-from vllm_trace.engine.build import scenario_engine
+from vllm_trace.engine.build import scenario_engines
+from vllm_trace.engine.running import RunningEngine
 from vllm_trace.replayer.cases.coverage import States
 from vllm_trace.replayer.cases.driver import CaseDriver
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
 from vllm_trace.replayer.checks.stall import RETURNS
-from vllm_trace.replayer.protocol import Job
+from vllm_trace.replayer.drivers.base import Driver
+from vllm_trace.replayer.protocol import Job, Run
 from vllm_trace.replayer.run.job import run_jobs
 from vllm_trace.replayer.run.loop import Runner, run_engines
-from vllm_trace.replayer.state.run_state import RunState
+from vllm_trace.replayer.run.pair import Pair
+from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces.errors import TraceError
 from vllm_trace.traces.scenario.edits import blocks_for
 from vllm_trace.traces.scenario.reader import parse_scenario
@@ -24,21 +28,36 @@ from vllm_trace.traces.scenario.writer import scenario_text
 def play(scenario: Scenario, rules: PlayOptions) -> CaseResult:
     line_probes.start()
     try:
-        engine = scenario_engine(scenario, quick=True)
-        state = RunState(engine.probe)
-        driver = CaseDriver(state, scenario, engine.submit_for, lenient=rules.lenient)
-        states = States(state, worker=rules.worker)
-        (run,) = run_engines(Runner(engine, state, driver, [states], worker=rules.worker), seconds=rules.step_seconds)
+        with ExitStack() as stack:
+            played, run, seen = _run(scenario, rules, scenario_engines(scenario, stack, quick=True))
     except TraceError as error:
         return CaseResult(scenario, obstacle=error.obstacle)
-    played = replace(scenario, script=driver.played.script())
     if played.needs_connector != scenario.needs_connector:
         played = replace(played, engine={**played.engine, "kv_transfer_config": {}})
     longest = max((len(it.prompt) for it in played.sends()), default=0)
-    is_short = states.preempts or states.fewest_free <= blocks_for(played, longest)
-    result, reached = CaseResult.of(played, run), frozenset(states.reached)
-    result = replace(result, states=reached, tokens_scheduled=state.tokens_scheduled)
-    return replace(result, is_short_of_blocks=is_short, is_chunked=states.chunks)
+    return replace(
+        CaseResult.of(played, run),
+        states=frozenset(reached for it in seen for reached in it.reached),
+        tokens_scheduled=sum(it.state.tokens_scheduled for it in seen),
+        is_short_of_blocks=any(it.preempts or it.fewest_free <= blocks_for(played, longest) for it in seen),
+        is_chunked=any(it.chunks for it in seen),
+    )
+
+
+def _run(scenario: Scenario, rules: PlayOptions, engines: list[RunningEngine]) -> tuple[Scenario, Run, list[States]]:
+    """Also returns the scenario as it was played. The router of two engines skips what it must in any replay."""
+    states, seen = [RunState(it.probe) for it in engines], list[States]()
+
+    def runner(engine: RunningEngine, state: RunState, driver: Driver, more: Sequence[Observer] = ()) -> Runner:
+        seen.append(States(state, worker=rules.worker))
+        return Runner(engine, state, driver, [*more, seen[-1]], worker=rules.worker)
+
+    if len(engines) > 1:
+        (run,) = run_engines(Pair(scenario, engines, states, runner), seconds=rules.step_seconds)
+        return scenario, run, seen
+    driver = CaseDriver(states[0], scenario, engines[0].submit_for, lenient=rules.lenient)
+    (run,) = run_engines(runner(engines[0], states[0], driver), seconds=rules.step_seconds)
+    return replace(scenario, script=driver.played.script()), run, seen
 
 
 def play_all(scenarios: Sequence[Scenario], rules: PlayOptions) -> list[CaseResult]:

@@ -53,6 +53,9 @@ class Content(Observer):
     def on_copy(self, source: int, target: int) -> None:
         self._shadow.copy(source, target)
 
+    def on_copy_from(self, peer: "Content", source: int, target: int) -> None:
+        self._shadow.copy(source, target, peer._shadow)
+
     def on_schedule(self, batch: Batch) -> None:
         for request_id in (*batch.event.new_req_ids, *batch.event.resumed_req_ids):
             if self._on and request_id in batch.rows:

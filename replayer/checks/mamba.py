@@ -47,9 +47,12 @@ class MambaStates(Observer):
         self._blocks = {page: it for page, it in self._blocks.items() if page < 0}  # those in host memory
 
     def on_copy(self, source: int, target: int) -> None:
+        self.on_copy_from(self, source, target)
+
+    def on_copy_from(self, peer: "MambaStates", source: int, target: int) -> None:
         self._blocks.pop(target, None)
-        if source in self._blocks:
-            self._blocks[target] = self._blocks[source]
+        if source in peer._blocks:
+            self._blocks[target] = peer._blocks[source]
 
     def on_transfer_start(self, transfer: Transfer) -> None:
         if transfer.direction == "load" and transfer.span:

@@ -145,13 +145,15 @@ class ShadowCache:
                 if reader is not writer:
                     reader.verified = min(reader.verified, position)
 
-    def copy(self, source: int, target: int) -> None:
-        self._disturb(source)
+    def copy(self, source: int, target: int, origin: "ShadowCache | None" = None) -> None:
+        """`origin` holds the source, if that is another engine's."""
+        origin = origin or self
+        origin._disturb(source)
         self.spoil(target)
-        if source in self._trusted:
+        if source in origin._trusted:
             self._trusted.add(target)
-        if source in self._slots:
-            self._slots[target], self._writers[target] = self._slots[source][:], self._writers[source][:]
+        if source in origin._slots:
+            self._slots[target], self._writers[target] = origin._slots[source][:], origin._writers[source][:]
 
     def spoil(self, block: int) -> None:
         self._disturb(block)

@@ -78,7 +78,7 @@ class Stall(Observer):
         # A transfer or an idle streaming session may rightly hold the blocks that the others wait for.
         transfers = state.transfers
         is_transferring = transfers.waits_for_a_copy if transfers.are_followed else transfers.pending or probe.pins
-        excused = is_transferring or state.lives.num_idle
+        excused = is_transferring or (transfers.sees_the_peer and transfers.pending) or state.lives.num_idle
         if len(state.lives.open) == state.lives.num_idle:
             if state.quiet_turns == PATIENCE and not excused and probe.has_work:
                 state.report(RESTS, None, f"after {PATIENCE} empty steps the scheduler still says that it has work")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from vllm_trace.engine.interface import LANDING, Deliver, Moment, Move
+from vllm_trace.engine.interface import FAILING, LANDING, Deliver, Moment, Move
 from vllm_trace.replayer.checks.stall import LOST
 from vllm_trace.replayer.drivers.answers import answer_under_a_grammar
 from vllm_trace.replayer.drivers.model import StandInModel, TokenScript
@@ -46,7 +46,8 @@ class ScriptedDriver(SimulatedDriver):
         self._arrivals = 0
         self._during: list[s.Arriving] = []
         self._reports: list[Completion] = []
-        self._landing: set[str] = set()
+        self._copies: dict[str, set[str]] = {}
+        """Which of a real connector's copies land, and which fail, with the next batch."""
         self._reported: Counter[tuple[str, str]] = Counter()
         self._asked: Counter[tuple[str, LifeKey]] = Counter()
         self._empty_turns = EmptyTurns(scenario.name)
@@ -57,20 +58,23 @@ class ScriptedDriver(SimulatedDriver):
 
     def moves(self) -> Iterator[Move]:
         for line in self._scenario.script:
-            match line:
-                case s.Step():
-                    yield from self._step(line)
-                case s.Drain():
-                    yield from self.drain()
-                case s.Load():
-                    yield from self._load(line)
-                case s.Expect():
-                    self._expect(line)
-                case _:
-                    yield Deliver(self._actions(line, in_step=False))
+            yield from self.play(line)
         yield from self.drain()
         for send in self._on_their_way.values() if not self.state.probe.has_work else ():
             self.state.report(LOST.broken_as("it is dropped"), send.id, f"the engine never took its {send.do}")
+
+    def play(self, line: s.Line) -> Iterator[Move]:
+        match line:
+            case s.Step():
+                yield from self._step(line)
+            case s.Drain():
+                yield from self.drain()
+            case s.Load():
+                yield from self._load(line)
+            case s.Expect():
+                self._expect(line)
+            case _:
+                yield Deliver(self._actions(line, in_step=False))
 
     def after_event(self, step: int, event: ev.Event) -> None:
         """Only now is it known whether a submit has begun a new request, or continues one with the same id."""
@@ -96,11 +100,13 @@ class ScriptedDriver(SimulatedDriver):
                 return [ev.Abort([line.id], via, in_step) for via in queues]
             case s.Utility():
                 return [ev.Call(line.method, ev.QUEUE, {"args": list(line.args)})]
-            case s.Land():
-                self._landing.update([line.copies] if line.copies else s.DIRECTIONS)
-                return []
-        self._reports += [Completion("load", it, it in line.failed) for it in dict.fromkeys(line.loaded + line.failed)]
-        self._reports += [Completion("save", it) for it in line.saved]
+            case s.Land() | s.Fail():
+                due = self._copies.setdefault(LANDING if isinstance(line, s.Land) else FAILING, set())
+                due.update([line.copies] if line.copies else s.DIRECTIONS)
+            case s.KvDone():
+                loads = dict.fromkeys(line.loaded + line.failed)
+                self._reports += [Completion("load", it, it in line.failed) for it in loads]
+                self._reports += [Completion("save", it) for it in line.saved]
         return []
 
     def _step(self, line: s.Step) -> Iterator[Move]:
@@ -162,8 +168,8 @@ class ScriptedDriver(SimulatedDriver):
 
     def answer(self, name: str, request_id: str | None, args: list[Any]) -> ev.Fields:
         if name == ev.COPIED:
-            landing, self._landing = self._landing, set()
-            return {LANDING: s.DIRECTIONS if self.is_draining else landing}
+            due, self._copies = self._copies, {}
+            return {**due, LANDING: s.DIRECTIONS} if self.is_draining else due
         life = self.state.lives.latest.get(request_id or "")
         if life is None:
             return {}

@@ -9,19 +9,26 @@ from vllm_trace.replayer.features.cache_reset import CacheReset
 from vllm_trace.replayer.features.images import Images
 from vllm_trace.replayer.features.isolation import Adapters, Embeddings, Salts
 from vllm_trace.replayer.features.kv_connector import KvConnector
-from vllm_trace.replayer.features.offloading import Offloading, SimpleOffloading
 from vllm_trace.replayer.features.padding import Padding
 from vllm_trace.replayer.features.pauses import Pauses
+from vllm_trace.replayer.features.real_connectors import (
+    LmCache,
+    MooncakeStore,
+    MultiConnector,
+    Offloading,
+    SimpleOffloading,
+)
 from vllm_trace.replayer.features.sampling import ChosenLogprobs, Logprobs, Sampling
 from vllm_trace.replayer.features.stops import Stops
 from vllm_trace.replayer.features.structured_output import StructuredOutput
 from vllm_trace.replayer.features.tuning import Tuning
+from vllm_trace.replayer.features.two_engines import NixlPull, NixlPush
 
 FEATURES: tuple[Feature, ...] = (
     *(KvConnector(), Pauses(), CacheReset(), StructuredOutput()),
     *(Stops(), Salts(), Adapters(), Images(), Embeddings()),
     *(Sampling(), Logprobs(), ChosenLogprobs(), Padding(), Tuning()),
-    *(Offloading(), SimpleOffloading()),
+    *(Offloading(), SimpleOffloading(), MooncakeStore(), LmCache(), MultiConnector(), NixlPull(), NixlPush()),
 )
 """Their order decides which cases a seed of `trace fuzz` gives."""
 STOCK_SAMPLING = {name: stock for it in FEATURES for name, stock in it.stock_sampling.items()}

@@ -68,6 +68,11 @@ class Feature:
     """As `trace fuzz --without` takes it."""
     share = 0.0
     """Of the generated engines that have it."""
+    is_a_connector = False
+    """An engine has at most one of the real ones."""
+    brings: tuple[str, ...] = ()
+    excludes: tuple[str, ...] = ()
+    """The features that a generated engine gets with it, and those that it then does without."""
     answer_prefix = ""
     """The names of its answers begin with this and a dot."""
     observers: Sequence[type[Observer]] = ()

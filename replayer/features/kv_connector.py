@@ -22,6 +22,7 @@ OFFERED = Rule("content", "Only the tokens that a connector offered count as loa
 LOAD_UNDER_A_BATCH = Rule("lifetime", "No load lands in a block that a batch in flight still writes")
 COLLECTED = Rule("stall", "An engine does not sleep on a transfer that it has yet to collect")
 UNPINNED = Rule("ledger", "A connector releases the blocks that it pinned once their copies have landed")
+UNLOCKED = Rule("ledger", "A connector releases the locks that its lookups took in the store")
 SAVED_BLOCKS = Rule("content", "A connector that saves a request is given the blocks of all its computed tokens")
 ANNOUNCED = Rule(
     "content", "A SchedulerOutput gives the workers the connector's metadata, and says that transfers are due"
@@ -140,6 +141,8 @@ class _Collection(Observer):
                 state.report(COLLECTED.broken_as("a copy"), None, f"it has stopped stepping with {count} in flight")
             elif pinned := sorted(state.probe.pins):
                 state.report(UNPINNED, None, f"no copy is in flight, and the blocks {pinned[:8]} are still pinned")
+            for request_id in state.transfers.locked:
+                state.report(UNLOCKED, request_id, "it has ended, and chunks that its lookup found are still locked")
         for direction, request_id in self.state.transfers.pending if self._is_asleep else ():
             if request_id not in self.state.probe.held:
                 continue  # nothing waits for this report
@@ -210,6 +213,11 @@ def _no_failure(line: s.Line) -> s.Line:
     return s.KvDone(line.loaded + line.failed, line.saved) if isinstance(line, s.KvDone) else line
 
 
+def _on_one_engine(scenario: s.Scenario) -> s.Scenario:
+    alone = edits.with_actions(scenario, lambda it: replace(it, on=None) if getattr(it, "on", None) else it)
+    return replace(alone, prefiller={})
+
+
 def _no_save(send: s.Send) -> s.Send:
     """A `kv_load` of 0 keeps the connector attached."""
     return replace(send, kv_save=False, kv_load=send.kv_load or 0) if send.kv_save else send
@@ -233,7 +241,8 @@ class KvConnector(Feature):
         "a KV connector": all_of(
             no_settings("kv_transfer_config"),
             no_options(*(name for name in s.OPTIONS if name.startswith("kv_"))),
-            no_actions(lambda it: isinstance(it, s.KvDone | s.Land)),
+            _on_one_engine,
+            no_actions(lambda it: isinstance(it, s.KvDone | s.Land | s.Fail | s.BetweenEngines)),
         ),
         "a KV load": sends_changed(lambda it: it.kv_load, kv_load=0),
         "a failed KV load": lambda it: edits.with_actions(it, _no_failure),

@@ -36,8 +36,6 @@ ON_REQUEST = "reused-ids"
 _VOCABULARY, _TEXT = 1000, 100
 """A text is a run of ids from a multiple of `_TEXT`. Prompts and answers that follow one text share its blocks."""
 _NOT_WHEN_POOLING = {"drafts", "streaming"}
-_REAL_CONNECTORS = ("offloading", "simple-offloading")
-"""An engine has one connector, and a real one has one worker."""
 
 
 class CaseGenerator:
@@ -167,9 +165,10 @@ def random_generator(
     shares = {name: max(share, 0.85) if name in like else share for name, share in SHARES.items()}
     features = {name for name, share in shares.items() if rng.random() < share and name in allowed}
     features -= _NOT_WHEN_POOLING if "pooling" in features else set()
-    for name in (it for it in _REAL_CONNECTORS if it in features):
-        features -= {"connector", "pipeline", *_REAL_CONNECTORS} - {name}
-        features |= {"shared-prefixes"} & set(allowed)  # or nothing would ever be loaded
+    if real := [it for it in FEATURES if it.is_a_connector and it.name in features]:
+        chosen = rng.choice(real)
+        features -= {*chosen.excludes, *(it.name for it in real if it is not chosen)}
+        features |= set(chosen.brings).intersection(allowed)
     has, block = features.__contains__, s.ENGINE_DEFAULTS["block_size"]
     window = rng.choice([8, 16, 24]) if has("sliding-window") else None
     model = s.Model(_VOCABULARY, runner=runner, sliding_window=window, mamba=has("mamba"))

@@ -47,7 +47,7 @@ def _unrolled(script: tuple[s.Line, ...]) -> list[s.Line]:
         if not isinstance(line, s.Step):
             lines.append(line)
             continue
-        turn, rest = s.Step(ready=line.ready), line.times - 1
+        turn, rest = s.Step(ready=line.ready, on=line.on), line.times - 1
         middle = [replace(turn, times=rest - 2 * _UNROLLED)] * (rest > 2 * _UNROLLED)
         lines += [replace(line, times=1), *[turn] * min(rest, _UNROLLED), *middle]
         lines += [turn] * min(max(rest - _UNROLLED, 0), _UNROLLED)

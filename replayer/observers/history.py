@@ -1,7 +1,9 @@
 """Tell what led to a failure: the actions, batches and transfers of a few requests, and the fields that changed."""
 
+import sys
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vllm_trace.replayer.failure import Failure, Finding
@@ -11,7 +13,9 @@ from vllm_trace.replayer.state.run_state import FINISHED, Observer, RequestProgr
 from vllm_trace.replayer.state.transfers import Direction, Transfer
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.requests import max_tokens_of
+from vllm_trace.traces.requests import Life, max_tokens_of
+from vllm_trace.traces.scenario.connectors import id_on
+from vllm_trace.traces.scenario.schema import ENGINES
 
 _ROUTINE_LINES, _NOTABLE_LINES, _LATER_LINES = 4, 8, 3
 _ROUTINE = ("schedule", "output")
@@ -42,8 +46,11 @@ class HistoryObserver(Observer):
     def __init__(self, state: RunState, watched: Sequence[str], first_bad: Failure) -> None:
         super().__init__(state)
         self._watched, self._first_bad = watched, first_bad
+        self.engine = first_bad.engine
+        self.failing = self
+        """Of two engines, the observer of the one that fails. The other's lines are told among its own."""
         self._routine: deque[tuple[int, HistoryLine]] = deque(maxlen=_ROUTINE_LINES)
-        self._notable: deque[tuple[int, HistoryLine]] = deque(maxlen=_NOTABLE_LINES)
+        self._notable: deque[tuple[int, HistoryLine]] = deque(maxlen=_NOTABLE_LINES * (2 if self.engine else 1))
         self._later: deque[HistoryLine] = deque(maxlen=_LATER_LINES)
         self._told = self._turns_at_rest = 0
         self._saved: dict[int, str] = {}
@@ -64,7 +71,11 @@ class HistoryObserver(Observer):
         return History(tuple(lines), changes, self.worker_view)
 
     def _tell(self, source: str, text: str, step: int | None = None) -> None:
-        line = HistoryLine(self.state.step if step is None else step, source, text)
+        step = self.state.step if step is None else step
+        if self.failing is not self:
+            self.failing._tell(source, f"({self.engine}, step {step}) {text}")
+            return
+        line = HistoryLine(step, source, text)
         self._told += 1
         if not self._over:
             (self._routine if source in _ROUTINE else self._notable).append((self._told, line))
@@ -154,6 +165,17 @@ class HistoryObserver(Observer):
             origin = f"was saved from {self._saved[source]}" if source in self._saved else "nothing was saved to"
             self._tell("connector", f"fills block {target} of {request_id!r} from a host page that {origin}")
 
+    def on_copy_from(self, peer: "HistoryObserver", source: int, target: int) -> None:
+        for request_id in (it for it in self._watched if target in self.state.probe.blocks_of(it)):
+            probe = peer.state.probe
+            holder = next((repr(it) for it in probe.held if source in probe.blocks_of(it)), "no request")
+            origin = f"the {peer.engine}'s block {source}, which {holder} holds"
+            self._tell("connector", f"fills block {target} of {request_id!r} from {origin}")
+
+    def on_answer(self, event: ev.Answer, life: Life | None) -> None:
+        for error in event.fields.get("errors", ()) if event.name == ev.COPIED else ():
+            self._tell("connector", f"meets {error}")
+
     def on_transfer_report(self, direction: Direction, request_id: str, transfer: Transfer | None) -> None:
         if request_id in self._watched:
             field = "finished_recving" if direction == "load" else "finished_sending"
@@ -164,4 +186,18 @@ class HistoryObserver(Observer):
     def on_rest(self, *, crashed: bool) -> None:
         self._look()
         self._turns_at_rest, self._crashed = self.state.turns, crashed
-        self._over |= self._first_bad in self.state.findings
+        self._over |= any(it.rule == getattr(self._first_bad, "rule", None) for it in self.state.findings)
+
+
+def histories(
+    states: Sequence[RunState], watched: Sequence[str], first_bad: Failure
+) -> dict[RunState, HistoryObserver]:
+    """For one engine, or for a decoder and its prefiller. That of the engine which fails comes first."""
+    if len(states) == 1:
+        return {states[0]: HistoryObserver(states[0], watched, first_bad)}
+    observers: dict[RunState, HistoryObserver] = {}
+    for name, state in sorted(zip(ENGINES, states, strict=True), key=lambda it: it[0] != first_bad.engine):
+        until = replace(first_bad, engine=name, step=sys.maxsize) if observers else first_bad
+        observers[state] = HistoryObserver(state, [id_on(name, it) for it in watched], until)
+        observers[state].failing = next(iter(observers.values()))
+    return observers

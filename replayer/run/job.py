@@ -2,12 +2,12 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from vllm_trace.engine import line_probes
-from vllm_trace.engine.build import carried_engine, restored_engine, scenario_engine
+from vllm_trace.engine.build import carried_engine, restored_engine, scenario_engines
 from vllm_trace.engine.process import channel
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.source import source_around
@@ -19,11 +19,12 @@ from vllm_trace.replayer.drivers.scripted import ScriptedDriver
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.journal.states import StateWriter
 from vllm_trace.replayer.observers.checksums import StepChecksums
-from vllm_trace.replayer.observers.history import HistoryObserver
+from vllm_trace.replayer.observers.history import histories
 from vllm_trace.replayer.observers.transcript import Transcriber
 from vllm_trace.replayer.protocol import Job, Recording, Run
 from vllm_trace.replayer.run.debugger import Debugger
-from vllm_trace.replayer.run.loop import Runner, run_engines
+from vllm_trace.replayer.run.loop import Runnable, Runner, run_engines
+from vllm_trace.replayer.run.pair import Pair
 from vllm_trace.replayer.run.saving import Saver
 from vllm_trace.replayer.state.batches import Batch
 from vllm_trace.replayer.state.run_state import Observer, RunState
@@ -50,12 +51,17 @@ def run_jobs(*jobs: Job, seconds: float | None = None) -> list[Run]:
 
 class _PreparedJob:
     def __init__(self, job: Job, stack: contextlib.ExitStack) -> None:
-        source, collect, effects = job.input, job.collect, job.effects
-        self._is_exact = job.is_exact
+        source = job.input
+        self._job, self._stack = job, stack
         self._trace: Trace | None = None
         self._checkpoint: ev.Checkpoint | None = None
-        engine = scenario_engine(source, quick=job.quick) if isinstance(source, Scenario) else self._rebuilt(source)
-        state = RunState(engine.probe, engine.header.get("steps_before", 0), job.baseline.output_fields)
+        engines = (
+            scenario_engines(source, stack, quick=job.quick)
+            if isinstance(source, Scenario)
+            else [self._rebuilt(source)]
+        )
+        states = [RunState(it.probe, it.header.get("steps_before", 0), job.baseline.output_fields) for it in engines]
+        engine, state, collect, effects = engines[0], states[0], job.collect, job.effects
         for note in engine.notes:
             state.report(_AS_RECORDED, None, note)
             state.caveat(note)
@@ -63,22 +69,37 @@ class _PreparedJob:
         self._planner = Planner(state) if collect.plan else None
         self._transcriber = Transcriber(state) if collect.transcript else None
         self._checksums = StepChecksums(state, collect.snapshot_at) if collect.checksums else None
-        self._history = HistoryObserver(state, *collect.history) if collect.history else None
+        self._histories = histories(states, *collect.history) if collect.history else {}
         self._journal = StateWriter(state, effects.journal, source_around) if effects.journal else None
-        debugger = Debugger(state, effects.debug_at) if effects.debug_at else None
+        debugger = self._debugger = Debugger(state, effects.debug_at) if effects.debug_at else None
         for closing in (self._journal, debugger):
             if closing is not None:
                 stack.callback(closing.close)
+        self._savers: list[Saver] = []
+        self.runner: Runnable
         with engine.in_effect():
-            driver = self._driver(job)
-        self._saver: Saver | None = None
+            for send in source.sends() if isinstance(source, Scenario) else ():
+                engine.submit_for(send, 0.0)  # a typo in the last line is reported before the first runs
+            if isinstance(source, Scenario) and len(engines) > 1:
+                self.runner = Pair(source, engines, states, self._runner)
+            else:
+                self.runner = self._runner(engine, state, self._driver(job))
+
+    def _runner(self, engine: RunningEngine, state: RunState, driver: Driver, more: Sequence[Observer] = ()) -> Runner:
+        """Of two engines, both are saved and have a history. The other observers follow the decoder."""
+        job, effects = self._job, self._job.effects
+        of_the_first = (self._planner, self._transcriber, self._checksums, self._journal, self._debugger)
+        observers = [
+            *more,
+            *filter(None, [self._histories.get(state), *(of_the_first if state is self._state else ())]),
+        ]
         if effects.output:
             origin = self._checkpoint if job.is_exact else None
-            self._saver = Saver(state, engine, Path(effects.output), origin, effects.checkpoint_every)
-            stack.callback(self._saver.close)
-        optional = (self._planner, self._transcriber, self._checksums, self._history, self._journal, debugger)
-        observers = [*filter(None, (*optional, self._saver)), _Progress(state)]
-        self.runner = Runner(engine, state, driver, observers, worker=job.worker, audits=range(*collect.audits))
+            self._savers.append(saver := Saver(state, engine, Path(effects.output), origin, effects.checkpoint_every))
+            self._stack.callback(saver.close)
+            observers.append(saver)
+        audits = range(*job.collect.audits)
+        return Runner(engine, state, driver, [*observers, _Progress(state)], worker=job.worker, audits=audits)
 
     def _rebuilt(self, recording: Recording) -> RunningEngine:
         trace = self._trace = Trace(recording.path, recording.stream)
@@ -98,8 +119,6 @@ class _PreparedJob:
     def _driver(self, job: Job) -> Driver:
         source, engine, checkpoint = job.input, self._engine, self._checkpoint
         if isinstance(source, Scenario):
-            for send in source.sends():
-                engine.submit_for(send, 0.0)  # a typo in the last line is reported before the first runs
             return ScriptedDriver(self._state, source, engine.submit_for, job.baseline.started_transfers)
         assert self._trace is not None
         events: Iterator[ev.Stamped] = self._trace.events(source.origin.segment, source.until)
@@ -116,8 +135,8 @@ class _PreparedJob:
     def completed(self, run: Run) -> Run:
         """Add what the optional observers have collected."""
         engine, fidelity = self._engine, run.fidelity
-        if self._saver is not None:
-            self._saver.end(is_whole=not (run.obstacle or fidelity.gap or (fidelity.divergence and self._is_exact)))
+        for saver in self._savers:
+            saver.end(is_whole=not (run.obstacle or fidelity.gap or (fidelity.divergence and self._job.is_exact)))
         if self._planner is not None:
             run.plan = self._planner.plan
             try:
@@ -131,8 +150,8 @@ class _PreparedJob:
                 run.why_no_transcript = " ".join(str(error).split())[:300]
         if self._checksums is not None:
             run.checksums, run.snapshot = self._checksums.checksums, self._checksums.snapshot
-        if self._history is not None:
-            run.history = self._history.history()
+        if self._histories:
+            run.history = next(iter(self._histories.values())).history()
         if self._trace is not None:
             recorded, own = self._trace.header["fingerprint"], engine.header["fingerprint"]
             fidelity.modified_files = tuple(it for it in {**recorded, **own} if recorded.get(it) != own.get(it))

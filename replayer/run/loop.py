@@ -6,9 +6,10 @@ Replays, the cases of `trace fuzz` and `trace shrink`, and the follower beside a
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from vllm_trace.engine import line_probes
-from vllm_trace.engine.interface import Crashed, Halt, Move, StandInFailed
+from vllm_trace.engine.interface import Crashed, Halt, Hung, Move, StandInFailed
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.tap.crash import place_of
 from vllm_trace.replayer.checks import all_checks
@@ -21,7 +22,7 @@ from vllm_trace.replayer.failure import INVALID_ID, VALID_IDS, Finding
 from vllm_trace.replayer.observers.behaviour import BehaviourObserver
 from vllm_trace.replayer.observers.race import RacePoints
 from vllm_trace.replayer.protocol import Run
-from vllm_trace.replayer.run.watchdog import Hung, watchdog
+from vllm_trace.replayer.run.watchdog import watchdog
 from vllm_trace.replayer.state.monitor import Monitor
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
@@ -29,7 +30,22 @@ from vllm_trace.traces.errors import Cause, Obstacle
 from vllm_trace.traces.limits import STEP_SECONDS, step_seconds
 
 
-def run_engines(*runners: "Runner", may_hang: bool = False, seconds: float | None = None) -> list[Run]:
+class Runnable(Protocol):
+    """A `Runner`, or the `Pair` of them that runs a prefiller and a decoder."""
+
+    engine: RunningEngine
+    is_over: bool
+
+    def progress(self) -> int: ...
+
+    def start(self) -> None: ...
+
+    def advance(self) -> None: ...
+
+    def finish(self) -> Run: ...
+
+
+def run_engines(*runners: Runnable, may_hang: bool = False, seconds: float | None = None) -> list[Run]:
     """Run them all to their ends, one move each in turn. `may_hang` turns the watchdog off, as a debugger needs.
 
     `seconds` is the CPU time that a step may take, if not the usual.
@@ -65,39 +81,46 @@ class Runner:
         self._ledger, self.content = Ledger(state, audits), Content(state)
         self._race, self._ends, self._behaviour = RacePoints(state), Ends(state), BehaviourObserver(state)
         checks = all_checks(state, self.content, self._ledger)
-        self._monitor = Monitor(state, [*checks, self._ends, self._race, self._behaviour, *observers])
+        self.monitor = Monitor(state, [*checks, self._ends, self._race, self._behaviour, *observers])
         self._moves: Iterator[Move] = driver.moves()
         self._run = Run(first_step=state.step + 1, fidelity=driver.fidelity)
         self.is_over = False
 
     def progress(self) -> int:
-        return self._monitor.rests
+        return self.monitor.rests
 
     def start(self) -> None:
         try:
             if self.engine.inherited is not None:
-                self._monitor.inherit(self.engine.inherited)
+                self.monitor.inherit(self.engine.inherited)
             if self._wants_worker:
-                self.engine.add_worker(self._monitor.on_model_input)
+                self.engine.add_worker(self.monitor.on_model_input)
                 if (stages := self._state.limits.pipeline_stages) > 1:
                     message = f"one model runner stood for all {stages}; the hand-over between them was not replayed"
                     self._state.warnings.append(Finding.warning("Each pipeline stage is replayed", message))
             self.engine.start(self._driver, self._on_event)
         except Halt as halt:
-            self._stop(halt)
+            self.stop(halt)
 
     def advance(self) -> None:
         """Make the driver's next move, if it has one."""
         try:
-            if (move := next(self._moves, None)) is None:
+            self.make(next(self._moves, None))
+        except (Halt, Hung) as error:
+            self.stop(error)
+
+    def make(self, move: Move | None) -> None:
+        """None ends the run."""
+        try:
+            if move is None:
                 self.is_over = True
                 self._ledger.audit()
                 return
             self.engine.perform(move)
             self._driver.after_move()
-            self._monitor.at_rest()
+            self.monitor.at_rest()
         except (Halt, Hung, Crashed) as error:
-            self._stop(error)
+            self.stop(error)
 
     def _on_event(self, step: int, event: ev.Event) -> None:
         if self.is_over:
@@ -107,10 +130,10 @@ class Runner:
         except Halt:
             self.is_over = True  # vLLM may emit more while its stack unwinds
             raise
-        self._monitor.on_event(step, event)
+        self.monitor.on_event(step, event)
         self._driver.after_event(step, event)
 
-    def _stop(self, error: BaseException) -> None:
+    def stop(self, error: BaseException) -> None:
         """Decide whose doing it is that the run has ended early."""
         self.is_over = True
         if isinstance(error, StandInFailed):
@@ -119,14 +142,14 @@ class Runner:
             message = f"The recorded step ended, but in the replay, {error}. {STEP_SECONDS} raises the limit."
             self._run.obstacle = Obstacle(message)
         elif isinstance(error, Hung):
-            self._state.report(RETURNS, None, str(error), step=self._monitor.step_in_hand)
+            self._state.report(RETURNS, None, str(error), step=self.monitor.step_in_hand)
         elif isinstance(error, Crashed):
-            self._monitor.observers.on_exception(error.__cause__)
-            raised = self._monitor.raised
+            self.monitor.observers.on_exception(error.__cause__)
+            raised = self.monitor.raised
             if raised is None or raised.file is None or (error.ours and self._driver.fidelity.crash is None):
                 self._give_up(Obstacle(f"{type(error.__cause__).__name__}: {error.__cause__}"))
             else:
-                self._monitor.at_rest()
+                self.monitor.at_rest()
 
     def _give_up(self, obstacle: Obstacle) -> None:
         if obstacle.in_worker:
@@ -134,22 +157,23 @@ class Runner:
         elif obstacle.cause is Cause.UNSUPPORTED:
             message = f"This vLLM can't run the input: {obstacle.message}."
         else:
-            self._monitor.raised = None  # what the checks saw up to here may be our doing too
+            self.monitor.raised = None  # what the checks saw up to here may be our doing too
             self._state.findings.clear()
             failed = "vllm-trace's stand-ins failed on this code, which says nothing about vLLM"
             message = f"{failed}: {obstacle.message}. Please report it, with the input."
         self._run.obstacle = replace(obstacle, message=message)
 
-    def finish(self) -> Run:
+    def finish(self, *, was_cut_off: bool = False) -> Run:
         run, state, fidelity = self._run, self._state, self._driver.fidelity
         if run.obstacle is None:
             with self.engine.in_effect():
-                self._monitor.observers.on_end()
+                if not was_cut_off:
+                    self.monitor.observers.on_end()
                 run.behaviour = self._behaviour.behaviour()
         fidelity.crash_is_explained = fidelity.outside is not None and self._found_the_invalid_id()
         if run.obstacle is None and fidelity.outside is not None and not fidelity.crash_is_explained:
             run.obstacle = Obstacle(fidelity.outside)
-        run.last_step, run.runner, run.raised = state.step, self.engine.runner, self._monitor.raised
+        run.last_step, run.runner, run.raised = state.step, self.engine.runner, self.monitor.raised
         # A batch is judged only when it lands. Within its step it still comes before the count that it leaves behind.
         run.findings = tuple(sorted(state.findings, key=lambda finding: (finding.step, finding.kind == "ledger")))
         run.warnings, run.caveats = tuple(state.warnings), tuple(state.caveats)

@@ -6,9 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-
-class Hung(BaseException):
-    """Not an Exception, so that vLLM's handlers let it through."""
+from vllm_trace.engine.interface import Hung
 
 
 @contextlib.contextmanager

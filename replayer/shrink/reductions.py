@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from vllm_trace.replayer.cases.ingredients import removals
 from vllm_trace.replayer.cases.records import CaseResult
 from vllm_trace.replayer.features import STOCK_SAMPLING
+from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario import edits as edit
 from vllm_trace.traces.scenario import schema as s
 
@@ -29,13 +30,19 @@ def size(scenario: s.Scenario) -> tuple[int, ...]:
     keys += sum(len(it.args) + 1 for it in actions if isinstance(it, s.Utility))
     keys += sum(len(it.failed) for it in actions if isinstance(it, s.KvDone))
     settings = [it for key, it in scenario.engine.items() if key not in _SIZES]
-    keys += len(settings) + sum(len(it) for it in settings if isinstance(it, dict))
+    keys += _entries(settings) + len(scenario.prefiller) + sum(bool(getattr(it, "on", None)) for it in actions)
     keys += sum(it != usual for it, usual in zip(vars(scenario.model).values(), vars(s.Model()).values(), strict=True))
     amount = sum(len(it.prompt) + it.max_tokens + len(it.says) + len(it.drafts) for it in sends)
     amount += sum(abs(getattr(it, key) or 0) for it in sends for key in (*_PREFIXES, *_NUMBERS))
     amount += sum(it.times for it in steps) + edit.num_drafts(scenario) + (scenario.model.sliding_window or 0)
     sizes = [scenario.engine[key] for key in _SIZES if key in scenario.engine]
     return len(actions), keys, amount, len(sizes), sum(sizes), sum(len(str(it.sampling)) for it in sends)
+
+
+def _entries(value: Any) -> int:
+    """How many a list or a table has, with those of the ones inside it."""
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return sum(1 + _entries(it) for it in inner)
 
 
 def _chunks(items: Sequence[_T]) -> Iterator[Sequence[_T]]:
@@ -95,6 +102,10 @@ def plainer_settings(best: CaseResult) -> Candidates:
         for inner in value if isinstance(value, dict) else ():
             if inner not in ("method", "num_speculative_tokens"):
                 yield edit.with_settings(scenario, **{key: {k: it for k, it in value.items() if k != inner}})
+    for config in connectors.plainer(scenario.engine["kv_transfer_config"]) if scenario.connector else ():
+        yield edit.with_settings(scenario, kv_transfer_config=config)
+    for key in scenario.prefiller:
+        yield replace(scenario, prefiller={k: it for k, it in scenario.prefiller.items() if k != key})
     for key, usual in vars(s.Model()).items():
         yield edit.with_model(scenario, **{key: usual})
     if (block := scenario.setting("block_size")) != _BLOCK:
@@ -133,7 +144,8 @@ def fewer_steps(best: CaseResult) -> Candidates:
             (s.Step(1, (), line.ready), *line.during, *rest),
         ):
             yield replace(scenario, script=(*before, *lines, *after))
-        yield replace(scenario, script=(*before, replace(line, ready=False), *after))
+        for plainer in (replace(line, ready=False), replace(line, on=None)):
+            yield replace(scenario, script=(*before, plainer, *after))
         for times in _less(line.times, scenario.setting("block_size")):
             lines = (replace(line, times=times), *after)
             yield replace(scenario, script=(*before, *lines))

@@ -32,6 +32,7 @@ def _call_each(hooks: list[Callable[..., None]], *args: Any, **kwargs: Any) -> N
 class Monitor:
     def __init__(self, state: RunState, observers: Sequence[Observer]) -> None:
         self._state, self.observers = state, _AllObservers(state, observers)
+        self._by_type = {type(it): it for it in observers}
         self._landed: Batch | None = None
         self._ending: list[Track] = []
         self._called = self._before_schedule = self._has_launched = False
@@ -114,6 +115,11 @@ class Monitor:
             self.observers.on_retire(track.life)
             track.life.forget_tokens()
             track.context, track.in_grammar = None, []
+
+    def copy_from(self, peer: "Monitor", source: int, target: int) -> None:
+        for kind, observer in self._by_type.items():
+            if kind in peer._by_type:
+                observer.on_copy_from(peer._by_type[kind], source, target)
 
     def on_model_input(self, step: int, given: ModelInput) -> None:
         batch = self._state.batches.in_flight[step]
@@ -201,8 +207,12 @@ class Monitor:
         life, edits = state.lives.latest.get(event.request_id or ""), event.fields.get("edits", {})
         self.observers.on_answer(event, life)
         if event.name == ev.COPIED:
-            # What the CPU tier held at a checkpoint is not known.
-            state.transfers.are_followed = "value" in event.fields and not state.probe.is_restored
+            # What the CPU tier held at a checkpoint is not known, nor is what an engine holds that is not run.
+            is_partial = state.probe.is_restored or (
+                event.fields.get("has_a_peer") and not state.transfers.sees_the_peer
+            )
+            state.transfers.are_followed = "value" in event.fields and not is_partial
+            state.transfers.locked = event.fields.get("locked", [])
             state.transfers.copies_in_flight = event.fields.get("in_flight", 0)
             pairs = event.fields["value"] if state.transfers.are_followed else []
             if state.transfers.note_copies(pairs):

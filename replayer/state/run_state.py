@@ -1,7 +1,7 @@
 """What is known about a run so far, and the hooks through which checks and other observers follow it."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from vllm_trace.replayer.failure import Finding, Rule
 from vllm_trace.replayer.state.batches import Batch, Batches
@@ -124,6 +124,9 @@ class Observer:
 
     def on_copy(self, source: int, target: int) -> None:
         """A real connector has copied a block. A number below 0 is a page of host memory."""
+
+    def on_copy_from(self, peer: Self, source: int, target: int) -> None:
+        """A block of the other engine has been copied to one of ours. `peer` is this observer's like over there."""
 
     def on_cache_discarded(self) -> None:
         """The KV cache's memory has gone to sleep, and what it held is lost."""

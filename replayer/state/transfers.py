@@ -46,6 +46,10 @@ class Transfers:
         """The ids for which a driver has made up a failed load."""
         self.are_followed = False
         """The connector's own copies are known. Otherwise a load is trusted to bring what was offered."""
+        self.sees_the_peer = False
+        """The run has a prefiller and a decoder."""
+        self.locked: list[str] = []
+        """The requests that hold locks in the connector's store."""
         self.copies_in_flight = self._repeats = 0
         self._copied: set[tuple[bool, int]] = set()
         """The blocks that were saved (True) or loaded since a batch last computed anything."""

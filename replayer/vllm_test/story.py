@@ -1,7 +1,9 @@
 """Run a scenario, and note each call that reaches the scheduler. This runs in the engine's process."""
 
+from contextlib import ExitStack
+
 from vllm_trace.engine.api_facts import api_facts
-from vllm_trace.engine.build import scenario_engine
+from vllm_trace.engine.build import scenario_engines
 from vllm_trace.replayer.drivers.scripted import ScriptedDriver
 from vllm_trace.replayer.run.loop import Runner, run_engines
 from vllm_trace.replayer.state.run_state import Observer, RunState
@@ -22,8 +24,9 @@ class _Calls(Observer):
 
 def story_of(scenario: Scenario) -> Story:
     """Without the worker."""
-    engine = scenario_engine(scenario)
-    state = RunState(engine.probe)
-    calls = _Calls(state)
-    (run,) = run_engines(Runner(engine, state, ScriptedDriver(state, scenario, engine.submit_for), [calls]))
+    with ExitStack() as stack:
+        (engine,) = scenario_engines(scenario, stack)
+        state = RunState(engine.probe)
+        calls = _Calls(state)
+        (run,) = run_engines(Runner(engine, state, ScriptedDriver(state, scenario, engine.submit_for), [calls]))
     return Story(scenario, run, calls.events, api_facts(), state.limits.most_in_flight)

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from tests.support import ROOT
 
 TOP_FOLDERS = ["cli", "tui", "replayer", "recorder", "engine", "traces"]
-VLLM_AND_ITS_PACKAGES = {"vllm", "torch", "numpy", "msgspec", "triton", "transformers", "tokenizers", "xgrammar"}
+VLLM_AND_ITS_PACKAGES = {"vllm", "torch", "numpy", "msgspec", "triton", "transformers", "tokenizers", "xgrammar", "zmq"}
 MOST_MODULES = 16
 SOURCES = {
     ".".join(("vllm_trace", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(".__init__"): path

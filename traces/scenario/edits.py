@@ -98,4 +98,5 @@ def is_sound(scenario: s.Scenario) -> bool:
         return False
     needed = blocks_for(scenario, min(max(lengths(scenario)) + num_drafts(scenario), longest))
     images_fit = all(image.at + image.length <= len(it.prompt) for it in sends for image in it.images)
-    return images_fit and needed < int(scenario.setting("num_gpu_blocks_override"))
+    pool = scenario.setting("num_gpu_blocks_override")
+    return images_fit and needed < int(min(pool, scenario.prefiller.get("num_gpu_blocks_override", pool)))

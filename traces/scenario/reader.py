@@ -82,22 +82,25 @@ def _tokens(value: Any, place: str) -> tuple[int, ...]:
     return tuple(tokens)
 
 
-def _method(value: Any, place: str) -> str:
-    if _text(value, place) not in SCHEDULING_CALLS:
-        raise unknown_word(place, "scheduling call", value, SCHEDULING_CALLS)
-    return str(value)
+def _one_of(what: str, valid: Collection[str]) -> _Reader:
+    def read(value: Any, place: str) -> str:
+        if _text(value, place) not in valid:
+            raise unknown_word(place, what, value, valid)
+        return str(value)
+
+    return read
+
+
+def _seconds(value: Any, place: str) -> int:
+    if _at_least(0)(value, place) > connectors.MOST_SECONDS:
+        raise InputError(f"{place} is {value:,}, past the limit of {connectors.MOST_SECONDS:,}. Lower it.")
+    return int(value)
 
 
 def _runner(value: Any, place: str) -> str:
     if _text(value, place).upper() not in ("V1", "V2"):
         raise unknown_word(place, "model runner", value, ("V1", "V2"))
     return str(value).upper()
-
-
-def _direction(value: Any, place: str) -> str:
-    if _text(value, place) not in s.DIRECTIONS:
-        raise unknown_word(place, "kind of copies", value, s.DIRECTIONS)
-    return str(value)
 
 
 def _each(record: Any) -> _Reader:
@@ -116,6 +119,8 @@ _BY_TYPE: dict[object, _Reader] = {
     s.Name: _text,
     s.Tokens: _tokens,
     s.Ids: _ids,
+    s.On: _one_of("engine", s.ENGINES),
+    s.Seconds: _seconds,
     s.Positive: _at_least(1),
     s.Recorded: _recorded_count,
     **dict.fromkeys([s.Count, s.Turns, s.PrefixLength], _at_least(0)),
@@ -130,16 +135,25 @@ def _keys(record: Any, **special: _Reader) -> dict[str, _Reader]:
 
 
 _SUBMIT = _keys(s.Send)
+_SPECIAL: dict[str, dict[str, _Reader]] = {
+    "step": {"during": _list},
+    "call": {"method": _one_of("scheduling call", SCHEDULING_CALLS)},
+    "land": {"copies": _one_of("kind of copies", s.DIRECTIONS)},
+    "fail": {"copies": _one_of("kind of copies", (*s.DIRECTIONS, s.LOOKUPS))},
+    "network": {"notifications": _one_of("way to deliver them", s.DELIVERIES)},
+    "kill": {"engine": _BY_TYPE[s.On]},
+}
 _KEYS: dict[str, Mapping[str, _Reader]] = {
     "submit": _SUBMIT,
     "update": {name: _SUBMIT[name] for name in ("id", "prompt", "max_tokens", "sampling")},
     "close": {"id": _text},
-    **{verb: _keys(record, during=_list, method=_method, copies=_direction) for verb, record in s.VERBS.items()},
+    **{verb: _keys(record, **_SPECIAL.get(verb, {})) for verb, record in s.VERBS.items()},
     "load": {"file": _text, "requests": _at_least(1)},
 }
-_REQUIRED = ("id", "prompt", "method", "file", "finished", "script", "name", "at", "length")
-_ARRIVING = ("submit", "update", "close", "abort", "call", "kv_done", "land")
-_TOP = {"title": _text, "vllm": _text, "script": _list, "engine": _table, "model": _table}
+_REQUIRED: tuple[str, ...] = ("id", "prompt", "method", "file", "finished", "script", "name", "at", "length")
+_REQUIRED += ("seconds", "notifications")
+_ARRIVING = ("submit", "update", "close", "abort", "call", "kv_done", "land", "fail", "wait", "network", "kill")
+_TOP = {"title": _text, "vllm": _text, "script": _list, "engine": _table, "model": _table, s.PREFILLER: _table}
 _MODEL = _keys(s.Model, vocab_size=_at_least(512), runner=_runner)
 
 
@@ -199,6 +213,8 @@ class _Script:
             raise InputError(f"{place}: {values['id']!r} takes no {do}. Submit it with resumable=true.")
         if do in ("submit", "update", "close"):
             return s.Send(place, do, **values)
+        if do == "kill" and not values:
+            raise InputError(f"{place}: the key 'engine' is missing.")
         if do == "step":
             entries = enumerate(values.pop("during", ()), 1)
             during: Any = tuple(self.read(it, f"{where}, during entry {n}", _ARRIVING) for n, it in entries)
@@ -240,7 +256,7 @@ def parse_scenario(text: str, path: Path) -> s.Scenario:
         raise InputError(f"{path} is nested more than {limits.NESTING} deep, which no scenario needs.")
     if excess := limits.excessive_setting(document):
         raise InputError(f"{path}: {excess}. Lower it.")
-    for table in ("engine", "model"):
+    for table in ("engine", "model", s.PREFILLER):
         if isinstance(document.get(table), dict) and "script" in document[table]:
             raise InputError(f"{path}: `script` stands inside [{table}]. Move it above the first [table].")
     top = _read_table(document, _TOP, str(path))
@@ -252,6 +268,7 @@ def parse_scenario(text: str, path: Path) -> s.Scenario:
         vllm=top.get("vllm"),
         engine=top.get("engine", {}),
         model=s.Model(**_read_table(top.get("model", {}), _MODEL, f"{path}, [model]")),
+        prefiller=top.get(s.PREFILLER, {}),
     )
     check_requests(scenario)
     check_sizes(scenario)

@@ -29,10 +29,15 @@ Count = Annotated[int, "0 or more"]
 Positive = Annotated[int, "1 or more"]
 Recorded = Annotated[int, "1 or more, and stored in a trace as a 64-bit number"]
 Turns = Annotated[int, "turns of the busy loop for which the outside world makes the engine wait"]
+Seconds = Annotated[int, "of the simulated clock"]
 PrefixLength = Annotated[int | None, "a number of tokens from the start of the request's prompt"]
 Tokens = Annotated[tuple[int, ...], "token ids"]
 Ids = Annotated[tuple[str, ...], "ids of requests that were submitted before"]
 Name = Annotated[str | None, "a user's word, of which only equality matters"]
+
+
+DECODER, PREFILLER = ENGINES = ("decoder", "prefiller")
+On = Annotated[str | None, "one of `ENGINES`, where there are two. None leaves it to the router, or means both"]
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,7 @@ class Send:
     lora: Name = None
     images: tuple[Image, ...] = ()
     embeddings: Name = None
+    on: On = None
 
 
 _BASIC = ("place", "do", "id", "prompt", "max_tokens")
@@ -96,12 +102,14 @@ def options_of(*kinds: object) -> list[str]:
 @dataclass(frozen=True)
 class Cancel:
     id: str
+    on: On = None
 
 
 @dataclass(frozen=True)
 class Utility:
     method: str
     args: tuple[Any, ...] = ()
+    on: On = None
 
 
 @dataclass(frozen=True)
@@ -111,7 +119,9 @@ class KvDone:
     failed: Ids = ()
 
 
-DIRECTIONS = ("loads", "saves")
+LOADS, SAVES = DIRECTIONS = ("loads", "saves")
+LOOKUPS = "lookups"
+PROMPT, LATE, LOST = DELIVERIES = ("prompt", "late", "lost")
 
 
 @dataclass(frozen=True)
@@ -120,7 +130,30 @@ class Land:
     """One of `DIRECTIONS`, or None for both."""
 
 
-Arriving = Send | Cancel | Utility | KvDone | Land
+@dataclass(frozen=True)
+class Fail:
+    copies: str | None = None
+    """As for `Land`, or `LOOKUPS`."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    seconds: Seconds
+
+
+@dataclass(frozen=True)
+class Network:
+    notifications: str
+    """One of `DELIVERIES`."""
+
+
+@dataclass(frozen=True)
+class Kill:
+    engine: str
+
+
+BetweenEngines = Wait | Network | Kill
+Arriving = Send | Cancel | Utility | KvDone | Land | Fail | BetweenEngines
 
 
 @dataclass(frozen=True)
@@ -128,6 +161,7 @@ class Step:
     times: Positive = 1
     during: tuple[Arriving, ...] = ()
     ready: bool = False
+    on: On = None
 
 
 @dataclass(frozen=True)
@@ -152,6 +186,10 @@ VERBS: dict[str, Any] = {
     "step": Step,
     "kv_done": KvDone,
     "land": Land,
+    "fail": Fail,
+    "wait": Wait,
+    "network": Network,
+    "kill": Kill,
     "call": Utility,
     "drain": Drain,
     "expect": Expect,
@@ -169,6 +207,7 @@ class Model:
     reorder_batch_threshold: Recorded | None = None
     kernel_block_size: Positive | None = None
     runner: str | None = None
+    worker_clock_ahead: Seconds = 0
 
 
 @dataclass(frozen=True)
@@ -180,6 +219,8 @@ class Scenario:
     vllm: str | None = None
     engine: dict[str, Any] = field(default_factory=dict)
     model: Model = Model()
+    prefiller: dict[str, Any] = field(default_factory=dict)
+    """The settings in which it differs from the decoder, whose own are `engine`."""
 
     def actions(self) -> list[Line]:
         """Every line, and every action during a step."""

@@ -18,7 +18,11 @@ def scenario_text(scenario: s.Scenario, comments: Sequence[str] = ()) -> str:
     lines = [f"{key} = {_value(it)}" for key, it in top.items() if it]
     lines += [f"# {printable(comment)}" for comment in comments]
     lines += ["script = [", *(f"  {_value(line)}," for line in scenario.script), "]"]
-    for name, table in (("engine", scenario.engine), ("model", _chosen(scenario.model))):
+    for name, table in (
+        ("engine", scenario.engine),
+        (s.PREFILLER, scenario.prefiller),
+        ("model", _chosen(scenario.model)),
+    ):
         if table:
             lines += [f"[{name}]", *(f"{_key(key)} = {_value(it)}" for key, it in table.items())]
     return "\n".join(lines) + "\n"

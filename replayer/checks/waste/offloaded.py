@@ -20,13 +20,15 @@ class Offloaded(Observer):
     @staticmethod
     def can_follow(state: RunState) -> bool:
         """Only with full attention alone, and a connector that saves each block the first time that it is computed."""
-        settings, (first, *others) = state.probe.offloading, state.limits.groups
-        is_eager = bool(settings) and not (settings.get("lazy_offload") or settings.get("store_threshold"))
+        settings, (first, *others) = state.probe.connector_settings, state.limits.groups
+        is_eager = connectors.CAPACITY in settings and not (
+            settings.get("lazy_offload") or settings.get("store_threshold")
+        )
         return is_eager and not (others or first.window)
 
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
-        settings: dict[str, Any] = state.probe.offloading
+        settings: dict[str, Any] = state.probe.connector_settings
         size = state.limits.groups[0].block_size
         self._chunk: int = settings.get("block_size") or size * settings.get("blocks_per_chunk", 1)
         self._saves_answers = settings.get("offload_prompt_only") is False

@@ -1,0 +1,112 @@
+"""The machine of each engine that runs a real connector, and the cluster that a scenario's machines share."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, ClassVar
+
+from vllm_trace.engine.connectors.memory import KvMemory
+from vllm_trace.engine.connectors.outside.threads import Threads
+from vllm_trace.engine.connectors.streams import CopyEngine
+from vllm_trace.engine.interface import Place, StandInFailed
+from vllm_trace.engine.source import relative_to_vllm
+from vllm_trace.engine.standins.blame import is_a_lack_of_ours
+from vllm_trace.traces.scenario import schema as s
+
+_FIRST_PORT = 5600
+
+
+class Cluster:
+    def __init__(self) -> None:
+        self.threads = Threads(self._finish_awaited_copies, self.on_error)
+        self.machines: list[Machine] = []
+        self.wire = CopyEngine()
+        """The copies between two machines."""
+        self.on_copy: Callable[[Place, Place], None] = lambda source, target: None
+        self.listeners: dict[str, Any] = {}
+        """The sockets that are bound, by address."""
+        self.agents: dict[str, Any] = {}
+        """NIXL's, by name."""
+        self.errors: list[str] = []
+        """What the connectors have caught, or died of in a thread, since the last batch."""
+        self._notifications = s.PROMPT
+        self._late: list[Callable[[], None]] = []
+
+    def machine(self, name: str | None) -> "Machine":
+        """A new one, for the prefiller, the decoder or an engine that is alone."""
+        self.machines.append(machine := Machine(self, name, len(self.machines)))
+        return machine
+
+    def on_error(self, error: Exception) -> None:
+        """Connectors take any exception for a failed transfer, which would hide a lack in our stand-ins."""
+        if is_a_lack_of_ours(error):
+            raise StandInFailed(f"the connector met {type(error).__name__}: {error}") from error
+        own = [it.name for it in traceback.extract_tb(error.__traceback__) if relative_to_vllm(it.filename)]
+        self.errors.append(f"{type(error).__name__} in {own[-1] if own else 'a thread'}")
+
+    def _finish_awaited_copies(self) -> bool:
+        return any(it.copies.finish_those_awaited() for it in self.machines)
+
+    def notify(self, deliver: Callable[[], None]) -> None:
+        if self._notifications == s.PROMPT:
+            deliver()
+        elif self._notifications == s.LATE:
+            self._late.append(deliver)
+
+    def set_notifications(self, how: str) -> None:
+        self._notifications = how
+        while how == s.PROMPT and self._late:
+            self._late.pop(0)()
+        self.threads.settle()
+
+    def land(self, directions: Collection[str]) -> None:
+        self.wire.let_land(directions)
+        self.threads.settle()
+
+    def fail(self, directions: Collection[str]) -> None:
+        self.wire.let_fail(directions)
+        self.threads.settle()
+
+    def wait(self, seconds: float) -> None:
+        self.threads.now += seconds
+        self.threads.settle()
+
+    def kill(self, name: str) -> None:
+        next(it for it in self.machines if it.name == name).is_dead = True
+        self.fail(s.DIRECTIONS)
+
+    @property
+    def now(self) -> float:
+        return self.threads.now
+
+    @property
+    def copies_in_flight(self) -> int:
+        return len(self.wire.in_flight)
+
+
+class Machine:
+    active: ClassVar["Machine"]
+    """The one whose engine runs now. vLLM's modules are shared by all, so the stand-ins in them look here."""
+    memory: KvMemory
+
+    def __init__(self, cluster: Cluster, name: str | None, number: int) -> None:
+        self.cluster, self.name, self.port = cluster, name, _FIRST_PORT + number
+        self.copies = CopyEngine()
+        """Those between its device and its host memory or its store."""
+        self.is_dead = False
+        self.fails_lookups = False
+        self.worker_clock_ahead = 0
+        self.store: Any = None
+        self._clock_origin = 100_000.0 * (1 + number)  # perf_counter counts from a machine's start
+        self.activate()
+
+    def activate(self) -> None:
+        Machine.active, self.cluster.threads.clock_origin = self, self._clock_origin
+
+    @contextlib.contextmanager
+    def in_the_worker(self) -> Iterator[None]:
+        self.cluster.threads.clock_origin += self.worker_clock_ahead
+        try:
+            yield
+        finally:
+            self.activate()

@@ -1,0 +1,99 @@
+"""Put the stand-ins into the modules of a connector, in place of the names through which it would reach out."""
+
+import concurrent.futures
+import functools
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Collection
+from typing import Any
+
+import zmq
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.model_executor.layers.mamba import mamba_utils
+from vllm.platforms import current_platform
+
+from vllm_trace.engine.connectors.outside import blocking, lmcache, mooncake, nixl, sockets
+from vllm_trace.engine.connectors.outside.machine import Machine
+from vllm_trace.engine.replayed_code import reaches_out
+from vllm_trace.engine.standins.link import nothing
+from vllm_trace.traces.scenario import connectors
+
+_PACKAGES = {connectors.MOONCAKE_STORE: mooncake.install, connectors.LMCACHE: lmcache.install}
+
+
+class _Overlay:
+    """A module or an object, with some of its members replaced."""
+
+    def __init__(self, real: Any, **members: Any) -> None:
+        vars(self).update(members, _real=real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+def _clock() -> float:
+    return Machine.active.cluster.threads.clock()
+
+
+def _sleep(seconds: float) -> None:
+    Machine.active.cluster.threads.wait(lambda: False, seconds)
+
+
+def _log(*args: Any, error: Any = None, **options: Any) -> None:
+    if isinstance(caught := error or sys.exception(), Exception):
+        Machine.active.cluster.on_error(caught)
+
+
+_LOCKS = dict.fromkeys(["Lock", "Semaphore", "BoundedSemaphore"], blocking.Lock)
+_BY_VALUE: list[tuple[Any, Any]] = [
+    (time, _Overlay(time, perf_counter=_clock, monotonic=_clock, time=_clock, sleep=_sleep)),
+    (threading, _Overlay(threading, Thread=blocking.Thread, Event=blocking.Event, **_LOCKS)),
+    (queue, _Overlay(queue, Queue=blocking.Queue, SimpleQueue=blocking.Queue)),
+    (zmq, _Overlay(zmq, Context=sockets.Context)),
+    (concurrent.futures.ThreadPoolExecutor, blocking.ThreadPoolExecutor),
+    (current_platform, _Overlay(current_platform, discover_numa_topology=list, set_device=nothing)),
+]
+_BY_NAME: dict[str, Any] = {
+    "make_zmq_socket": sockets.Socket,
+    "get_ip": lambda: "127.0.0.1",
+    "NixlWrapper": nixl.Agent,
+    "nixl_agent_config": None,
+    "check_nixl_version": nothing,
+    "create_scheduler_adapter": lmcache.SchedulerAdapter,
+    "create_worker_adapter": lmcache.WorkerAdapter,
+}
+
+
+def prepare(names: Collection[str], machine: Machine) -> None:
+    """Before these connectors are constructed. The environment is put back once the engine is built."""
+    os.environ.update(VLLM_NIXL_SIDE_CHANNEL_HOST=connectors.HOST, VLLM_NIXL_SIDE_CHANNEL_PORT=str(machine.port))
+    for name in names:
+        _PACKAGES.get(name, nothing)()
+        _stand_in(name)
+
+
+@functools.cache
+def _stand_in(connector: str) -> None:
+    try:
+        KVConnectorFactory.get_connector_class_by_name(connector)
+    except ImportError as error:
+        if not str(error.name).startswith("lmcache"):
+            raise
+        raise NotImplementedError(f"its {connector} is in part the code of the lmcache package") from error
+    vars(mamba_utils)["get_conv_state_layout"] = lambda: "DS"  # as NIXL asks its users to set
+    for name, module in list(sys.modules.items()):
+        if reaches_out(name.replace(".", "/")):
+            _replace_names(vars(module))
+
+
+def _replace_names(names: dict[str, Any]) -> None:
+    for name, value in list(names.items()):
+        if isinstance(value, type) and threading.Thread in value.__bases__:
+            value.__bases__ = tuple(blocking.Thread if it is threading.Thread else it for it in value.__bases__)
+        elif name == "logger" and not isinstance(value, _Overlay):
+            names[name] = _Overlay(value, **dict.fromkeys(["debug", "warning", "error", "exception"], _log))
+        else:
+            names[name] = _BY_NAME.get(name, next((new for old, new in _BY_VALUE if old is value), value))

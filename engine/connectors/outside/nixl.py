@@ -1,0 +1,131 @@
+"""NIXL's agent, as far as vLLM uses it. A transfer stays in progress until the scenario lets it land or fail."""
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from vllm_trace.engine.connectors.outside.machine import Machine
+from vllm_trace.engine.connectors.streams import Copy
+from vllm_trace.engine.interface import Place, Replayed
+from vllm_trace.engine.standins.link import nothing
+from vllm_trace.traces.scenario.schema import LOADS, SAVES
+
+_Range = tuple[int, int]
+"""An address and a size."""
+
+
+class NixlError(Replayed):
+    """NIXL refuses a call."""
+
+
+@dataclass(eq=False)
+class _Descriptors:
+    owner: "Agent"
+    ranges: list[_Range]
+
+    def select(self, indices: Any) -> list[_Range]:
+        if not all(0 <= it < len(self.ranges) for it in indices):
+            raise NixlError("a descriptor's index is out of range")
+        return [self.ranges[it] for it in indices]
+
+
+@dataclass(eq=False)
+class _Transfer:
+    direction: str
+    peer: "Agent"
+    pairs: list[tuple[Place, Place]]
+    notification: bytes
+    copy: Copy | None = None
+
+
+class Agent:
+    register_memory = deregister_memory = create_backend = release_dlist_handle = staticmethod(nothing)
+
+    def __init__(self, name: str, config: Any = None) -> None:
+        self._machine, self._cluster = Machine.active, Machine.active.cluster
+        self._name = f"agent-{len(self._cluster.agents)}"
+        self._cluster.agents[self._name] = self
+        self._peers: dict[str, Agent] = {}
+        self._inbox: defaultdict[str, list[bytes]] = defaultdict(list)
+
+    def get_agent_metadata(self) -> bytes:
+        return self._name.encode()
+
+    def add_remote_agent(self, metadata: bytes) -> str:
+        self._peers[metadata.decode()] = self._cluster.agents[metadata.decode()]
+        return metadata.decode()
+
+    def remove_remote_agent(self, name: str) -> None:
+        self._peers.pop(name, None)
+
+    def check_remote_metadata(self, name: str) -> bool:
+        return name in self._peers and not self._peers[name]._machine.is_dead
+
+    def _peer(self, name: str) -> "Agent":
+        if not self.check_remote_metadata(name) or self._machine.is_dead:
+            raise NixlError(f"{name} can't be reached")
+        return self._peers[name]
+
+    def get_reg_descs(self, descriptors: Any, memory_type: str) -> Any:
+        return descriptors
+
+    get_xfer_descs = get_reg_descs
+
+    def prep_xfer_dlist(self, name: str, descriptors: Any, mem_type: str = "") -> _Descriptors:
+        """A descriptor is an address, a size and a device. With a stride and a count, it stands for several."""
+        ranges: list[_Range] = []
+        for address, size, _, *more in descriptors.tolist() if hasattr(descriptors, "tolist") else descriptors:
+            stride, count = more or (0, 1)
+            ranges += [(address + number * stride, size) for number in range(count)]
+        return _Descriptors(self if name == "NIXL_INIT_AGENT" else self._peer(name), ranges)
+
+    def make_prepped_xfer(
+        self, operation: str, local: _Descriptors, ours: Any, remote: _Descriptors, theirs: Any, notif_msg: bytes = b""
+    ) -> _Transfer:
+        peer, here, there = self._peer(remote.owner._name), local.select(ours), remote.select(theirs)
+        if not here or [size for _, size in here] != [size for _, size in there]:
+            raise NixlError("the two lists of descriptors don't match")
+        pairs = list(dict.fromkeys(zip(self._places(here), peer._places(there), strict=True)))
+        if operation == "READ":
+            return _Transfer(LOADS, peer, [(source, target) for target, source in pairs], notif_msg)
+        return _Transfer(SAVES, peer, pairs, notif_msg)
+
+    def _places(self, ranges: list[_Range]) -> list[Place]:
+        memory, name = self._machine.memory, self._machine.name or ""
+        if not all(memory.is_on_the_device(address) for address, _ in ranges):
+            raise NixlError("a descriptor lies outside the registered memory")
+        return [Place(name, block) for it in ranges for block in memory.blocks_in(*it)]
+
+    def transfer(self, handle: _Transfer) -> str:
+        self._peer(handle.peer._name)
+        handle.copy = self._cluster.wire.start_apart([], handle.direction, functools.partial(self._landed, handle))
+        return "PROC"
+
+    def _landed(self, handle: _Transfer) -> None:
+        for pair in handle.pairs:
+            self._cluster.on_copy(*pair)
+        if handle.notification:
+            self._notify(handle.peer, handle.notification)
+
+    def check_xfer_state(self, handle: _Transfer) -> str:
+        if handle.copy is None or handle.copy.has_failed:
+            return "ERR"
+        return "DONE" if handle.copy.is_over else "PROC"
+
+    def release_xfer_handle(self, handle: _Transfer) -> None:
+        """A transfer that is in progress is not cancelled: its RDMA operations have been posted."""
+
+    def get_xfer_telemetry(self, handle: _Transfer) -> Any:
+        return SimpleNamespace(xferDuration=1, postDuration=1, totalBytes=1, descCount=len(handle.pairs))
+
+    def send_notif(self, name: str, notif_msg: bytes) -> None:
+        self._notify(self._peer(name), notif_msg)
+
+    def _notify(self, peer: "Agent", message: bytes) -> None:
+        self._cluster.notify(lambda: peer._inbox[self._name].append(message))
+
+    def get_new_notifs(self) -> dict[str, list[bytes]]:
+        inbox, self._inbox = self._inbox, defaultdict(list)
+        return dict(inbox)

@@ -1,0 +1,138 @@
+"""A simulated clock, and threads that take turns on it, so that a connector's own threads run the same every time.
+
+Each is a real thread, but only one runs at once. It runs until it has to wait, and then hands back to the engine's.
+"""
+
+import ctypes
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from vllm_trace.engine.interface import Halt, Hung
+
+_MOST_TIMEOUTS = 10_000
+"""While the engine's thread waits. A thread that polls would otherwise hide a deadlock."""
+
+
+class _Ended(BaseException):
+    """Unwinds a thread when its run is over."""
+
+
+def _taken() -> threading.Lock:
+    lock = threading.Lock()
+    lock.acquire()
+    return lock
+
+
+@dataclass(eq=False)
+class Thread:
+    clock_origin: float
+    until: Callable[[], object] = lambda: True
+    deadline: float = math.inf
+    has_ended: bool = False
+    go: threading.Lock = field(default_factory=_taken)
+    ident: int = 0
+
+
+class Threads:
+    def __init__(self, finish_copies: Callable[[], bool], on_error: Callable[[Exception], None]) -> None:
+        """`finish_copies` lands the copies that threads wait for, and says whether there were any."""
+        self.now = 0.0
+        self.clock_origin = 0.0
+        """What the clock of the process that runs now showed when the scenario began."""
+        self._finish_copies, self._on_error = finish_copies, on_error
+        self._all: list[Thread] = []
+        self._running: Thread | None = None
+        self._back = _taken()
+        self._halt: Halt | None = None
+        self._is_closed = False
+
+    def clock(self) -> float:
+        return self.clock_origin + self.now
+
+    @property
+    def is_in_the_background(self) -> bool:
+        return self._running is not None
+
+    def start(self, run: Callable[[], object]) -> Thread:
+        thread = Thread(self.clock_origin, has_ended=self._is_closed)
+        if not self._is_closed:
+            self._all.append(thread)
+            real = threading.Thread(target=self._live, args=(thread, run), daemon=True)
+            real.start()
+            thread.ident = real.ident or 0
+        return thread
+
+    def _live(self, thread: Thread, run: Callable[[], object]) -> None:
+        try:
+            thread.go.acquire()
+            try:
+                if not self._is_closed:
+                    run()
+            except Exception as error:
+                self._on_error(error)
+        except Halt as halt:
+            self._halt = halt
+        except _Ended:
+            pass
+        finally:
+            thread.has_ended = True
+            self._back.release()
+
+    def wait(self, until: Callable[[], object], timeout: float | None = None) -> bool:
+        """Block the calling thread. Returns False if the time ran out."""
+        deadline = math.inf if timeout is None else self.now + timeout
+        if (thread := self._running) is not None:
+            thread.until, thread.deadline = until, deadline
+            if not self._is_closed and not self._is_due(thread):
+                self._back.release()
+                thread.go.acquire()
+            if self._is_closed:
+                raise _Ended
+        elif not self._is_closed:
+            self._run_the_others(until, deadline)
+        return bool(until())
+
+    def _run_the_others(self, until: Callable[[], object], deadline: float) -> None:
+        for _ in range(_MOST_TIMEOUTS):
+            if until():
+                return
+            self.settle()
+            if until() or self.now >= deadline:
+                return
+            if not self._finish_copies():
+                if (soonest := min([deadline, *(it.deadline for it in self._all)])) == math.inf:
+                    break
+                self.now = soonest
+        raise Hung("the engine waits for one of the connector's threads, and none of them can go on")
+
+    def _is_due(self, thread: Thread) -> bool:
+        return self.now >= thread.deadline or bool(thread.until())
+
+    def settle(self) -> None:
+        """Run the threads, oldest first, until they all wait."""
+        while thread := next(filter(self._is_due, self._all), None):
+            self._resume(thread)
+            if (halt := self._halt) is not None:
+                self._halt = None
+                raise halt
+
+    def _resume(self, thread: Thread) -> None:
+        origin, self.clock_origin, self._running = self.clock_origin, thread.clock_origin, thread
+        thread.go.release()
+        while not self._back.acquire(timeout=0.2):
+            pass  # lets the watchdog's signal handler run
+        self.clock_origin, self._running = origin, None
+        if thread.has_ended:
+            self._all.remove(thread)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if (spinning := self._running) is not None:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(spinning.ident), ctypes.py_object(_Ended))
+            self._back.acquire()
+            self._all.remove(spinning)
+            self._running = None
+        while self._all:
+            self._resume(self._all[0])

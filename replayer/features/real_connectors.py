@@ -1,0 +1,95 @@
+"""vLLM's own connectors that save KV and load it again. `engine/connectors/` runs them, and the checks judge them."""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vllm_trace.replayer.features.base import Exercise, Feature
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.scenario import connectors
+from vllm_trace.traces.scenario import schema as s
+from vllm_trace.traces.scenario.removers import no_actions
+
+_TWICE = """{do="submit", id="a", prompt="100-170", max_tokens=8}, {do="drain"},
+{do="call", method="reset_prefix_cache"}, {do="submit", id="b", prompt="100-170", max_tokens=8},"""
+
+
+def exercise_of(connector: str, doing: str = "offloading") -> Exercise:
+    return Exercise(f"{doing} with {connector}", _TWICE, (connector,), connector)
+
+
+class RealConnector(Feature):
+    connector: str
+    is_a_connector, brings = True, ("shared-prefixes",)  # or nothing would ever be loaded
+    excludes: tuple[str, ...] = ("connector", "pipeline")
+    can_fail = False
+
+    def generate_settings(self, rng: random.Random) -> ev.Fields:
+        policy = {"kv_load_failure_policy": rng.choice(["recompute", "fail"])} if self.can_fail else {}
+        return {"kv_transfer_config": self.generate_config(rng) | policy}
+
+    def generate_config(self, rng: random.Random) -> dict[str, Any]:
+        extra = self._extra_config(rng)
+        return {"kv_connector": self.connector, **({connectors.EXTRA_CONFIG: extra} if extra else {})}
+
+    def _extra_config(self, rng: random.Random) -> dict[str, Any]:
+        return {}
+
+    def action_weight(self, submits: Sequence[s.Send]) -> float:
+        return 2
+
+    def generate_action(self, rng: random.Random, submits: Sequence[s.Send], engine: s.Scenario) -> s.Arriving:
+        if self.can_fail and rng.random() < 0.25:
+            return s.Fail(rng.choice([None, *s.DIRECTIONS, s.LOOKUPS]))
+        return s.Land(rng.choice([None, *s.DIRECTIONS]))
+
+    def generate_lines(self, rng: random.Random, actions: Callable[[], Sequence[s.Arriving]]) -> Sequence[s.Line]:
+        """Only what has left the GPU's cache is loaded."""
+        return (s.Drain(), s.Utility("reset_prefix_cache", (False,)), *actions()) if rng.random() < 0.25 else ()
+
+
+def _capacity(rng: random.Random) -> dict[str, Any]:
+    return {connectors.CAPACITY: rng.choice([64, 128, 256, 4096, 4096]) * connectors.TOKEN_BYTES}
+
+
+class Offloading(RealConnector):
+    name, share, connector = "offloading", 0.06, connectors.OFFLOADING
+    exercise = exercise_of(connector)
+    ingredients = {
+        "a copy that lands": no_actions(lambda it: isinstance(it, s.Land)),
+        "a copy that fails": no_actions(lambda it: isinstance(it, s.Fail)),
+    }
+
+    def _extra_config(self, rng: random.Random) -> dict[str, Any]:
+        choices: list[dict[str, Any]] = [{}, {}, {"eviction_policy": "arc"}, {"block_size": 32}]
+        return _capacity(rng) | rng.choice(choices) | rng.choice([{}, {"offload_prompt_only": False}])
+
+
+class SimpleOffloading(RealConnector):
+    name, share, connector = "simple-offloading", 0.03, connectors.SIMPLE_OFFLOADING
+    exercise = exercise_of(connector)
+
+    def _extra_config(self, rng: random.Random) -> dict[str, Any]:
+        return _capacity(rng) | ({"lazy_offload": True} if rng.random() < 0.3 else {})
+
+
+class MooncakeStore(RealConnector):
+    name, share, connector, can_fail = "mooncake-store", 0.03, connectors.MOONCAKE_STORE, True
+    exercise = exercise_of(connector, "a store")
+
+    def _extra_config(self, rng: random.Random) -> dict[str, Any]:
+        return {key: True for key in ("save_decode_cache", "lookup_async") if rng.random() < 0.3}
+
+
+class LmCache(RealConnector):
+    name, share, connector, can_fail = "lmcache", 0.02, connectors.LMCACHE, True
+    excludes = (*RealConnector.excludes, "sliding-window", "mamba")
+    exercise = exercise_of(connector, "a store")
+
+
+class MultiConnector(RealConnector):
+    name, share, connector, can_fail = "multi-connector", 0.02, connectors.MULTI, True
+
+    def _extra_config(self, rng: random.Random) -> dict[str, Any]:
+        children = [rng.choice([Offloading(), SimpleOffloading()]), MooncakeStore()]
+        return {connectors.CHILDREN: [it.generate_config(rng) for it in rng.sample(children, 2)]}

@@ -1,0 +1,77 @@
+"""A prefiller and a decoder, with NIXL between them. `drivers/router.py` plays such a scenario."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from vllm_trace.replayer.features.real_connectors import Offloading, RealConnector, exercise_of
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.scenario import connectors, edits
+from vllm_trace.traces.scenario import schema as s
+from vllm_trace.traces.scenario.removers import no_actions
+
+_LEASE = 30
+
+
+def _in_step(scenario: s.Scenario) -> s.Scenario:
+    return edits.with_actions(scenario, lambda it: replace(it, on=None) if isinstance(it, s.Step) else it)
+
+
+class _TwoEngines(RealConnector):
+    excludes = (*RealConnector.excludes, "streaming", "pooling", "reused-ids", "pauses")
+    can_fail = True
+    deliveries: tuple[str, ...] = (s.PROMPT, s.LATE)
+
+    def generate_config(self, rng: random.Random) -> dict[str, Any]:
+        own = super().generate_config(rng)
+        if rng.random() < 0.85:
+            return own
+        children = [own, Offloading().generate_config(rng)]
+        return {"kv_connector": connectors.MULTI, connectors.EXTRA_CONFIG: {connectors.CHILDREN: children}}
+
+    def _extra_config(self, rng: random.Random) -> dict[str, Any]:
+        return {connectors.LEASE: _LEASE} if rng.random() < 0.4 else {}
+
+    def generate_keys(self, rng: random.Random, send: s.Send, engine: s.Scenario) -> ev.Fields:
+        return {"on": rng.choice(s.ENGINES)} if rng.random() < 0.2 else {}
+
+    def generate_action(self, rng: random.Random, submits: Sequence[s.Send], engine: s.Scenario) -> s.Arriving:
+        """Time passes only where a lease is set, and there no notification is held back. vLLM allows one 5 s."""
+        way = rng.random()
+        if way < 0.5:
+            return s.Land()
+        if way < 0.6:
+            return s.Fail()
+        if way < 0.64:
+            return s.Kill(rng.choice(s.ENGINES))
+        if connectors.setting(engine, connectors.LEASE):
+            return s.Wait(rng.choice([4, 6, 12, 18, _LEASE - 3, _LEASE + 1, 500]))
+        return s.Network(rng.choice(self.deliveries))
+
+    def generate_lines(self, rng: random.Random, actions: Callable[[], Sequence[s.Arriving]]) -> Sequence[s.Line]:
+        way = rng.random()
+        if way < 0.08:  # a busy decoder, whose heartbeats must keep the leases alive
+            return [s.Network(s.PROMPT), *[it for _ in range(rng.choice([3, 8])) for it in (s.Wait(5), s.Step())]]
+        return (s.Step(rng.choice([1, 1, 2, 3]), on=rng.choice(s.ENGINES)),) if way < 0.3 else ()
+
+
+class NixlPull(_TwoEngines):
+    name, share, connector, deliveries = "nixl", 0.05, connectors.NIXL, s.DELIVERIES
+    exercise = exercise_of(connector, "a hand-over")
+    ingredients = {
+        "time that passes": no_actions(lambda it: isinstance(it, s.Wait)),
+        "a late or lost notification": no_actions(lambda it: isinstance(it, s.Network)),
+        "an engine that dies": no_actions(lambda it: isinstance(it, s.Kill)),
+        "an engine that is behind the other": _in_step,
+        "a worker's clock that is ahead": lambda it: edits.with_model(it, worker_clock_ahead=0),
+    }
+
+    def _extra_config(self, rng: random.Random) -> dict[str, Any]:
+        both_ways = {connectors.BIDIRECTIONAL: True, "kv_recompute_threshold": 0} if rng.random() < 0.25 else {}
+        return super()._extra_config(rng) | both_ways
+
+
+class NixlPush(_TwoEngines):
+    name, share, connector = "nixl-push", 0.03, connectors.NIXL_PUSH
+    exercise = exercise_of(connector, "a hand-over")
