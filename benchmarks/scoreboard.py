@@ -22,6 +22,8 @@ PARTS = {
     "core": "Bugs of the engine core",
     "runner": "Bugs of the model runner",
     "offloading": "Bugs of the offloading connectors",
+    "stores": "Bugs of the connectors to stores",
+    "two-engines": "Bugs between a prefiller and a decoder",
 }
 
 INTRODUCTION = """\
@@ -30,8 +32,8 @@ INTRODUCTION = """\
 {counted} of {total} bookkeeping bugs that vLLM has fixed are reproduced by a [scenario](scenarios.md), with no GPU.
 
 The bugs come from a sample of 93 merged fixes. These are the ones in the engine core, the model runner and
-[the two offloading connectors](connectors.md). The others need another KV connector, several engines, CUDA streams or
-the frontend. The sorting and the summaries are model-labelled. Each scenario was written with its fix in view, so the
+[the KV connectors](connectors.md). The others need data-parallel ranks, CUDA streams or the
+frontend. The sorting and the summaries are model-labelled. Each scenario was written with its fix in view, so the
 board shows what the [checks](checks.md) can see, and not what a search finds unaided.
 
 A bug counts when its scenario fails on the last release before the fix, in the reported way, and no longer fails in

@@ -86,6 +86,8 @@ def _setup_of(scenario: Scenario, name: str | None) -> Setup:
     if any(send.embeddings for send in sends):
         implied["enable_prompt_embeds"] = True
     settings = {**ENGINE_DEFAULTS, **implied, **scenario.engine, **(scenario.prefiller if name == PREFILLER else {})}
+    if name == PREFILLER and settings.get("speculative_config") == {}:
+        del settings["speculative_config"]
     if scenario.connector:
         settings["kv_transfer_config"] = connectors.with_defaults(settings["kv_transfer_config"], name)
     layers = [

@@ -5,6 +5,7 @@ It takes its turn when a batch's output is awaited. That is lawful, since a work
 
 import contextlib
 import copy
+import functools
 import inspect
 import pickle
 from collections.abc import Callable, Iterator
@@ -42,7 +43,7 @@ class WorkerSide:
         assert link.machine is not None
         self._link, self._machine = link, link.machine
         cpu_as_a_gpu.install()
-        config, kv_cache_config = copy.copy(config), copy.deepcopy(kv_cache_config)
+        config, kv_cache_config = copy.copy(config), _sent(kv_cache_config)
         memory = self._machine.memory = KvMemory(config, kv_cache_config)
         _change(config, "compilation_config", static_forward_context=memory.layers)
         # Peers must agree on the models' names, and ours are those of temporary folders.
@@ -80,13 +81,14 @@ class WorkerSide:
     def as_sent(self, scheduler_output: Any) -> Any:
         """The scheduler's side may change its metadata after the launch, and the worker's side changes its own copy."""
         sent = copy.copy(scheduler_output)
-        sent.kv_connector_metadata = pickle.loads(pickle.dumps(sent.kv_connector_metadata))
+        sent.kv_connector_metadata = _sent(sent.kv_connector_metadata)
         return sent
 
     def step(self, sent: Any, output: Callable[[], Any]) -> Any:
         copies, landed = self._device.copies, list[Pair]()
         due, threads = ours(self._link.ask)(COPIED), self._machine.cluster.threads
         self._machine.fails_lookups = LOOKUPS in due.get(FAILING, ())
+        self._machine.cluster.has_had_faults |= FAILING in due
         threads.now += _SECONDS_A_BATCH
         with self._in_effect():
             copies.let_fail(due.get(FAILING, ()))
@@ -105,7 +107,14 @@ class WorkerSide:
     def _news(self) -> Fields:
         machine = self._machine
         errors, machine.cluster.errors = list(dict.fromkeys(machine.cluster.errors)), []
-        news = {"errors": errors, "locked": machine.store and machine.store.locked, "has_a_peer": bool(machine.name)}
+        dropped, machine.dropped_a_peer_after = machine.dropped_a_peer_after, []
+        news = {
+            "errors": errors,
+            "after_faults": machine.cluster.has_had_faults,
+            "locked": machine.store and machine.store.locked,
+            "has_a_peer": bool(machine.name),
+            "dropped_a_peer_after": dropped,
+        }
         return {name: it for name, it in news.items() if it}
 
     def _as_the_v2_runner(self, sent: Any, forward: Callable[[], None]) -> Any:
@@ -126,7 +135,7 @@ class WorkerSide:
         from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin as Mixin
 
         handle = self._connector.handle_preemptions
-        if "preempted_req_ids" not in inspect.signature(handle).parameters:
+        if "preempted_req_ids" not in _parameters(handle.__func__):
             handle(sent.kv_connector_metadata)
         elif sent.preempted_req_ids:
             handle(sent.preempted_req_ids)
@@ -139,6 +148,11 @@ class WorkerSide:
         return report
 
 
+def _sent(value: Any) -> Any:
+    """As it reaches a worker's process."""
+    return pickle.loads(pickle.dumps(value))
+
+
 def _change(config: Any, section: str, **values: Any) -> None:
     """In a copy of that section, which the scheduler's side shares."""
     vars(config)[section] = copy.copy(getattr(config, section))
@@ -147,4 +161,10 @@ def _change(config: Any, section: str, **values: Any) -> None:
 
 def _call(function: Any, **offered: Any) -> Any:
     """With those of the arguments that this release takes."""
-    return function(**{name: offered[name] for name in inspect.signature(function).parameters if name in offered})
+    taken = _parameters(getattr(function, "__func__", function))
+    return function(**{name: offered[name] for name in taken if name in offered})
+
+
+@functools.cache
+def _parameters(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)

@@ -16,8 +16,9 @@ AWAITED = Rule("lifetime", "A copy from the other engine writes only blocks that
 TRANSFERS_END = Rule("stall", "A transfer between engines ends once its copies have landed and its timeouts are over")
 TAKEN_OVER = Rule("waste", "While nothing fails, the decoder goes on from the KV that the prefiller computed")
 RELEASED = Rule("waste", "While nothing fails, the prefiller frees its blocks as soon as they have been read")
+PEER_KEPT = Rule("waste", "While nothing fails, an engine drops only a peer that has been idle for engine_ttl")
 
-_USUAL_LEASE, _USUAL_TIMEOUT = 30, 480
+_USUAL_LEASE, _USUAL_TIMEOUT, _USUAL_IDLE_LIMIT = 30, 480, 3600
 
 
 class Conditions:
@@ -29,6 +30,7 @@ class Conditions:
         self.decoders_lease: int = connectors.setting(scenario, "decoder_kv_blocks_ttl") or _USUAL_TIMEOUT
         registration = connectors.setting(scenario, "push_registration_timeout") or 0
         self.longest_timeout = max(self.lease, self.decoders_lease, registration, _USUAL_TIMEOUT)
+        self.idle_limit: int = connectors.setting(scenario, "engine_ttl") or _USUAL_IDLE_LIMIT
         self.backs_off = bool(connectors.setting(scenario, "mamba_checkpoint_backoff"))
         self._is_calm = True
         self.routed: set[str] = set()
@@ -70,6 +72,13 @@ class HandOver(Observer):
             self._offers |= dict.fromkeys(transfer.blocks - {0}, (transfer, self._conditions.now()))
         else:
             self._loaded.add(transfer.life)
+
+    def on_answer(self, event: ev.Answer, life: Life | None) -> None:
+        limit = self._conditions.idle_limit
+        for idle in event.fields.get("dropped_a_peer_after", ()):
+            if idle < limit - 1 and not event.fields.get("after_faults"):
+                message = f"it drops its peer {idle:.0f} s after their last transfer, and engine_ttl is {limit} s"
+                self.state.report(PEER_KEPT, None, message)
 
     def on_copy_from(self, peer: "HandOver", source: int, target: int) -> None:
         peer._check_the_source(source)

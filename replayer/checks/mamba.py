@@ -142,6 +142,9 @@ class Zeroing(Observer):
         self._groups = [n for n, it in enumerate(state.limits.groups) if is_on and it.positional and not it.window]
         self._zeroed: set[int] = set()
 
+    def on_transfer_start(self, transfer: Transfer) -> None:
+        self._zeroed |= transfer.blocks if transfer.direction == "load" else set()  # it overwrites them whole
+
     def on_blocks_freed(self, blocks: list[int]) -> None:
         self._zeroed.difference_update(blocks)
 

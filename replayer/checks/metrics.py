@@ -72,6 +72,10 @@ class Metrics(Observer):
                 self._admit(row)
         self._has_waited |= len(state.lives.open) > len(state.probe.running())
 
+    def on_answer(self, event: ev.Answer, life: Life | None) -> None:
+        """Some releases shorten a prefiller's prompt only after they have counted its lookup."""
+        self._is_orderly &= not (event.name == ev.LOOKUP and "num_prompt_tokens" in event.fields.get("edits", ()))
+
     def _admit(self, row: Row) -> None:
         life, length, probe = row.track.life, len(row.context.tokens), self.state.probe
         history = self._histories[life]

@@ -12,6 +12,7 @@ from vllm_trace.engine.interface import Move
 from vllm_trace.replayer.checks.hand_over import Conditions, check_that_transfers_ended
 from vllm_trace.replayer.drivers.scripted import EXPECTED, ScriptedDriver, SubmitFor
 from vllm_trace.replayer.state.run_state import RunState
+from vllm_trace.replayer.state.transfers import Transfer
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario import schema as s
@@ -200,7 +201,9 @@ class Router:
         for side in self.living.values():
             side.is_draining = True
         while True:
+            before = self._pending()
             yield from self._run_until_quiet()
+            waited = waited if self._pending() == before else 0
             waiting = [
                 it.state for it in self.living.values() if it.state.probe.has_work and it.state.transfers.pending
             ]
@@ -215,6 +218,9 @@ class Router:
         for side in self.living.values():
             side.is_draining = False
             check_that_transfers_ended(side.state, waited)
+
+    def _pending(self) -> set[Transfer]:
+        return {it for side in self.living.values() for it in side.state.transfers.pending.values()}
 
     def _run_until_quiet(self) -> Moves:
         states = [it.state for it in self.living.values()]

@@ -29,6 +29,8 @@ class Cluster:
         """NIXL's, by name."""
         self.errors: list[str] = []
         """What the connectors have caught, or died of in a thread, since the last batch."""
+        self.has_had_faults = False
+        """The scenario has made a copy or a lookup fail, or has killed an engine."""
         self._notifications = s.PROMPT
         self._late: list[Callable[[], None]] = []
 
@@ -64,6 +66,7 @@ class Cluster:
         self.threads.settle()
 
     def fail(self, directions: Collection[str]) -> None:
+        self.has_had_faults = True
         self.wire.let_fail(directions)
         self.threads.settle()
 
@@ -97,6 +100,8 @@ class Machine:
         self.fails_lookups = False
         self.worker_clock_ahead = 0
         self.store: Any = None
+        self.dropped_a_peer_after: list[float] = []
+        """Since the last batch: for each peer that it has forgotten, the seconds since their last transfer."""
         self._clock_origin = 100_000.0 * (1 + number)  # perf_counter counts from a machine's start
         self.activate()
 

@@ -48,6 +48,7 @@ class Agent:
         self._name = f"agent-{len(self._cluster.agents)}"
         self._cluster.agents[self._name] = self
         self._peers: dict[str, Agent] = {}
+        self._last_used: dict[str, float] = {}
         self._inbox: defaultdict[str, list[bytes]] = defaultdict(list)
 
     def get_agent_metadata(self) -> bytes:
@@ -58,7 +59,8 @@ class Agent:
         return metadata.decode()
 
     def remove_remote_agent(self, name: str) -> None:
-        self._peers.pop(name, None)
+        if self._peers.pop(name, None) and name in self._last_used:
+            self._machine.dropped_a_peer_after.append(round(self._cluster.now - self._last_used.pop(name), 2))
 
     def check_remote_metadata(self, name: str) -> bool:
         return name in self._peers and not self._peers[name]._machine.is_dead
@@ -100,6 +102,7 @@ class Agent:
 
     def transfer(self, handle: _Transfer) -> str:
         self._peer(handle.peer._name)
+        self._last_used[handle.peer._name] = self._cluster.now
         handle.copy = self._cluster.wire.start_apart([], handle.direction, functools.partial(self._landed, handle))
         return "PROC"
 
