@@ -14,9 +14,11 @@ from vllm_trace.replayer.drivers.scripted import EXPECTED, ScriptedDriver, Submi
 from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.replayer.state.transfers import Transfer
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.connectors import clients_id, id_on
+from vllm_trace.traces.scenario.edits import lengths
 from vllm_trace.traces.scenario.schema import DECODER, PREFILLER
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 Moves = Iterator[tuple[str, Move]]
 _PARAMS = "kv_transfer_params"
+_TURNS_A_TIMEOUT = 4000
 _QUIET_TURNS = 3
 """After so many, an engine with a transfer pending is taken to wait for the other engine or the clock."""
 
@@ -59,6 +62,8 @@ class Router:
         self._sides = dict(sides)
         self.living = {name: sides[name] for name in (PREFILLER, DECODER)}
         self._pushes = connectors.NIXL_PUSH in connectors.names(scenario)
+        waits = sum(it.times for it in scenario.script if isinstance(it, s.Step))
+        self._most_turns = waits + 20 * sum(lengths(scenario)) + _TURNS_A_TIMEOUT * len(scenario.actions())
         self._routed: dict[str, s.Send] = {}
         """The requests that the router has taken, and that have not been given up."""
         self._handed_over: list[s.Send] = []
@@ -212,7 +217,7 @@ class Router:
             conditions.before_the_clock_runs()
             # An engine with a live request must get to send its heartbeats.
             is_serving = any(it.lives.open for it in waiting)
-            pause = conditions.lease / 6 if is_serving else max(2 * pause, conditions.lease)
+            pause = max(conditions.lease / 6, waited / 100) if is_serving else max(2 * pause, conditions.lease)
             self._cluster.wait(pause)
             waited += pause
         for side in self.living.values():
@@ -227,6 +232,10 @@ class Router:
         for state in states:
             state.quiet_turns = 0
         while self._cluster.copies_in_flight or any(self._goes_on(it) for it in self.living):
+            if any(it.has_long_stalled() for it in self.living.values()):
+                return
+            if (turns := max(it.turns for it in states)) > self._most_turns:
+                raise CannotJudge(f"the engines are still busy after {turns:,} turns, though no check broke")
             is_news = bool(self._cluster.copies_in_flight)
             self._cluster.land(s.DIRECTIONS)
             for engine, side in self.living.items():

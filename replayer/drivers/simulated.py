@@ -55,10 +55,10 @@ class SimulatedDriver(Driver):
                 yield Deliver([ev.Abort([life.request_id], self.via, False)])
 
     def can_go_on(self) -> bool:
-        state = self.state
-        if not state.probe.has_work or state.quiet_turns > PATIENCE:
-            return False
-        return not any(it.kind == "stall" and state.step > it.step + 4 * PATIENCE for it in state.findings)
+        return self.state.probe.has_work and self.state.quiet_turns <= PATIENCE and not self.has_long_stalled()
+
+    def has_long_stalled(self) -> bool:
+        return any(it.kind == "stall" and self.state.step > it.step + 4 * PATIENCE for it in self.state.findings)
 
     def batch_is_ready(self) -> bool:
         return self._ready
