@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -25,6 +26,7 @@ from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario.schema import ENGINES, Scenario
 
 _KEPT_WHEN_CARRIED = ("reasoner", "data_parallel", "connector", "title", "steps_before", "redacted")
+_NO_GROUPS = "disable_hybrid_kv_cache_manager"
 _REFUSALS = (ValueError, NotImplementedError, AssertionError)
 """How vLLM turns down a combination of settings."""
 
@@ -34,14 +36,11 @@ def scenario_engines(scenario: Scenario, stack: ExitStack, *, quick: bool = Fals
 
     A `quick` engine may share its config with others, and its run can't be saved.
     """
-    cluster = None
-    if scenario.connector:
-        from vllm_trace.engine.connectors.outside.machine import Cluster
-
-        stack.callback((cluster := Cluster()).threads.close)
+    cluster = _cluster(stack) if scenario.connector else None
 
     def build(name: str | None, link: Link) -> RunningEngine:
-        link.machine = cluster and cluster.machine(name)
+        if cluster is not None:
+            _give_a_machine(link, cluster, connectors.names(scenario), name)
         core, header = scenario_core(scenario, link, quick=quick)
         return RunningEngine(core, link, header)
 
@@ -49,10 +48,30 @@ def scenario_engines(scenario: Scenario, stack: ExitStack, *, quick: bool = Fals
     return [_built(functools.partial(build, name), {}, f"can't run {scenario.name}") for name in names]
 
 
-def restored_engine(header: Fields, *, verify: bool) -> RunningEngine:
-    """With `verify`, the scheduler must arrive at the settings that the recorded one had."""
+def _cluster(stack: ExitStack) -> Any:
+    from vllm_trace.engine.connectors.outside.machine import Cluster  # few runs need it
+
+    stack.callback((cluster := Cluster()).threads.close)
+    return cluster
+
+
+def _give_a_machine(link: Link, cluster: Any, connector_names: list[str], name: str | None = None) -> None:
+    from vllm_trace.engine.connectors.outside.modules import prepare
+
+    link.machine = cluster.machine(name)
+    prepare(connector_names, link.machine)
+
+
+def restored_engine(header: Fields, *, verify: bool, real_connector: ExitStack | None = None) -> RunningEngine:
+    """With `verify`, the scheduler must arrive at the settings that the recorded one had.
+
+    Given a stack to clean up on, the scheduler's side of the recorded connector runs.
+    """
 
     def build(link: Link) -> RunningEngine:
+        if real_connector is not None and (own := connectors.from_a_header(header)):
+            _give_a_machine(link, _cluster(real_connector), connectors.names_in(own))
+            link.reruns_the_connector = True
         core = restore_core(header, link)
         now = settings(core)
         for name, value in header["settings"].items():
@@ -67,12 +86,18 @@ def restored_engine(header: Fields, *, verify: bool) -> RunningEngine:
     return _built(build, recorded_switches(header), "can't rebuild the recorded engine")
 
 
-def carried_engine(header: Fields, setup: Setup) -> RunningEngine:
-    """For a release whose config classes differ from the recorded ones."""
+def carried_engine(header: Fields, setup: Setup, real_connector: ExitStack | None = None) -> RunningEngine:
+    """For a release whose config classes differ from the recorded ones, or to run both sides of an offloader."""
+    own = setup.connector if real_connector else None
+    if own is not None:
+        is_simple = [(it.kind, it.window) for it in setup.layers] == [("full", None)]
+        setup = replace(setup, settings=setup.settings | {"kv_transfer_config": own, _NO_GROUPS: is_simple})
 
     def build(link: Link) -> RunningEngine:
+        if real_connector is not None and own is not None:
+            _give_a_machine(link, _cluster(real_connector), connectors.names_in(own))
         core, notes = carry.carried(setup, functools.partial(restore_core, header, link))
-        kept = {key: it for key, it in header.items() if key in _KEPT_WHEN_CARRIED}
+        kept = {key: it for key, it in header.items() if key in _KEPT_WHEN_CARRIED and not (own and key == "connector")}
         engine = RunningEngine(core, link, {**describe(core, _worker_facts(header, core)), **kept})
         engine.notes = notes
         return engine

@@ -130,6 +130,8 @@ class Setup:
     runner: str | None = None
     tuning: dict[str, Any] = field(default_factory=dict)
     """A recorded engine's further settings, by the names of its config's fields."""
+    connector: dict[str, Any] | None = None
+    """A recorded engine's kv_transfer_config, if both sides of that connector can run with the stand-in model."""
     names_read: tuple[str, ...] = ()
     """Every name that the recorded engine's code mentions. A request's other fields meant nothing to it."""
 

@@ -34,6 +34,8 @@ class Recording:
     """With a plan the run is guided, and without one it is exact."""
     carried: bool = False
     """The engine is built from the plan's `setup`, because it can't take the recorded config as it is."""
+    real_connector: bool = False
+    """The recorded KV connector runs, in place of its answers. A carried engine has its worker's side too."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from vllm_trace.engine.interface import Layer, Setup
 from vllm_trace.engine.replayed_code import RUNNERS
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.events import Fields
+from vllm_trace.traces.scenario import connectors
 
 _SECTIONS = ("scheduler_config", "cache_config")
 _KINDS = {"FullAttentionManager": "full", "SlidingWindowManager": "window", "MambaManager": "mamba"}
@@ -67,8 +68,18 @@ def setup_of(core: Any, header: Fields, layers: list[tuple[str, int, int | None]
         encoder_budget=tuple(header["encoder_budget"]),
         runner="V2" if uses_v2 else "V1",
         names_read=tuple(sorted(source.names_read())),
+        connector=_offloading(core, header),
     )
     return replace(setup, tuning=dict(_tuning(config, configure(setup, _PLACE).config, frozenset(setup.names_read))))
+
+
+def _offloading(core: Any, header: Fields) -> Fields | None:
+    own = connectors.from_a_header(header)
+    if own is None or not connectors.only_offloads(own):
+        return None
+    from vllm_trace.engine.connectors.rerun import for_the_stand_in
+
+    return for_the_stand_in(own, core.vllm_config, core.scheduler.kv_cache_config)
 
 
 def _optional_parts(config: Any) -> dict[str, Any]:

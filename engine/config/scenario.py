@@ -41,10 +41,7 @@ def scenario_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tup
     setup, model = _setup_of(scenario, name), scenario.model
     place = f"{scenario.name}, [{PREFILLER if name == PREFILLER and scenario.prefiller else 'engine'}]"
     if link.machine is not None:
-        from vllm_trace.engine.connectors.outside.modules import prepare
-
         link.machine.worker_clock_ahead = model.worker_clock_ahead
-        prepare(connectors.names(scenario), link.machine)
     if model.runner == "V1" and not has_v1_runner():
         raise Unsupported(f"vLLM {vllm.__version__} has no V1 model runner, which {scenario.name} asks for.")
     spec = _kept_spec(setup, place) if quick else configure(setup, place)

@@ -25,6 +25,7 @@ from vllm_trace.engine.standins.link import Link, ours, subclass_with
 from vllm_trace.engine.tap.answers import Question, wrap
 from vllm_trace.engine.tap.log import Log
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.scenario import connectors
 
 _FIRST_METHODS = (
     *("get_num_new_matched_tokens", "update_state_after_alloc", "request_finished", "request_finished_all_groups"),
@@ -64,6 +65,8 @@ class KvConnector(Feature):
             except Exception:  # it may exist only on the workers' side
                 continue
         facts = {"class": class_name(type(connector)), "traits": traits, "methods": _methods()}
+        if config := connectors.for_a_header(vars(core.vllm_config.kv_transfer_config)):
+            facts["config"] = config
         has_both_sides = getattr(getattr(core.model_executor, "link", None), "connector", None)
         return {"connector": facts | ({_TELLS_COPIES: True} if has_both_sides else {})}
 
@@ -168,7 +171,11 @@ class KvConnector(Feature):
         create_a_real_one = KVConnectorFactory.create_connector
 
         def create_connector(config: Any, role: Any, kv_cache_config: Any) -> Any:
-            if _is_real(link):
+            if link.reruns_the_connector:
+                from vllm_trace.engine.connectors.rerun import scheduler_side
+
+                return scheduler_side(config, role, kv_cache_config, link, header)
+            if link.machine is not None:
                 return create_a_real_one(config, role, kv_cache_config)
             connector = StandInConnector(config, role, kv_cache_config)
             connector.connect(link, (header.get("connector") or {}).get("traits", {}))
@@ -180,7 +187,7 @@ class KvConnector(Feature):
     @staticmethod
     def start_worker(config: Any, kv_cache_config: Any, link: Link, header: ev.Fields) -> ev.Fields:
         """Live servers import this module, and have no use for `engine/connectors/`."""
-        if _is_real(link):
+        if link.machine is not None and not link.reruns_the_connector:
             from vllm_trace.engine.connectors.worker_side import WorkerSide
 
             link.connector = worker = WorkerSide(config, kv_cache_config, link)
@@ -189,15 +196,10 @@ class KvConnector(Feature):
 
     @staticmethod
     def stand_in(core: Any, link: Link, header: ev.Fields) -> None:
-        if (header.get("connector") or {}).get(_TELLS_COPIES):
+        if link.connector is None and (header.get("connector") or {}).get(_TELLS_COPIES):
             from vllm_trace.engine.connectors.recorded import RecordedCopies
 
             link.connector = RecordedCopies(link)
-
-
-def _is_real(link: Link) -> bool:
-    """Only a scenario runs the connector that it names. A recording has the connector's answers."""
-    return link.machine is not None
 
 
 class StandInConnector(KVConnectorBase_V1, SupportsHMA):

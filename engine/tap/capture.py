@@ -166,7 +166,9 @@ class Capture:
             # The scheduler walks these sets in hash order, which decides the order in which blocks are freed.
             loaded, saved = list(transfers.finished_recving or ()), list(transfers.finished_sending or ())
             rest = _others(transfers, {"finished_recving", "finished_sending"}).items()
-            report = {name: opaque(it) if name.endswith("_meta") else freeze(it, contents=True) for name, it in rest}
+            report = {
+                name: _worker_meta(it) if name.endswith("_meta") else freeze(it, contents=True) for name, it in rest
+            }
             fields = {**fields, "kv_connector_output": report}
         number, scheduled, shape, own_ids, encoded_ids = batch
         if batch_shape(scheduled) != shape:  # a worker that shares the object has changed it
@@ -195,6 +197,17 @@ class Capture:
             special = [it for it in rows if it.finish_reason is not None or it.stop_reason is not None]
         tokens = [row.new_token_ids for row in rows]
         return encoded_ids if ids == applied_ids else ids, tokens, special and _describe(special, rows, ids), fields
+
+
+def _worker_meta(meta: Any) -> Any:
+    """That of vLLM's offloaders says which copies have landed. Another connector's may hold anything."""
+    parts = [it for it in getattr(meta, "metadata", (meta,)) if it is not None] if _is_an_offloaders(meta) else [meta]
+    return freeze(meta) if all(map(_is_an_offloaders, parts)) else opaque(meta)
+
+
+def _is_an_offloaders(meta: Any) -> bool:
+    module = type(meta).__module__
+    return module.startswith("vllm.") and ("offload" in module or module.endswith(".multi_connector"))
 
 
 def launched(number: int, output: Any) -> Launched:

@@ -12,6 +12,7 @@ from vllm_trace.engine.provision.checkouts import recorded_commit
 from vllm_trace.engine.provision.names import Checkout, EngineName
 from vllm_trace.engine.provision.patch import Patch
 from vllm_trace.engine.provision.releases import parse_release
+from vllm_trace.engine.replayed_code import is_connector
 from vllm_trace.replayer.compare.outcomes import Baseline, result_alone
 from vllm_trace.replayer.compare.runs import CompletedJob, run_on
 from vllm_trace.replayer.compare.start_points import StartPoints
@@ -22,6 +23,7 @@ from vllm_trace.replayer.pool.engines import Engine, Engines
 from vllm_trace.replayer.protocol import Collect, Effects, Job, Recording
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario.schema import Scenario
 
 
@@ -137,6 +139,8 @@ class RecordingReplay(Replay):
         self._worker = bool(trace.header.get("worker")) if options.worker is None else options.worker
         public = trace.vllm.partition("+")[0]
         is_release = all(part.isdigit() or part.startswith("post") for part in public.split("."))
+        self._why_answers: str | None = ""
+        """Why the last exact run did without the connector's own code. None if it ran that."""
         self._release = parse_release(public) if is_release else None
 
     def own_engine(self) -> EngineName:
@@ -170,8 +174,28 @@ class RecordingReplay(Replay):
         return self._starts.replay(functools.partial(self._exactly, engine, Collect(plan=True), Effects()))
 
     def _exactly(self, engine: Engine, collect: Collect, effects: Effects, part: Recording) -> CompletedJob:
-        job = Job(part, self._worker, collect=collect, effects=effects)
-        return run_on(engine, job, "Replaying", may_drop_worker=self.may_drop_worker)
+        """Through the recorded connector's own code if that replays exactly, and else with its answers."""
+
+        def run(part: Recording) -> CompletedJob:
+            job = Job(part, self._worker, collect=collect, effects=effects)
+            return run_on(engine, job, "Replaying", may_drop_worker=self.may_drop_worker)
+
+        self._why_answers = _why_no_real_connector(self._trace, part)
+        if self._why_answers is None:
+            try:
+                done = run(replace(part, real_connector=True))
+            except CannotJudge as error:
+                self._why_answers = f"it can't be built here ({error})"
+            else:
+                if done.run.fidelity.divergence is None and (done.run.obstacle is None or done.run.fidelity.outside):
+                    return done
+                problem = (
+                    f"the replay {done.run.fidelity.divergence}"
+                    if done.run.obstacle is None
+                    else done.run.obstacle.clause
+                )
+                self._why_answers = f"with it {problem}"
+        return run(part)
 
     def control_run(self, baseline: EngineName, candidate: Engine, exact: CompletedJob | None) -> Baseline:
         """Requests that start over at a checkpoint may miss a race that was under way there. Then it starts earlier."""
@@ -189,10 +213,15 @@ class RecordingReplay(Replay):
     def _guided(self, exact: CompletedJob, candidate: Engine) -> Baseline:
         plan, carried = exact.run.plan, not candidate.takes_the_config_of(exact.engine)
         assert plan is not None and isinstance(exact.job.input, Recording)
+        # Recorded answers keep a run closest to the recording, so only a change to the connector does without them.
+        changed = candidate.as_a_change_to(exact.engine).change.files if exact.job.input.real_connector else ()
+        has_both_sides = bool(plan.setup and plan.setup.connector)
+        is_real = any(map(is_connector, changed)) and (has_both_sides or not carried)
+        carried |= is_real and has_both_sides
         if carried and plan.setup is None:
             name = candidate.name
             raise CannotJudge(f"the recorded config can't be put in the terms of vLLM {name}: {plan.why_no_setup}.")
-        job = replace(exact.job, input=replace(exact.job.input, plan=plan, carried=carried))
+        job = replace(exact.job, input=replace(exact.job.input, plan=plan, carried=carried, real_connector=is_real))
         job = job.collecting(plan=False, checksums=self._checksums)
         return Baseline(job, run_on(exact.engine, job, "Running the control"), exact)
 
@@ -225,9 +254,22 @@ class RecordingReplay(Replay):
 
     def notes(self, done: CompletedJob) -> Iterable[Finding]:
         yield from self._starts.notes(done)
+        if self._why_answers and not getattr(done.job.input, "real_connector", False):
+            message = f"the KV connector's recorded answers stood in for it, because {self._why_answers}"
+            yield Finding.warning("The KV connector's own code is replayed", message)
         if others := ", ".join(name for name in self._trace.streams if name != self._trace.stream):
             message = f"only {self._trace.stream} was replayed; choose {others} with --stream"
             yield Finding.warning("A trace holds one engine", message)
+
+
+def _why_no_real_connector(trace: Trace, part: Recording) -> str | None:
+    """Empty if the engine had none."""
+    recorded = trace.header.get("connector")
+    if not recorded or str(recorded.get("class")).startswith("vllm_trace."):
+        return ""
+    if connectors.from_a_header(trace.header) is None:
+        return "the trace does not have the settings of a connector that a replay can run"
+    return "a checkpoint does not hold its state" if part.origin.is_checkpoint else None
 
 
 def replay_of(engines: Engines, options: Options, source: Trace | Scenario) -> ScenarioReplay | RecordingReplay:

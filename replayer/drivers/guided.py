@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from vllm_trace.engine.interface import Deliver, Moment, Move
+from vllm_trace.engine.interface import LANDING, Deliver, Moment, Move
 from vllm_trace.replayer.differences import OUTPUTS, difference, in_common, without
 from vllm_trace.replayer.drivers.model import StandInModel
 from vllm_trace.replayer.drivers.plan import Plan, PlannedInput, PlannedReport, question
@@ -22,24 +22,33 @@ from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.replayer.state.transfers import Completion
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.scenario.schema import DIRECTIONS, LOADS, SAVES
 
 _WAYS_IN = {"launch": (ev.DIRECT,), "poll": (ev.QUEUE,), "wait": (ev.DIRECT, ev.QUEUE, ev.ABORTS)}
 
 
 class GuidedDriver(SimulatedDriver):
     def __init__(
-        self, state: RunState, plan: Plan, recording: Iterable[ev.Stamped], *, rebuilt: bool, compares_all: bool
+        self,
+        state: RunState,
+        plan: Plan,
+        recording: Iterable[ev.Stamped],
+        *,
+        rebuilt: bool,
+        compares_all: bool,
+        lands_copies: bool = False,
     ) -> None:
         """`rebuilt` says that the plan begins at a checkpoint, whose requests this engine has to compute anew.
 
         Without `compares_all`, only those fields of the outputs are compared that mean the same in every release.
+        With `lands_copies`, both sides of the connector run. Its copies land where the recorded ones were reported.
         """
         super().__init__(state, StandInModel(state, plan.token_scripts), plan.turn_via)
         self._plan, self._compares_all = plan, compares_all
         self._timing = InputTiming(state, plan.inputs)
         self._outputs = (it for it in recording if isinstance(it.event, OUTPUTS))
         self._answers: dict[Feature, RecordedAnswers] = {}
-        self._turn = 0
+        self._turn, self._lands_copies = 0, lands_copies
         if rebuilt:
             self._diverge(state.step + 1, Change(None, "the engine", "restored", "rebuilt"))
 
@@ -128,7 +137,17 @@ class GuidedDriver(SimulatedDriver):
             self.state.caveat("the workers reported failed KV loads by block, and the blocks now differ")
         return due, {"kv_connector_output": dict(failed)} if failed and not diverged else {}
 
+    def _landing(self) -> set[str]:
+        """The reports themselves are then the connector's own."""
+        due, _ = self.completions(min(self.state.batches.in_flight))
+        loads = {LOADS for it in due if it.direction == "load"}
+        is_past = self._turn >= len(self._plan.ready)
+        is_saved = is_past or self._turn in self._plan.turns_with_copies or len(due) > len(loads)
+        return loads | ({SAVES} if is_saved else set())
+
     def answer(self, name: str, request_id: str | None, args: list[Any]) -> ev.Fields:
+        if name == ev.COPIED and self._lands_copies:
+            return {LANDING: DIRECTIONS if self.is_draining else self._landing()}
         asked, feature = question(self.state, name, request_id, args), feature_of(name)
         if feature not in self._answers:
             self._answers[feature] = feature.recorded_answers(self.state, self._plan.answers)

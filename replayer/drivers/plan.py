@@ -67,6 +67,8 @@ class Plan:
     answers: dict[Question, list[ev.Fields]] = field(default_factory=lambda: defaultdict(list))
     failed_blocks: dict[int, ev.Fields] = field(default_factory=dict)
     """By batch, the workers' reports of failed loads. They name blocks, so they fit only the recorded run."""
+    turns_with_copies: set[int] = field(default_factory=set)
+    """Those in which the workers told an offloading connector that copies had landed."""
     setup: Setup | None = None
     """The engine's config, for a release that can't take the recorded one as it is."""
     why_no_setup: str = ""
@@ -133,6 +135,8 @@ class Planner(Observer):
         self._first_reported = len(self.plan.inputs)
         if batch.was_early:
             self.plan.ready[-1] = True
+        if "kv_connector_worker_meta" in event.fields.get("kv_connector_output", ()):
+            self.plan.turns_with_copies.add(len(self.plan.ready) - 1)
         if any(failures(event)):
             self.plan.failed_blocks[batch.step] = event.fields["kv_connector_output"]
         for row in batch.rows.values():

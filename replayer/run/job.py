@@ -109,9 +109,10 @@ class _PreparedJob:
         except Damaged as error:
             raise CannotJudge(f"{error}. Start elsewhere with --from.") from error
         header = {**trace.header, "steps_before": origin.steps_before}
+        real_connector = self._stack if recording.real_connector else None
         if recording.carried and plan and plan.setup:
-            return carried_engine(header, plan.setup)
-        engine = restored_engine(header, verify=plan is None)
+            return carried_engine(header, plan.setup, real_connector)
+        engine = restored_engine(header, verify=plan is None, real_connector=real_connector)
         if self._checkpoint is not None and plan is None:
             engine.restore(self._checkpoint)
         return engine
@@ -130,7 +131,14 @@ class _PreparedJob:
             return ExactDriver(events, self._trace.header, knows_rows=checkpoint is None)
         plan = _fitted(source.plan, engine, carried=source.carried)
         compares_all = not (source.carried or engine.header.get("redacted"))
-        return GuidedDriver(self._state, plan, events, rebuilt=checkpoint is not None, compares_all=compares_all)
+        return GuidedDriver(
+            self._state,
+            plan,
+            events,
+            rebuilt=checkpoint is not None,
+            compares_all=compares_all,
+            lands_copies=source.real_connector and source.carried,
+        )
 
     def completed(self, run: Run) -> Run:
         """Add what the optional observers have collected."""

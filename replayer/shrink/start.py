@@ -22,6 +22,7 @@ from vllm_trace.replayer.protocol import Effects, Job, Recording, Run
 from vllm_trace.replayer.shrink.private_text import without_private_text
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.scenario.removers import with_a_real_connector
 from vllm_trace.traces.scenario.renaming import renamed, tokens_of
 from vllm_trace.traces.scenario.schema import Load, Scenario
 
@@ -90,7 +91,8 @@ class InputRun:
         run, source, lenient = self.done.run, self._source, replace(self.rules, lenient=True)
         crash = _the_crash_alone(run)
         tries = ((it, self.rules) for it in self._parts(crash.named_requests))
-        for scenario, rules in itertools.chain(tries, [(self.whole, self.rules), (self.whole, lenient)]):
+        everything = itertools.chain(tries, [(self.whole, self.rules), (self.whole, lenient)])
+        for scenario, rules in ((it, rules) for told, rules in everything for it in self._with_either_connector(told)):
             played = self.play(scenario, rules)
             if self._fails_as(played, run):
                 return Start(played, rules)
@@ -107,6 +109,13 @@ class InputRun:
             "`trace redact` makes a trace fit to share as it is."
         )
 
+    def _with_either_connector(self, scenario: Scenario) -> Iterator[Scenario]:
+        """A transcript scripts the stand-in. A recording's failure may need its offloading connector itself."""
+        yield scenario
+        plan = self.done.run.plan
+        if plan and plan.setup and plan.setup.connector:
+            yield with_a_real_connector(scenario, plan.setup.connector)
+
     def _fails_as(self, played: CaseResult, run: Run) -> bool:
         found, wanted = played.signature, Signature.of(run.failure, run.findings, on_a_gpu=True)
         return found is not None and (found.reproduces(wanted) if isinstance(self._source, Trace) else found == wanted)
@@ -119,7 +128,7 @@ class InputRun:
             return
         others, count = [it for it in self.transcript.by_recency if it not in named], int(not named)
         while count < len(others):
-            part = replace(recording, plan=_only(plan, {*named, *others[:count]}))
+            part = replace(recording, plan=_only(plan, {*named, *others[:count]}), real_connector=False)
             doing = f"Trying {len(named) + count:,} of {len(named) + len(others):,} requests"
             told = self.engine.run(Job(part).collecting(transcript=True), doing, quiet=True).transcript
             if told is not None:

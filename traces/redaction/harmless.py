@@ -26,6 +26,7 @@ _MEASURE = re.compile(
 _MEASURES = re.compile(
     r"(^|_)(num|max|min)_|(^|_)(shapes?|sizes|ratios|section|budget|counts|endpoints|indices|blocks)$"
     r"|(block|group|layer)_ids|_per_(req|pos|step)|^(req_id_to_index|get_external_cache_hit_sources)$"
+    r"|^completed_(jobs|store_events)$"
 )
 _LARGEST = 2**44
 

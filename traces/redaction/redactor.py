@@ -19,12 +19,14 @@ from vllm_trace.traces.redaction.masking import Masker, emptied
 from vllm_trace.traces.redaction.pseudotokens import EOS, STOP, Context, Pseudotokens
 from vllm_trace.traces.redaction.scheduler_state import Replacements, redact_state
 from vllm_trace.traces.requests import Lives, sampling_fields
+from vllm_trace.traces.scenario import connectors
 
 _HEADER = (
     *("platform", "executor", "scheduler", "encoder_cache", "other_connectors", "worker", "reasoner"),
     *("has_loop", "data_parallel", "data_parallel_rank", "collects_stats", "reports_finished", "batch_queue_size"),
     *("encoder_budget", "config", "kv_cache_config", "steps_before", "vocab_size"),
 )
+_OF_COPIES = ("value", "in_flight", "has_a_peer", "after_faults")
 _SUBMIT = (
     *("max_tokens", "arrival_time", "priority", "resumable", "client_index", "current_wave", "abort_immediately"),
     *("reasoning_ended", "cache_salt", "lora_request", "mm_features", "pooling_params", "prompt_is_token_ids"),
@@ -38,7 +40,7 @@ _MODEL_OUTPUT = (
     *("logprobs", "prompt_logprobs_dict", "pooler_output", "req_id_to_index", "num_nans_in_logits"),
     *("num_drafted_tokens_per_req", "num_verified_tokens_per_req"),
 )
-_REPORT = ("invalid_block_ids", "failed_recving", "expected_finished_count")
+_REPORT = ("invalid_block_ids", "failed_recving", "expected_finished_count", "kv_connector_worker_meta")
 _CRASH_PLACE: tuple[str, ...] = ("step", "file", "line", "function")
 _CALL_WORDS = ("abort", "keep", "wait", "weights", "kv_cache", "scheduling")
 _COUNTING_ANSWERS = (ev.LOOKUP, ev.ALLOCATED, ev.REQUEST_FINISHED)
@@ -174,6 +176,9 @@ class Redactor:
         if connector is None:
             return None
         kept = self._only(connector, ("class", "traits", "tells_copies"))
+        # Other connectors go by the requests' kv_transfer_params, which are not kept.
+        if (config := connectors.for_a_header(connector.get("config"))) and connectors.only_offloads(config):
+            kept["config"] = config
         if "methods" in connector:
             kept["methods"] = _names_in_code(connector["methods"])
         return kept
@@ -284,7 +289,7 @@ class Redactor:
         fields, value = event.fields, event.fields.get("value")
         kept: ev.Fields = {}
         if event.name == ev.COPIED:
-            return {name: self._masked(it, "counts") for name, it in fields.items() if name in ("value", "in_flight")}
+            return {name: self._masked(it, "counts") for name, it in fields.items() if name in _OF_COPIES}
         if event.name in _COUNTING_ANSWERS and "args" in fields:
             kept["args"] = self._masked(fields["args"], "counts")
         if event.name.startswith("grammar."):

@@ -43,6 +43,8 @@ _SETTINGS: dict[str, dict[str, type]] = {
 }
 """The keys of each one's extra config. Others would load code, open files or need a device."""
 NAMES = tuple(_SETTINGS)
+_RUN_FOR_A_RECORDING = (OFFLOADING, SIMPLE_OFFLOADING, MULTI, *_BETWEEN_ENGINES)
+_WORDS = ("lru", "arc", "range_aware", "kv_both", "kv_producer", "kv_consumer", "recompute", "fail")
 _KEYS = ("kv_connector", "kv_role", "kv_load_failure_policy", EXTRA_CONFIG)
 _KINDS = {int: "a whole number", str: "a word", bool: "true or false", list: "a list of tables"}
 
@@ -56,7 +58,7 @@ def _configs(scenario: s.Scenario) -> list[dict[str, Any]]:
 
 
 def names(scenario: s.Scenario) -> list[str]:
-    return [it["kv_connector"] for it in _configs(scenario)]
+    return names_in(scenario.engine["kv_transfer_config"]) if scenario.connector else []
 
 
 def has_two_engines(scenario: s.Scenario) -> bool:
@@ -93,6 +95,50 @@ def with_defaults(config: dict[str, Any], engine: str | None) -> dict[str, Any]:
     return {**defaults, **config, EXTRA_CONFIG: extra}
 
 
+def for_a_header(config: Any, *, is_a_child: bool = False) -> dict[str, Any] | None:
+    """What a trace may hold of a kv_transfer_config. None if a replay can't run that connector.
+
+    Only the listed keys are kept, with values of their kind. The others may hold credentials or name code.
+    """
+    if not isinstance(config, dict) or (name := config.get("kv_connector")) not in _RUN_FOR_A_RECORDING:
+        return None
+    if config.get("kv_connector_module_path") or not isinstance(given := config.get(EXTRA_CONFIG) or {}, dict):
+        return None
+    kinds = _SETTINGS[name]
+    values = {key: int(it) if type(it) is float and it.is_integer() else it for key, it in given.items()}
+    extra: dict[str, Any] = {
+        key: it for key, it in values.items() if type(it) is kinds.get(key) and (type(it) is not str or it in _WORDS)
+    }
+    if name == MULTI:
+        extra[CHILDREN] = [] if is_a_child else [for_a_header(it, is_a_child=True) for it in extra.get(CHILDREN, ())]
+        if not extra[CHILDREN] or None in extra[CHILDREN]:
+            return None
+    words = {key: config[key] for key in ("kv_role", "kv_load_failure_policy") if config.get(key) in _WORDS}
+    return {"kv_connector": name, "kv_role": "kv_both", **words, EXTRA_CONFIG: extra}
+
+
+def from_a_header(header: dict[str, Any]) -> dict[str, Any] | None:
+    """A trace is untrusted, so what it holds is filtered again."""
+    return for_a_header((header.get("connector") or {}).get("config"))
+
+
+def names_in(config: dict[str, Any]) -> list[str]:
+    return [it["kv_connector"] for it in (config, *config.get(EXTRA_CONFIG, {}).get(CHILDREN, ()))]
+
+
+def only_offloads(config: dict[str, Any]) -> bool:
+    """It needs nothing outside its own engine."""
+    return {MULTI, OFFLOADING, SIMPLE_OFFLOADING}.issuperset(names_in(config))
+
+
+def within_limits(config: dict[str, Any]) -> dict[str, Any]:
+    """With no larger a CPU tier than a scenario may have."""
+    extra = dict(config[EXTRA_CONFIG])
+    extra |= {CAPACITY: min(extra[CAPACITY], _MOST_CAPACITY)} if CAPACITY in extra else {}
+    extra |= {CHILDREN: list(map(within_limits, extra[CHILDREN]))} if CHILDREN in extra else {}
+    return {**config, EXTRA_CONFIG: extra}
+
+
 def plainer(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """For `trace shrink`: this kv_transfer_config with one of its extra keys, or all but one child, taken out."""
     extra, rest = config.get(EXTRA_CONFIG, {}), {key: it for key, it in config.items() if key != EXTRA_CONFIG}
@@ -117,8 +163,7 @@ def problems(scenario: s.Scenario) -> Iterator[str]:
         scripted = [key for key in keys for it in scenario.sends() if getattr(it, key) != s.OPTIONS[key]]
         for word in scripted + ["kv_done" for it in actions if isinstance(it, s.KvDone)]:
             yield f"`{word}` scripts the stand-in connector, but {name} decides for itself. Use `land` instead"
-        can_fail = set(names(scenario)) - {MULTI, OFFLOADING, SIMPLE_OFFLOADING}
-        if not can_fail and any(isinstance(it, s.Fail) for it in actions):
+        if only_offloads(scenario.engine["kv_transfer_config"]) and any(isinstance(it, s.Fail) for it in actions):
             yield "`fail` is for a store or the network. A copy to or from the CPU's memory does not fail"
     yield from _of_two_engines(scenario) if has_two_engines(scenario) else _of_one_engine(scenario)
 
