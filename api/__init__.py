@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vllm_trace.replayer.check_change.report import Checked as Checked
+    from vllm_trace.replayer.compare.joined import Joined as Joined
     from vllm_trace.replayer.compare.ranges import RangeResult as RangeResult
     from vllm_trace.replayer.export import Exported as Exported
     from vllm_trace.replayer.fuzz.report import Fuzzed as Fuzzed
@@ -19,12 +20,14 @@ if TYPE_CHECKING:
     from vllm_trace.traces.errors import InputError as InputError
     from vllm_trace.traces.errors import TraceError as TraceError
     from vllm_trace.traces.format.reader import Trace as Trace
+    from vllm_trace.traces.hand_overs import hand_overs as hand_overs
     from vllm_trace.traces.inputs import open_trace as open_trace
     from vllm_trace.traces.summary import find_request as find_request
     from vllm_trace.traces.summary import summarize as summarize
 
 _EXPORTS = {
     "replayer.check_change.report": ["Checked"],
+    "replayer.compare.joined": ["Joined"],
     "replayer.compare.ranges": ["RangeResult"],
     "replayer.export": ["Exported"],
     "replayer.fuzz.report": ["Fuzzed"],
@@ -34,6 +37,7 @@ _EXPORTS = {
     "replayer.shrink.command": ["Shrunk"],
     "traces.errors": ["InputError", "TraceError"],
     "traces.format.reader": ["Trace"],
+    "traces.hand_overs": ["hand_overs"],
     "traces.inputs": ["open_trace"],
     "traces.summary": ["find_request", "summarize"],
 }

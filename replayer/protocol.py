@@ -73,6 +73,8 @@ class Effects:
     """With a journal, wait for more of a recording that still goes on."""
     debug_at: int | None = None
     """The step at which to stop in Python's debugger."""
+    engine: str | None = None
+    """Of two, the one that the journal and the debugger follow, if not the decoder."""
 
 
 @dataclass(frozen=True)

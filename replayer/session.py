@@ -16,6 +16,7 @@ from vllm_trace.replayer.check_change.report import Checked
 from vllm_trace.replayer.check_change.sides import names_of
 from vllm_trace.replayer.compare.course import judge
 from vllm_trace.replayer.compare.inputs import Options, RecordingReplay, replay_of
+from vllm_trace.replayer.compare.joined import Joined, joined
 from vllm_trace.replayer.compare.members import PortableInput
 from vllm_trace.replayer.compare.outcomes import unknown
 from vllm_trace.replayer.compare.ranges import Range, RangeResult
@@ -36,7 +37,9 @@ from vllm_trace.replayer.shrink.start import InputRun
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.format.writer import new_trace
+from vllm_trace.traces.hand_overs import label, open_both, required_hand_overs
 from vllm_trace.traces.inputs import locate, locate_code, open_input, open_trace
+from vllm_trace.traces.scenario.connectors import has_two_engines
 from vllm_trace.traces.scenario.reader import read_scenario, unknown_word
 from vllm_trace.traces.scenario.schema import Scenario
 from vllm_trace.traces.text import require_new
@@ -93,6 +96,12 @@ class Session:
                 return judge(replay, name)
             except CannotJudge as error:
                 return unknown(str(name) if name else None, error, bisect=options.bisect)
+
+    def replay_both(self, first: PathLike | Trace, second: PathLike | Trace, **options: Any) -> Joined:
+        """As `trace replay A B`, for the recordings of a prefiller and a decoder. The options are those of `replay`."""
+        traces = open_both(first, second)
+        found = required_hand_overs(*traces)
+        return joined([self.replay(it, **options) for it in traces], found, list(map(label, traces)))
 
     def replay_range(
         self,
@@ -253,13 +262,22 @@ class Session:
         options = replace(_options(subject.patches, subject.code, subject.worker), bisect=True, effects=effects)
         if subject.part is not None:
             options = replace(options, bisect=False, from_step=subject.part, to_next_checkpoint=True)
-        return self._replay(open_input(subject.source, subject.stream), subject.vllm, options, output)
+        return self._watch(subject, options, output)
+
+    def _watch(self, subject: Subject, options: Options, output: Path | None) -> Result:
+        """Of a scenario's two engines, the one that fails first is looked at."""
+        source = open_input(subject.source, subject.stream)
+        if isinstance(source, Scenario) and has_two_engines(source):
+            first = self._replay(source, subject.vllm, replace(options, bisect=False, effects=Effects()), None)
+            failure = next(iter(first.findings), first.failure)
+            options = replace(options, effects=replace(options.effects, engine=failure.engine if failure else None))
+        return self._replay(source, subject.vllm, options, output)
 
     def debug(self, subject: Subject, step: int, on_stop: Callable[[], None]) -> Result:
         """Replay, and stop in Python's debugger. The user may have changed the state or left, so it proves nothing."""
         options = replace(_options(subject.patches, subject.code, subject.worker), effects=Effects(debug_at=step))
         self.engines.console.on_stop = on_stop
-        return self._replay(open_input(subject.source, subject.stream), subject.vllm, options, None)
+        return self._watch(subject, options, None)
 
 
 def _opened(input: PathLike | Trace | Scenario, stream: str | None) -> Trace | Scenario:

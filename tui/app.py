@@ -22,7 +22,7 @@ _LEGIBLE_ON_WHITE = TerminalTheme((247, 247, 247), (0, 0, 0), [parse_rgb_hex(it)
 
 
 class TraceApp(App[int]):
-    """Its result is the index of the run to debug, or None if the user quits. The position outlives it."""
+    """Its result is the index of the run to debug, `OTHER_ENGINE`, or None if the user quits."""
 
     TITLE = "vllm-trace"
 

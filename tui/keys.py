@@ -64,6 +64,7 @@ GROUPS = {
         Key("greater_than_sign", ">", "shift(1)", "Move run B a step on"),
         Key("less_than_sign", "<", "shift(-1)", "Move run B a step back"),
         Key("equals_sign", "=", "align", "Align them by this request's tokens"),
+        Key("o", "o", "other_engine", "This request on the other engine"),
         Key("D", "D", "debug(1)", "The debugger, in run B"),
     ),
     "More": (

@@ -33,6 +33,8 @@ class Position:
         self.anchor: Literal["home", "end"] | int | None = step or "home"
         """Until the user moves, the place follows what the journals learn."""
         self.difference: int | None = None
+        self.counterparts: dict[str, tuple[str, int]] = {}
+        """Of a prefiller or a decoder: by request, its id on the other engine and the step of its transfer there."""
         self.update()
 
     @property
@@ -67,6 +69,12 @@ class Position:
             self.anchor = anchor
         if self.life is None:
             self.life = self._recently_active(self.step)
+
+    def follow(self, other: "Position") -> None:
+        """Select here the request that is selected on the other engine."""
+        assert other.life is not None
+        request_id, step = other.counterparts[other.life[0]]
+        self.step, self.life, self.anchor = step, (request_id, 0), None
 
     def go(self, step: int, life: LifeKey | None = None) -> None:
         self.step = max(min(step, self.last_step), self.main.first_step)

@@ -22,6 +22,7 @@ from vllm_trace.tui.timeline import Timeline
 
 _WIDE, _TALL = 130, 32
 _POLL_SECONDS = 0.25
+OTHER_ENGINE = -1
 _NEEDS_TWO_RUNS = "This needs two runs: trace view A B, or --patch, or --vllm."
 
 
@@ -274,6 +275,14 @@ class Viewer(Screen[None]):
     def action_align(self) -> None:
         lacking = "The request never has so many tokens in both runs."
         self.redraw(_NEEDS_TWO_RUNS if not self.position.compares else "" if self.position.align() else lacking)
+
+    def action_other_engine(self) -> None:
+        position = self.position
+        if position.life and position.life[0] in position.counterparts:
+            self.app.exit(OTHER_ENGINE)
+        else:
+            lacking = "This request was not handed over." if position.counterparts else ""
+            self.redraw(lacking or "That needs the recordings of a prefiller and its decoder: trace view A B")
 
     # More.
 

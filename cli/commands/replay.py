@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("source", metavar="INPUT")
+@click.argument("other", required=False)
 @click.option(
     "--vllm",
     metavar="ENGINE",
@@ -41,8 +42,12 @@ if TYPE_CHECKING:
 @options.jobs
 @options.ray
 @options.as_json
-def replay(source: str, target: str | None, pdb: bool, step: int | None, as_json: bool, **given: Any) -> int:
+def replay(
+    source: str, other: str | None, target: str | None, pdb: bool, step: int | None, as_json: bool, **given: Any
+) -> int:
     """Run a trace, a scenario or example:NAME again on vLLM's own code, and check every step.
+
+    With OTHER, the two are the recordings of a prefiller and its decoder, and are joined.
 
     \b
       trace replay example:42492 --bisect
@@ -66,6 +71,10 @@ def replay(source: str, target: str | None, pdb: bool, step: int | None, as_json
         raise click.UsageError("--pdb doesn't go with --json." if pdb else "--step says where --pdb stops. Add --pdb.")
     if (jobs or ray) and (bisect or vllm is None or not is_range(vllm)):
         raise click.UsageError("--jobs and --ray spread a sweep. Give --vllm a range, without --bisect.")
+    if other is not None:
+        if target or pdb or given["stream"] or given["from_step"] or (vllm and is_range(vllm)):
+            raise click.UsageError("-o, --pdb, --from, --stream and a range are for one trace. Give only that one.")
+        return _joined(source, other, {**given, "vllm": vllm}, as_json=as_json)
     if vllm is not None and is_range(vllm):
         if target is not None or pdb:
             what = "--pdb stops in one run" if pdb else "-o saves one run"
@@ -88,6 +97,22 @@ def replay(source: str, target: str | None, pdb: bool, step: int | None, as_json
             output.next_command("view", target or source)
     if result.truncated is not None:
         output.error(result.truncated)
+    return result.exit_code
+
+
+def _joined(source: str, other: str, given: dict[str, Any], *, as_json: bool) -> int:
+    from vllm_trace.cli.reports.replay import print_joined
+    from vllm_trace.replayer.session import Session
+    from vllm_trace.traces.hand_overs import label, open_both
+
+    traces = open_both(source, other)
+    with output.progress() as progress, Session(progress) as session:
+        result = session.replay_both(*traces, **given)
+    if as_json:
+        output.print_json(result.to_json())
+    else:
+        print_joined(result, list(map(label, traces)), given["patches"])
+        output.next_command("show", source, other)
     return result.exit_code
 
 

@@ -13,6 +13,7 @@ from vllm_trace.traces.errors import InputError
 
 @click.command()
 @click.argument("source", metavar="TRACE")
+@click.argument("other", required=False)
 @click.option("--step", type=int, metavar="N", help="One step: its actions, its batch and its outputs.")
 @click.option(
     "--request", metavar="ID", help="One request's tokens and history. A response's id or an X-Request-Id works too."
@@ -25,8 +26,19 @@ from vllm_trace.traces.errors import InputError
 @options.stream
 @options.code
 @options.as_json
-def show(source: str, step: int | None, request: str | None, state: bool | None, as_json: bool, **given: Any) -> int:
-    """Print what a trace holds. Only the state needs an engine."""
+def show(
+    source: str,
+    other: str | None,
+    step: int | None,
+    request: str | None,
+    state: bool | None,
+    as_json: bool,
+    **given: Any,
+) -> int:
+    """Print what a trace holds. Only the state needs an engine.
+
+    With OTHER, the two are the recordings of a prefiller and its decoder, and a request is followed across both.
+    """
     from vllm_trace.cli.reports import show as views
     from vllm_trace.replayer.journal.filling import filled, is_quick, states_in
     from vllm_trace.replayer.journal.subject import Subject
@@ -34,6 +46,10 @@ def show(source: str, step: int | None, request: str | None, state: bool | None,
     from vllm_trace.traces.inputs import open_trace
     from vllm_trace.traces.summary import RequestHistory, StepEvents, Summary, find_request, find_step, summarize
 
+    if other is not None:
+        if step is not None or state or given["stream"]:
+            raise click.UsageError("--step, --state and --stream are for one trace. Give only that one.")
+        return _across(source, other, request, as_json=as_json)
     if step is not None and request is not None:
         raise click.UsageError("--step and --request don't go together.")
     if state and step is None and request is None:
@@ -67,6 +83,31 @@ def show(source: str, step: int | None, request: str | None, state: bool | None,
         return 0
     output.error(str(summarize(trace).truncated))
     return InputError.exit_code
+
+
+def _across(source: str, other: str, request: str | None, *, as_json: bool) -> int:
+    from vllm_trace.cli.reports.hand_overs import print_hand_overs
+    from vllm_trace.cli.reports.show import print_request
+    from vllm_trace.traces.hand_overs import label, of_a_request, open_both, required_hand_overs
+    from vllm_trace.traces.summary import find_request
+
+    traces = open_both(source, other)
+    found = required_hand_overs(*traces)
+    found = found if request is None else of_a_request(found, traces, request)
+    halves = {(half.side, half.id): half for it in found for half in (it.source, it.target) if request is not None}
+    histories = [(label(traces[side]), find_request(traces[side], own)) for side, own in halves]
+    if as_json:
+        requests = [{"trace": name, **asdict(history)} for name, history in histories]
+        output.print_json({"hand_overs": list(map(asdict, found)), "requests": requests})
+        return 0
+    for name, history in histories:
+        output.line((f"In {name}", "dim"))
+        print_request(history, None)
+    print_hand_overs(found)
+    output.next_command(
+        *(["view", source, other] if request else ["show", source, other, "--request", found[0].target.id])
+    )
+    return 0
 
 
 def _suggest_next(source: str, stream: str | None, step: int, *, has_state: bool) -> None:

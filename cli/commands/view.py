@@ -5,12 +5,15 @@ import functools
 import os
 import sys
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from vllm_trace.cli.commands import options
 from vllm_trace.traces.errors import InputError
+
+if TYPE_CHECKING:
+    from vllm_trace.traces.hand_overs import HandOver
 
 
 @click.command()
@@ -26,6 +29,8 @@ from vllm_trace.traces.errors import InputError
 def view(source: str, other: str | None, vllm: str | None, step: int | None, no_replay: bool, **given: Any) -> int:
     """Step through a trace or a scenario, and see what changed in each request. Two runs stand side by side.
 
+    Of a prefiller's recording and its decoder's one is shown at a time, and `o` follows a request to the other.
+
     \b
       trace view example:42492
       trace view example:42492 --patch example:42492-fix
@@ -36,26 +41,61 @@ def view(source: str, other: str | None, vllm: str | None, step: int | None, no_
     from vllm_trace.replayer.journal.subject import Subject
     from vllm_trace.tui.app import TraceApp
     from vllm_trace.tui.position import Position
+    from vllm_trace.tui.screen import OTHER_ENGINE
 
     patches = given.pop("patches")
     subjects = [Subject(source, **given, follows=True)]
     if other or vllm or patches:
         subjects.append(replace(subjects[0], source=other or source, vllm=vllm, patches=patches))
+    streams, found = _joined(source, other) if other and not (vllm or patches or given["stream"]) else ([], [])
+    if found:
+        subjects = [replace(it, stream=stream) for it, stream in zip(subjects, streams, strict=True)]
     with contextlib.ExitStack() as stack:
         journals = [stack.enter_context(contextlib.closing(Journal(it, replays=not no_replay))) for it in subjects]
         if no_replay and any(journal.trace is None for journal in journals):
             raise click.UsageError("--no-replay doesn't go with a scenario, --patch or --vllm, which have to be run.")
         if not (sys.stdin.isatty() and sys.stdout.isatty()):
             raise InputError(f"`trace view` needs a terminal. `trace show {source} --step N` prints a step as text.")
-        position = Position(journals, step)
+        positions = [Position([it], step) for it in journals] if found else [Position(journals, step)]
+        for it in found:
+            positions[it.source.side].counterparts[it.source.id] = (
+                it.target.id,
+                it.target.load_started or it.target.submitted,
+            )
+            positions[it.target.side].counterparts[it.target.id] = (
+                it.source.id,
+                it.source.offered or it.source.submitted,
+            )
 
         @functools.cache
         def fill() -> None:
             for journal in journals:
                 journal.fill_in_the_background()
 
-        while (side := TraceApp(position, fill).show()) is not None:
-            journal, at = position.sides()[side]
+        while (side := TraceApp(positions[0], fill).show()) is not None:
+            if side == OTHER_ENGINE:
+                positions.reverse()
+                positions[0].follow(positions[1])
+                continue
+            journal, at = positions[0].sides()[side]
             if not debug(journal.subject, at):
                 click.pause("Press a key to go back to the viewer.")
     return 0
+
+
+def _joined(source: str, other: str) -> tuple[list[str], list["HandOver"]]:
+    """The streams of two recordings, and their hand-overs."""
+    from vllm_trace.traces.format.reader import Trace
+    from vllm_trace.traces.hand_overs import hand_overs, open_both
+    from vllm_trace.traces.inputs import open_input
+
+    one, two = open_input(source), open_input(other)
+    if not (
+        isinstance(one, Trace)
+        and isinstance(two, Trace)
+        and one.header.get("connector")
+        and two.header.get("connector")
+    ):
+        return [], []
+    traces = open_both(one, two)
+    return [it.stream for it in traces], hand_overs(*traces)

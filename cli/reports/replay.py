@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm_trace.cli.reports.output import heading, line, table, warning
+from vllm_trace.replayer.compare.joined import Joined
 from vllm_trace.replayer.compare.ranges import RangeResult
 from vllm_trace.replayer.failure import VALID_IDS, Finding
 from vllm_trace.replayer.results import Bisection, Change, Result
@@ -36,6 +37,14 @@ def print_report(result: Result, source: str, patches: Sequence[str]) -> None:
     about_steps = [it for it in result.warnings if it.step]
     for finding in (it for it in result.warnings if it not in about_steps[_MOST_FINDINGS:]):
         warning(finding.message, _place(finding))
+
+
+def print_joined(result: Joined, names: Sequence[str], patches: Sequence[str]) -> None:
+    line((result.outcome.upper(), COLOURS[result.outcome]), "  ", result.reason)
+    _print_findings(result.findings)
+    for name, run in zip(names, result.runs, strict=True):
+        line()
+        print_report(run, name, patches)
 
 
 def _place(finding: Finding) -> str:

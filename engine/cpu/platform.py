@@ -62,6 +62,11 @@ class CpuDevicePlatform(HostPlatform):
         """Each of a worker's threads selects the device; there is only one."""
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        """NIXL would pin the worker to one core of each node."""
+        return []
+
+    @classmethod
     def manual_seed_all(cls, seed: int) -> None:
         torch.manual_seed(seed)
 

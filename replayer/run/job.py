@@ -33,7 +33,7 @@ from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.format.reader import Trace, opening
 from vllm_trace.traces.format.seek import following
 from vllm_trace.traces.limits import Damaged
-from vllm_trace.traces.scenario.schema import Scenario
+from vllm_trace.traces.scenario.schema import PREFILLER, Scenario
 
 _AS_RECORDED = Rule("warning", "The engine is set up as it was recorded")
 _PROGRESS_EVERY = 200
@@ -70,8 +70,9 @@ class _PreparedJob:
         self._transcriber = Transcriber(state) if collect.transcript else None
         self._checksums = StepChecksums(state, collect.snapshot_at) if collect.checksums else None
         self._histories = histories(states, *collect.history) if collect.history else {}
-        self._journal = StateWriter(state, effects.journal, source_around) if effects.journal else None
-        debugger = self._debugger = Debugger(state, effects.debug_at) if effects.debug_at else None
+        watched = self._watched = states[-1] if effects.engine == PREFILLER else state
+        self._journal = StateWriter(watched, effects.journal, source_around) if effects.journal else None
+        debugger = self._debugger = Debugger(watched, effects.debug_at) if effects.debug_at else None
         for closing in (self._journal, debugger):
             if closing is not None:
                 stack.callback(closing.close)
@@ -86,14 +87,12 @@ class _PreparedJob:
                 self.runner = self._runner(engine, state, self._driver(job))
 
     def _runner(self, engine: RunningEngine, state: RunState, driver: Driver, more: Sequence[Observer] = ()) -> Runner:
-        """Of two engines, both are saved and have a history. The other observers follow the decoder."""
+        """Of two engines, both have a history. Both are saved too, except for the viewer, which shows one."""
         job, effects = self._job, self._job.effects
-        of_the_first = (self._planner, self._transcriber, self._checksums, self._journal, self._debugger)
-        observers = [
-            *more,
-            *filter(None, [self._histories.get(state), *(of_the_first if state is self._state else ())]),
-        ]
-        if effects.output:
+        of_the_first = (self._planner, self._transcriber, self._checksums) * (state is self._state)
+        watching = (self._journal, self._debugger) * (state is self._watched)
+        observers = [*more, *filter(None, [self._histories.get(state), *of_the_first, *watching])]
+        if effects.output and (watching or not effects.journal):
             origin = self._checkpoint if job.is_exact else None
             self._savers.append(saver := Saver(state, engine, Path(effects.output), origin, effects.checkpoint_every))
             self._stack.callback(saver.close)

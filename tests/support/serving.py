@@ -30,13 +30,18 @@ class Answer:
     tokens: list = field(default_factory=list)
     text: str = ""
     finish_reason: str | None = None
+    kv_transfer_params: dict | None = None
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 @contextlib.contextmanager
-def recorded_server(target, record_flags, flags, wrapper=()):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+def recorded_server(target, record_flags, flags, wrapper=(), environment=None):
+    port = free_port()
     serve = ["vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", str(port), *FLAGS, *flags]
     serve += ["--worker-cls", WATCHED_WORKER] * ("--vllm" in record_flags)
     quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -46,7 +51,7 @@ def recorded_server(target, record_flags, flags, wrapper=()):
             [TRACE, "record", "-o", target, *record_flags, "--", *wrapper, *serve],
             stdout=output,
             stderr=output,
-            env={**os.environ, **quiet, **watching(target)},
+            env={**os.environ, **quiet, **watching(target), **(environment or {})},
             cwd=target.parent,
             start_new_session=True,
         )
@@ -83,6 +88,7 @@ def ask(port, path, body, hang_up_after=None):
         for chunk in map(json.loads, chunks):
             (choice,) = chunk["choices"]
             answer.id, answer.finish_reason = chunk["id"], choice["finish_reason"]
+            answer.kv_transfer_params = chunk.get("kv_transfer_params")
             answer.prompt = answer.prompt or chunk.get("prompt_token_ids") or choice.get("prompt_token_ids")
             answer.tokens += choice.get("token_ids") or []
             answer.text += choice.get("text") or choice.get("message", {}).get("content") or ""
