@@ -35,13 +35,15 @@ FILES = (
     "vllm/v1/worker/gpu/*.py",
     "vllm/v1/worker/gpu/sample/*.py",
 )
-OFFLOADING = (
+CONNECTORS = (
+    "vllm/distributed/kv_transfer/kv_connector/v1/nixl/*.py",
     "vllm/distributed/kv_transfer/kv_connector/v1/offloading/*.py",
     "vllm/v1/kv_offload/cpu/manager.py",
     "vllm/v1/kv_offload/cpu/worker.py",
     "vllm/v1/simple_kv_offload/manager.py",
     "vllm/v1/simple_kv_offload/worker.py",
 )
+CONNECTOR_FEATURES = ("offloading", "simple-offloading", "nixl", "nixl-push")
 AT_START_UP = ("kv_cache_planning.py", "kv_cache_config_builder.py", "attn_utils.py", "cudagraph_utils.py")
 """These size and lay out a real device's memory."""
 SURVIVORS = tomllib.loads(Path(__file__).with_name("survivors.toml").read_text())
@@ -49,10 +51,10 @@ LABELS = {name: label for label, names in SURVIVORS.items() for name in names}
 _CENSUS_CASES = 3000
 
 
-def lines_that_run(release: str, files: list[str]) -> set[int]:
+def lines_that_run(release: str, files: list[str], having: tuple[str, ...]) -> set[int]:
     target, lines, cases = Target(release, measured=frozenset(files)), set(), 0
     with contextlib.closing(LocalPool(1, lambda doing: None)) as pool:
-        source = made_up_cases(pool, target, Change(), 0, set(SHARES) - {ON_REQUEST}, None)
+        source = made_up_cases(pool, target, Change(), 0, set(SHARES) - {ON_REQUEST}, None, having)
         while cases < _CENSUS_CASES:
             batch = source.batch(8)
             for played in pool.submit(PoolSlot.call, target, PLAY_ALL, batch.scenarios, batch.rules).result():
@@ -112,16 +114,16 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=3, help="a longer one searches the misses again")
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--rewrites", action="store_true", help="keep behaviour instead, and count false alarms")
-    parser.add_argument("--offloading", action="store_true", help="plant them in the offloading connectors instead")
+    parser.add_argument("--connectors", action="store_true", help="plant them in the offloading and NIXL files instead")
     options = parser.parse_args()
-    patterns = OFFLOADING if options.offloading else FILES
+    patterns, having = (CONNECTORS, CONNECTOR_FEATURES) if options.connectors else (FILES, ())
     options.folder.mkdir(parents=True, exist_ok=True)
     with vllm_trace.Session() as session:
         source = session.engines.get(options.release).installed.source
         paths = sorted(path for pattern in patterns for path in source.glob(pattern) if path.name not in AT_START_UP)
         texts = {str(path.relative_to(source)): path.read_text() for path in paths}
         if not (census := options.folder / f"lines-{options.release}.json").exists():
-            census.write_text(json.dumps(sorted(lines_that_run(options.release, list(texts)))))
+            census.write_text(json.dumps(sorted(lines_that_run(options.release, list(texts), having))))
         ran = set(json.loads(census.read_text()))
         numbers = [number_of(file, it.lineno) for file in texts for _, it in statements_of(ast.parse(texts[file]))]
         print(f"A search runs {sum(it in ran for it in numbers):,} of the {len(numbers):,} statements.", flush=True)

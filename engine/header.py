@@ -16,7 +16,7 @@ from vllm_trace.engine.features import FEATURES
 from vllm_trace.engine.serde.freeze import class_name, freeze, freeze_fields
 from vllm_trace.engine.serde.secrets import HIDDEN, is_secret
 from vllm_trace.engine.tap.unknown import unrecorded_inputs
-from vllm_trace.traces.events import OPTIONAL, Fields
+from vllm_trace.traces.events import EC_CONNECTOR, OPTIONAL, Fields
 
 _SCALAR = (bool, int, float, str, type(None))
 
@@ -46,7 +46,7 @@ def describe(core: Any, worker: Fields | None = None) -> Fields:
         "other_connectors": [
             class_name(type(value))
             for name, value in vars(scheduler).items()
-            if name.endswith("_connector") and value is not None
+            if name.endswith("_connector") and name != EC_CONNECTOR and value is not None
         ],
         "collects_stats": bool(getattr(core, "collect_stats", getattr(core, "log_stats", False))),
         "reports_finished": scheduler.finished_req_ids_dict is not None,

@@ -1,6 +1,7 @@
 """Read a running engine's state as plain records. Nothing here changes it."""
 
 import enum
+import functools
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from vllm.v1.engine import EngineCoreOutput
 
 from vllm_trace.engine.interface import KvGroup, Limits, RequestState
 from vllm_trace.engine.prefix_cache import PrefixCache
+from vllm_trace.engine.replayed_code import is_connector
 from vllm_trace.engine.scores import Routed
 from vllm_trace.engine.serde.freeze import digest_rows
 from vllm_trace.engine.standins.link import ours
@@ -81,6 +83,10 @@ class Probe:
     @property
     def has_connector(self) -> bool:
         return self._scheduler.connector is not None
+
+    @property
+    def has_ec_connector(self) -> bool:
+        return getattr(self._scheduler, "ec_connector", None) is not None
 
     @property
     def is_plain(self) -> bool:
@@ -277,8 +283,10 @@ class Probe:
         return blocks[index].block_id if index < len(blocks) else None
 
     def containers(self) -> dict[str, Collection[Any]]:
-        """The lists, sets and dicts with no size limit in the scheduler, the runner and their parts, by path."""
+        """The lists, sets and dicts with no size limit in the scheduler, the runner, a connector and their parts, by path."""
         owners = {"scheduler": self._scheduler, "runner": self.worker and self.worker_lives and self.worker.runner}
+        both_sides = getattr(getattr(self._core.model_executor.link, "connector", None), "real", None)
+        owners |= {"connector": self._scheduler.connector, "worker's connector": both_sides} if both_sides else {}
         seen = set(map(id, owners.values()))
         return {path: it for name, owner in owners.items() for path, it in _containers(owner, name, seen)}
 
@@ -334,14 +342,19 @@ class Probe:
         self._pool.free_blocks = free_and_tell
 
 
+@functools.cache
+def _keeps_books(module: str) -> bool:
+    return module.startswith(("vllm.v1.core.", "vllm.v1.worker.")) or is_connector(module.replace(".", "/"))
+
+
 def _containers(owner: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Collection[Any]]]:
     if path.count(".") > _DEEPEST:  # the free blocks are a linked list
         return
     for name, value in getattr(owner, "__dict__", {}).items():
         if isinstance(value, list | set | dict | deque) and getattr(value, "maxlen", None) is None:
             yield f"{path}.{name}", value
-        is_several = type(value) is tuple
+        is_several = type(value) is tuple or name == "_connectors"
         for number, part in enumerate(value if is_several else (value,)):
-            if type(part).__module__.startswith(("vllm.v1.core.", "vllm.v1.worker.")) and id(part) not in seen:
+            if _keeps_books(type(part).__module__) and id(part) not in seen:
                 seen.add(id(part))
                 yield from _containers(part, f"{path}.{name}" + f"[{number}]" * is_several, seen)

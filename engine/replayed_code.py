@@ -52,12 +52,15 @@ _OUTSIDE_IN_RUNNER = re.compile(
 )
 
 _KV = "vllm/distributed/kv_transfer/kv_connector/v1/"
-_REACHING_OUT = tuple(_KV + it for it in ("nixl", "mooncake/store", "mooncake_store", "lmcache_mp_"))
+_REACHING_OUT = (
+    *(_KV + it for it in ("nixl", "mooncake/store", "mooncake_store", "lmcache_mp_")),
+    "vllm/v1/kv_offload/",
+)
 _CONNECTORS = (
     *_REACHING_OUT,
     *(_KV + name for name in ("offloading", "simple_cpu_offload", "multi_connector", "ssm_conv")),
     "vllm/distributed/kv_transfer/kv_connector/utils.py",
-    *("vllm/v1/kv_offload/", "vllm/v1/simple_kv_offload/"),
+    "vllm/v1/simple_kv_offload/",
 )
 
 

@@ -194,6 +194,7 @@ class Session:
         worker: bool | None = None,
         reuse_ids: bool = False,
         without: Sequence[str] = (),
+        having: Sequence[str] = (),
         stream: str | None = None,
         code: Sequence[PathLike] = (),
         jobs: int | None = None,
@@ -204,7 +205,7 @@ class Session:
         source, options = None if around is None else _opened(around, stream), _options(patches, code, worker)
         name = self._engine_for(source, vllm, options) if source else parse_engine(os.fspath(vllm or "latest"))
         flags, target = _flags(name, vllm, patches, code), Target(name, options.patches, options.code)
-        wanted = FuzzOptions(Path(output), source, seed, cases, minutes, reuse_ids, without, flags, on_found)
+        wanted = FuzzOptions(Path(output), source, seed, cases, minutes, reuse_ids, without, flags, on_found, having)
         with open_pool(jobs, ray, self._progress, self.engines) as pool:
             return fuzz(wanted, self.engines, pool, target, options, self._progress)
 

@@ -26,6 +26,7 @@ from vllm_trace.tui.text import count
     "--worker/--no-worker", default=None, help="Replay the model runner in all cases, or none. [default: some]"
 )
 @click.option("--reuse-ids", is_flag=True, help="Also submit an id again after aborting it.")
+@click.option("--with", "having", multiple=True, metavar="FEATURE", help="Give each case one of these, such as nixl.")
 @click.option("--without", multiple=True, metavar="FEATURE", help="Leave out a feature, such as streaming. Repeatable.")
 @options.stream
 @options.code
@@ -50,7 +51,8 @@ def fuzz(target: str, as_json: bool, **given: Any) -> int:
 
     if given["cases"] and given["minutes"]:
         raise click.UsageError("Give --cases or --minutes, not both.")
-    given["without"] = [word.strip() for it in given["without"] for word in it.split(",")]
+    for option in ("having", "without"):
+        given[option] = [word.strip() for it in given[option] for word in it.split(",")]
     with output.progress(every=30) as progress, Session(progress) as session:
         done = session.fuzz(target, on_found=print_found, **given)
     if as_json:

@@ -17,7 +17,7 @@ from vllm_trace.engine.config.core import EngineSpec
 from vllm_trace.engine.interface import Layer, Setup
 from vllm_trace.engine.replayed_code import RUNNERS
 from vllm_trace.traces.errors import CannotJudge, InputError
-from vllm_trace.traces.events import Fields
+from vllm_trace.traces.events import EC_CONNECTOR, Fields
 from vllm_trace.traces.scenario import connectors
 
 _SECTIONS = ("scheduler_config", "cache_config")
@@ -44,6 +44,7 @@ def setup_of(core: Any, header: Fields, layers: list[tuple[str, int, int | None]
     model, scheduling, cache = config.model_config, config.scheduler_config, config.cache_config
     odd = [f"a KV cache with a {manager}" for manager, *_ in layers if manager not in _KINDS]
     odd += ["a diffusion model"] * getattr(model, "is_diffusion", False) + ["a model with no KV cache"] * (not layers)
+    odd += ["an encoder-cache connector"] * (EC_CONNECTOR in header)
     if odd:
         raise CannotJudge(f"{odd[0]} can't be carried to other code")
     settings = {

@@ -15,7 +15,7 @@ from vllm_trace.engine.serde.thaw import thaw, vllm_class
 from vllm_trace.engine.standins import user_code
 from vllm_trace.engine.standins.link import Link, subclass_with
 from vllm_trace.traces.errors import CannotJudge
-from vllm_trace.traces.events import Fields
+from vllm_trace.traces.events import EC_CONNECTOR, Fields
 
 # Settings that would load code, read model files or talk to other processes, and don't bear on scheduling.
 _TURNED_OFF = {
@@ -23,6 +23,7 @@ _TURNED_OFF = {
     "observability_config": ("enable_mfu_metrics",),
     "parallel_config": ("enable_fault_tolerance",),
     "structured_outputs_config": ("reasoning_parser", "reasoning_parser_plugin"),
+    "ec_transfer_config": ("ec_connector_module_path",),
     "kv_transfer_config": ("kv_connector_module_path",),
 }
 
@@ -37,7 +38,7 @@ def restore_core(header: Fields, link: Link, carried: EngineSpec | None = None) 
     """`carried` has the config of an engine on other code than was recorded."""
     recorded = header["config"]["fields"]
     if header["other_connectors"] or _field(recorded, "aux_output_config", "enabled"):
-        raise CannotJudge(f"the engine used {header['other_connectors']}; only KV connectors can be replayed.")
+        raise CannotJudge(f"the engine used {header['other_connectors']}; its answers are not in this trace.")
     spec = replace(
         carried or _restored(header),
         has_loop=header["has_loop"],
@@ -80,7 +81,8 @@ def _restored(header: Fields) -> EngineSpec:
         for name in names:
             if getattr(getattr(config, section, None), name, None):
                 setattr(getattr(config, section), name, None)
-    config.ec_transfer_config = None
+    if EC_CONNECTOR not in header:
+        config.ec_transfer_config = None
     return EngineSpec(
         config,
         batch_queue_size=header["batch_queue_size"],

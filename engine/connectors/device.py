@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from types import SimpleNamespace
@@ -52,7 +53,7 @@ class Device:
             yield from ((api, "Stream", stream), (api, "Event", event), (api, "stream", copies.using))
         for api in (torch.cuda, torch.accelerator, current_platform):
             yield api, "current_stream", lambda *device: copies.current
-        yield torch, "Event", event
+        yield from ((torch, "Event", event), (torch.accelerator, "current_device_index", int))
         yield torch.Tensor, "is_cuda", property(lambda tensor: self._memory.is_on_the_device(tensor.data_ptr()))
         yield current_platform, "is_cuda_alike", lambda: True
         yield current_platform, "set_device", nothing
@@ -73,6 +74,8 @@ class Device:
             runtime.capabilities = replace(runtime.capabilities, shared_region=False, async_init=False)
             yield spec, "get_device_runtime", lambda: runtime
             yield _module("vllm.v1.kv_offload.cpu.endpoints.local"), "get_device_runtime", lambda: runtime
+            if tiers := sys.modules.get("vllm.v1.kv_offload.tiering.spec"):
+                yield tiers, "get_device_runtime", lambda: runtime
 
     def _of_simple_offloading(self) -> Iterator[_Replacement]:
         def copy_blocks(sources: list[int], targets: list[int], params: Any) -> None:

@@ -70,6 +70,9 @@ class KvMemory:
             raise StandInFailed(f"the connector copies {size} bytes from byte {offset} of a block of {self._page}")
         return int(block)
 
+    def host_pages(self, address: int, size: int) -> list[int]:
+        return [self.place(it, self._page) for it in range(address, address + size, self._page)]
+
     def new_page(self) -> int:
         return next(self._page_numbers)
 

@@ -72,6 +72,11 @@ class CopyEngine:
             self._end(copy)
             copy.has_failed = True
 
+    @property
+    def num_to_collect(self) -> int:
+        """A write from the CPU tier to the one below holds none of the device's blocks, and may outlast the work."""
+        return sum(it.direction == LOADS or any(source >= 0 for source, _ in it.pairs) for it in self.in_flight)
+
     def take_landed(self) -> list[Pair]:
         landed, self._landed = self._landed, []
         return landed

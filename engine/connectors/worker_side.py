@@ -55,7 +55,7 @@ class WorkerSide:
         is_v2 = not has_v1_runner() or envs.VLLM_USE_V2_MODEL_RUNNER
         self._around_a_forward = self._as_the_v2_runner if is_v2 else self._as_the_v1_runner
         with self._device.in_effect(), self._machine.in_the_worker(), set_current_vllm_config(config):
-            self._connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_cache_config)
+            self.real = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_cache_config)
         with self._in_effect(), set_current_vllm_config(config):
             given = {"vllm_config": config, "kv_cache_config": kv_cache_config, "kv_caches_dict": memory.caches}
             self._calls = _call(ActiveKVConnector, **given, output_copy_stream=None)
@@ -63,17 +63,17 @@ class WorkerSide:
 
     @contextlib.contextmanager
     def _in_effect(self) -> Iterator[None]:
-        agent = kv_transfer_state, "_KV_CONNECTOR_AGENT", self._connector
+        agent = kv_transfer_state, "_KV_CONNECTOR_AGENT", self.real
         with self._device.in_effect(agent), self._machine.in_the_worker():
             yield
 
     def answers(self) -> Fields:
         """What the scheduler's side needs to know of the worker's: how to shake hands, and the CPU tier's size."""
         answers: Fields = {}
-        if (handshake := self._connector.get_handshake_metadata()) is not None:
+        if (handshake := self.real.get_handshake_metadata()) is not None:
             by_stage = "tuple" in str(Executor.get_kv_connector_handshake_metadata.__annotations__)
             answers["get_kv_connector_handshake_metadata"] = {(0, 0) if by_stage else 0: handshake}
-        for connector in (self._connector, *getattr(self._connector, "_connectors", ())):
+        for connector in (self.real, *getattr(self.real, "_connectors", ())):
             if count := getattr(connector, "get_aligned_num_cpu_blocks", None):
                 answers["get_simple_cpu_offload_num_cpu_blocks"] = count()
         return answers
@@ -97,7 +97,7 @@ class WorkerSide:
                 threads.settle()
             report = self._around_a_forward(sent, lambda: landed.extend(copies.take_landed()))
             threads.settle()
-        tell(self._link, {"value": list(map(list, landed)), "in_flight": len(copies.in_flight), **self._news()})
+        tell(self._link, {"value": list(map(list, landed)), "in_flight": copies.num_to_collect, **self._news()})
         for name in REPORTS if report else ():
             setattr(report, name, WalkOrder(sorted(getattr(report, name) or ())) or None)
         result = output()
@@ -112,6 +112,7 @@ class WorkerSide:
             "errors": errors,
             "after_faults": machine.cluster.has_had_faults,
             "locked": machine.store and machine.store.locked,
+            "writes_in_flight": len(machine.copies.in_flight) - machine.copies.num_to_collect,
             "has_a_peer": bool(machine.name),
             "dropped_a_peer_after": dropped,
         }
@@ -134,7 +135,7 @@ class WorkerSide:
     def _as_the_v1_runner(self, sent: Any, forward: Callable[[], None]) -> Any:
         from vllm.v1.worker.kv_connector_model_runner_mixin import KVConnectorModelRunnerMixin as Mixin
 
-        handle = self._connector.handle_preemptions
+        handle = self.real.handle_preemptions
         if "preempted_req_ids" not in _parameters(handle.__func__):
             handle(sent.kv_connector_metadata)
         elif sent.preempted_req_ids:

@@ -7,7 +7,8 @@ so the rules of `engine/tap/` hold here too.
 
 from vllm_trace.engine.features.base import Feature
 from vllm_trace.engine.features.data_parallel import DataParallel
+from vllm_trace.engine.features.ec_connector import EcConnector
 from vllm_trace.engine.features.kv_connector import KvConnector
 from vllm_trace.engine.features.structured_output import StructuredOutput
 
-FEATURES: tuple[type[Feature], ...] = (KvConnector, StructuredOutput, DataParallel)
+FEATURES: tuple[type[Feature], ...] = (KvConnector, EcConnector, StructuredOutput, DataParallel)

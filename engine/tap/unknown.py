@@ -12,6 +12,7 @@ from typing import Any
 from vllm_trace.engine import source
 from vllm_trace.engine.serde import graph
 from vllm_trace.traces import calls
+from vllm_trace.traces.events import EC_CONNECTOR
 
 _REQUEST_TYPES = ("ADD", "ABORT", "UTILITY", "START_DP_WAVE", "EXECUTOR_FAILED", "WAKEUP", "FT_PAUSE")
 _OUTPUT_FIELDS = (
@@ -83,5 +84,7 @@ def _in_the_core(core: Any) -> Iterator[str]:
 def _in_the_scheduler(scheduler: Any) -> Iterator[str]:
     """An object that is neither bookkeeping nor set-up may talk to the outside world, as other connectors do."""
     for name, value in vars(scheduler).items():
-        if value is not None and (name.endswith("_connector") or not graph.can_hold(name, value)):
+        if value is not None and (
+            (name.endswith("_connector") and name != EC_CONNECTOR) or not graph.can_hold(name, value)
+        ):
             yield f"Scheduler.{name}"

@@ -24,6 +24,9 @@ class Leaks(Observer):
         self._ids: dict[str, set[str]] = {}
         """For each container, the oldest request ids that were in it then."""
         self._outlasting: dict[str, set[str]] = {}
+        self._jobs: dict[str, set[int]] = {}
+        """For each of a connector's containers, the numbers of the jobs, events or blocks that were in it then."""
+        self._old_jobs: dict[str, set[int]] = {}
         self._served: set[str] = set()
         """The ids that have come since."""
 
@@ -43,6 +46,9 @@ class Leaks(Observer):
                 length, times = self._growth.get(path, (0, 0))
                 self._growth[path] = len(container), times + 1 if len(container) > length else 0
             elif container or path in self._ids:
+                if "connector" in path.partition(".")[0] and not state.transfers.writes_in_flight:
+                    jobs = {it for it in container if type(it) is int}
+                    self._old_jobs[path], self._jobs[path] = jobs & self._jobs.get(path, set()), jobs
                 old = self._outlasting[path] = {it for it in self._ids.get(path, ()) if it in container} - served
                 self._ids[path] = old or {it for it in served if it in container}
 
@@ -51,6 +57,9 @@ class Leaks(Observer):
             if times >= _IN_A_ROW and length > self.state.limits.num_blocks:
                 message = f"{path} was longer each of the last {times} times it went idle, and has {length} entries"
                 self.state.report_at_the_end(FORGETS.broken_as("a list grows"), None, message)
+        for path in (path for path, jobs in self._old_jobs.items() if jobs):
+            message = f"{min(self._old_jobs[path])} is still in {path}, though the engine has gone idle twice since"
+            self.state.report_at_the_end(FORGETS.broken_as("a job stays"), None, message)
         for path, ids in self._outlasting.items():
             if ids:
                 message = f"it is still in {path}, though the engine has since served others and gone idle again"

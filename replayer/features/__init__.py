@@ -6,6 +6,7 @@ that records answers of the outside world has a module of the same name in `engi
 
 from vllm_trace.replayer.features.base import Feature
 from vllm_trace.replayer.features.cache_reset import CacheReset
+from vllm_trace.replayer.features.ec_connector import EcConnector
 from vllm_trace.replayer.features.images import Images
 from vllm_trace.replayer.features.isolation import Adapters, Embeddings, Salts
 from vllm_trace.replayer.features.kv_connector import KvConnector
@@ -17,6 +18,7 @@ from vllm_trace.replayer.features.real_connectors import (
     MultiConnector,
     Offloading,
     SimpleOffloading,
+    Tiers,
 )
 from vllm_trace.replayer.features.sampling import ChosenLogprobs, Logprobs, Sampling
 from vllm_trace.replayer.features.stops import Stops
@@ -28,7 +30,8 @@ FEATURES: tuple[Feature, ...] = (
     *(KvConnector(), Pauses(), CacheReset(), StructuredOutput()),
     *(Stops(), Salts(), Adapters(), Images(), Embeddings()),
     *(Sampling(), Logprobs(), ChosenLogprobs(), Padding(), Tuning()),
-    *(Offloading(), SimpleOffloading(), MooncakeStore(), LmCache(), MultiConnector(), NixlPull(), NixlPush()),
+    *(Offloading(), SimpleOffloading(), MooncakeStore(), LmCache(), MultiConnector(), NixlPull(), NixlPush(), Tiers()),
+    EcConnector(),
 )
 """Their order decides which cases a seed of `trace fuzz` gives."""
 STOCK_SAMPLING = {name: stock for it in FEATURES for name, stock in it.stock_sampling.items()}

@@ -70,6 +70,8 @@ class Feature:
     """Of the generated engines that have it."""
     is_a_connector = False
     """An engine has at most one of the real ones."""
+    files: tuple[str, ...] = ()
+    """Parts of the paths of vLLM's files that only it runs. A search of a change to them prefers it."""
     brings: tuple[str, ...] = ()
     excludes: tuple[str, ...] = ()
     """The features that a generated engine gets with it, and those that it then does without."""

@@ -23,6 +23,7 @@ class _EncoderCache(Observer):
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
         self._is_on = not state.probe.is_restored and all(it.positional for it in state.limits.groups)
+        self._is_on &= not state.probe.has_ec_connector  # it fills the cache too
         self._features: dict[Life, list[ev.Fields]] = {}
         self._held: dict[str, int] = {}
         """The length of each image."""

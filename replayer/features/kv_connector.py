@@ -35,8 +35,9 @@ ACTED_ALONE = "the connector acted on blocks or reports of its own, which can't 
 class TransferChecks(Observer):
     def on_answer(self, event: ev.Answer, life: Life | None) -> None:
         value, changed = event.fields.get("value"), event.fields.get("edits", {})
-        if event.name == ev.LOOKUP and value and value[0] is None:
-            self.state.quiet_turns = 0  # an engine that waits for a lookup has not stalled
+        # An engine that waits for a lookup has not stalled, unless we see all that the lookup could be waiting for.
+        if event.name == ev.LOOKUP and value and value[0] is None and not self.state.transfers.are_followed:
+            self.state.quiet_turns = 0
         if event.name == ev.COPIED and not event.fields.get("after_faults"):
             for error in event.fields.get("errors", ()):
                 self.state.report(RAISES_NOTHING.broken_as(str(error)), None, f"it catches {error}, and goes on")

@@ -54,7 +54,8 @@ def _capacity(rng: random.Random) -> dict[str, Any]:
 
 class Offloading(RealConnector):
     name, share, connector = "offloading", 0.06, connectors.OFFLOADING
-    exercise = exercise_of(connector)
+    files: tuple[str, ...] = ("/v1/offloading", "/kv_offload/cpu", "/kv_offload/base")
+    exercise: Exercise | None = exercise_of(connector)
     ingredients = {
         "a copy that lands": no_actions(lambda it: isinstance(it, s.Land)),
         "a copy that fails": no_actions(lambda it: isinstance(it, s.Fail)),
@@ -65,8 +66,22 @@ class Offloading(RealConnector):
         return _capacity(rng) | rng.choice(choices) | rng.choice([{}, {"offload_prompt_only": False}])
 
 
+class Tiers(Offloading):
+    name, share, can_fail, ingredients, exercise = "offloading-tiers", 0.02, True, {}, None
+    files = ("/kv_offload/",)
+
+    def _extra_config(self, rng: random.Random) -> dict[str, Any]:
+        capacity = {connectors.CAPACITY: rng.choice([64, 128, 256]) * connectors.TOKEN_BYTES}
+        return (
+            super()._extra_config(rng)
+            | capacity
+            | {"spec_name": connectors.TIERING, connectors.TIERS: [{"type": "fs"}]}
+        )
+
+
 class SimpleOffloading(RealConnector):
     name, share, connector = "simple-offloading", 0.03, connectors.SIMPLE_OFFLOADING
+    files = ("/simple_cpu_offload", "/simple_kv_offload/")
     exercise = exercise_of(connector)
 
     def _extra_config(self, rng: random.Random) -> dict[str, Any]:
@@ -75,6 +90,7 @@ class SimpleOffloading(RealConnector):
 
 class MooncakeStore(RealConnector):
     name, share, connector, can_fail = "mooncake-store", 0.03, connectors.MOONCAKE_STORE, True
+    files = ("/mooncake/store/", "/mooncake_store/")
     exercise = exercise_of(connector, "a store")
 
     def _extra_config(self, rng: random.Random) -> dict[str, Any]:
@@ -83,12 +99,14 @@ class MooncakeStore(RealConnector):
 
 class LmCache(RealConnector):
     name, share, connector, can_fail = "lmcache", 0.02, connectors.LMCACHE, True
+    files = ("/lmcache_mp_",)
     excludes = (*RealConnector.excludes, "sliding-window", "mamba")
     exercise = exercise_of(connector, "a store")
 
 
 class MultiConnector(RealConnector):
     name, share, connector, can_fail = "multi-connector", 0.02, connectors.MULTI, True
+    files = ("/multi_connector",)
 
     def _extra_config(self, rng: random.Random) -> dict[str, Any]:
         children = [rng.choice([Offloading(), SimpleOffloading()]), MooncakeStore()]

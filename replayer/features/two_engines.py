@@ -58,6 +58,7 @@ class _TwoEngines(RealConnector):
 
 class NixlPull(_TwoEngines):
     name, share, connector, deliveries = "nixl", 0.05, connectors.NIXL, s.DELIVERIES
+    files = tuple(f"/nixl{it}" for it in ("_", "/base", "/pull", "/connector", "/metadata", "/scheduler", "/worker"))
     exercise = exercise_of(connector, "a hand-over")
     ingredients = {
         "time that passes": no_actions(lambda it: isinstance(it, s.Wait)),
@@ -74,4 +75,5 @@ class NixlPull(_TwoEngines):
 
 class NixlPush(_TwoEngines):
     name, share, connector = "nixl-push", 0.03, connectors.NIXL_PUSH
+    files = ("/nixl/base", "/nixl/push")
     exercise = exercise_of(connector, "a hand-over")

@@ -41,12 +41,18 @@ class FuzzOptions:
     flags: Sequence[str]
     """The options that `trace replay` needs for the scenarios that are found."""
     on_found: Callable[[Found], None]
+    having: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        for name in set(self.without) - set(SHARES):
-            raise unknown_word("--without", "feature", name, SHARES)
-        if self.around is not None and (self.reuse_ids or self.without):
-            raise InputError("a search around an input keeps its actions, so --without and --reuse-ids don't apply.")
+        for option, names in (("--without", self.without), ("--with", self.having)):
+            for name in set(names) - set(SHARES):
+                raise unknown_word(option, "feature", name, SHARES)
+        for name in set(self.having) & set(self.without):
+            raise InputError(f"{name} is given to both --with and --without. Drop one.")
+        if self.around is not None and (self.reuse_ids or self.without or self.having):
+            raise InputError(
+                "a search around an input keeps its actions, so --with, --without and --reuse-ids don't apply."
+            )
         require_empty(self.folder)
 
 
@@ -61,7 +67,7 @@ def fuzz(
     source: Source
     if wanted.around is None:
         features = set(SHARES).difference(wanted.without, [] if wanted.reuse_ids else [ON_REQUEST])
-        source = made_up_cases(pool, target, engine.change, seed, features, options.worker)
+        source = made_up_cases(pool, target, engine.change, seed, features, options.worker, wanted.having)
     else:
         source = _neighbours(wanted.around, engines, target, options, seed)
     minutes = MINUTES if wanted.cases is None and wanted.minutes is None else wanted.minutes
@@ -69,11 +75,19 @@ def fuzz(
 
 
 def made_up_cases(
-    pool: Pool, target: Target, change: Change, seed: int, features: Collection[str], worker: bool | None
+    pool: Pool,
+    target: Target,
+    change: Change,
+    seed: int,
+    features: Collection[str],
+    worker: bool | None,
+    having: Sequence[str] = (),
 ) -> CoverageGuided:
     both = pool.submit(PoolSlot.call, target, "engine.source:has_two_runners").result()
     lacking = pool.submit(PoolSlot.call, target, "engine.config.arguments:lacking", list(tuning.SETTINGS)).result()
-    return CoverageGuided(random.Random(seed), features, worker, change, has_two_runners=both, lacking=lacking)
+    return CoverageGuided(
+        random.Random(seed), features, worker, change, has_two_runners=both, lacking=lacking, wanted=having
+    )
 
 
 def _neighbours(

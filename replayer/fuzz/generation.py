@@ -22,7 +22,7 @@ SHARES = {
     "tight-budget": 0.4,
     "tight-length": 0.4,
     "shared-prefixes": 0.7,
-    **{it.name: it.share for it in FEATURES},
+    **{it.name: it.share for it in FEATURES if it.share},
     "pooling": 0.04,
     "sliding-window": 0.1,
     "mamba": 0.15,
@@ -160,13 +160,17 @@ def random_generator(
     runner: str | None,
     like: Collection[str] = (),
     lacking: Collection[str] = (),
+    wanted: str | None = None,
 ) -> CaseGenerator:
-    """It keeps most of the features in `like`. `lacking` are settings that this vLLM doesn't have."""
+    """It has the `wanted` feature, and most of those in `like`. `lacking` are settings that this vLLM doesn't have."""
     shares = {name: max(share, 0.85) if name in like else share for name, share in SHARES.items()}
     features = {name for name, share in shares.items() if rng.random() < share and name in allowed}
+    if wanted is not None:
+        features -= {it.name for it in FEATURES if wanted in it.excludes} | {"pooling"}
+        features.add(wanted)
     features -= _NOT_WHEN_POOLING if "pooling" in features else set()
     if real := [it for it in FEATURES if it.is_a_connector and it.name in features]:
-        chosen = rng.choice(real)
+        chosen = next((it for it in real if it.name == wanted), None) or rng.choice(real)
         features -= {*chosen.excludes, *(it.name for it in real if it is not chosen)}
         features |= set(chosen.brings).intersection(allowed)
     has, block = features.__contains__, s.ENGINE_DEFAULTS["block_size"]

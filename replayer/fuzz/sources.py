@@ -2,13 +2,15 @@
 
 import random
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from vllm_trace.engine.provision.changes import Change
+from vllm_trace.engine.replayed_code import is_connector
 from vllm_trace.replayer.cases.coverage import kind_of, of_its_own_kind
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
+from vllm_trace.replayer.features import FEATURES
 from vllm_trace.replayer.fuzz.aim import Aim
 from vllm_trace.replayer.fuzz.generation import SHARES, CaseGenerator, random_generator
 from vllm_trace.replayer.fuzz.mutation import moved_in_time, tightened, varied
@@ -19,6 +21,7 @@ _CASES, _CASES_WITH_THE_WORKER, _CASES_ON_A_NEW_ENGINE = 16, 8, 6
 _WORKER_SHARE, _FRESH_SHARE, _V2_SHARE, _TIGHTENED_SHARE = 0.15, 0.4, 0.25, 0.4
 _AIMED_SHARE, _RELATED_SHARE, _AIMED_WORKER_SHARE = 0.6, 0.4, 0.8
 """Of batches that start from a case near a changed line; of those, with other features; for a change to the worker."""
+_WANTED_SHARE = 0.5
 _CONTENDERS, _TRIES, _FIRST_CASES = 4, 30, 200
 _WEIGHT_OF_A_FAILURE = 8
 """In visits. A broken engine reaches odd states, and the search would stay with the bugs that it has."""
@@ -59,7 +62,13 @@ class CoverageGuided:
         *,
         has_two_runners: bool,
         lacking: Collection[str] = (),
+        wanted: Sequence[str] = (),
     ) -> None:
+        """Each new engine has one of the `wanted` features. With none, most have one that runs the changed files."""
+        for_the_change = [it.name for it in FEATURES if any(part in file for part in it.files for file in change.files)]
+        self._wanted = list(wanted) or [it for it in for_the_change if it in features]
+        # A change may touch other files too, which engines without a connector reach sooner.
+        self._wanted_share = 1 if wanted or all(map(is_connector, change.files)) else _WANTED_SHARE
         self._rng, self._features, self._worker, self._has_two_runners = rng, features, worker, has_two_runners
         self._lacking = lacking
         self._aim = Aim[_Parent](rng, change)
@@ -86,7 +95,7 @@ class CoverageGuided:
             runner = "V2" if self._has_two_runners and rng.random() < _V2_SHARE else None
             # A line that no case has come near may need several features that seldom meet.
             like = rng.choices(list(SHARES), k=4) if self._aim.has_lines_to_reach else ()
-            generator, script = random_generator(rng, self._features, runner, like, self._lacking), None
+            generator, script = self._generator(runner, like), None
             most = min(most, _CASES_ON_A_NEW_ENGINE)
         else:
             generator, script = self._engine_near(parent, is_aimed=aimed is not None)
@@ -97,12 +106,17 @@ class CoverageGuided:
         scenarios = [varied(script, generator, rng) if script else generator.script() for _ in range(count)]
         return Batch(scenarios, rules, generator)
 
+    def _generator(self, runner: str | None, like: Collection[str]) -> CaseGenerator:
+        is_wanted = self._wanted and self._rng.random() < self._wanted_share
+        wanted = self._rng.choice(self._wanted) if is_wanted else None
+        return random_generator(self._rng, self._features, runner, like, self._lacking, wanted)
+
     def _engine_near(self, parent: _Parent, *, is_aimed: bool) -> tuple[CaseGenerator, Scenario | None]:
         """The parent's engine or a similar one, with the script to vary. Other features get new scripts."""
         rng, generator = self._rng, parent.generator
         if is_aimed and rng.random() < _RELATED_SHARE:
             runner = generator.engine.model.runner
-            return random_generator(rng, self._features, runner, generator.features, self._lacking), None
+            return self._generator(runner, generator.features), None
         if rng.random() < _TIGHTENED_SHARE:
             generator = tightened(parent.played.scenario, generator, rng, self._features)
         return generator, replace(generator.engine, script=parent.played.scenario.script)

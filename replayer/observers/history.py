@@ -160,7 +160,8 @@ class HistoryObserver(Observer):
 
     def on_copy(self, source: int, target: int) -> None:
         if target < 0:
-            self._saved[target] = f"block {source} at step {self.state.step}"
+            own = f"block {source} at step {self.state.step}"
+            self._saved[target] = own if source >= 0 else self._saved.get(source, "a page that held nothing")
         for request_id in (it for it in self._watched if target in self.state.probe.blocks_of(it)):
             origin = f"was saved from {self._saved[source]}" if source in self._saved else "nothing was saved to"
             self._tell("connector", f"fills block {target} of {request_id!r} from a host page that {origin}")

@@ -212,6 +212,7 @@ class Monitor:
                 event.fields.get("has_a_peer") and not state.transfers.sees_the_peer
             )
             state.transfers.are_followed = "value" in event.fields and not is_partial
+            state.transfers.writes_in_flight = event.fields.get("writes_in_flight", 0)
             state.transfers.locked = event.fields.get("locked", [])
             state.transfers.copies_in_flight = event.fields.get("in_flight", 0)
             pairs = event.fields["value"] if state.transfers.are_followed else []

@@ -50,6 +50,8 @@ class Transfers:
         """The run has a prefiller and a decoder."""
         self.locked: list[str] = []
         """The requests that hold locks in the connector's store."""
+        self.writes_in_flight = 0
+        """To a tier below the CPU's. An engine may wait for them, but need not."""
         self.copies_in_flight = self._repeats = 0
         self._copied: set[tuple[bool, int]] = set()
         """The blocks that were saved (True) or loaded since a batch last computed anything."""
@@ -57,7 +59,7 @@ class Transfers:
     @property
     def waits_for_a_copy(self) -> bool:
         """Not if the connector copies the same blocks over and over."""
-        return bool(self.copies_in_flight) and self._repeats < 2
+        return bool(self.copies_in_flight or self.writes_in_flight) and self._repeats < 2
 
     def note_copies(self, pairs: list[list[int]]) -> bool:
         """Returns whether any of them is progress."""

@@ -5,17 +5,20 @@ import contextlib
 import importlib
 import os
 import sys
+import tempfile
 import threading
 import time
+from pathlib import Path
 from unittest.mock import patch
 
 from bare_core import build, drain, step, submit  # isort: skip
 import loop_core  # isort: skip
-from stories import report, two_requests  # isort: skip
+from stories import report, seeing_core, two_requests  # isort: skip
 
 import numpy as np
 import torch
-from vllm.config import KVEventsConfig, KVTransferConfig, ParallelConfig, VllmConfig
+from vllm.config import ECTransferConfig, KVEventsConfig, KVTransferConfig, ParallelConfig, VllmConfig
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.engine.core import DPEngineCoreProc, EngineShutdownState
 from vllm.v1.outputs import LogprobsLists
 
@@ -267,6 +270,19 @@ def draining():
     loop_core.call(core, "resume_scheduler")
     submit(core, "misses", range(10, 50), 2)
     loop_core.drain(core)
+
+
+def encoder_cache_connector():
+    """vLLM's own, which finds an encoder's output in a folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "stored").mkdir()
+        Path(folder, "stored/encoder_cache.safetensors").touch()
+        config = {"ec_connector": "ECExampleConnector", "ec_connector_extra_config": {"shared_storage_path": folder}}
+        core = seeing_core(ec_transfer_config=ECTransferConfig(ec_role="ec_consumer", **config))
+        for image in ("stored", "new"):
+            feature = MultiModalFeatureSpec(None, "image", image, PlaceholderRange(offset=2, length=20))
+            submit(core, image, [7] * 40, mm_features=[feature])
+        drain(core)
 
 
 def next_release():

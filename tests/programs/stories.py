@@ -147,12 +147,9 @@ def mass_abort():
     drain(core)
 
 
-def rich_inputs():
-    """Images, an adapter, embeddings, a Request built by hand, KV events, and a tensor that must not be read."""
+def seeing_core(**settings):
+    """The model has no image processor to ask, so its answers are put in by hand."""
     budget = SimpleNamespace(encoder_compute_budget=24, encoder_cache_size=24, mm_max_toks_per_item={"image": 20})
-
-    events = KVEventsConfig(enable_kv_cache_events=True, publisher="zmq", endpoint="inproc://events")
-    # The model has no image processor to ask, so its answers are put in by hand.
     with (
         patch.object(scheduler_module, "MultiModalBudget", lambda *args: budget),
         patch.object(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", lambda *args: True, create=True),
@@ -160,7 +157,13 @@ def rich_inputs():
         patch("vllm.v1.engine.core.engine_receiver_cache_from_config", lambda *args: None, create=True),
         patch("vllm.config.ModelConfig.supports_multimodal_inputs", property(lambda self: True), create=True),
     ):
-        core = build(enable_lora=True, kv_events_config=events)
+        return build(**settings)
+
+
+def rich_inputs():
+    """Images, an adapter, embeddings, a Request built by hand, KV events, and a tensor that must not be read."""
+    events = KVEventsConfig(enable_kv_cache_events=True, publisher="zmq", endpoint="inproc://events")
+    core = seeing_core(enable_lora=True, kv_events_config=events)
     for request_id, image in (("cat", "cat"), ("dog", "dog"), ("same cat", "cat")):
         place = PlaceholderRange(offset=2, length=20, is_embed=torch.arange(20) % 5 > 0)
         submit(core, request_id, [7] * 40, mm_features=[MultiModalFeatureSpec(None, "image", image, place)])

@@ -43,7 +43,14 @@ def test_kv_checksums_pass_and_fail_as_they_did_also_from_a_checkpoint(session, 
     assert assert_replays_exactly(session, tmp_path / "saved", from_step=4).first_step == 4
 
 
+def test_an_encoder_cache_connector_gives_its_answers_again_also_from_a_checkpoint(session, setup_trace, tmp_path):
+    trace = setup_trace("encoder_cache_connector")
+    assert [it.fields["value"] for it in answers(trace, "ec_connector.has_cache_item")][:2] == [True, False]
+    assert_replays_exactly(session, trace, output=tmp_path / "saved", checkpoint_every=1)
+    assert assert_replays_exactly(session, tmp_path / "saved", from_step=2).first_step == 2
+
+
 def test_they_survive_redaction(session, setup_trace, tmp_path):
-    for name in ("junction", "multi_connector", "nixl_producer"):
+    for name in ("junction", "multi_connector", "nixl_producer", "encoder_cache_connector"):
         done = session.redact(setup_trace(name), tmp_path / name)
         assert done.proven, (name, done.reason)

@@ -10,6 +10,7 @@ from tests.support import NEWEST, record_script
 SETUPS = [
     *("credentials", "kv_events", "junction", "multi_connector", "nixl_producer", "prefill_hold", "early_resume"),
     *("logprobs", "kv_checksums", "deliberate_pause", "survived_fault", "salts_and_embeddings", "asleep", "draining"),
+    "encoder_cache_connector",
 ]
 
 

@@ -11,7 +11,7 @@ from vllm_trace.traces.redaction.harmless import is_free_form, is_measure, is_wo
 
 _CLASS = re.compile(r"vllm(_trace)?\.[\w.]+:[\w.]+")
 _HOLDING_A_CLASS = ("class", "runner", "platform", "executor", "scheduler", "encoder_cache", "other_connectors")
-_RECORDS = ("fields", "traits", "worker")
+_RECORDS = ("fields", "traits", "worker", "ec_connector")
 """Tables whose keys are the names of fields. The keys of any other table are data."""
 
 

@@ -1,5 +1,6 @@
 """The real KV connectors that a scenario may name, and what it may ask of them."""
 
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,8 @@ NIXL, NIXL_PUSH = "NixlConnector", "NixlPushConnector"
 MULTI, LMCACHE, MOONCAKE_STORE = "MultiConnector", "LMCacheMPConnector", "MooncakeStoreConnector"
 _BETWEEN_ENGINES = (NIXL, "NixlPullConnector", NIXL_PUSH)
 
+TIERING, TIERS = "TieringOffloadingSpec", "secondary_tiers"
+_FILES = {"type": "fs", "root_dir": os.devnull, "n_read_threads": 1, "n_write_threads": 1}
 EXTRA_CONFIG, CHILDREN = "kv_connector_extra_config", "connectors"
 CAPACITY, LEASE, BIDIRECTIONAL = "cpu_bytes_to_use", "kv_lease_duration", "bidirectional_kv_xfer"
 TOKEN_BYTES = 128
@@ -34,6 +37,8 @@ _SETTINGS: dict[str, dict[str, type]] = {
         **dict.fromkeys([CAPACITY, "block_size", "blocks_per_chunk", "store_threshold"], int),
         "eviction_policy": str,
         "offload_prompt_only": bool,
+        "spec_name": str,
+        TIERS: list,
     },
     SIMPLE_OFFLOADING: {CAPACITY: int, "lazy_offload": bool},
     **dict.fromkeys(_BETWEEN_ENGINES, _OF_NIXL),
@@ -84,6 +89,8 @@ def with_defaults(config: dict[str, Any], engine: str | None) -> dict[str, Any]:
     defaults = {"kv_role": "kv_both"}
     if CAPACITY in _SETTINGS[name]:
         extra.setdefault(CAPACITY, _USUAL_CAPACITY)
+    if TIERS in extra:
+        extra[TIERS] = [dict(_FILES)]
     if CHILDREN in extra:
         extra[CHILDREN] = [with_defaults(it, engine) for it in extra[CHILDREN]]
     if engine is not None:
@@ -104,6 +111,8 @@ def for_a_header(config: Any, *, is_a_child: bool = False) -> dict[str, Any] | N
         return None
     if config.get("kv_connector_module_path") or not isinstance(given := config.get(EXTRA_CONFIG) or {}, dict):
         return None
+    if TIERS in given or given.get("spec_name", "CPUOffloadingSpec") != "CPUOffloadingSpec":
+        return None
     kinds = _SETTINGS[name]
     values = {key: int(it) if type(it) is float and it.is_integer() else it for key, it in given.items()}
     extra: dict[str, Any] = {
@@ -123,7 +132,9 @@ def from_a_header(header: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def names_in(config: dict[str, Any]) -> list[str]:
-    return [it["kv_connector"] for it in (config, *config.get(EXTRA_CONFIG, {}).get(CHILDREN, ()))]
+    """Lower tiers count as a connector."""
+    configs = config, *config.get(EXTRA_CONFIG, {}).get(CHILDREN, ())
+    return [it["kv_connector"] for it in configs] + [TIERING for it in configs if TIERS in it.get(EXTRA_CONFIG, ())]
 
 
 def only_offloads(config: dict[str, Any]) -> bool:
@@ -146,8 +157,9 @@ def plainer(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield rest | child
         for less in plainer(child):
             yield rest | {EXTRA_CONFIG: extra | {CHILDREN: [*children[:number], less, *children[number + 1 :]]}}
-    for key in (it for it in extra if it != CHILDREN):
-        yield rest | ({EXTRA_CONFIG: {k: it for k, it in extra.items() if k != key}} if len(extra) > 1 else {})
+    for key in (it for it in extra if it not in (CHILDREN, "spec_name")):
+        left = {k: it for k, it in extra.items() if k != key and (key, k) != (TIERS, "spec_name")}
+        yield rest | ({EXTRA_CONFIG: left} if left else {})
 
 
 def problems(scenario: s.Scenario) -> Iterator[str]:
@@ -164,7 +176,7 @@ def problems(scenario: s.Scenario) -> Iterator[str]:
         for word in scripted + ["kv_done" for it in actions if isinstance(it, s.KvDone)]:
             yield f"`{word}` scripts the stand-in connector, but {name} decides for itself. Use `land` instead"
         if only_offloads(scenario.engine["kv_transfer_config"]) and any(isinstance(it, s.Fail) for it in actions):
-            yield "`fail` is for a store or the network. A copy to or from the CPU's memory does not fail"
+            yield "`fail` is for a store, a disk or the network. A copy to or from the CPU's memory does not fail"
     yield from _of_two_engines(scenario) if has_two_engines(scenario) else _of_one_engine(scenario)
 
 
@@ -205,6 +217,8 @@ def _of_config(config: Any, *, is_a_child: bool = False) -> Iterator[str]:
         yield f"{EXTRA_CONFIG} must be a table"
     for key, value in given.items():
         yield from _of_setting(str(name), key, value)
+    if (tiers := (given.get("spec_name"), given.get(TIERS))) not in ((None, None), (TIERING, [{"type": "fs"}])):
+        yield f'the one lower tier that can be run is spec_name="{TIERING}", {TIERS}=[{{type="fs"}}], not {tiers}'
     if name == MULTI:
         for child in given.get(CHILDREN, ()):
             yield from _of_config(child, is_a_child=True)

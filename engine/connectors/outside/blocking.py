@@ -9,6 +9,7 @@ from types import GenericAlias
 from typing import Any
 
 from vllm_trace.engine.connectors.outside.machine import Machine
+from vllm_trace.engine.standins.link import nothing
 
 
 class _Waits:
@@ -32,7 +33,50 @@ class Lock(_Waits):
     def release(self, *exception: Any) -> None:
         self._free += 1
 
+    def locked(self) -> bool:
+        return not self._free
+
     __enter__, __exit__ = acquire, release
+
+
+class RLock(Lock):
+    _owner = _depth = 0
+
+    def acquire(self, blocking: bool = True, timeout: float | None = None) -> bool:
+        if self._owner != threading.get_ident() and not super().acquire(blocking, timeout):
+            return False
+        self._owner, self._depth = threading.get_ident(), self._depth + 1
+        return True
+
+    def release(self, *exception: Any) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._owner = 0
+            super().release()
+
+    __enter__, __exit__ = acquire, release
+
+
+class Condition(_Waits):
+    """A waiter's predicate is looked at whenever threads may run, so nobody has to be notified."""
+
+    notify = notify_all = staticmethod(nothing)
+
+    def __init__(self, lock: Lock | None = None) -> None:
+        super().__init__()
+        self._lock = lock or RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._lock.release()
+
+    def wait_for(self, predicate: Callable[[], Any], timeout: float | None = None) -> bool:
+        self._lock.release()
+        self._threads.wait(lambda: not self._lock.locked() and predicate(), timeout)
+        self._lock.acquire()
+        return bool(predicate())
 
 
 class Event(_Waits):

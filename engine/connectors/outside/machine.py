@@ -1,13 +1,14 @@
 """The machine of each engine that runs a real connector, and the cluster that a scenario's machines share."""
 
 import contextlib
+import mmap
 import traceback
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar
 
 from vllm_trace.engine.connectors.memory import KvMemory
 from vllm_trace.engine.connectors.outside.threads import Threads
-from vllm_trace.engine.connectors.streams import CopyEngine
+from vllm_trace.engine.connectors.streams import CopyEngine, Pair
 from vllm_trace.engine.interface import Place, StandInFailed
 from vllm_trace.engine.source import relative_to_vllm
 from vllm_trace.engine.standins.blame import is_a_lack_of_ours
@@ -16,9 +17,14 @@ from vllm_trace.traces.scenario import schema as s
 _FIRST_PORT = 5600
 
 
+def _swap_the_machine(machine: "Machine | None") -> "Machine":
+    before, Machine.active = Machine.active, machine or Machine.active
+    return before
+
+
 class Cluster:
     def __init__(self) -> None:
-        self.threads = Threads(self._finish_awaited_copies, self.on_error)
+        self.threads = Threads(self._finish_awaited_copies, self.on_error, _swap_the_machine)
         self.machines: list[Machine] = []
         self.wire = CopyEngine()
         """The copies between two machines."""
@@ -100,10 +106,20 @@ class Machine:
         self.fails_lookups = False
         self.worker_clock_ahead = 0
         self.store: Any = None
+        self.shared_memory: mmap.mmap | None = None
+        self.files: dict[str, list[int]] = {}
+        """The host pages that stand for each."""
         self.dropped_a_peer_after: list[float] = []
         """Since the last batch: for each peer that it has forgotten, the seconds since their last transfer."""
         self._clock_origin = 100_000.0 * (1 + number)  # perf_counter counts from a machine's start
         self.activate()
+
+    def copy_and_wait(self, pairs: list[Pair], direction: str) -> bool:
+        """Block this thread for a copy to or from a store. Returns False if it fails."""
+        copy = self.copies.start_apart(pairs, direction)
+        copy.is_awaited = True
+        self.cluster.threads.wait(lambda: copy.is_over)
+        return not copy.has_failed
 
     def activate(self) -> None:
         Machine.active, self.cluster.threads.clock_origin = self, self._clock_origin

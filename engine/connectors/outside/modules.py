@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import functools
+import importlib
+import mmap
 import os
 import queue
 import sys
@@ -15,7 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.platforms import current_platform
 
-from vllm_trace.engine.connectors.outside import blocking, lmcache, mooncake, nixl, sockets
+from vllm_trace.engine.connectors.outside import blocking, disk, lmcache, mooncake, nixl, sockets
 from vllm_trace.engine.connectors.outside.machine import Machine
 from vllm_trace.engine.replayed_code import reaches_out
 from vllm_trace.engine.standins.link import nothing
@@ -47,7 +49,14 @@ def _log(*args: Any, error: Any = None, **options: Any) -> None:
         Machine.active.cluster.on_error(caught)
 
 
-_LOCKS = dict.fromkeys(["Lock", "Semaphore", "BoundedSemaphore"], blocking.Lock)
+_LOCKS = {
+    **dict.fromkeys(["Lock", "Semaphore", "BoundedSemaphore"], blocking.Lock),
+    **{it.__name__: it for it in (blocking.RLock, blocking.Condition)},
+}
+_OF_THE_TIERS: list[tuple[Any, Any]] = [
+    (os, _Overlay(os, **disk.OF_OS, path=_Overlay(os.path, exists=disk.exists))),
+    (mmap, _Overlay(mmap, mmap=disk.shared_memory)),
+]
 _BY_VALUE: list[tuple[Any, Any]] = [
     (time, _Overlay(time, perf_counter=_clock, monotonic=_clock, time=_clock, sleep=_sleep)),
     (threading, _Overlay(threading, Thread=blocking.Thread, Event=blocking.Event, **_LOCKS)),
@@ -57,6 +66,7 @@ _BY_VALUE: list[tuple[Any, Any]] = [
     (current_platform, _Overlay(current_platform, discover_numa_topology=list, set_device=nothing)),
 ]
 _BY_NAME: dict[str, Any] = {
+    **disk.BY_NAME,
     "make_zmq_socket": sockets.Socket,
     "get_ip": lambda: "127.0.0.1",
     "NixlWrapper": nixl.Agent,
@@ -78,22 +88,28 @@ def prepare(names: Collection[str], machine: Machine) -> None:
 @functools.cache
 def _stand_in(connector: str) -> None:
     try:
-        KVConnectorFactory.get_connector_class_by_name(connector)
+        if connector == connectors.TIERING:
+            for module in ("spec", "fs.manager"):
+                importlib.import_module(f"vllm.v1.kv_offload.tiering.{module}")
+        else:
+            KVConnectorFactory.get_connector_class_by_name(connector)
     except ImportError as error:
+        if str(error.name).startswith("vllm.v1.kv_offload.tiering"):
+            raise NotImplementedError("it has no tiers below the CPU's") from error
         if not str(error.name).startswith("lmcache"):
             raise
         raise NotImplementedError(f"its {connector} is in part the code of the lmcache package") from error
     vars(mamba_utils)["get_conv_state_layout"] = lambda: "DS"  # as NIXL asks its users to set
-    for name, module in list(sys.modules.items()):
+    for name, loaded in list(sys.modules.items()):
         if reaches_out(name.replace(".", "/")):
-            _replace_names(vars(module))
+            _replace_names(vars(loaded), _BY_VALUE + _OF_THE_TIERS * name.startswith("vllm.v1.kv_offload."))
 
 
-def _replace_names(names: dict[str, Any]) -> None:
+def _replace_names(names: dict[str, Any], by_value: list[tuple[Any, Any]]) -> None:
     for name, value in list(names.items()):
         if isinstance(value, type) and threading.Thread in value.__bases__:
             value.__bases__ = tuple(blocking.Thread if it is threading.Thread else it for it in value.__bases__)
         elif name == "logger" and not isinstance(value, _Overlay):
             names[name] = _Overlay(value, **dict.fromkeys(["debug", "warning", "error", "exception"], _log))
         else:
-            names[name] = _BY_NAME.get(name, next((new for old, new in _BY_VALUE if old is value), value))
+            names[name] = _BY_NAME.get(name, next((new for old, new in by_value if old is value), value))

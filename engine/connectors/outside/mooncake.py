@@ -10,7 +10,6 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from vllm_trace.engine.connectors.outside.machine import Machine
-from vllm_trace.engine.connectors.streams import Pair
 from vllm_trace.engine.interface import Replayed
 from vllm_trace.traces.scenario.schema import LOADS, SAVES
 
@@ -48,14 +47,15 @@ class Store:
         blocks = self._blocks(addresses, sizes)
         pages = [[self._machine.memory.new_page() for _ in it] for it in blocks]
         pairs = [pair for it in zip(blocks, pages, strict=True) for pair in zip(*it, strict=True)]
-        if not self._copy(pairs, SAVES):
+        if not self._machine.copy_and_wait(pairs, SAVES):
             return [_TRANSFER_FAILED] * len(keys)
         self._pages = dict(zip(keys, pages, strict=True)) | self._pages
         return [0] * len(keys)
 
     def batch_get_into_multi_buffers(self, keys: Sequence[str], addresses: _Buffers, sizes: _Buffers) -> list[int]:
         pages, blocks = [self._pages.get(key, []) for key in keys], self._blocks(addresses, sizes)
-        if not self._copy([pair for it in zip(pages, blocks, strict=True) for pair in zip(*it, strict=False)], LOADS):
+        pairs = [pair for it in zip(pages, blocks, strict=True) for pair in zip(*it, strict=False)]
+        if not self._machine.copy_and_wait(pairs, LOADS):
             return [_TRANSFER_FAILED] * len(keys)
         return [sum(size) if found else _NOT_FOUND for found, size in zip(pages, sizes, strict=True)]
 
@@ -64,12 +64,6 @@ class Store:
         blocks_in = self._machine.memory.blocks_in
         buffers = (zip(*it, strict=True) for it in zip(addresses, sizes, strict=True))
         return [list(dict.fromkeys(block for it in ranges for block in blocks_in(*it))) for ranges in buffers]
-
-    def _copy(self, pairs: list[Pair], direction: str) -> bool:
-        copy = self._machine.copies.start_apart(pairs, direction)
-        copy.is_awaited = True
-        self._machine.cluster.threads.wait(lambda: copy.is_over)
-        return not copy.has_failed
 
 
 def install() -> None:

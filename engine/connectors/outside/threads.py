@@ -8,6 +8,7 @@ import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from vllm_trace.engine.interface import Halt, Hung
 
@@ -28,6 +29,7 @@ def _taken() -> threading.Lock:
 @dataclass(eq=False)
 class Thread:
     clock_origin: float
+    machine: Any
     until: Callable[[], object] = lambda: True
     deadline: float = math.inf
     has_ended: bool = False
@@ -36,8 +38,17 @@ class Thread:
 
 
 class Threads:
-    def __init__(self, finish_copies: Callable[[], bool], on_error: Callable[[Exception], None]) -> None:
-        """`finish_copies` lands the copies that threads wait for, and says whether there were any."""
+    def __init__(
+        self,
+        finish_copies: Callable[[], bool],
+        on_error: Callable[[Exception], None],
+        swap_machine: Callable[[Any], Any],
+    ) -> None:
+        """`finish_copies` lands the copies that threads wait for, and says whether there were any.
+
+        `swap_machine` makes a thread's machine the active one, and returns the one that was.
+        """
+        self._swap_machine = swap_machine
         self.now = 0.0
         self.clock_origin = 0.0
         """What the clock of the process that runs now showed when the scenario began."""
@@ -51,12 +62,8 @@ class Threads:
     def clock(self) -> float:
         return self.clock_origin + self.now
 
-    @property
-    def is_in_the_background(self) -> bool:
-        return self._running is not None
-
     def start(self, run: Callable[[], object]) -> Thread:
-        thread = Thread(self.clock_origin, has_ended=self._is_closed)
+        thread = Thread(self.clock_origin, self._swap_machine(None), has_ended=self._is_closed)
         if not self._is_closed:
             self._all.append(thread)
             real = threading.Thread(target=self._live, args=(thread, run), daemon=True)
@@ -120,10 +127,12 @@ class Threads:
 
     def _resume(self, thread: Thread) -> None:
         origin, self.clock_origin, self._running = self.clock_origin, thread.clock_origin, thread
+        machine = self._swap_machine(thread.machine)
         thread.go.release()
         while not self._back.acquire(timeout=0.2):
             pass  # lets the watchdog's signal handler run
         self.clock_origin, self._running = origin, None
+        self._swap_machine(machine)
         if thread.has_ended:
             self._all.remove(thread)
 

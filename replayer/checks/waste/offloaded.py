@@ -70,6 +70,8 @@ class Offloaded(Observer):
             self._copied.difference_update(row.context.tables[0][max(row.start, 0) // self._size :])
 
     def on_copy(self, source: int, target: int) -> None:
+        if source < 0 and target < 0:  # between two tiers
+            return
         if target >= 0:
             self._copied.discard(target)
             return
