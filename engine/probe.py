@@ -283,12 +283,17 @@ class Probe:
         return blocks[index].block_id if index < len(blocks) else None
 
     def containers(self) -> dict[str, Collection[Any]]:
-        """The lists, sets and dicts with no size limit in the scheduler, the runner, a connector and their parts, by path."""
+        """The lists, sets and dicts with no size limit in the scheduler, the runner and a connector, by path."""
         owners = {"scheduler": self._scheduler, "runner": self.worker and self.worker_lives and self.worker.runner}
-        both_sides = getattr(getattr(self._core.model_executor.link, "connector", None), "real", None)
-        owners |= {"connector": self._scheduler.connector, "worker's connector": both_sides} if both_sides else {}
-        seen = set(map(id, owners.values()))
-        return {path: it for name, owner in owners.items() for path, it in _containers(owner, name, seen)}
+        return _containers_of(owners | self._connector_sides())
+
+    def connector_containers(self) -> dict[str, Collection[Any]]:
+        return _containers_of(self._connector_sides())
+
+    def _connector_sides(self) -> dict[str, Any]:
+        """Only where both run."""
+        in_the_worker = getattr(self._core.model_executor.link.connector, "real", None)
+        return {"connector": self._scheduler.connector, "worker.connector": in_the_worker} if in_the_worker else {}
 
     def reference_grammar(self, submit: Submit) -> "ReferenceGrammar | None":
         """A new one for this request. None if it has no grammar, or if the run has no tokenizer to compile it with."""
@@ -340,6 +345,11 @@ class Probe:
             tell([block.block_id for block in blocks if block.ref_cnt <= 0 and not block.is_null])
 
         self._pool.free_blocks = free_and_tell
+
+
+def _containers_of(owners: dict[str, Any]) -> dict[str, Collection[Any]]:
+    seen = set(map(id, owners.values()))
+    return {path: it for name, owner in owners.items() for path, it in _containers(owner, name, seen)}
 
 
 @functools.cache

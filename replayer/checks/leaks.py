@@ -27,6 +27,9 @@ class Leaks(Observer):
         self._jobs: dict[str, set[int]] = {}
         """For each of a connector's containers, the numbers of the jobs, events or blocks that were in it then."""
         self._old_jobs: dict[str, set[int]] = {}
+        own = state.probe.connector_containers()
+        self._tables = {path: {key for key in it if type(key) is int} for path, it in own.items()}
+        """The numbers that each held from the start, such as those of the KV cache groups."""
         self._served: set[str] = set()
         """The ids that have come since."""
 
@@ -46,8 +49,8 @@ class Leaks(Observer):
                 length, times = self._growth.get(path, (0, 0))
                 self._growth[path] = len(container), times + 1 if len(container) > length else 0
             elif container or path in self._ids:
-                if "connector" in path.partition(".")[0] and not state.transfers.writes_in_flight:
-                    jobs = {it for it in container if type(it) is int}
+                if path in self._tables and not state.transfers.writes_in_flight:
+                    jobs = {it for it in container if type(it) is int} - self._tables[path]
                     self._old_jobs[path], self._jobs[path] = jobs & self._jobs.get(path, set()), jobs
                 old = self._outlasting[path] = {it for it in self._ids.get(path, ()) if it in container} - served
                 self._ids[path] = old or {it for it in served if it in container}

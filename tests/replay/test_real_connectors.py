@@ -18,11 +18,12 @@ from tests.support import (
     scenario,
 )
 from vllm_trace.replayer.checks import content
+from vllm_trace.replayer.checks.leaks import FORGETS
 from vllm_trace.replayer.checks.stall import PATIENCE, RESTS, STUCK
 from vllm_trace.replayer.checks.waste import offloaded
 from vllm_trace.replayer.features import kv_connector
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.scenario.connectors import OFFLOADING, SIMPLE_OFFLOADING
+from vllm_trace.traces.scenario.connectors import LMCACHE, MOONCAKE_STORE, MULTI, OFFLOADING, SIMPLE_OFFLOADING
 from vllm_trace.traces.scenario.reader import read_scenario
 
 SIDES = "vllm/distributed/kv_transfer/kv_connector/v1/offloading/"
@@ -30,6 +31,7 @@ COPIES, SIMPLE = "vllm/v1/kv_offload/cpu/worker.py", "vllm/v1/simple_kv_offload/
 FIRST = '{do="submit", id="a", prompt="100-170", max_tokens=4},'
 AGAIN = '{do="drain"}, {do="call", method="reset_prefix_cache"}, {do="submit", id="b", prompt="100-170 7"},'
 LATE = FIRST + AGAIN + '{do="step", times=4}, {do="land", copies="loads"},'
+TIERS = 'cpu_bytes_to_use=16384, spec_name="TieringOffloadingSpec", secondary_tiers=[{type="fs"}]'
 REUSED = """{do="submit", id="a", prompt="100-170", max_tokens=1}, {do="step"},
 {do="submit", id="other", prompt="300-370", max_tokens=1}, {do="step", times=3},"""
 
@@ -65,6 +67,55 @@ def test_simple_offloading_saves_a_prompt_and_loads_it(session, tmp_path, releas
     assert_the_prompt_comes_back(session, tmp_path, release, SIMPLE_OFFLOADING)
 
 
+@pytest.mark.parametrize(
+    ("release", "connector"), [(NEWEST, MOONCAKE_STORE), in_matrix("0.22.1", MOONCAKE_STORE), ("0.17.1", LMCACHE)]
+)
+def test_a_store_gives_the_prompt_back_and_a_failed_load_is_computed_again(session, tmp_path, release, connector):
+    tables = engine(connector).replace("}}\n", '}, kv_load_failure_policy="recompute"}\n')
+    for name, ending, computed in (("lands", "land", 8), ("fails", "fail", 72)):
+        if (name, release) == ("fails", "0.17.1"):
+            continue  # its connector does not pass a failure on
+        source = scenario(tmp_path, release, LATE.replace('"land"', f'"{ending}"'), tables)
+        assert record_and_replay(session, source, tmp_path / name).outcome == "clean"
+        batches = [
+            it.event.num_scheduled_tokens for it in events_of(tmp_path / name, ev.Schedule) if it.event.new_req_ids
+        ]
+        assert batches == [[71], [computed]]
+
+
+def test_43226_comes_from_the_real_lmcache_connector(session):
+    result = session.replay("example:43226-abort-during-an-lmcache-load")
+    assert (result.vllm, result.failure.summary) == ("0.20.1", "AssertionError in _update_from_kv_xfer_finished")
+    assert result.failure.message == "assert req_id in self.requests"
+
+
+def test_a_prompt_that_has_left_the_cpu_tier_comes_back_from_the_files(session, tmp_path):
+    script = FIRST + '{do="drain"}, {do="submit", id="other", prompt="300-370"},' + AGAIN
+    assert (
+        record_and_replay(
+            session, scenario(tmp_path, NEWEST, script, engine(OFFLOADING, TIERS)), tmp_path / "run"
+        ).outcome
+        == "clean"
+    )
+    origin = {}
+    for _, source, target in copies_in(tmp_path / "run"):
+        origin[target] = [*origin.get(source, []), source] if source < 0 else [source]
+    first, _, again = (
+        it.event.block_ids[0][0][:4] for it in events_of(tmp_path / "run", ev.Schedule) if it.event.new_req_ids
+    )
+    assert [(origin[it][0], len(origin[it])) for it in again] == [(it, 4) for it in first]
+
+
+def test_a_patch_to_the_connector_is_judged_on_a_recording(session, tmp_path):
+    fault = "        if drain:\n", "        assert not self._jobs\n        if drain:\n"
+    script = FIRST + '{do="step"}, {do="submit", id="b", prompt="300-370"},'
+    patch = make_patch(tmp_path, NEWEST, f"{SIDES}scheduler.py", fault)
+    source = scenario(tmp_path, NEWEST, script, engine(OFFLOADING))
+    assert session.replay(source, output=tmp_path / "healthy", worker=False).outcome == "clean"
+    broken = session.replay(tmp_path / "healthy", patches=[patch])
+    assert (broken.outcome, broken.failure.file) == ("failed", f"{SIDES}scheduler.py"), broken.reason
+
+
 FAULTS = {
     "a load is reported before it lands": (
         *(content.OWN_KV, LATE, engine(OFFLOADING), COPIES),
@@ -88,6 +139,10 @@ FAULTS = {
     "a load is never reported": (
         *(STUCK, LATE, engine(SIMPLE_OFFLOADING), "vllm/v1/simple_kv_offload/worker.py"),
         ("return None, finished_recving or None", "return None, None"),
+    ),
+    "a job is never forgotten": (
+        *(FORGETS, LATE, engine(OFFLOADING), f"{SIDES}scheduler.py"),
+        ("del self._block_id_to_pending_jobs[bid]", "pass"),
     ),
     "saved blocks stay pinned": (
         *(kv_connector.UNPINNED, FIRST, engine(SIMPLE_OFFLOADING), SIMPLE),
@@ -115,6 +170,23 @@ def test_a_patch_is_a_fix_only_if_it_still_saves(session, tmp_path, most):
 
 
 @pytest.mark.matrix
+def test_a_recording_of_a_crash_in_the_connector_is_fixed_and_shrunk(session, tmp_path):
+    script = '{do="submit", id="a", prompt="200-215"}, {do="abort", id="a"},'
+    recorded = record_and_replay(session, scenario(tmp_path, "0.26.0", script, engine(OFFLOADING)), tmp_path / "run")
+    assert recorded.failure.function == "_build_store_jobs"
+    start = "                start_chunk_idx = group_state.next_stored_chunk_idx\n                if num_chunks <="
+    edit = (
+        start,
+        f"                num_chunks = min(num_chunks, len(group_state.block_ids) // blocks_per_chunk)\n{start}",
+    )
+    result = session.replay(tmp_path / "run", patches=[make_patch(tmp_path, "0.26.0", f"{SIDES}scheduler.py", edit)])
+    assert result.verdict == "fixed", result.reason
+    session.shrink(tmp_path / "run", tmp_path / "small.toml")
+    assert read_scenario(tmp_path / "small.toml").connector == OFFLOADING
+    assert session.redact(tmp_path / "run", tmp_path / "shared").proven
+
+
+@pytest.mark.matrix
 def test_recorded_copies_are_not_held_against_other_code(session, tmp_path):
     source = ROOT / "benchmarks/bugs/42959-retried-save-of-a-reused-block.toml"
     assert record_and_replay(session, source, tmp_path / "run").findings[0].rule == content.OWN_KV.words
@@ -137,14 +209,23 @@ def test_saving_the_same_blocks_for_ever_is_a_stall(session, tmp_path):
     assert [it.rule for it in session.replay(source, worker=False).findings] == [RESTS.words]
 
 
-def test_the_example_of_the_docs_is_clean(session, tmp_path):
-    (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/connectors.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["connectors.md", "two-engines.md"])
+def test_the_example_of_the_docs_is_clean(session, tmp_path, page):
+    (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     (tmp_path / "example.toml").write_text(text)
     assert session.replay(tmp_path / "example.toml").outcome == "clean"
 
 
 REFUSED = {
-    "NixlConnector": (FIRST, engine("NixlConnector")),
+    "MoRIIOConnector": (FIRST, engine("MoRIIOConnector")),
+    "does not fail": (FIRST + '{do="fail"},', engine(OFFLOADING)),
+    "the one lower tier": (FIRST, engine(OFFLOADING, TIERS.replace('"fs"', '"fs", root_dir="/tmp"'))),
+    "kv_connector_module_path": (
+        FIRST,
+        engine(MULTI, f'connectors=[{{kv_connector="{LMCACHE}", kv_connector_module_path="os"}}]'),
+    ),
+    "each of another kind": (FIRST, engine(MULTI)),
+    "lookup_rpc_port": (FIRST, engine(MOONCAKE_STORE, "lookup_rpc_port=5")),
     "cache_policy_module_path": (FIRST, engine(OFFLOADING, 'cache_policy_module_path="os"')),
     "8,589,934,592": (FIRST, engine(SIMPLE_OFFLOADING, f"cpu_bytes_to_use={2**33}")),
     "whole number": (FIRST, engine(OFFLOADING, 'cpu_bytes_to_use="1GB"')),

@@ -161,7 +161,7 @@ def unrecorded_drafts(batch, output):
 
 
 def events_of(path, kind=None):
-    events = vllm_trace.open_trace(path).events()
+    events = (path if isinstance(path, vllm_trace.Trace) else vllm_trace.open_trace(path)).events()
     return [it for it in events if kind is None or isinstance(it.event, kind)]
 
 
