@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -291,9 +291,9 @@ class Probe:
         return _containers_of(self._connector_sides())
 
     def _connector_sides(self) -> dict[str, Any]:
-        """Only where both run."""
-        in_the_worker = getattr(self._core.model_executor.link.connector, "real", None)
-        return {"connector": self._scheduler.connector, "worker.connector": in_the_worker} if in_the_worker else {}
+        link = self._core.model_executor.link
+        sides = {"connector": self._scheduler.connector, "worker.connector": getattr(link.connector, "real", None)}
+        return sides if link.machine is not None else {}
 
     def reference_grammar(self, submit: Submit) -> "ReferenceGrammar | None":
         """A new one for this request. None if it has no grammar, or if the run has no tokenizer to compile it with."""
@@ -361,7 +361,9 @@ def _containers(owner: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Co
     if path.count(".") > _DEEPEST:  # the free blocks are a linked list
         return
     for name, value in getattr(owner, "__dict__", {}).items():
-        if isinstance(value, list | set | dict | deque) and getattr(value, "maxlen", None) is None:
+        # A connector's OrderedDict is a cache that evicts its oldest entry.
+        is_a_cache = isinstance(value, OrderedDict) and "connector" in path
+        if isinstance(value, list | set | dict | deque) and getattr(value, "maxlen", None) is None and not is_a_cache:
             yield f"{path}.{name}", value
         is_several = type(value) is tuple or name == "_connectors"
         for number, part in enumerate(value if is_several else (value,)):

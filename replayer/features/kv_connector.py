@@ -22,7 +22,7 @@ OFFERED = Rule("content", "Only the tokens that a connector offered count as loa
 LOAD_UNDER_A_BATCH = Rule("lifetime", "No load lands in a block that a batch in flight still writes")
 COLLECTED = Rule("stall", "An engine does not sleep on a transfer that it has yet to collect")
 UNPINNED = Rule("ledger", "A connector releases the blocks that it pinned once their copies have landed")
-RAISES_NOTHING = Rule("ledger", "While nothing fails, a connector raises nothing in its threads or its own handlers")
+RAISES_NOTHING = Rule("ledger", "While nothing fails, a connector neither catches an exception nor logs an error")
 UNLOCKED = Rule("ledger", "A connector releases the locks that its lookups took in the store")
 SAVED_BLOCKS = Rule("content", "A connector that saves a request is given the blocks of all its computed tokens")
 ANNOUNCED = Rule(
@@ -40,7 +40,7 @@ class TransferChecks(Observer):
             self.state.quiet_turns = 0
         if event.name == ev.COPIED and not event.fields.get("after_faults"):
             for error in event.fields.get("errors", ()):
-                self.state.report(RAISES_NOTHING.broken_as(str(error)), None, f"it catches {error}, and goes on")
+                self.state.report(RAISES_NOTHING.broken_as(str(error)), None, f"it meets {error}, and goes on")
         if life and "num_prompt_tokens" in changed:
             del life.prompt[changed["num_prompt_tokens"] :]
         if life and "max_tokens" in changed:

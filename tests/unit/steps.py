@@ -58,7 +58,8 @@ class Readings:
     is_plain: bool = False
     lookahead: int = 0
     encoder_cache_size, encoder_budget, max_loras = 16, 64, 0
-    is_predictable = must_deliver_kv = False
+    is_predictable = must_deliver_kv = has_ec_connector = False
+    connector_containers = dict
     is_made_up, loads_are_unordered = True, True
     token_budget = LIMITS.max_num_batched_tokens
     output_fields = frozenset()

@@ -37,6 +37,8 @@ class Cluster:
         """What the connectors have caught, or died of in a thread, since the last batch."""
         self.has_had_faults = False
         """The scenario has made a copy or a lookup fail, or has killed an engine."""
+        self.has_had_delays = False
+        """It has let time pass, or has held notifications back."""
         self._notifications = s.PROMPT
         self._late: list[Callable[[], None]] = []
 
@@ -63,6 +65,7 @@ class Cluster:
 
     def set_notifications(self, how: str) -> None:
         self._notifications = how
+        self.has_had_delays |= how != s.PROMPT
         while how == s.PROMPT and self._late:
             self._late.pop(0)()
         self.threads.settle()
@@ -77,6 +80,7 @@ class Cluster:
         self.threads.settle()
 
     def wait(self, seconds: float) -> None:
+        self.has_had_delays = True
         self.threads.now += seconds
         self.threads.settle()
 

@@ -44,9 +44,17 @@ def _sleep(seconds: float) -> None:
     Machine.active.cluster.threads.wait(lambda: False, seconds)
 
 
-def _log(*args: Any, error: Any = None, **options: Any) -> None:
-    if isinstance(caught := error or sys.exception(), Exception):
+def _log(*args: Any, **options: Any) -> None:
+    if isinstance(caught := sys.exception(), Exception):
         Machine.active.cluster.on_error(caught)
+
+
+def _log_an_error(*args: Any, **options: Any) -> None:
+    cluster = Machine.active.cluster
+    if sys.exception() is not None:
+        _log()
+    elif not cluster.has_had_delays:
+        cluster.errors.append(f"an error in {sys._getframe(1).f_code.co_name}")
 
 
 _LOCKS = {
@@ -110,6 +118,6 @@ def _replace_names(names: dict[str, Any], by_value: list[tuple[Any, Any]]) -> No
         if isinstance(value, type) and threading.Thread in value.__bases__:
             value.__bases__ = tuple(blocking.Thread if it is threading.Thread else it for it in value.__bases__)
         elif name == "logger" and not isinstance(value, _Overlay):
-            names[name] = _Overlay(value, **dict.fromkeys(["debug", "warning", "error", "exception"], _log))
+            names[name] = _Overlay(value, debug=_log, warning=_log, error=_log_an_error, exception=_log_an_error)
         else:
             names[name] = _BY_NAME.get(name, next((new for old, new in by_value if old is value), value))
