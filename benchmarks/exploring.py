@@ -1,10 +1,13 @@
 """How fast `shrink` and `fuzz` get to the known bugs, of which they know nothing. See docs/figures.md."""
 
 import argparse
+import random
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent))
@@ -16,6 +19,10 @@ from tests.support import TRACE
 from tests.support.buried import FOUNDING, buried
 from tests.support.known_cases import moved_to
 from vllm_trace.replayer.cases.ingredients import TIMING, WORKER
+from vllm_trace.replayer.cases.records import PLAY_ALL, PlayOptions
+from vllm_trace.replayer.fuzz.generation import random_generator
+from vllm_trace.traces.scenario import edits
+from vllm_trace.traces.scenario.connectors import MOONCAKE_STORE, NIXL, NIXL_PUSH, OFFLOADING, SIMPLE_OFFLOADING
 from vllm_trace.traces.scenario.reader import read_scenario
 
 
@@ -39,6 +46,28 @@ def rate(session: vllm_trace.Session, folder: Path, options: argparse.Namespace)
     for worker in (False, True):
         done = session.fuzz(folder / str(worker), vllm=options.release, minutes=1, worker=worker, jobs=1, seed=1)
         print_row(options.release, worker, f"{done.cases / done.seconds:.0f}", f"{done.failed / done.cases:.0%}")
+
+
+def connectors(session: vllm_trace.Session, folder: Path, options: argparse.Namespace) -> None:
+    """The same generated cases with each connector. The stand-in loads and saves every request."""
+    rng, engine, seconds = random.Random(0), session.engines.get(options.release), Counter()
+    names = ["the stand-in", OFFLOADING, SIMPLE_OFFLOADING, MOONCAKE_STORE, NIXL, NIXL_PUSH]
+    for _ in range(20):
+        generator = random_generator(rng, {"async", "drafts", "aborts", "shared-prefixes"}, None)
+        cases = [generator.script() for _ in range(10)]
+        for name in names:
+            config = {} if name == names[0] else {"kv_connector": name}
+            own = [edits.with_settings(it, kv_transfer_config=config) for it in cases]
+            own = (
+                own if config else [edits.with_sends(it, lambda s: replace(s, kv_load=16, kv_save=True)) for it in own]
+            )
+            if engine.call(PLAY_ALL, own[:1], PlayOptions())[0].obstacle is None:  # that makes the config
+                began = time.monotonic()
+                engine.call(PLAY_ALL, own, PlayOptions())
+                seconds[name] += time.monotonic() - began
+    print_row("Connector", "Time for the cases", is_header=True)
+    for name, it in seconds.items():
+        print_row(name, f"{it / seconds[names[0]]:.1f}x")
 
 
 def finds(session: vllm_trace.Session, folder: Path, options: argparse.Namespace) -> None:
@@ -72,7 +101,7 @@ def finds(session: vllm_trace.Session, folder: Path, options: argparse.Namespace
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["shrink", "rate", "finds"])
+    parser.add_argument("what", choices=["shrink", "rate", "connectors", "finds"])
     parser.add_argument("release", nargs="?", default="0.17.1")
     parser.add_argument("--bugs", nargs="+", default=[*FOUNDING, "49377", "44560"], help="for finds")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="for finds")

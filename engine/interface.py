@@ -20,6 +20,8 @@ WANTED_LOGPROBS = "wanted_logprobs"
 """With no worker, under this one how many logprobs the batch brings for each token."""
 WANTED_PROMPT_LOGPROBS = "wanted_prompt_logprobs"
 """And under this one, by request, for how many positions it brings how many prompt logprobs."""
+MAMBA_SHAPES = (4, 2), (1, 2, 1)
+"""The stand-in model's convolution and SSM states, the smallest that Mamba2 can have."""
 
 
 class Halt(BaseException):
@@ -65,6 +67,10 @@ class Place(NamedTuple):
 
     engine: str
     block: int
+
+
+GARBLED = -(2**40)
+"""In place of the source of a copy that brings only a part of a block, or brings it to the wrong offset."""
 
 
 class RequestState(NamedTuple):

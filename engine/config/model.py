@@ -14,7 +14,7 @@ from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.attention.backends import utils as attention_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from vllm_trace.engine.interface import Layer, Setup
+from vllm_trace.engine.interface import MAMBA_SHAPES, Layer, Setup
 from vllm_trace.traces.scenario.schema import EOS_TOKEN_ID, REASONING_WORDS
 
 _ARCHITECTURE = "StandInForCausalLM"
@@ -102,8 +102,7 @@ def _attention_layer(layer: Layer, block_size: int, elements: int) -> Any:
 
 def _mamba_layer(layer: Layer, config: Any, page_size: int) -> Any:
     cache, drafter = config.cache_config, config.speculative_config
-    shapes = (4, 2), (1, 2, 1)  # the smallest convolution and SSM states of Mamba2
-    state: dict[str, Any] = {"shapes": shapes, "dtypes": (torch.float32,) * 2, "page_size_padded": page_size}
+    state: dict[str, Any] = {"shapes": MAMBA_SHAPES, "dtypes": (torch.float32,) * 2, "page_size_padded": page_size}
     usual = cache.block_size if cache.enable_prefix_caching else config.model_config.max_model_len
     state["block_size"] = layer.block_size or usual
     spare = {"num_speculative_blocks": drafter.num_speculative_tokens if drafter else 0}

@@ -14,7 +14,7 @@ from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker import utils as worker_utils
 
-from vllm_trace.engine.interface import StandInFailed
+from vllm_trace.engine.interface import MAMBA_SHAPES, StandInFailed
 from vllm_trace.engine.worker.device import DEVICE
 
 
@@ -53,6 +53,9 @@ class KvMemory:
         first = next(iter(self.caches.values()))
         self._start, self._page = first.data_ptr(), first.stride(0) * first.element_size()
         self._end = self._start + kv_cache_config.num_blocks * self._page
+        states = [it for it in self.caches if it.endswith("mamba")]
+        self._least = sum(map(math.prod, MAMBA_SHAPES)) * 4 if states else self._page
+        """How many bytes of a block hold something."""
         self._host_pages: dict[int, int] = {}
         self._page_numbers = itertools.count(-1, -1)
 
@@ -77,10 +80,20 @@ class KvMemory:
         return next(self._page_numbers)
 
     def blocks_in(self, address: int, size: int) -> range:
-        """Those that a range of the device's memory touches. A part of a block, such as its keys, stands for all."""
+        """Those that a range of the device's memory touches."""
         if not self.is_on_the_device(address):
             raise StandInFailed("the connector copies from or to memory that is not the KV cache")
         return range((address - self._start) // self._page, (address + size - 1 - self._start) // self._page + 1)
+
+    def bytes_in(self, block: int, address: int, size: int) -> range:
+        offset = address - self._start - block * self._page
+        return range(max(offset, 0), min(offset + size, self._page))
+
+    def covers_a_block(self, parts: list[range]) -> bool:
+        end = 0
+        for part in sorted(parts, key=lambda it: it.start):
+            end = max(end, part.stop) if part.start <= end else end
+        return bool(end >= self._least)
 
 
 def _allocate(config: Any, kv_cache_config: Any) -> dict[str, Any]:

@@ -106,6 +106,9 @@ class Feature:
         """For `trace fuzz`: keys of [engine]. This and the hooks below are called for engines that have the feature."""
         return {}
 
+    def generate_model(self, rng: random.Random, model: s.Model) -> s.Model:
+        return model
+
     def generate_keys(self, rng: random.Random, send: s.Send, engine: s.Scenario) -> ev.Fields:
         """Keys of a `submit`."""
         return {}

@@ -41,6 +41,8 @@ class RealConnector(Feature):
     def generate_action(self, rng: random.Random, submits: Sequence[s.Send], engine: s.Scenario) -> s.Arriving:
         if self.can_fail and rng.random() < 0.25:
             return s.Fail(rng.choice([None, *s.DIRECTIONS, s.LOOKUPS]))
+        if rng.random() < 0.08:  # the connector's cache too
+            return s.Utility("reset_prefix_cache", (rng.random() < 0.7, True))
         return s.Land(rng.choice([None, *s.DIRECTIONS]))
 
     def generate_lines(self, rng: random.Random, actions: Callable[[], Sequence[s.Arriving]]) -> Sequence[s.Line]:

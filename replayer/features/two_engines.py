@@ -33,6 +33,9 @@ class _TwoEngines(RealConnector):
     def _extra_config(self, rng: random.Random) -> dict[str, Any]:
         return {connectors.LEASE: _LEASE} if rng.random() < 0.4 else {}
 
+    def generate_model(self, rng: random.Random, model: s.Model) -> s.Model:
+        return replace(model, worker_clock_ahead=rng.choice([0, 0, 2 * _LEASE]))
+
     def generate_keys(self, rng: random.Random, send: s.Send, engine: s.Scenario) -> ev.Fields:
         return {"on": rng.choice(s.ENGINES)} if rng.random() < 0.2 else {}
 

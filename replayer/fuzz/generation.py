@@ -192,6 +192,7 @@ def random_generator(
     for feature in FEATURES:
         if has(feature.name):
             settings |= feature.generate_settings(rng)
+            model = feature.generate_model(rng, model)
     if has("tight-budget"):
         settings |= {
             "max_num_batched_tokens": rng.choice([8, 16, 16, 20, 32]),

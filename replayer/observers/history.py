@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from vllm_trace.engine.interface import GARBLED
 from vllm_trace.replayer.failure import Failure, Finding
 from vllm_trace.replayer.results import Change, HistoryLine
 from vllm_trace.replayer.state.batches import Batch
@@ -52,7 +53,7 @@ class HistoryObserver(Observer):
         self._routine: deque[tuple[int, HistoryLine]] = deque(maxlen=_ROUTINE_LINES)
         self._notable: deque[tuple[int, HistoryLine]] = deque(maxlen=_NOTABLE_LINES * (2 if self.engine else 1))
         self._later: deque[HistoryLine] = deque(maxlen=_LATER_LINES)
-        self._told = self._turns_at_rest = 0
+        self._last = self._told = self._turns_at_rest = 0
         self._saved: dict[int, str] = {}
         """Where and when each page of a connector's host memory was copied from."""
         self._details: dict[str, dict[str, Any]] = {request_id: {} for request_id in watched}
@@ -73,9 +74,11 @@ class HistoryObserver(Observer):
     def _tell(self, source: str, text: str, step: int | None = None) -> None:
         step = self.state.step if step is None else step
         if self.failing is not self:
-            self.failing._tell(source, f"({self.engine}, step {step}) {text}")
+            self.failing._tell(
+                source, f"({self.engine}, step {step}) {text}", max(self.failing.state.step, self.failing._last, 1)
+            )
             return
-        line = HistoryLine(step, source, text)
+        line, self._last = HistoryLine(step, source, text), step
         self._told += 1
         if not self._over:
             (self._routine if source in _ROUTINE else self._notable).append((self._told, line))
@@ -171,6 +174,7 @@ class HistoryObserver(Observer):
             probe = peer.state.probe
             holder = next((repr(it) for it in probe.held if source in probe.blocks_of(it)), "no request")
             origin = f"the {peer.engine}'s block {source}, which {holder} holds"
+            origin = f"parts of a block of the {peer.engine}'s" if source == GARBLED else origin
             self._tell("connector", f"fills block {target} of {request_id!r} from {origin}")
 
     def on_answer(self, event: ev.Answer, life: Life | None) -> None:

@@ -7,7 +7,7 @@ from vllm_trace.engine.build import scenario_engines
 from vllm_trace.replayer.drivers.scripted import ScriptedDriver
 from vllm_trace.replayer.run.loop import Runner, run_engines
 from vllm_trace.replayer.state.run_state import Observer, RunState
-from vllm_trace.replayer.vllm_test.writer import Story
+from vllm_trace.replayer.vllm_test.writer import Story, refuse_what_it_lacks
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.scenario.schema import Scenario
 
@@ -23,7 +23,8 @@ class _Calls(Observer):
 
 
 def story_of(scenario: Scenario) -> Story:
-    """Without the worker."""
+    """Without the worker. Raises `CannotJudge` for what no exported test can do."""
+    refuse_what_it_lacks(scenario)
     with ExitStack() as stack:
         (engine,) = scenario_engines(scenario, stack)
         state = RunState(engine.probe)

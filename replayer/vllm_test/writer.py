@@ -36,7 +36,6 @@ class Story:
 def text_of_a_test(story: Story, name: str) -> str:
     """Raises `CannotJudge` with the reason if the run has something that the template lacks."""
     scenario = story.scenario
-    _refuse_what_it_lacks(scenario)
     drafter = scenario.setting("speculative_config") or {}
     sections = {
         "connector": scenario.needs_connector,
@@ -66,7 +65,7 @@ def text_of_a_test(story: Story, name: str) -> str:
     )
 
 
-def _refuse_what_it_lacks(scenario: s.Scenario) -> None:
+def refuse_what_it_lacks(scenario: s.Scenario) -> None:
     sends, actions = scenario.sends(), scenario.actions()
     keys = [key for it in sends for key, usual in s.OPTIONS.items() if key not in _KEYS and getattr(it, key) != usual]
     lacking = [

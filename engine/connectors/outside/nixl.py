@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_trace.engine.connectors.outside.machine import Machine
 from vllm_trace.engine.connectors.streams import Copy
-from vllm_trace.engine.interface import Place, Replayed
+from vllm_trace.engine.interface import GARBLED, Place, Replayed
 from vllm_trace.engine.standins.link import nothing
 from vllm_trace.traces.scenario.schema import LOADS, SAVES
 
@@ -89,16 +89,24 @@ class Agent:
         peer, here, there = self._peer(remote.owner._name), local.select(ours), remote.select(theirs)
         if not here or [size for _, size in here] != [size for _, size in there]:
             raise NixlError("the two lists of descriptors don't match")
-        pairs = list(dict.fromkeys(zip(self._places(here), peer._places(there), strict=True)))
-        if operation == "READ":
-            return _Transfer(LOADS, peer, [(source, target) for target, source in pairs], notif_msg)
-        return _Transfer(SAVES, peer, pairs, notif_msg)
+        sides = self._parts(here), peer._parts(there)
+        direction, sources, targets = (LOADS, *sides[::-1]) if operation == "READ" else (SAVES, *sides)
+        copied: defaultdict[tuple[Place, Place], list[range]] = defaultdict(list)
+        for (source, read), (target, written) in zip(sources, targets, strict=True):
+            copied[source, target] += [read] * (read == written)
+        is_whole = self._machine.memory.covers_a_block
+        pairs = [
+            (source if is_whole(it) else source._replace(block=GARBLED), target)
+            for (source, target), it in copied.items()
+        ]
+        return _Transfer(direction, peer, pairs, notif_msg)
 
-    def _places(self, ranges: list[_Range]) -> list[Place]:
+    def _parts(self, ranges: list[_Range]) -> list[tuple[Place, range]]:
+        """Each block that they touch, with its bytes that they hold."""
         memory, name = self._machine.memory, self._machine.name or ""
         if not all(memory.is_on_the_device(address) for address, _ in ranges):
             raise NixlError("a descriptor lies outside the registered memory")
-        return [Place(name, block) for it in ranges for block in memory.blocks_in(*it)]
+        return [(Place(name, block), memory.bytes_in(block, *it)) for it in ranges for block in memory.blocks_in(*it)]
 
     def transfer(self, handle: _Transfer) -> str:
         self._peer(handle.peer._name)
