@@ -22,7 +22,7 @@ from vllm_trace.engine.standins.link import Link
 from vllm_trace.engine.worker.build import default_facts
 from vllm_trace.traces.errors import CannotJudge, TraceError, Unsupported
 from vllm_trace.traces.events import Fields
-from vllm_trace.traces.scenario import connectors
+from vllm_trace.traces.scenario import connectors, recorded_connector
 from vllm_trace.traces.scenario.schema import ENGINES, Scenario
 
 _KEPT_WHEN_CARRIED = ("reasoner", "data_parallel", "connector", "title", "steps_before", "redacted")
@@ -69,7 +69,7 @@ def restored_engine(header: Fields, *, verify: bool, real_connector: ExitStack |
     """
 
     def build(link: Link) -> RunningEngine:
-        if real_connector is not None and (own := connectors.from_a_header(header)):
+        if real_connector is not None and (own := recorded_connector.from_a_header(header)):
             _give_a_machine(link, _cluster(real_connector), connectors.names_in(own))
             link.reruns_the_connector = True
         core = restore_core(header, link)

@@ -18,7 +18,7 @@ from vllm_trace.engine.interface import Layer, Setup
 from vllm_trace.engine.replayed_code import RUNNERS
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.events import EC_CONNECTOR, Fields
-from vllm_trace.traces.scenario import connectors
+from vllm_trace.traces.scenario import connectors, recorded_connector
 
 _SECTIONS = ("scheduler_config", "cache_config")
 _KINDS = {"FullAttentionManager": "full", "SlidingWindowManager": "window", "MambaManager": "mamba"}
@@ -75,7 +75,7 @@ def setup_of(core: Any, header: Fields, layers: list[tuple[str, int, int | None]
 
 
 def _offloading(core: Any, header: Fields) -> Fields | None:
-    own = connectors.from_a_header(header)
+    own = recorded_connector.from_a_header(header)
     if own is None or not connectors.only_offloads(own):
         return None
     from vllm_trace.engine.connectors.rerun import for_the_stand_in

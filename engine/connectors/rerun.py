@@ -13,7 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm_trace.engine.standins.link import Link, ours
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import CannotJudge
-from vllm_trace.traces.scenario import connectors
+from vllm_trace.traces.scenario import connectors, recorded_connector
 
 _OF_THE_MACHINE = ("remote_host", "remote_port", "remote_blocks_expiry_time", "remote_registration_generation")
 """The keys of `kv_transfer_params` that come from the recorded engine's address, clock and handshake."""
@@ -22,7 +22,7 @@ _PAGE = 4096
 
 
 def scheduler_side(config: Any, role: Any, kv_cache_config: Any, link: Link, header: ev.Fields) -> Any:
-    own = connectors.from_a_header(header)
+    own = recorded_connector.from_a_header(header)
     assert own is not None
     for_the_stand_in(own, config, kv_cache_config)
     identity = {"engine_id": config.kv_transfer_config.engine_id, "kv_buffer_device": "cpu"}

@@ -25,7 +25,7 @@ from vllm_trace.engine.standins.link import Link, ours, subclass_with
 from vllm_trace.engine.tap.answers import Question, wrap
 from vllm_trace.engine.tap.log import Log
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.scenario import connectors
+from vllm_trace.traces.scenario import recorded_connector
 
 _FIRST_METHODS = (
     *("get_num_new_matched_tokens", "update_state_after_alloc", "request_finished", "request_finished_all_groups"),
@@ -65,7 +65,7 @@ class KvConnector(Feature):
             except Exception:  # it may exist only on the workers' side
                 continue
         facts = {"class": class_name(type(connector)), "traits": traits, "methods": _methods()}
-        if config := connectors.for_a_header(vars(core.vllm_config.kv_transfer_config)):
+        if config := recorded_connector.for_a_header(vars(core.vllm_config.kv_transfer_config)):
             facts["config"] = config
         has_both_sides = getattr(getattr(core.model_executor, "link", None), "connector", None)
         return {"connector": facts | ({_TELLS_COPIES: True} if has_both_sides else {})}

@@ -23,7 +23,7 @@ from vllm_trace.replayer.pool.engines import Engine, Engines
 from vllm_trace.replayer.protocol import Collect, Effects, Job, Recording
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.format.reader import Trace
-from vllm_trace.traces.scenario import connectors
+from vllm_trace.traces.scenario import recorded_connector
 from vllm_trace.traces.scenario.schema import Scenario
 
 
@@ -267,7 +267,7 @@ def _why_no_real_connector(trace: Trace, part: Recording) -> str | None:
     recorded = trace.header.get("connector")
     if not recorded or str(recorded.get("class")).startswith("vllm_trace."):
         return ""
-    if connectors.from_a_header(trace.header) is None:
+    if recorded_connector.from_a_header(trace.header) is None:
         return "the trace does not have the settings of a connector that a replay can run"
     return "a checkpoint does not hold its state" if part.origin.is_checkpoint else None
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 Moves = Iterator[tuple[str, Move]]
 _PARAMS = "kv_transfer_params"
 _TURNS_A_TIMEOUT = 4000
+"""More than a drain takes to let the clock run past the longest one."""
 _QUIET_TURNS = 3
 """After so many, an engine with a transfer pending is taken to wait for the other engine or the clock."""
 
@@ -141,8 +142,7 @@ class Router:
 
     def _earlier_turn(self, send: s.Send) -> dict[str, Any]:
         """A request that repeats an earlier one's prompt and answer is the next turn of that conversation."""
-        is_plain = not (send.salt or send.lora or send.images or send.embeddings)
-        for turn in reversed(self._conversations) if is_plain else ():
+        for turn in reversed(self._conversations) if _is_only_tokens(send) else ():
             if send.prompt[: len(turn[0])] == turn[0]:
                 self._conversations.remove(turn)
                 return dict(turn[1])
@@ -156,7 +156,7 @@ class Router:
                 continue
             params = self._thaw(frozen) or {}
             if engine == DECODER:
-                if params.get("remote_block_ids") and not (send.salt or send.lora or send.images or send.embeddings):
+                if params.get("remote_block_ids") and _is_only_tokens(send):
                     self._conversations.append(((*send.prompt, *self._conditions.answers[request_id]), params))
             elif reason in ("abort", "error"):
                 self._give_up(request_id)
@@ -259,6 +259,10 @@ class Router:
             if where or (request_id in waiting and request_id in self._routed):
                 place = f"on the {where[-1]}" if where else "with the router"
                 self._sides[DECODER].state.report(EXPECTED, request_id, f"it is still {place}")
+
+
+def _is_only_tokens(send: s.Send) -> bool:
+    return not (send.salt or send.lora or send.images or send.embeddings)
 
 
 def _with_params(send: s.Send, params: dict[str, Any]) -> s.Send:

@@ -19,7 +19,7 @@ from vllm_trace.traces.redaction.masking import Masker, emptied
 from vllm_trace.traces.redaction.pseudotokens import EOS, STOP, Context, Pseudotokens
 from vllm_trace.traces.redaction.scheduler_state import Replacements, redact_state
 from vllm_trace.traces.requests import Lives, sampling_fields
-from vllm_trace.traces.scenario import connectors
+from vllm_trace.traces.scenario import connectors, recorded_connector
 
 _HEADER = (
     *("platform", "executor", "scheduler", "encoder_cache", "other_connectors", "worker", "reasoner"),
@@ -177,7 +177,7 @@ class Redactor:
             return None
         kept = self._only(connector, ("class", "traits", "tells_copies"))
         # Other connectors go by the requests' kv_transfer_params, which are not kept.
-        if (config := connectors.for_a_header(connector.get("config"))) and connectors.only_offloads(config):
+        if (config := recorded_connector.for_a_header(connector.get("config"))) and connectors.only_offloads(config):
             kept["config"] = config
         if "methods" in connector:
             kept["methods"] = _names_in_code(connector["methods"])

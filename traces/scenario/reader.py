@@ -11,7 +11,7 @@ from typing import Any, get_args
 from vllm_trace.traces import limits
 from vllm_trace.traces.calls import SCHEDULING_CALLS
 from vllm_trace.traces.errors import InputError
-from vllm_trace.traces.scenario import connectors
+from vllm_trace.traces.scenario import connector_problems, connectors
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.sizes import check_sizes, too_many
 from vllm_trace.traces.scenario.workload import Arrival, read_workload
@@ -280,7 +280,7 @@ def check_requests(scenario: s.Scenario) -> None:
     sends = scenario.sends()
     if not sends and not any(isinstance(line, s.Load) for line in scenario.script):
         raise InputError(f"{scenario.name}: the script submits no request, so there is nothing to run.")
-    if problem := next(connectors.problems(scenario), None):
+    if problem := next(connector_problems.problems(scenario), None):
         raise InputError(f"{scenario.name}: {problem}.")
     longest = scenario.setting("max_model_len")
     _at_least(2)(longest, f"{scenario.name}, [engine]: max_model_len")

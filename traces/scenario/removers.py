@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from vllm_trace.traces.scenario import connectors, edits
+from vllm_trace.traces.scenario import edits, recorded_connector
 from vllm_trace.traces.scenario.schema import OPTIONS, KvDone, Land, Scenario, Send
 
 Remover = Callable[[Scenario], Scenario]
@@ -47,7 +47,7 @@ def with_a_real_connector(scenario: Scenario, config: dict[str, Any]) -> Scenari
     """In place of the stand-in. Copies land where the stand-in's transfers were reported."""
     unscripted = no_options(*(name for name in OPTIONS if name.startswith("kv_")))(scenario)
     landing = edits.with_actions(unscripted, lambda it: Land() if isinstance(it, KvDone) else it)
-    return edits.with_settings(landing, kv_transfer_config=connectors.within_limits(config))
+    return edits.with_settings(landing, kv_transfer_config=recorded_connector.within_limits(config))
 
 
 def all_of(*removers: Remover) -> Remover:

@@ -12,10 +12,11 @@ def too_many(place: str, subject: str, count: int, what: str, limit: int) -> Inp
 
 
 def check_sizes(scenario: s.Scenario) -> None:
-    name, longest, seqs = scenario.name, scenario.setting("max_model_len"), scenario.setting("max_num_seqs")
+    name, longest = scenario.name, scenario.setting("max_model_len")
     for key, width in (("max_model_len", longest), ("vocab_size", scenario.model.vocab_size)):
-        if isinstance(seqs, int) and seqs * width > limits.BATCH_TOKENS:
-            raise too_many(name, f"max_num_seqs times {key} is", seqs * width, "tokens", limits.BATCH_TOKENS)
+        for seqs in (scenario.setting("max_num_seqs"), scenario.prefiller.get("max_num_seqs")):
+            if isinstance(seqs, int) and seqs * width > limits.BATCH_TOKENS:
+                raise too_many(name, f"max_num_seqs times {key} is", seqs * width, "tokens", limits.BATCH_TOKENS)
     arrivals = [it for line in scenario.script if isinstance(line, s.Load) for it in line.arrivals]
     prompts = [min(it.input_length, longest - 1) for it in arrivals]
     if sum(prompts) > limits.WORKLOAD_TOKENS:
