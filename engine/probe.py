@@ -65,7 +65,7 @@ class Probe:
         )
         self.state_groups = [number for number, it in enumerate(self._managers) if self._caches_states(it)]
         """The KV cache groups that keep a Mamba state in the block of the last token that it has absorbed."""
-        self.token_budget = int(core.scheduler.max_num_scheduled_tokens)
+        self.token_budget = min(int(core.scheduler.max_num_scheduled_tokens), self.limits.max_num_batched_tokens)
         self.has_own_scheduler = not type(core.scheduler).__module__.startswith("vllm.")
         self.prefix_cache = PrefixCache(core.scheduler)
         self.collects_stats = bool(getattr(core, "collect_stats", getattr(core, "log_stats", False)))
@@ -288,7 +288,8 @@ class Probe:
         return _containers_of(owners | self._connector_sides())
 
     def connector_containers(self) -> dict[str, Collection[Any]]:
-        return _containers_of(self._connector_sides())
+        """Without those of a BlockPool that a connector uses for its CPU tier, which is a cache by block id."""
+        return {path: it for path, it in _containers_of(self._connector_sides()).items() if "block_pool." not in path}
 
     def _connector_sides(self) -> dict[str, Any]:
         link = self._core.model_executor.link

@@ -13,6 +13,8 @@ from vllm_trace.replayer.state.run_state import Observer, RunState
 FORGETS = Rule("ledger", "An idle engine's bookkeeping does not grow with the requests that it has served")
 
 _IN_A_ROW = 8
+_SAVED_LATER = "._draining_req_ids"
+"""The finished requests that OffloadingConnector will save when its tier has room, unless their blocks are reused."""
 
 
 class Leaks(Observer):
@@ -44,7 +46,9 @@ class Leaks(Observer):
         if not self._has_worked or state.lives.open or crashed or state.probe.held or state.probe.has_work:
             return
         served, self._served, self._has_worked = self._served, set(), False
-        for path, container in state.probe.containers().items():
+        containers = state.probe.containers()
+        excused = served.union(*(it for path, it in containers.items() if path.endswith(_SAVED_LATER)))
+        for path, container in containers.items():
             if isinstance(container, list | deque):
                 length, times = self._growth.get(path, (0, 0))
                 self._growth[path] = len(container), times + 1 if len(container) > length else 0
@@ -52,7 +56,7 @@ class Leaks(Observer):
                 if path in self._tables and not state.transfers.writes_in_flight:
                     jobs = {it for it in container if type(it) is int} - self._tables[path]
                     self._old_jobs[path], self._jobs[path] = jobs & self._jobs.get(path, set()), jobs
-                old = self._outlasting[path] = {it for it in self._ids.get(path, ()) if it in container} - served
+                old = self._outlasting[path] = {it for it in self._ids.get(path, ()) if it in container} - excused
                 self._ids[path] = old or {it for it in served if it in container}
 
     def on_end(self) -> None:

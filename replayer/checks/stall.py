@@ -39,6 +39,10 @@ class Stall(Observer):
     def _spend(self, track: Track, tokens: int, length: int, how: str) -> None:
         self._in_vain[track] += max(tokens, 1)
         if (spent := self._in_vain[track]) > _REPEATS * (length + PATIENCE):
+            if self.state.transfers.sees_the_peer and self.state.transfers.pending:
+                self.state.spins_until_a_transfer_ends = True
+                self._in_vain.clear()
+                return
             message = f"{spent} tokens were {how} for it, and no request got further"
             self.state.report(LIVELOCK, track.life.request_id, message)
 
@@ -54,7 +58,7 @@ class Stall(Observer):
 
     def on_delivery(self, deliveries: list[Delivery], batch: Batch | None) -> None:
         self._in_vain.clear()
-        self._flowing = True
+        self._flowing, self.state.spins_until_a_transfer_ends = True, False
 
     def on_schedule(self, batch: Batch) -> None:
         flowing, self._flowing = self._flowing, False

@@ -27,6 +27,8 @@ class Turns(Observer):
         super().__init__(state)
         limits = state.limits
         self._applies = limits.pipeline_stages == 1 and limits.autoregressive and not state.probe.has_own_scheduler
+        # Between two steps that may prefill, a resumed request is held back like a prefill.
+        self._applies &= state.probe.setting("prefill_schedule_interval") in (None, 1)
         self._running: list[str] = []
 
     def on_schedule(self, batch: Batch) -> None:

@@ -76,7 +76,8 @@ class StandInModel:
         """For the requests that sampled last, and those whose next batch waits for its drafts."""
         rows = dict(self._last.rows) if self._last else {}
         for batch in self._state.batches.in_flight.values():
-            rows.update({request_id: row for request_id, row in batch.rows.items() if row.drafts})
+            # The drafts of a request that is new in its batch are padding. No drafter has seen it.
+            rows.update({request_id: row for request_id, row in batch.rows.items() if row.drafts and not row.fresh})
         contexts = [row.context if row.samples else None for row in rows.values()]
         return Drafts(list(rows), [self._propose(it, len(it.tokens)) if it else [] for it in contexts])
 

@@ -230,7 +230,7 @@ class Router:
     def _run_until_quiet(self) -> Moves:
         states = [it.state for it in self.living.values()]
         for state in states:
-            state.quiet_turns = 0
+            state.quiet_turns, state.spins_until_a_transfer_ends = 0, False
         while self._cluster.copies_in_flight or any(self._goes_on(it) for it in self.living):
             if any(it.has_long_stalled() for it in self.living.values()):
                 return
@@ -242,7 +242,8 @@ class Router:
                 turns = side.state.turns
                 yield from self._turn(engine, s.Step())
                 yield from ((engine, move) for move in side.abort_overdue_requests())
-                is_news |= side.state.turns > turns and not side.state.quiet_turns
+                is_quiet = side.state.quiet_turns or side.state.spins_until_a_transfer_ends
+                is_news |= side.state.turns > turns and not is_quiet
             for state in (it for it in states if is_news and it.transfers.pending):
                 state.quiet_turns = 0
 
@@ -250,7 +251,8 @@ class Router:
         side = self._sides[engine]
         if engine == DECODER and (self._handed_over or self._to_abort):
             return True
-        return side.can_go_on() and not (side.state.transfers.pending and side.state.quiet_turns >= _QUIET_TURNS)
+        is_quiet = side.state.quiet_turns >= _QUIET_TURNS or side.state.spins_until_a_transfer_ends
+        return side.can_go_on() and not (side.state.transfers.pending and is_quiet)
 
     def _expect(self, line: s.Expect) -> None:
         waiting = {it.id for it in self._handed_over}

@@ -49,6 +49,8 @@ class RunState:
         self.turns = 0
         self.quiet_turns = 0
         """Turns in a row in which nothing came in, nothing was scheduled and nothing went out."""
+        self.spins_until_a_transfer_ends = False
+        """The engine does the same work again and again, while a transfer between engines holds blocks."""
         self.may_end_early: set[str] = set()
         """Requests whose grammar or KV load has failed."""
         self.unanswered: list[ev.Call] = []

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support import NEWEST, SAMPLE, in_ci, in_matrix, record_and_replay
-from tests.support.known_cases import CANNOT_RUN, HISTORY, ending_of, expected, moved_to
+from tests.support import NEWEST, SAMPLE, TESTS, in_ci, in_matrix, record_and_replay
+from tests.support.known_cases import CANNOT_RUN, HISTORY, ON_ONE_RELEASE, ending_of, expected, moved_to
 from tests.support.other_releases import assert_a_recorded_case_ends_as_its_scenario
 from tests.support.random_scenarios import comment_patch, problem_with, random_scenario
 from vllm_trace.traces.inputs import EXAMPLES
@@ -33,7 +33,19 @@ def test_random_runs_raise_no_false_alarm_and_replay_both_ways(session, tmp_path
         assert problem_with(session, text, folder, patch, risky=risky) is None, text
 
 
-@pytest.mark.parametrize("name", [it.stem for it in sorted(EXAMPLES.glob("*.toml"))])
+@pytest.mark.parametrize("name", [it.stem for it in sorted(EXAMPLES.glob("*.toml")) if it.stem not in ON_ONE_RELEASE])
 def test_every_bundled_scenario_runs_with_the_worker_on_the_newest_release(session, tmp_path, name):
     result = session.replay(moved_to(NEWEST, name, tmp_path))
     assert (ending_of(result), result.worker) == (expected(name, NEWEST), True), result.reason
+
+
+@pytest.mark.parametrize("name", ON_ONE_RELEASE)
+def test_every_other_bundled_scenario_fails_on_its_own_release(session, name):
+    result = session.replay(f"example:{name}")
+    assert (ending_of(result), result.worker) == ON_ONE_RELEASE[name], result.reason
+
+
+@pytest.mark.parametrize("path", sorted(TESTS.glob("cases/unusual/*.toml")), ids=lambda it: it.stem)
+def test_what_vllm_does_by_design_breaks_no_rule(session, path):
+    result = session.replay(path)
+    assert result.outcome == "clean", result.reason

@@ -53,7 +53,12 @@ class Offloaded(Observer):
             life, is_new = row.track.life, row.track.life not in self._contexts
             self._contexts[life] = row.context if is_new and not life.resumable else None
             self._room -= row.context.limit + self._chunk
-            if self._room > 0 and self._contexts[life] and row.start < (saved := self._surely_saved(row)):
+            # Less than a whole chunk beyond the local hit is not loaded.
+            if (
+                self._room > 0
+                and self._contexts[life]
+                and row.start + self._chunk <= (saved := self._surely_saved(row))
+            ):
                 message = f"it starts at position {row.start}, though {saved} of its tokens should have been saved"
                 self.state.report(LOADED_AGAIN, request_id, message)
 
