@@ -66,3 +66,7 @@ class Unsupported(CannotJudge):
     """This vLLM turns down the input's settings, or lacks something that a request uses."""
 
     cause = Cause.UNSUPPORTED
+
+
+class NoSuchConnector(NotImplementedError):
+    """While an engine is built: this vLLM does not have the whole connector, or not for this model."""

@@ -16,6 +16,7 @@ from vllm.v1.worker import utils as worker_utils
 
 from vllm_trace.engine.interface import MAMBA_SHAPES, StandInFailed
 from vllm_trace.engine.worker.device import DEVICE
+from vllm_trace.traces.errors import NoSuchConnector
 
 
 class _Backend(AttentionBackend):
@@ -47,7 +48,7 @@ class KvMemory:
 
     def __init__(self, config: Any, kv_cache_config: Any) -> None:
         if any(len(group.layer_names) > 1 for group in kv_cache_config.kv_cache_groups):
-            raise NotImplementedError("a real KV connector needs the hybrid KV cache manager for this model")
+            raise NoSuchConnector("a real KV connector needs the hybrid KV cache manager for this model")
         self.caches = _allocate(config, kv_cache_config)
         self.layers = {name: _Layer() for name in self.caches}
         first = next(iter(self.caches.values()))

@@ -12,7 +12,7 @@ from vllm_trace.replayer.features.isolation import Adapters, Embeddings, Salts
 from vllm_trace.replayer.features.kv_connector import KvConnector
 from vllm_trace.replayer.features.padding import Padding
 from vllm_trace.replayer.features.pauses import Pauses
-from vllm_trace.replayer.features.real_connectors import (
+from vllm_trace.replayer.features.real_connectors.one_engine import (
     LmCache,
     MooncakeStore,
     MultiConnector,
@@ -20,11 +20,11 @@ from vllm_trace.replayer.features.real_connectors import (
     SimpleOffloading,
     Tiers,
 )
+from vllm_trace.replayer.features.real_connectors.two_engines import NixlPull, NixlPush
 from vllm_trace.replayer.features.sampling import ChosenLogprobs, Logprobs, Sampling
 from vllm_trace.replayer.features.stops import Stops
 from vllm_trace.replayer.features.structured_output import StructuredOutput
 from vllm_trace.replayer.features.tuning import Tuning
-from vllm_trace.replayer.features.two_engines import NixlPull, NixlPush
 
 FEATURES: tuple[Feature, ...] = (
     *(KvConnector(), Pauses(), CacheReset(), StructuredOutput()),

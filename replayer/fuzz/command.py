@@ -9,7 +9,7 @@ from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.changes import Change
 from vllm_trace.replayer.cases.reproducers import release_of
 from vllm_trace.replayer.compare.inputs import Options
-from vllm_trace.replayer.features import tuning
+from vllm_trace.replayer.features import FEATURES, tuning
 from vllm_trace.replayer.fuzz.campaign import Campaign
 from vllm_trace.replayer.fuzz.caveats import Caveats
 from vllm_trace.replayer.fuzz.folder import Found, ScenarioFolder, require_empty
@@ -67,6 +67,8 @@ def fuzz(
     source: Source
     if wanted.around is None:
         features = set(SHARES).difference(wanted.without, [] if wanted.reuse_ids else [ON_REQUEST])
+        if "connector" in wanted.without:
+            features -= {it.name for it in FEATURES if it.is_a_connector}.difference(wanted.having)
         source = made_up_cases(pool, target, engine.change, seed, features, options.worker, wanted.having)
     else:
         source = _neighbours(wanted.around, engines, target, options, seed)

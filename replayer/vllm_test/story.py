@@ -23,8 +23,9 @@ class _Calls(Observer):
 
 
 def story_of(scenario: Scenario) -> Story:
-    """Without the worker. Raises `CannotJudge` for what no exported test can do."""
-    refuse_what_it_lacks(scenario)
+    """Without the worker. Raises `CannotJudge` for a real connector."""
+    if scenario.connector:  # it may have two engines
+        refuse_what_it_lacks(scenario)
     with ExitStack() as stack:
         (engine,) = scenario_engines(scenario, stack)
         state = RunState(engine.probe)

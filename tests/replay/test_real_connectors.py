@@ -84,7 +84,7 @@ def test_a_store_gives_the_prompt_back_and_a_failed_load_is_computed_again(sessi
 
 
 def test_43226_comes_from_the_real_lmcache_connector(session):
-    result = session.replay("example:43226-abort-during-an-lmcache-load")
+    result = session.replay("example:43226-with-lmcache")
     assert (result.vllm, result.failure.summary) == ("0.20.1", "AssertionError in _update_from_kv_xfer_finished")
     assert result.failure.message == "assert req_id in self.requests"
 

@@ -16,6 +16,7 @@ from vllm_trace.replayer.checks import (
     lifetime,
     stall,
 )
+from vllm_trace.replayer.compare import joined
 from vllm_trace.replayer.drivers import scripted as script
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.features import kv_connector
@@ -147,7 +148,7 @@ def test_starvation_is_only_a_warning(session, tmp_path):
 def test_the_docs_list_exactly_the_rules():
     packages = [importlib.import_module(f"vllm_trace.replayer.{it}") for it in ("checks", "features")]
     names = [it.name for package in packages for it in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
-    modules = [script, *map(importlib.import_module, names)]
+    modules = [script, joined, *map(importlib.import_module, names)]
     defined = [it for module in modules for it in vars(module).values() if isinstance(it, Rule)]
     rules = {(it.kind, it.words) for it in defined if it.kind != "warning"}
     assert set(re.findall(r"(?m)^\| `(\w+)` \| (.*) \|$", (ROOT / "docs/checks.md").read_text())) == rules

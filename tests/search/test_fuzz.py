@@ -129,3 +129,12 @@ def test_bad_usage(tmp_path, arguments, words):
 def test_earlier_results_are_kept(tmp_path):
     (tmp_path / "report.md").write_text("mine")
     assert_refused(trace("fuzz", "--vllm", "0.17.1", "-o", tmp_path), "already exists")
+
+
+def test_a_connector_that_the_release_lacks_casts_no_doubt_on_the_other_cases(tmp_path):
+    options = ["--vllm", NEWEST, "--seed", 1, "--cases", 12, "--jobs", 1, "--no-worker"]
+    done = trace(
+        "fuzz", *options, "--with", "lmcache,offloading", "--without", "drafts,streaming", "-o", tmp_path / "a"
+    )
+    assert (done.returncode, "could not be run" in done.stdout) == (0, True), done.stdout
+    assert trace("fuzz", *options, "--with", "lmcache", "-o", tmp_path / "b").returncode == 125

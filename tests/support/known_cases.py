@@ -43,11 +43,12 @@ HISTORY = {
 
 # The bundled examples that were tried on their own release only: how each ends, and whether the worker can run.
 ON_ONE_RELEASE = {
-    "43226-abort-during-an-lmcache-load": ("lifetime, _update_from_kv_xfer_finished", True),
+    "43226-with-lmcache": ("lifetime, _update_from_kv_xfer_finished", True),
     "lazy-offloading-never-rests": ("stall", True),
     "mamba-chunk-never-fits": ("stall", False),
     "mamba-decoder-prefills-again": ("waste", False),
     "padding-is-cut-by-the-threshold": ("schedule", True),
+    "partial-hit-never-fits": ("stall", False),
     "push-engines-deadlock": ("stall", True),
     "push-is-aborted": ("stall", True),
     "push-lease-lapses": ("stall", True),
@@ -55,6 +56,7 @@ ON_ONE_RELEASE = {
     "push-worker-keeps-a-request": ("ledger", False),
     "push-write-fails": ("stall", True),
     "too-many-prompt-logprobs": ("content", True),
+    "two-prompts-preempt-each-other": ("stall", True),
 }
 
 # A scenario gets the V1 runner wherever that exists. A recording keeps its V2 runner, or its lack of a worker.

@@ -96,7 +96,10 @@ def facts(app):
     }
 
 
-@pytest.mark.parametrize(("key", "action"), [(key, it.action) for it in KEYS for key in it.keys.split(",")])
+OF_ONE_ENGINE = [it for it in KEYS if it.action != "other_engine"]  # test_two_engines.py presses that one
+
+
+@pytest.mark.parametrize(("key", "action"), [(key, it.action) for it in OF_ONE_ENGINE for key in it.keys.split(",")])
 async def test_a_key_has_its_effect(session, long, key, action):
     subjects, before, effect = EFFECTS[action]
     async with viewing(session, *(subjects or [long])) as pilot:

@@ -21,6 +21,7 @@ from vllm_trace.engine.connectors.outside import blocking, disk, lmcache, moonca
 from vllm_trace.engine.connectors.outside.machine import Machine
 from vllm_trace.engine.replayed_code import reaches_out
 from vllm_trace.engine.standins.link import nothing
+from vllm_trace.traces.errors import NoSuchConnector
 from vllm_trace.traces.scenario import connectors
 
 _PACKAGES = {connectors.MOONCAKE_STORE: mooncake.install, connectors.LMCACHE: lmcache.install}
@@ -103,10 +104,10 @@ def _stand_in(connector: str) -> None:
             KVConnectorFactory.get_connector_class_by_name(connector)
     except ImportError as error:
         if str(error.name).startswith("vllm.v1.kv_offload.tiering"):
-            raise NotImplementedError("it has no tiers below the CPU's") from error
+            raise NoSuchConnector("it has no tiers below the CPU's") from error
         if not str(error.name).startswith("lmcache"):
             raise
-        raise NotImplementedError(f"its {connector} is in part the code of the lmcache package") from error
+        raise NoSuchConnector(f"its {connector} is in part the code of the lmcache package") from error
     vars(mamba_utils)["get_conv_state_layout"] = lambda: "DS"  # as NIXL asks its users to set
     for name, loaded in list(sys.modules.items()):
         if reaches_out(name.replace(".", "/")):

@@ -16,6 +16,7 @@ from vllm_trace.replayer.state.transfers import Transfer
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Life, reads_the_cache
+from vllm_trace.traces.scenario import connectors
 
 if TYPE_CHECKING:
     from vllm_trace.engine.prefix_cache import Entries, Hashes
@@ -55,8 +56,11 @@ class CachedBlocks(Observer):
         """The cache at the start of this turn."""
         self._admitted: dict[Life, _Admitted | None] = {}
         """None for a request that has been preempted, or has loaded KV."""
-        self._has_room = True
-        """Blocks are first handed out in the order of their ids, and nothing is evicted before the last one is."""
+        settings = state.probe.connector_settings
+        children = (it.get("kv_connector_extra_config", {}) for it in settings.get(connectors.CHILDREN, ()))
+        self._has_room = not any(it.get("lazy_offload") for it in (settings, *children))
+        """Blocks are first handed out in the order of their ids, and nothing is evicted before the last one is.
+        But lazy offloading puts the blocks that it has saved at the head of the free queue."""
 
     def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.Turn):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from vllm_trace.replayer.features.real_connectors import Offloading, RealConnector, exercise_of
+from vllm_trace.replayer.features.real_connectors.one_engine import Offloading, RealConnector, exercise_of
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.scenario import connectors, edits
 from vllm_trace.traces.scenario import schema as s
