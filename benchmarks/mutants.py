@@ -82,7 +82,8 @@ def result_of(session: vllm_trace.Session, edit: Edit, text: str, options: argpa
         began, how = time.monotonic(), {"seed": options.seed, "minutes": options.minutes, "jobs": options.jobs}
         try:
             done = session.check(vllm=options.release, patches=[patch], output=Path(folder, "out"), **how)
-            outcome = "not run" if done.outcome == "unknown" and not done.lines_run and done.cases else done.outcome
+            is_only_unreached = done.warnings and all("never ran" in it for it in done.warnings)
+            outcome = "not run" if done.outcome == "unknown" and is_only_unreached else done.outcome
             said = done.new[0].title if done.new else " ".join(done.warnings)
         except vllm_trace.TraceError as error:
             outcome, said = "unknown", str(error)

@@ -1,5 +1,6 @@
 """The plain, typed records through which the replayer sees an engine. Importing this doesn't import vLLM."""
 
+import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
@@ -60,6 +61,17 @@ class Deliver(NamedTuple):
 
 Move = Action | Turn | Deliver
 """One entry into an engine at rest. When it returns, the engine is at rest again."""
+
+
+class Tally(enum.StrEnum):
+    """What the stand-ins count of a real connector's work, to check its statistics by."""
+
+    BYTES_LOADED = enum.auto()
+    BYTES_SAVED = enum.auto()
+    BLOCKS_LOADED = enum.auto()
+    """By SimpleCPUOffloadConnector. The bytes above are OffloadingConnector's."""
+    BYTES_TRANSFERRED = enum.auto()
+    """By NIXL, in transfers that the connector has seen done."""
 
 
 class Place(NamedTuple):

@@ -49,6 +49,11 @@ class PrefixCache:
             if block is not None and key != block.block_hash and key not in further.get(block.block_id, ())
         )
 
+    def key(self, hashes: Hashes, group: int, length: int) -> bytes:
+        """Under which a group caches the block that ends a prefix of this length."""
+        last = hashes[length // self._pool.hash_block_size - 1]
+        return bytes(kv_cache_utils.make_block_hash_with_group_id(last, group))
+
     def cached_lengths(self, hashes: Hashes, entries: Entries) -> list[set[int]]:
         """For each KV cache group, the lengths of the prefixes whose last block is among the entries."""
         cached, unit = {it for it, _ in entries}, self._pool.hash_block_size

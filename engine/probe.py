@@ -10,6 +10,7 @@ from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, Schedul
 from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.engine import EngineCoreOutput
 
+from vllm_trace.engine.connectors.probe import ConnectorProbe
 from vllm_trace.engine.interface import KvGroup, Limits, RequestState
 from vllm_trace.engine.prefix_cache import PrefixCache
 from vllm_trace.engine.replayed_code import is_connector
@@ -34,6 +35,7 @@ class Probe:
     def __init__(self, core: Any) -> None:
         self._core, self._scheduler = core, core.scheduler
         self.worker: Worker | None = None
+        self.connector = ConnectorProbe(core)
         self._pool = core.scheduler.kv_cache_manager.block_pool
         self._managers = core.scheduler.kv_cache_manager.coordinator.single_type_managers
         self._queues = [name for name, it in vars(core.scheduler).items() if isinstance(it, RequestQueue)]
@@ -112,7 +114,7 @@ class Probe:
             return False
         is_aligned = getattr(manager, "prefix_caching", getattr(manager, "mamba_cache_mode", None) == "align")
         # Without prefix caching only a real connector can bring a request another's state.
-        is_copied = self.connector_name in connectors.NAMES and manager.block_size >= self.limits.max_model_len
+        is_copied = self.connector.name in connectors.NAMES and manager.block_size >= self.limits.max_model_len
         # A backend that saves states from inside a chunk writes blocks that no block table shows.
         return bool(is_aligned or is_copied) and not getattr(manager, "has_prefill_checkpoint_blocks", False)
 
@@ -152,22 +154,6 @@ class Probe:
         """Whether the connector's loads may overtake the batches that were launched before them."""
         config = self._core.vllm_config.kv_transfer_config
         return bool(config and (config.is_kv_consumer or getattr(self._scheduler.connector, "has_unordered_loads", 0)))
-
-    @property
-    def connector_name(self) -> str:
-        return str(getattr(self._core.vllm_config.kv_transfer_config, "kv_connector", ""))
-
-    @property
-    def connector_names(self) -> list[str]:
-        """With those inside a MultiConnector."""
-        children = self.connector_settings.get(connectors.CHILDREN, ())
-        return [self.connector_name, *(it.get("kv_connector", "") for it in children)]
-
-    @property
-    def connector_settings(self) -> dict[str, Any]:
-        """The extra config of the connector, if it is one of those that a scenario runs for real."""
-        config = self._core.vllm_config.kv_transfer_config
-        return dict(config.kv_connector_extra_config) if self.connector_name in connectors.NAMES else {}
 
     @property
     def must_deliver_kv(self) -> bool:
@@ -285,16 +271,12 @@ class Probe:
     def containers(self) -> dict[str, Collection[Any]]:
         """The lists, sets and dicts with no size limit in the scheduler, the runner and a connector, by path."""
         owners = {"scheduler": self._scheduler, "runner": self.worker and self.worker_lives and self.worker.runner}
-        return _containers_of(owners | self._connector_sides())
+        return _containers_of(owners | self.connector.sides) | self.connector.spent_handles
 
     def connector_containers(self) -> dict[str, Collection[Any]]:
         """Without those of a BlockPool that a connector uses for its CPU tier, which is a cache by block id."""
-        return {path: it for path, it in _containers_of(self._connector_sides()).items() if "block_pool." not in path}
-
-    def _connector_sides(self) -> dict[str, Any]:
-        link = self._core.model_executor.link
-        sides = {"connector": self._scheduler.connector, "worker.connector": getattr(link.connector, "real", None)}
-        return sides if link.machine is not None else {}
+        own = _containers_of(self.connector.sides) | self.connector.spent_handles
+        return {path: it for path, it in own.items() if "block_pool." not in path}
 
     def reference_grammar(self, submit: Submit) -> "ReferenceGrammar | None":
         """A new one for this request. None if it has no grammar, or if the run has no tokenizer to compile it with."""

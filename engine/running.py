@@ -88,14 +88,17 @@ class RunningEngine:
         if self.machine is not None:
             self.machine.activate()
         # Not mock.patch.dict: it rewrites the whole environment, which takes a tenth of a small case's time.
-        before = {name: os.environ[name] for name in self.switches if name in os.environ}
-        os.environ.update(self.switches)
+        before = {name: old for name, it in self.switches.items() if (old := os.environ.get(name)) != it}
+        for name in before:
+            os.environ[name] = self.switches[name]
         try:
             yield
         finally:
-            for name in self.switches:
-                os.environ.pop(name, None)
-            os.environ.update(before)
+            for name, old in before.items():
+                if old is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = old
 
     def setup(self) -> Setup:
         """This engine's config, in terms that any release takes. Raises `CannotJudge` if it can't be put so."""

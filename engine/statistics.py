@@ -31,6 +31,10 @@ class Statistics(NamedTuple):
     """Since the output before, as in `prefix_cache_stats.hits`."""
     loads_by_stage: dict[str, int] | None
     requests: list[RequestStatistics]
+    of_the_connector: dict[str, float]
+    """Each of its metrics, summed over its labels and observations."""
+    hits_by_source: dict[str, int]
+    """The connector's."""
 
 
 def watch_statistics(scheduler: Any, callback: Callable[[Statistics | None], None]) -> None:
@@ -65,7 +69,28 @@ def _statistics(messages: list[Any]) -> Statistics | None:
         for message in messages
         for it in message.outputs
     ]
-    return Statistics(_fields(stats, _GAUGES), counts, getattr(stats, "num_kv_fetch_reqs_by_stage", None), requests)
+    sources = getattr(getattr(stats, "connector_prefix_cache_stats", None), "hits_by_source", {})
+    return Statistics(
+        _fields(stats, _GAUGES),
+        counts,
+        getattr(stats, "num_kv_fetch_reqs_by_stage", None),
+        requests,
+        _totals(getattr(stats, "kv_connector_stats", None), "", Counter()),
+        {str(source): count for source, count in sources.items()},
+    )
+
+
+def _totals(value: Any, name: str, totals: Any) -> Any:
+    """A number counts under the nearest key above it that is a string. Labels are tuples."""
+    if isinstance(value, dict):
+        for key, it in value.items():
+            _totals(it, key if isinstance(key, str) else name, totals)
+    elif isinstance(value, list):
+        for it in value:
+            _totals(it, name, totals)
+    elif isinstance(value, int | float):
+        totals[name] += value
+    return totals
 
 
 def _fields(record: Any, names: tuple[str, ...]) -> dict[str, Any]:

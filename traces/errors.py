@@ -69,4 +69,4 @@ class Unsupported(CannotJudge):
 
 
 class NoSuchConnector(NotImplementedError):
-    """While an engine is built: this vLLM does not have the whole connector, or not for this model."""
+    """While an engine is built: this vLLM does not have the whole connector."""

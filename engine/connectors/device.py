@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from vllm.platforms import current_platform
 
 from vllm_trace.engine.connectors.memory import KvMemory
 from vllm_trace.engine.connectors.streams import CopyEngine, Event, Stream
+from vllm_trace.engine.interface import Tally
 from vllm_trace.engine.standins.link import nothing
 
 _Replacement = tuple[Any, str, Any]
@@ -22,8 +24,8 @@ _ABSENT = object()
 
 
 class Device:
-    def __init__(self, memory: KvMemory, copies: CopyEngine) -> None:
-        self.copies, self._memory = copies, memory
+    def __init__(self, memory: KvMemory, copies: CopyEngine, tally: Counter[str]) -> None:
+        self.copies, self._memory, self._tally = copies, memory, tally
         self._replacements = [*self._of_torch(), *self._of_offloading(), *self._of_simple_offloading()]
 
     @contextlib.contextmanager
@@ -63,7 +65,10 @@ class Device:
             self._start((source.data_ptr() + a * size, target.data_ptr() + b * size, size) for a, b in mapping.tolist())
 
         def swap_blocks_batch(sources: Any, targets: Any, sizes: Any, **hints: Any) -> None:
-            self._start(zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True))
+            copies = list(zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True))
+            self._start(copies)
+            for _, target, size in copies:
+                self._tally[Tally.BYTES_LOADED if self._memory.is_on_the_device(target) else Tally.BYTES_SAVED] += size
 
         yield from ((ops, "swap_blocks", swap_blocks), (ops, "swap_blocks_batch", swap_blocks_batch))
         # The CPU tier is plain tensors, as on a platform without shared memory, and not a file in /dev/shm.
@@ -80,6 +85,8 @@ class Device:
     def _of_simple_offloading(self) -> Iterator[_Replacement]:
         def copy_blocks(sources: list[int], targets: list[int], params: Any) -> None:
             source_caches, target_caches, stream = params
+            if self._memory.is_on_the_device(next(iter(target_caches.values())).data_ptr()):
+                self._tally[Tally.BLOCKS_LOADED] += len(targets)
             for name, source in source_caches.items():
                 target, pairs = target_caches[name], zip(sources, targets, strict=True)
                 self._start(((source[a].data_ptr(), target[b].data_ptr(), source[a].nbytes) for a, b in pairs), stream)

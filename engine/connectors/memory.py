@@ -16,7 +16,7 @@ from vllm.v1.worker import utils as worker_utils
 
 from vllm_trace.engine.interface import MAMBA_SHAPES, StandInFailed
 from vllm_trace.engine.worker.device import DEVICE
-from vllm_trace.traces.errors import NoSuchConnector
+from vllm_trace.traces.errors import CannotJudge
 
 
 class _Backend(AttentionBackend):
@@ -48,7 +48,10 @@ class KvMemory:
 
     def __init__(self, config: Any, kv_cache_config: Any) -> None:
         if any(len(group.layer_names) > 1 for group in kv_cache_config.kv_cache_groups):
-            raise NoSuchConnector("a real KV connector needs the hybrid KV cache manager for this model")
+            raise CannotJudge(
+                "with a window or Mamba state, a real KV connector is run only under the hybrid KV cache manager. "
+                "Drop disable_hybrid_kv_cache_manager."
+            )
         self.caches = _allocate(config, kv_cache_config)
         self.layers = {name: _Layer() for name in self.caches}
         first = next(iter(self.caches.values()))

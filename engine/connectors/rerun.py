@@ -24,7 +24,7 @@ _PAGE = 4096
 def scheduler_side(config: Any, role: Any, kv_cache_config: Any, link: Link, header: ev.Fields) -> Any:
     own = recorded_connector.from_a_header(header)
     assert own is not None
-    for_the_stand_in(own, config, kv_cache_config)
+    _refuse_a_huge_tier(own, config, kv_cache_config)
     identity = {"engine_id": config.kv_transfer_config.engine_id, "kv_buffer_device": "cpu"}
     config.kv_transfer_config = vllm.config.KVTransferConfig(**own, **identity)
     connector = KVConnectorFactory.get_connector_class(config.kv_transfer_config)(config, role, kv_cache_config)
@@ -47,16 +47,14 @@ def _as_on_the_recorded_machine(finished: Any, link: Link) -> Any:
 
 def for_the_stand_in(own: ev.Fields, config: Any, kv_cache_config: Any) -> ev.Fields:
     """The recorded kv_transfer_config, with a CPU tier that holds as many of the stand-in model's blocks."""
+    _refuse_a_huge_tier(own, config, kv_cache_config)
     extra = dict(own[connectors.EXTRA_CONFIG])
     if connectors.CHILDREN in extra:
         extra[connectors.CHILDREN] = [
             for_the_stand_in(it, config, kv_cache_config) for it in extra[connectors.CHILDREN]
         ]
     if capacity := extra.get(connectors.CAPACITY):
-        groups = kv_cache_config.kv_cache_groups
-        recorded = max(map(_bytes_of_a_block, groups)) * config.parallel_config.world_size
-        if capacity // recorded > _MOST_CPU_BLOCKS:
-            raise CannotJudge(f"its CPU tier has over {_MOST_CPU_BLOCKS:,} blocks")
+        recorded = _bytes_of_a_block(config, kv_cache_config)
         small = config.cache_config.block_size * connectors.TOKEN_BYTES
         if _rounds_up_to_pages(own["kv_connector"]):
             recorded, small = (-(-it // _PAGE) * _PAGE for it in (recorded, small))
@@ -64,8 +62,19 @@ def for_the_stand_in(own: ev.Fields, config: Any, kv_cache_config: Any) -> ev.Fi
     return {**own, connectors.EXTRA_CONFIG: extra}
 
 
-def _bytes_of_a_block(group: Any) -> int:
-    return int(getattr(group, "page_size_bytes", 0) or group.kv_cache_spec.page_size_bytes * len(group.layer_names))
+def _refuse_a_huge_tier(own: ev.Fields, config: Any, kv_cache_config: Any) -> None:
+    for capacity in filter(None, (it.get(connectors.CAPACITY) for it in connectors.extra_configs(own).values())):
+        if capacity // _bytes_of_a_block(config, kv_cache_config) > _MOST_CPU_BLOCKS:
+            raise CannotJudge(f"its CPU tier has over {_MOST_CPU_BLOCKS:,} blocks")
+
+
+def _bytes_of_a_block(config: Any, kv_cache_config: Any) -> int:
+    """Over all workers."""
+    groups = kv_cache_config.kv_cache_groups
+    sizes = (
+        getattr(it, "page_size_bytes", 0) or it.kv_cache_spec.page_size_bytes * len(it.layer_names) for it in groups
+    )
+    return int(max(sizes) * config.parallel_config.world_size)
 
 
 def _rounds_up_to_pages(connector: str) -> bool:

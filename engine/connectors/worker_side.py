@@ -51,7 +51,7 @@ class WorkerSide:
         if getattr(config.speculative_config, "draft_model_config", None) is not None:
             _change(config, "speculative_config", model=_MODEL)
             _change(config.speculative_config, "draft_model_config", model=_MODEL)
-        self._config, self._device = config, Device(memory, self._machine.copies)
+        self._config, self._device = config, Device(memory, self._machine.copies, self._machine.tally)
         is_v2 = not has_v1_runner() or envs.VLLM_USE_V2_MODEL_RUNNER
         self._around_a_forward = self._as_the_v2_runner if is_v2 else self._as_the_v1_runner
         with self._device.in_effect(), self._machine.in_the_worker(), set_current_vllm_config(config):

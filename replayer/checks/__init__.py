@@ -1,6 +1,7 @@
 """The rules that every step must keep. A check judges an effect, never a mere race, and knows no release or bug."""
 
 from vllm_trace.replayer.checks.bounds import Bounds, Settings
+from vllm_trace.replayer.checks.connectors import connector_checks
 from vllm_trace.replayer.checks.content import Content
 from vllm_trace.replayer.checks.held_blocks import HeldBlocks
 from vllm_trace.replayer.checks.heuristics import Heuristics
@@ -24,4 +25,5 @@ def all_checks(state: RunState, content: Content, ledger: Ledger) -> list[Observ
     progress = [Stall(state), Turns(state), Admission(state), Leaks(state), *waste_checks(state)]
     if state.probe.is_predictable:
         progress += [Settings(state), Victims(state), *([Metrics(state)] if state.probe.collects_stats else [])]
+    progress += connector_checks(state)
     return [*causes, Bounds(state), ModelInputs(state), content, *blocks, ledger, *progress, Heuristics(state)]

@@ -13,8 +13,6 @@ from vllm_trace.replayer.state.run_state import Observer, RunState
 FORGETS = Rule("ledger", "An idle engine's bookkeeping does not grow with the requests that it has served")
 
 _IN_A_ROW = 8
-_SAVED_LATER = "._draining_req_ids"
-"""The finished requests that OffloadingConnector will save when its tier has room, unless their blocks are reused."""
 
 
 class Leaks(Observer):
@@ -46,9 +44,8 @@ class Leaks(Observer):
         if not self._has_worked or state.lives.open or crashed or state.probe.held or state.probe.has_work:
             return
         served, self._served, self._has_worked = self._served, set(), False
-        containers = state.probe.containers()
-        excused = served.union(*(it for path, it in containers.items() if path.endswith(_SAVED_LATER)))
-        for path, container in containers.items():
+        excused = served | state.probe.connector.saved_later
+        for path, container in state.probe.containers().items():
             if isinstance(container, list | deque):
                 length, times = self._growth.get(path, (0, 0))
                 self._growth[path] = len(container), times + 1 if len(container) > length else 0

@@ -39,7 +39,7 @@ class Stall(Observer):
     def _spend(self, track: Track, tokens: int, length: int, how: str) -> None:
         self._in_vain[track] += max(tokens, 1)
         if (spent := self._in_vain[track]) > _REPEATS * (length + PATIENCE):
-            if self.state.transfers.sees_the_peer and self.state.transfers.pending:
+            if self.state.waits_for_the_peer:
                 self.state.spins_until_a_transfer_ends = True
                 self._in_vain.clear()
                 return
@@ -82,7 +82,7 @@ class Stall(Observer):
         # A transfer or an idle streaming session may rightly hold the blocks that the others wait for.
         transfers = state.transfers
         is_transferring = transfers.waits_for_a_copy if transfers.are_followed else transfers.pending or probe.pins
-        excused = is_transferring or (transfers.sees_the_peer and transfers.pending) or state.lives.num_idle
+        excused = is_transferring or state.waits_for_the_peer or state.lives.num_idle
         if len(state.lives.open) == state.lives.num_idle:
             if state.quiet_turns == PATIENCE and not excused and probe.has_work:
                 state.report(RESTS, None, f"after {PATIENCE} empty steps the scheduler still says that it has work")

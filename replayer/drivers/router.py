@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from vllm_trace.engine.interface import Move
-from vllm_trace.replayer.checks.hand_over import Conditions, check_that_transfers_ended
+from vllm_trace.replayer.checks.connectors.conditions import Conditions
+from vllm_trace.replayer.checks.connectors.hand_over import Leases, check_that_transfers_ended
 from vllm_trace.replayer.drivers.scripted import EXPECTED, ScriptedDriver, SubmitFor
 from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.replayer.state.transfers import Transfer
@@ -62,7 +63,8 @@ class Router:
         self._scenario, self._cluster, self._conditions, self._thaw = scenario, cluster, conditions, thaw
         self._sides = dict(sides)
         self.living = {name: sides[name] for name in (PREFILLER, DECODER)}
-        self._pushes = connectors.NIXL_PUSH in connectors.names(scenario)
+        self._pushes = conditions.pushes
+        self._leases = Leases(sides[PREFILLER].state, sides[DECODER].state, conditions)
         waits = sum(it.times for it in scenario.script if isinstance(it, s.Step))
         self._most_turns = waits + 20 * sum(lengths(scenario)) + _TURNS_A_TIMEOUT * len(scenario.actions())
         self._routed: dict[str, s.Send] = {}
@@ -96,7 +98,8 @@ class Router:
     def _route(self, line: s.Arriving) -> list[tuple[str, s.Arriving]]:
         """What each engine gets of a line. Those about the network and the clock take effect here and now."""
         engines = [on] if (on := getattr(line, "on", None)) else list(self.living)
-        self._conditions.is_calm &= isinstance(line, s.Send | s.Cancel | s.Land)
+        if isinstance(line, s.Fail | s.Kill | s.Utility) or getattr(line, "notifications", s.PROMPT) != s.PROMPT:
+            self._conditions.upset()
         match line:
             case s.Send(on=None):
                 return self._take(line)
@@ -193,6 +196,7 @@ class Router:
             lines: list[s.Line] = [it for it in sends if it.id in self._routed]
             for line in lines + [s.Cancel(it) for it in aborts if self._sides[DECODER].is_open(it)]:
                 yield from self._play(engine, line)
+        self._conditions.note_a_turn(engine)
         yield from self._play(engine, step)
 
     def _has_work(self, engine: str) -> bool:
@@ -209,20 +213,30 @@ class Router:
             before = self._pending()
             yield from self._run_until_quiet()
             waited = waited if self._pending() == before else 0
-            waiting = [
-                it.state for it in self.living.values() if it.state.probe.has_work and it.state.transfers.pending
-            ]
-            if not waiting or waited > 2 * conditions.longest_timeout:
+            is_waiting = any(it.state.probe.has_work and it.state.waits_for_the_peer for it in self.living.values())
+            if not is_waiting or waited > 2 * conditions.longest_timeout:
                 break
-            conditions.before_the_clock_runs()
-            # An engine with a live request must get to send its heartbeats.
-            is_serving = any(it.lives.open for it in waiting)
-            pause = max(conditions.lease / 6, waited / 100) if is_serving else max(2 * pause, conditions.lease)
+            if PREFILLER in self.living:
+                self._leases.before_the_clock_runs()
+            conditions.upset()
+            renewing = max(conditions.lease / 3, waited / 100)
+            pause = renewing if self._renews_a_lease() else max(2 * pause, conditions.lease)
             self._cluster.wait(pause)
             waited += pause
         for side in self.living.values():
             side.is_draining = False
             check_that_transfers_ended(side.state, waited)
+        if (
+            len(self.living) == len(self._sides)
+            and not self._conversations
+            and all(map(_is_at_ease, self.living.values()))
+        ):
+            conditions.calm_down()
+
+    def _renews_a_lease(self) -> bool:
+        """The decoder has a request whose blocks the prefiller keeps, and so must get to send its heartbeats."""
+        kept = (clients_id(it) for _, it in self._sides[PREFILLER].state.transfers.pending)
+        return len(self.living) == len(self._sides) and any(map(self._sides[DECODER].is_open, kept))
 
     def _pending(self) -> set[Transfer]:
         return {it for side in self.living.values() for it in side.state.transfers.pending.values()}
@@ -244,7 +258,7 @@ class Router:
                 yield from ((engine, move) for move in side.abort_overdue_requests())
                 is_quiet = side.state.quiet_turns or side.state.spins_until_a_transfer_ends
                 is_news |= side.state.turns > turns and not is_quiet
-            for state in (it for it in states if is_news and it.transfers.pending):
+            for state in (it for it in states if is_news and it.waits_for_the_peer):
                 state.quiet_turns = 0
 
     def _goes_on(self, engine: str) -> bool:
@@ -252,7 +266,7 @@ class Router:
         if engine == DECODER and (self._handed_over or self._to_abort):
             return True
         is_quiet = side.state.quiet_turns >= _QUIET_TURNS or side.state.spins_until_a_transfer_ends
-        return side.can_go_on() and not (side.state.transfers.pending and is_quiet)
+        return side.can_go_on() and not (side.state.waits_for_the_peer and is_quiet)
 
     def _expect(self, line: s.Expect) -> None:
         waiting = {it.id for it in self._handed_over}
@@ -261,6 +275,11 @@ class Router:
             if where or (request_id in waiting and request_id in self._routed):
                 place = f"on the {where[-1]}" if where else "with the router"
                 self._sides[DECODER].state.report(EXPECTED, request_id, f"it is still {place}")
+
+
+def _is_at_ease(side: SideDriver) -> bool:
+    state = side.state
+    return not (state.findings or state.probe.held or state.probe.has_work or state.probe.paused or state.probe.asleep)
 
 
 def _is_only_tokens(send: s.Send) -> bool:

@@ -115,8 +115,8 @@ class ScriptedDriver(SimulatedDriver):
             self._empty_turns.turns_left = line.times - done - 1
             if self.state.probe.has_work:
                 yield from self.turn(ready=line.ready)
-            # If the engine didn't wait in that turn, they arrive as it ends.
-            yield Deliver(self.arrivals("wait"))
+            if late := self.arrivals("wait"):  # the engine didn't wait in that turn, so they arrive as it ends
+                yield Deliver(late)
             if not self.state.probe.has_work:
                 break
         self._empty_turns.turns_left = math.inf

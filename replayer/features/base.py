@@ -123,3 +123,7 @@ class Feature:
     def generate_lines(self, rng: random.Random, actions: Callable[[], Sequence[s.Arriving]]) -> Sequence[s.Line]:
         """Now and then, several lines that belong together. `actions` generates some ordinary ones."""
         return ()
+
+    def generate_ending(self, rng: random.Random, submits: Sequence[s.Send]) -> Sequence[s.Line]:
+        """Lines for the end of a script, which bring to light what it has left behind."""
+        return ()

@@ -53,6 +53,10 @@ class CaseGenerator:
         for _ in range(self._rng.randint(1, 9)):
             if self.allows(longer := replace(scenario, script=(*scenario.script, *self.lines(scenario)))):
                 scenario = longer
+        for feature in self._optional:
+            ending = feature.generate_ending(self._rng, [it for it in scenario.sends() if it.do == "submit"])
+            if ending and self.allows(longer := replace(scenario, script=(*scenario.script, *ending))):
+                scenario = longer
         return scenario
 
     def allows(self, scenario: s.Scenario) -> bool:

@@ -78,7 +78,7 @@ class BehaviourObserver(Observer):
         if isinstance(event, ev.Answer):
             self._answers.add(event.name)
             if event.name == ev.COPIED:
-                self._answers.update(self.state.probe.connector_names)
+                self._answers.update(self.state.probe.connector.settings)
             if event.name in _REQUIRED and (life := self.state.lives.latest.get(event.request_id or "")):
                 self._asked.add((event.name, life.key))
         elif isinstance(event, ev.Call) and event.name in calls.SCHEDULING_CALLS:

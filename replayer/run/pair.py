@@ -7,7 +7,8 @@ from typing import TypeVar
 from vllm_trace.engine.interface import Halt, Hung, Place
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.serde.thaw import thaw
-from vllm_trace.replayer.checks.hand_over import Conditions, HandOver
+from vllm_trace.replayer.checks.connectors.conditions import Conditions
+from vllm_trace.replayer.checks.connectors.hand_over import HandOver
 from vllm_trace.replayer.drivers.base import Driver
 from vllm_trace.replayer.drivers.router import Router, SideDriver
 from vllm_trace.replayer.failure import Finding
@@ -33,8 +34,9 @@ class Pair:
     ) -> None:
         self.engine, self.is_over = engines[0], False
         assert self.engine.machine is not None
-        cluster = self.engine.machine.cluster
-        conditions, sides = Conditions(scenario, lambda: cluster.now), {}
+        cluster = self._cluster = self.engine.machine.cluster
+        conditions = Conditions(scenario, lambda: cluster.now, [it.probe for it in engines])
+        sides = {}
         self._states, self._runners = dict(zip(ENGINES, states, strict=True)), dict[str, Runner]()
         for (name, state), engine in zip(self._states.items(), engines, strict=True):
             state.transfers.sees_the_peer = True
@@ -64,7 +66,7 @@ class Pair:
             name, move = next(self._moves, (None, None))
         except (Halt, Hung) as error:  # from a connector's thread
             name, move = None, None
-            self._runners[DECODER].stop(error)
+            self._runners[self._cluster.last_engine].stop(error)
         for runner in [self._runners[it] for it in ([name] if name else self._router.living)]:
             with runner.engine.in_effect():
                 runner.make(move)

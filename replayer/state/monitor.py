@@ -1,6 +1,7 @@
 """Update a run's state with each event of the tap, and call the observers' hooks."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,10 +19,18 @@ class _AllObservers(Observer):
 
     def __init__(self, state: RunState, observers: Sequence[Observer]) -> None:
         super().__init__(state)
-        for name, default in vars(Observer).items():
-            if name.startswith("on_"):
-                hooks = [getattr(it, name) for it in observers if getattr(type(it), name) is not default]
-                setattr(self, name, hooks[0] if len(hooks) == 1 else functools.partial(_call_each, hooks))
+        by_name: defaultdict[str, list[Callable[..., None]]] = defaultdict(list)
+        for observer in observers:
+            kind: type = type(observer)
+            for name in _overridden(kind):
+                by_name[name].append(getattr(observer, name))
+        for name, hooks in by_name.items():
+            setattr(self, name, hooks[0] if len(hooks) == 1 else functools.partial(_call_each, hooks))
+
+
+@functools.cache
+def _overridden(kind: type) -> list[str]:
+    return [name for name, it in vars(Observer).items() if name.startswith("on_") and getattr(kind, name) is not it]
 
 
 def _call_each(hooks: list[Callable[..., None]], *args: Any, **kwargs: Any) -> None:

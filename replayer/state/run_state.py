@@ -61,6 +61,11 @@ class RunState:
         """Reasons why a clean run proves nothing."""
         self._reported: set[tuple[Rule, str | None]] = set()
 
+    @property
+    def waits_for_the_peer(self) -> bool:
+        """A transfer between the two engines is pending, and the scheduler holds its request."""
+        return self.transfers.sees_the_peer and any(it in self.probe.held for _, it in self.transfers.pending)
+
     def progress_of(self, request_id: str) -> RequestProgress | None:
         """Whether a finished request is gone or still held is the engine's own business."""
         track, request = self.batches.tracks.get(request_id), self.probe.state(request_id)

@@ -23,9 +23,8 @@ class _Calls(Observer):
 
 
 def story_of(scenario: Scenario) -> Story:
-    """Without the worker. Raises `CannotJudge` for a real connector."""
-    if scenario.connector:  # it may have two engines
-        refuse_what_it_lacks(scenario)
+    """Without the worker. Raises `CannotJudge` if the scenario has something that a test's template lacks."""
+    refuse_what_it_lacks(scenario)
     with ExitStack() as stack:
         (engine,) = scenario_engines(scenario, stack)
         state = RunState(engine.probe)

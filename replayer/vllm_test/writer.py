@@ -36,7 +36,6 @@ class Story:
 def text_of_a_test(story: Story, name: str) -> str:
     """Raises `CannotJudge` with the reason if the run has something that the template lacks."""
     scenario = story.scenario
-    refuse_what_it_lacks(scenario)
     drafter = scenario.setting("speculative_config") or {}
     sections = {
         "connector": scenario.needs_connector,

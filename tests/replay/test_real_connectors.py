@@ -18,9 +18,9 @@ from tests.support import (
     scenario,
 )
 from vllm_trace.replayer.checks import content
+from vllm_trace.replayer.checks.connectors import offloaded
 from vllm_trace.replayer.checks.leaks import FORGETS
 from vllm_trace.replayer.checks.stall import PATIENCE, RESTS, STUCK
-from vllm_trace.replayer.checks.waste import offloaded
 from vllm_trace.replayer.features import kv_connector
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.scenario.connectors import LMCACHE, MOONCAKE_STORE, MULTI, OFFLOADING, SIMPLE_OFFLOADING

@@ -20,7 +20,8 @@ from tests.support import (
     trace_json,
 )
 from tests.support.terminal import Terminal
-from vllm_trace.replayer.checks import content, hand_over
+from vllm_trace.replayer.checks import content
+from vllm_trace.replayer.checks.connectors import hand_over
 from vllm_trace.replayer.compare.joined import SAME_PROMPT
 from vllm_trace.replayer.features import kv_connector
 from vllm_trace.traces import events as ev

@@ -9,12 +9,17 @@ from vllm_trace.traces.scenario import schema as s
 OFFLOADING, SIMPLE_OFFLOADING = "OffloadingConnector", "SimpleCPUOffloadConnector"
 NIXL, NIXL_PUSH = "NixlConnector", "NixlPushConnector"
 MULTI, LMCACHE, MOONCAKE_STORE = "MultiConnector", "LMCacheMPConnector", "MooncakeStoreConnector"
+OFFLOADERS = (OFFLOADING, SIMPLE_OFFLOADING)
 BETWEEN_ENGINES = (NIXL, "NixlPullConnector", NIXL_PUSH)
 
 TIERING, TIERS = "TieringOffloadingSpec", "secondary_tiers"
 _FILES = {"type": "fs", "root_dir": os.devnull, "n_read_threads": 1, "n_write_threads": 1}
 EXTRA_CONFIG, CHILDREN = "kv_connector_extra_config", "connectors"
 CAPACITY, LEASE, BIDIRECTIONAL = "cpu_bytes_to_use", "kv_lease_duration", "bidirectional_kv_xfer"
+DECODERS_LEASE, IDLE_LIMIT, BACKOFF = "decoder_kv_blocks_ttl", "engine_ttl", "mamba_checkpoint_backoff"
+LAZY = "lazy_offload"
+SELECTIVE = (LAZY, "store_threshold", "store_trigger")
+"""With one of these settings, an offloading connector may not save a block as soon as it is computed."""
 TOKEN_BYTES = 128
 """What the stand-in model's keys and values take, with full attention alone."""
 LMCACHE_CHUNK_BLOCKS = 2
@@ -25,20 +30,21 @@ _USUAL_CAPACITY, MOST_CAPACITY = 2**20, 2**26
 _PREFILL_SUFFIX = "-00000001"
 """The prefiller knows a request by its id and this. vLLM's frontends add such a suffix, which push mode takes off."""
 
-TIMES = (LEASE, "decoder_kv_blocks_ttl", "engine_ttl", "push_registration_timeout")
+TIMES = (LEASE, DECODERS_LEASE, IDLE_LIMIT, "push_registration_timeout")
 _OF_NIXL: dict[str, type] = {
     **dict.fromkeys([*TIMES, "kv_recompute_threshold"], int),
-    **dict.fromkeys([BIDIRECTIONAL, "mamba_checkpoint_backoff"], bool),
+    **dict.fromkeys([BIDIRECTIONAL, BACKOFF], bool),
 }
 SETTINGS: dict[str, dict[str, type]] = {
     OFFLOADING: {
         **dict.fromkeys([CAPACITY, "block_size", "blocks_per_chunk", "store_threshold"], int),
-        "eviction_policy": str,
+        "sync_load_budget_bytes": int,
+        **dict.fromkeys(["eviction_policy", "store_trigger"], str),
         "offload_prompt_only": bool,
         "spec_name": str,
         TIERS: list,
     },
-    SIMPLE_OFFLOADING: {CAPACITY: int, "lazy_offload": bool},
+    SIMPLE_OFFLOADING: {CAPACITY: int, LAZY: bool},
     **dict.fromkeys(BETWEEN_ENGINES, _OF_NIXL),
     MULTI: {CHILDREN: list, "load_policy": str},
     LMCACHE: {},
@@ -48,12 +54,10 @@ SETTINGS: dict[str, dict[str, type]] = {
 NAMES = tuple(SETTINGS)
 
 
-def _configs(scenario: s.Scenario) -> list[dict[str, Any]]:
-    """The kv_transfer_config of a real connector, and those inside it."""
-    if not scenario.connector:
-        return []
-    config = scenario.engine["kv_transfer_config"]
-    return [config, *config.get(EXTRA_CONFIG, {}).get(CHILDREN, ())]
+def extra_configs(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """By name, the extra config of the connector in a kv_transfer_config, and of those inside a MultiConnector."""
+    configs = config, *config.get(EXTRA_CONFIG, {}).get(CHILDREN, ())
+    return {it.get("kv_connector", ""): it.get(EXTRA_CONFIG, {}) for it in configs}
 
 
 def names(scenario: s.Scenario) -> list[str]:
@@ -66,7 +70,8 @@ def has_two_engines(scenario: s.Scenario) -> bool:
 
 def setting(scenario: s.Scenario, key: str) -> Any:
     """From the first extra config that has it."""
-    return next((it[EXTRA_CONFIG][key] for it in _configs(scenario) if key in it.get(EXTRA_CONFIG, ())), None)
+    extras = extra_configs(scenario.engine["kv_transfer_config"]) if scenario.connector else {}
+    return next((it[key] for it in extras.values() if key in it), None)
 
 
 def id_on(engine: str, request_id: str) -> str:
@@ -98,13 +103,13 @@ def with_defaults(config: dict[str, Any], engine: str | None) -> dict[str, Any]:
 
 def names_in(config: dict[str, Any]) -> list[str]:
     """Lower tiers count as a connector."""
-    configs = config, *config.get(EXTRA_CONFIG, {}).get(CHILDREN, ())
-    return [it["kv_connector"] for it in configs] + [TIERING for it in configs if TIERS in it.get(EXTRA_CONFIG, ())]
+    extras = extra_configs(config)
+    return [*extras, *(TIERING for it in extras.values() if TIERS in it)]
 
 
 def only_offloads(config: dict[str, Any]) -> bool:
     """It needs nothing outside its own engine."""
-    return {MULTI, OFFLOADING, SIMPLE_OFFLOADING}.issuperset(names_in(config))
+    return {MULTI, *OFFLOADERS}.issuperset(names_in(config))
 
 
 def plainer(config: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -42,20 +42,15 @@ _list = _typed(list, "a list")
 _integer = _typed(int, "a whole number")
 
 
-def _at_least(lowest: int) -> _Reader:
+def _at_least(lowest: int, highest: int | None = None) -> _Reader:
     def read(value: Any, place: str) -> int:
         if _integer(value, place) < lowest:
             raise InputError(f"{place} must be at least {lowest}, not {value}.")
+        if highest is not None and value > highest:
+            raise InputError(f"{place} is {value:,}, past the limit of {highest:,}. Lower it.")
         return int(value)
 
     return read
-
-
-def _recorded_count(value: Any, place: str) -> int:
-    """One that goes into the trace as it is."""
-    if _at_least(1)(value, place) > limits.WHOLE_NUMBER:
-        raise InputError(f"{place} is {value:,}, past the limit of {limits.WHOLE_NUMBER:,}. Lower it.")
-    return int(value)
 
 
 def _ids(value: Any, place: str) -> tuple[str, ...]:
@@ -91,12 +86,6 @@ def _one_of(what: str, valid: Collection[str]) -> _Reader:
     return read
 
 
-def _seconds(value: Any, place: str) -> int:
-    if _at_least(0)(value, place) > connectors.MOST_SECONDS:
-        raise InputError(f"{place} is {value:,}, past the limit of {connectors.MOST_SECONDS:,}. Lower it.")
-    return int(value)
-
-
 def _runner(value: Any, place: str) -> str:
     if _text(value, place).upper() not in ("V1", "V2"):
         raise unknown_word(place, "model runner", value, ("V1", "V2"))
@@ -120,9 +109,9 @@ _BY_TYPE: dict[object, _Reader] = {
     s.Tokens: _tokens,
     s.Ids: _ids,
     s.On: _one_of("engine", s.ENGINES),
-    s.Seconds: _seconds,
+    s.Seconds: _at_least(0, connectors.MOST_SECONDS),
     s.Positive: _at_least(1),
-    s.Recorded: _recorded_count,
+    s.Recorded: _at_least(1, limits.WHOLE_NUMBER),
     **dict.fromkeys([s.Count, s.Turns, s.PrefixLength], _at_least(0)),
     **{tuple[it, ...]: _each(it) for it in (s.Image, s.Draft)},  # type: ignore[valid-type]
 }

@@ -16,7 +16,10 @@ from vllm_trace.traces.scenario.connectors import (
 )
 
 _RUN_FOR_A_RECORDING = (OFFLOADING, SIMPLE_OFFLOADING, MULTI, *BETWEEN_ENGINES)
-_WORDS = ("lru", "arc", "range_aware", "kv_both", "kv_producer", "kv_consumer", "recompute", "fail")
+_WORDS = (
+    *("lru", "arc", "range_aware", "on_compute", "on_preemption"),
+    *("kv_both", "kv_producer", "kv_consumer", "recompute", "fail"),
+)
 
 
 def for_a_header(config: Any, *, is_a_child: bool = False) -> dict[str, Any] | None:

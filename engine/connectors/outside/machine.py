@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import traceback
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar
 
@@ -89,6 +90,11 @@ class Cluster:
         self.fail(s.DIRECTIONS)
 
     @property
+    def last_engine(self) -> str:
+        """The one whose thread ran last."""
+        return str(self.threads.last_machine.name)
+
+    @property
     def now(self) -> float:
         return self.threads.now
 
@@ -110,6 +116,8 @@ class Machine:
         self.fails_lookups = False
         self.worker_clock_ahead = 0
         self.store: Any = None
+        self.agent: Any = None
+        self.tally: Counter[str] = Counter()
         self.shared_memory: mmap.mmap | None = None
         self.files: dict[str, list[int]] = {}
         """The host pages that stand for each."""

@@ -1,14 +1,15 @@
 """NIXL's agent, as far as vLLM uses it. A transfer stays in progress until the scenario lets it land or fail."""
 
 import functools
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from vllm_trace.engine.connectors.outside.machine import Machine
 from vllm_trace.engine.connectors.streams import Copy
-from vllm_trace.engine.interface import GARBLED, Place, Replayed
+from vllm_trace.engine.interface import GARBLED, Place, Replayed, Tally
 from vllm_trace.engine.standins.link import nothing
 from vllm_trace.traces.scenario.schema import LOADS, SAVES
 
@@ -37,19 +38,47 @@ class _Transfer:
     peer: "Agent"
     pairs: list[tuple[Place, Place]]
     notification: bytes
+    size: int
     copy: Copy | None = None
+    is_seen_over: bool = False
+
+
+_Handle = TypeVar("_Handle", _Descriptors, _Transfer)
 
 
 class Agent:
-    register_memory = deregister_memory = create_backend = release_dlist_handle = staticmethod(nothing)
+    register_memory = deregister_memory = create_backend = staticmethod(nothing)
 
     def __init__(self, name: str, config: Any = None) -> None:
         self._machine, self._cluster = Machine.active, Machine.active.cluster
         self._name = f"agent-{len(self._cluster.agents)}"
-        self._cluster.agents[self._name] = self
+        self._cluster.agents[self._name] = self._machine.agent = self
+        self._handles: dict[_Descriptors | _Transfer, int] = {}
+        """Those that have not been released, each with its number."""
+        self._numbers = itertools.count(1)
         self._peers: dict[str, Agent] = {}
         self._last_used: dict[str, float] = {}
         self._inbox: defaultdict[str, list[bytes]] = defaultdict(list)
+
+    @property
+    def spent_handles(self) -> set[int]:
+        """Those of transfers that the connector has seen end, and of the descriptors of peers that it has dropped."""
+        owners = (self, *self._peers.values())
+        return {
+            number
+            for it, number in self._handles.items()
+            if (it.is_seen_over if isinstance(it, _Transfer) else it.owner not in owners)
+        }
+
+    def _handed_out(self, handle: _Handle) -> _Handle:
+        self._handles[handle] = next(self._numbers)
+        return handle
+
+    def release_xfer_handle(self, handle: _Descriptors | _Transfer) -> None:
+        """A transfer that is in progress is not cancelled: its RDMA operations have been posted."""
+        self._handles.pop(handle, None)
+
+    release_dlist_handle = release_xfer_handle
 
     def get_agent_metadata(self) -> bytes:
         return self._name.encode()
@@ -81,7 +110,7 @@ class Agent:
         for address, size, _, *more in descriptors.tolist() if hasattr(descriptors, "tolist") else descriptors:
             stride, count = more or (0, 1)
             ranges += [(address + number * stride, size) for number in range(count)]
-        return _Descriptors(self if name == "NIXL_INIT_AGENT" else self._peer(name), ranges)
+        return self._handed_out(_Descriptors(self if name == "NIXL_INIT_AGENT" else self._peer(name), ranges))
 
     def make_prepped_xfer(
         self, operation: str, local: _Descriptors, ours: Any, remote: _Descriptors, theirs: Any, notif_msg: bytes = b""
@@ -99,7 +128,7 @@ class Agent:
             (source if is_whole(it) else source._replace(block=GARBLED), target)
             for (source, target), it in copied.items()
         ]
-        return _Transfer(direction, peer, pairs, notif_msg)
+        return self._handed_out(_Transfer(direction, peer, pairs, notif_msg, sum(size for _, size in here)))
 
     def _parts(self, ranges: list[_Range]) -> list[tuple[Place, range]]:
         """Each block that they touch, with its bytes that they hold."""
@@ -121,15 +150,14 @@ class Agent:
             self._notify(handle.peer, handle.notification)
 
     def check_xfer_state(self, handle: _Transfer) -> str:
-        if handle.copy is None or handle.copy.has_failed:
-            return "ERR"
-        return "DONE" if handle.copy.is_over else "PROC"
-
-    def release_xfer_handle(self, handle: _Transfer) -> None:
-        """A transfer that is in progress is not cancelled: its RDMA operations have been posted."""
+        state = "ERR" if handle.copy is None or handle.copy.has_failed else "DONE" if handle.copy.is_over else "PROC"
+        if state == "DONE" and not handle.is_seen_over:
+            self._machine.tally[Tally.BYTES_TRANSFERRED] += handle.size
+        handle.is_seen_over = state != "PROC"
+        return state
 
     def get_xfer_telemetry(self, handle: _Transfer) -> Any:
-        return SimpleNamespace(xferDuration=1, postDuration=1, totalBytes=1, descCount=len(handle.pairs))
+        return SimpleNamespace(xferDuration=1, postDuration=1, totalBytes=handle.size, descCount=len(handle.pairs))
 
     def send_notif(self, name: str, notif_msg: bytes) -> None:
         self._notify(self._peer(name), notif_msg)

@@ -53,6 +53,7 @@ class Threads:
         self.clock_origin = 0.0
         """What the clock of the process that runs now showed when the scenario began."""
         self._finish_copies, self._on_error = finish_copies, on_error
+        self.last_machine: Any = None
         self._all: list[Thread] = []
         self._running: Thread | None = None
         self._back = _taken()
@@ -127,7 +128,7 @@ class Threads:
 
     def _resume(self, thread: Thread) -> None:
         origin, self.clock_origin, self._running = self.clock_origin, thread.clock_origin, thread
-        machine = self._swap_machine(thread.machine)
+        machine, self.last_machine = self._swap_machine(thread.machine), thread.machine
         thread.go.release()
         while not self._back.acquire(timeout=0.2):
             pass  # lets the watchdog's signal handler run

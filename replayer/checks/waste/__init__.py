@@ -6,7 +6,7 @@ A real server has more reasons to recompute or to keep a block than we can list,
 from vllm_trace.replayer.checks.waste.cached_blocks import CachedBlocks
 from vllm_trace.replayer.checks.waste.chunks import FullChunks
 from vllm_trace.replayer.checks.waste.drafts import DraftsAreUsed
-from vllm_trace.replayer.checks.waste.offloaded import Offloaded
+from vllm_trace.replayer.checks.waste.hits import Hits
 from vllm_trace.replayer.checks.waste.reuse import PrefixHits
 from vllm_trace.replayer.checks.waste.windows import Windows
 from vllm_trace.replayer.state.run_state import Observer, RunState
@@ -18,8 +18,7 @@ def waste_checks(state: RunState) -> list[Observer]:
     is_one_stage = probe.is_predictable and limits.pipeline_stages == 1
     applies: dict[type[Observer], object] = {
         PrefixHits: has_hits and probe.is_plain,
-        CachedBlocks: has_hits and CachedBlocks.can_follow(state),
-        Offloaded: has_hits and Offloaded.can_follow(state),
+        CachedBlocks: has_hits and Hits.can_tell(state),
         Windows: probe.is_made_up and any(it.window for it in limits.groups),
         DraftsAreUsed: is_one_stage and limits.num_speculative_tokens,
         FullChunks: is_one_stage,

@@ -4,10 +4,10 @@ A lookup must find the longest prefix that every group can serve. A finished req
 prompt, and the next turn of its chat, would hit.
 """
 
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from vllm_trace.replayer.checks.waste.hits import Hits
 from vllm_trace.replayer.checks.waste.reuse import REUSED
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch, Row
@@ -24,10 +24,6 @@ if TYPE_CHECKING:
 LEFT_CACHED = Rule("waste", "A finished request leaves its prompt and its answer in the cache, while the pool has room")
 EVICTED = Rule("ledger", "A block that is evicted can no longer be found in the prefix cache")
 
-_MOST_BLOCKS = 256
-"""Reading the cache takes a walk over the pool."""
-_Lengths = list[set[int]]
-
 
 @dataclass
 class _Admitted:
@@ -38,27 +34,16 @@ class _Admitted:
 
 
 class CachedBlocks(Observer):
-    @staticmethod
-    def can_follow(state: RunState) -> bool:
-        probe, limits = state.probe, state.limits
-        is_known = all(it.positional or number in probe.state_groups for number, it in enumerate(limits.groups))
-        drops_a_block = limits.num_speculative_tokens and probe.prefix_cache.lookahead is None
-        return is_known and not drops_a_block and limits.num_blocks <= _MOST_BLOCKS and probe.prefix_cache.is_readable
-
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
         self._cache, self._groups = state.probe.prefix_cache, state.limits.groups
-        self._block = math.lcm(*(it.block_size for it in self._groups))
-        self._unit: int = (state.probe.state_groups and state.probe.setting("prefix_match_unit")) or self._block
-        """A hit's length is a multiple of this."""
+        self._hits = Hits(state)
         self._waiting: dict[str, Hashes] = {}
         self._before: Entries = set()
         """The cache at the start of this turn."""
         self._admitted: dict[Life, _Admitted | None] = {}
         """None for a request that has been preempted, or has loaded KV."""
-        settings = state.probe.connector_settings
-        children = (it.get("kv_connector_extra_config", {}) for it in settings.get(connectors.CHILDREN, ()))
-        self._has_room = not any(it.get("lazy_offload") for it in (settings, *children))
+        self._has_room = not state.probe.connector.setting(connectors.LAZY)
         """Blocks are first handed out in the order of their ids, and nothing is evicted before the last one is.
         But lazy offloading puts the blocks that it has saved at the head of the free queue."""
 
@@ -91,30 +76,17 @@ class CachedBlocks(Observer):
         life, length, shared = row.track.life, len(row.context.tokens), 0
         if reads_the_cache(life.submit):
             cached = self._cache.cached_lengths(hashes, self._before & self._cache.entries())
-            if row.start < (hit := self._longest_hit(cached, length - 1)):
+            if row.start < (hit := self._hits.longest(cached, length - 1)):
                 message = f"it starts at position {row.start}, though {hit} of its tokens are cached"
                 self.state.report(REUSED, life.request_id, message)
             # A request before it in the batch may have cached more.
             if is_first and self._cache.marks_shared_prefixes(life.request_id):
-                shared = self._longest_hit(cached, length - 1, full_attention_only=True) // self._block * self._block
+                shared = (
+                    self._hits.longest(cached, length - 1, full_attention_only=True)
+                    // self._hits.block
+                    * self._hits.block
+                )
         return _Admitted(hashes, length, shared if shared > row.start else 0)
-
-    def _longest_hit(self, cached: _Lengths, most: int, *, full_attention_only: bool = False) -> int:
-        groups = [
-            n for n, it in enumerate(self._groups) if not full_attention_only or (it.positional and not it.window)
-        ]
-        lengths = range(most // self._unit * self._unit, 0, -self._unit)
-        return next((it for it in lengths if all(self._serves(n, cached[n], it, most) for n in groups)), 0)
-
-    def _serves(self, number: int, cached: set[int], length: int, most: int) -> bool:
-        group = self._groups[number]
-        if not group.positional:
-            return length in cached
-        size = group.block_size
-        first = max(length - group.window + 1, 0) // size if group.window else 0
-        block_end = -(-length // size) * size
-        has_the_tail = length in cached or (block_end <= most and block_end in cached)
-        return has_the_tail and cached.issuperset(range((first + 1) * size, length, size))
 
     def on_retire(self, life: Life) -> None:
         probe, admitted = self.state.probe, self._admitted.pop(life, None)
@@ -122,7 +94,7 @@ class CachedBlocks(Observer):
         if admitted and has_room and life.finish_reason in ("stop", "length") and life.request_id not in probe.held:
             cached = self._cache.cached_lengths(admitted.hashes, self._cache.entries())
             for what, length in self._due(admitted, admitted.prompt_length + life.delivered - 1).items():
-                if (hit := self._longest_hit(cached, length)) < length:
+                if (hit := self._hits.longest(cached, length)) < length:
                     message = f"a request with the first {length} tokens of {what} would hit {hit}"
                     self.state.report(LEFT_CACHED.broken_as(what), life.request_id, message)
 
@@ -133,16 +105,20 @@ class CachedBlocks(Observer):
         interval = self.state.probe.setting("prefix_cache_retention_interval")
         repeated = max(prompt - (self._cache.lookahead or 1), 0)
         # The hash of a part of a block gives way to that of the whole.
-        unit = self._unit if computed < (repeated // self._block + 1) * self._block else self._block
-        if has_states and any(it.block_size != self._block for it in self._groups):
+        unit = self._hits.unit if computed < (repeated // self._hits.block + 1) * self._hits.block else self._hits.block
+        if has_states and any(it.block_size != self._hits.block for it in self._groups):
             return {}  # chunks end where no hit can
         due = {"a shared prefix": admitted.shared}
-        if not has_states or (unit == self._unit and (interval is not None or prompt % self._block)):
+        if not has_states or (unit == self._hits.unit and (interval is not None or prompt % self._hits.block)):
             due["its prompt"] = repeated // unit * unit
         if interval is None or not (has_states or has_windows):
-            due["its answer"] = computed // self._block * self._block
+            due["its answer"] = computed // self._hits.block * self._hits.block
         elif has_windows and interval:
             due["its answer"] = computed // interval * interval
-        elif not has_windows and self._cache.keeps_last_state and computed // self._block > prompt // self._block:
-            due["its answer"] = computed // self._block * self._block
+        elif (
+            not has_windows
+            and self._cache.keeps_last_state
+            and computed // self._hits.block > prompt // self._hits.block
+        ):
+            due["its answer"] = computed // self._hits.block * self._hits.block
         return due

@@ -14,6 +14,9 @@ _TWICE = """{do="submit", id="a", prompt="100-170", max_tokens=8}, {do="drain"},
 {do="call", method="reset_prefix_cache"}, {do="submit", id="b", prompt="100-170", max_tokens=8},"""
 
 
+_FORGET = s.Drain(), s.Utility("reset_prefix_cache", (False,))
+
+
 def exercise_of(connector: str, doing: str = "offloading") -> Exercise:
     return Exercise(f"{doing} with {connector}", _TWICE, (connector,), connector)
 
@@ -47,7 +50,23 @@ class RealConnector(Feature):
 
     def generate_lines(self, rng: random.Random, actions: Callable[[], Sequence[s.Arriving]]) -> Sequence[s.Line]:
         """Only what has left the GPU's cache is loaded."""
-        return (s.Drain(), s.Utility("reset_prefix_cache", (False,)), *actions()) if rng.random() < 0.25 else ()
+        return (*_FORGET, *actions()) if rng.random() < 0.15 else ()
+
+    def generate_ending(self, rng: random.Random, submits: Sequence[s.Send]) -> Sequence[s.Line]:
+        """A save goes wrong while it is in flight, and that shows only when it is loaded and read."""
+        slow_saves = [s.Land(s.LOADS), s.Step(4)] * rng.choice([0, 1, 3])
+        return (*slow_saves, *_FORGET, *asked_again(rng, submits)) if rng.random() < 0.7 else ()
+
+
+def asked_again(rng: random.Random, submits: Sequence[s.Send]) -> list[s.Send]:
+    """Some of the prompts: as they were, a token longer, or with their answers."""
+    again = []
+    for send in rng.sample(submits, min(len(submits), 3)):
+        answer = len(send.says) * (send.says[:1] == (send.prompt[-1] + 1,))
+        more = range(send.prompt[-1] + 1, send.prompt[-1] + 1 + rng.choice([0, 0, 1, answer]))
+        inputs = {key: getattr(send, key) for key in ("salt", "lora", "images", "embeddings", "pooling")}
+        again.append(s.Send("", "submit", f"r{rng.getrandbits(32)}", (*send.prompt, *more), 1, **inputs))
+    return again
 
 
 def _capacity(rng: random.Random) -> dict[str, Any]:
@@ -65,7 +84,10 @@ class Offloading(RealConnector):
 
     def _extra_config(self, rng: random.Random) -> dict[str, Any]:
         choices: list[dict[str, Any]] = [{}, {}, {"eviction_policy": "arc"}, {"block_size": 32}]
-        return _capacity(rng) | rng.choice(choices) | rng.choice([{}, {"offload_prompt_only": False}])
+        saving: list[dict[str, Any]] = [{}, {"offload_prompt_only": False}] * 4
+        saving += [{"store_threshold": 2}, {"store_trigger": "on_preemption"}]
+        loading = {"sync_load_budget_bytes": rng.choice([32, 4096]) * connectors.TOKEN_BYTES}
+        return _capacity(rng) | rng.choice(choices) | rng.choice(saving) | (loading if rng.random() < 0.15 else {})
 
 
 class Tiers(Offloading):
@@ -74,11 +96,8 @@ class Tiers(Offloading):
 
     def _extra_config(self, rng: random.Random) -> dict[str, Any]:
         capacity = {connectors.CAPACITY: rng.choice([64, 128, 256]) * connectors.TOKEN_BYTES}
-        return (
-            super()._extra_config(rng)
-            | capacity
-            | {"spec_name": connectors.TIERING, connectors.TIERS: [{"type": "fs"}]}
-        )
+        usual = {key: it for key, it in super()._extra_config(rng).items() if key not in connectors.SELECTIVE}
+        return usual | capacity | {"spec_name": connectors.TIERING, connectors.TIERS: [{"type": "fs"}]}
 
 
 class SimpleOffloading(RealConnector):
@@ -87,7 +106,7 @@ class SimpleOffloading(RealConnector):
     exercise = exercise_of(connector)
 
     def _extra_config(self, rng: random.Random) -> dict[str, Any]:
-        return _capacity(rng) | ({"lazy_offload": True} if rng.random() < 0.3 else {})
+        return _capacity(rng) | ({connectors.LAZY: True} if rng.random() < 0.3 else {})
 
 
 class MooncakeStore(RealConnector):

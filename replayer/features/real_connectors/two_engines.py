@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from vllm_trace.replayer.features.real_connectors.one_engine import Offloading, RealConnector, exercise_of
+from vllm_trace.replayer.features.real_connectors.one_engine import Offloading, RealConnector, asked_again, exercise_of
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.scenario import connectors, edits
 from vllm_trace.traces.scenario import schema as s
@@ -31,7 +31,12 @@ class _TwoEngines(RealConnector):
         return {"kv_connector": connectors.MULTI, connectors.EXTRA_CONFIG: {connectors.CHILDREN: children}}
 
     def _extra_config(self, rng: random.Random) -> dict[str, Any]:
-        return {connectors.LEASE: _LEASE} if rng.random() < 0.4 else {}
+        chances = {
+            connectors.LEASE: (_LEASE, 0.4),
+            connectors.IDLE_LIMIT: (_LEASE // 2, 0.2),
+            connectors.BACKOFF: (True, 0.15),
+        }
+        return {key: value for key, (value, chance) in chances.items() if rng.random() < chance}
 
     def generate_model(self, rng: random.Random, model: s.Model) -> s.Model:
         return replace(model, worker_clock_ahead=rng.choice([0, 0, 2 * _LEASE]))
@@ -55,8 +60,16 @@ class _TwoEngines(RealConnector):
     def generate_lines(self, rng: random.Random, actions: Callable[[], Sequence[s.Arriving]]) -> Sequence[s.Line]:
         way = rng.random()
         if way < 0.08:  # a busy decoder, whose heartbeats must keep the leases alive
-            return [s.Network(s.PROMPT), *[it for _ in range(rng.choice([3, 8])) for it in (s.Wait(5), s.Step())]]
-        return (s.Step(rng.choice([1, 1, 2, 3]), on=rng.choice(s.ENGINES)),) if way < 0.3 else ()
+            return [s.Network(s.PROMPT), *[it for _ in range(rng.choice([3, 8, 12])) for it in (s.Wait(5), s.Step())]]
+        if way < 0.14:  # a decoder that falls behind, so that a lease lapses and its blocks go to another request
+            other = s.Send("", "submit", f"r{rng.getrandbits(32)}", tuple(range(600, 631)), 1, on=s.PREFILLER)
+            lapse = s.Network(s.PROMPT), s.Step(rng.randint(1, 5)), s.Wait(_LEASE + 1), s.Step(3, on=s.PREFILLER)
+            return *lapse, other, s.Step(3, on=s.PREFILLER)
+        return (s.Step(rng.choice([1, 1, 2, 3]), on=rng.choice(s.ENGINES)),) if way < 0.35 else ()
+
+    def generate_ending(self, rng: random.Random, submits: Sequence[s.Send]) -> Sequence[s.Line]:
+        """Whatever went wrong before, the next hand-over must work, and what the engines have cached must be right."""
+        return (s.Drain(), *asked_again(rng, submits)) if rng.random() < 0.3 else ()
 
 
 class NixlPull(_TwoEngines):
@@ -72,8 +85,12 @@ class NixlPull(_TwoEngines):
     }
 
     def _extra_config(self, rng: random.Random) -> dict[str, Any]:
-        both_ways = {connectors.BIDIRECTIONAL: True, "kv_recompute_threshold": 0} if rng.random() < 0.25 else {}
-        return super()._extra_config(rng) | both_ways
+        both_ways = {
+            connectors.BIDIRECTIONAL: True,
+            connectors.DECODERS_LEASE: 3 * _LEASE,  # a drain may have to wait it out
+            "kv_recompute_threshold": rng.choice([0, 0, 8]),
+        }
+        return super()._extra_config(rng) | (both_ways if rng.random() < 0.25 else {})
 
 
 class NixlPush(_TwoEngines):

@@ -1,7 +1,6 @@
 """Check the hand-over of KV between a prefiller and a decoder. What the KV holds is left to the content checks."""
 
-from collections.abc import Callable
-
+from vllm_trace.replayer.checks.connectors.conditions import Conditions
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch
 from vllm_trace.replayer.state.run_state import Observer, RunState
@@ -16,52 +15,15 @@ AWAITED = Rule("lifetime", "A copy from the other engine writes only blocks that
 TRANSFERS_END = Rule("stall", "A transfer between engines ends once its copies have landed and its timeouts are over")
 TAKEN_OVER = Rule("waste", "While nothing fails, the decoder goes on from the KV that the prefiller computed")
 RELEASED = Rule("waste", "While nothing fails, the prefiller frees its blocks as soon as they have been read")
+LAPSES = Rule("waste", "The prefiller frees the blocks that nobody wants when their lease is over")
+READ_ONCE = Rule("waste", "An engine is sent only the blocks that it lacks")
 PEER_KEPT = Rule("waste", "While nothing fails, an engine drops only a peer that has been idle for engine_ttl")
-
-_USUAL_LEASE, _USUAL_TIMEOUT, _USUAL_IDLE_LIMIT = 30, 480, 3600
-
-
-class Conditions:
-    """What the router knows, and the checks of both engines need."""
-
-    def __init__(self, scenario: s.Scenario, now: Callable[[], float]) -> None:
-        self.now = now
-        self.lease: int = connectors.setting(scenario, connectors.LEASE) or _USUAL_LEASE
-        self.decoders_lease: int = connectors.setting(scenario, "decoder_kv_blocks_ttl") or _USUAL_TIMEOUT
-        registration = connectors.setting(scenario, "push_registration_timeout") or 0
-        self.longest_timeout = max(self.lease, self.decoders_lease, registration, _USUAL_TIMEOUT)
-        self.idle_limit: int = connectors.setting(scenario, "engine_ttl") or _USUAL_IDLE_LIMIT
-        self.backs_off = bool(connectors.setting(scenario, "mamba_checkpoint_backoff"))
-        self._is_calm = True
-        self.routed: set[str] = set()
-        self.taken_over: set[str] = set()
-        """The requests that the decoder has loaded and gone on with."""
-        self.answers: dict[str, list[int]] = {}
-        """The decoder's, by request."""
-        self.states: dict[str, RunState] = {}
-
-    @property
-    def is_calm(self) -> bool:
-        """No copy has failed, no notification was held back, no call was made, and no lease is near its end."""
-        return self._is_calm and self.now() < self.lease / 2
-
-    @is_calm.setter
-    def is_calm(self, value: bool) -> None:
-        self._is_calm = value
-
-    def before_the_clock_runs(self) -> None:
-        prefiller = self.states[s.PREFILLER]
-        for direction, request_id in prefiller.transfers.pending if self.is_calm else ():
-            if direction == "save" and connectors.clients_id(request_id) in self.taken_over:
-                prefiller.report(RELEASED, request_id, "the decoder has its KV, and its blocks are still held")
-        self._is_calm = False
 
 
 class HandOver(Observer):
     def __init__(self, state: RunState, engine: str, conditions: Conditions) -> None:
         super().__init__(state)
         self._engine, self._conditions = engine, conditions
-        conditions.states[engine] = state
         self._offers: dict[int, tuple[Transfer, float]] = {}
         """By block, the last save that held it, and when that began."""
         self._started: set[Life] = set()
@@ -86,6 +48,12 @@ class HandOver(Observer):
         if target and not any(target in table for it in loads for table in it.tables):
             owner = next((it for it in self.state.probe.held if target in self.state.probe.blocks_of(it)), None)
             self.state.report(AWAITED, owner, f"the {peer._engine}'s block {source} lands in block {target}")
+        elif not any(target in it.blocks for it in loads):
+            # A hit is measured by full attention. A window or a Mamba state may lack blocks before its end.
+            whole = [number for number, it in enumerate(self.state.limits.groups) if it.positional and not it.window]
+            for load in (it for it in loads if any(target in it.tables[number] for number in whole)):
+                message = f"its block {target} is filled, which it had found in its own cache"
+                self.state.report(READ_ONCE, load.life.request_id, message)
 
     def _check_the_source(self, block: int) -> None:
         conditions, pending = self._conditions, self.state.transfers.pending.values()
@@ -100,7 +68,7 @@ class HandOver(Observer):
     def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         blocks, requests = failures(event)
         for (_, request_id), load in self.state.transfers.pending.items() if self._conditions.is_calm else ():
-            if request_id in requests or load.blocks & blocks:
+            if not load.life.ended and (request_id in requests or load.blocks & blocks):
                 self.state.report(TAKEN_OVER.broken_as("its load fails"), request_id, "its load is reported as failed")
 
     def on_schedule(self, batch: Batch) -> None:
@@ -119,6 +87,32 @@ class HandOver(Observer):
             if conditions.is_calm and is_plain and row.start < due:
                 message = f"it starts at position {row.start} of a prompt of {len(life.prompt)} tokens"
                 state.report(TAKEN_OVER.broken_as("it computes it again"), request_id, message)
+
+
+class Leases:
+    """Judges the blocks that the prefiller still holds, each time that a drain lets the clock run."""
+
+    def __init__(self, prefiller: RunState, decoder: RunState, conditions: Conditions) -> None:
+        self._prefiller, self._decoder, self._conditions = prefiller, decoder, conditions
+        self._unwanted_since: dict[Transfer, float] = {}
+
+    def before_the_clock_runs(self) -> None:
+        """Call it only while the prefiller lives."""
+        conditions, prefiller = self._conditions, self._prefiller
+        saves = [it for it in prefiller.transfers.pending.values() if it.direction == "save"]
+        for save in saves if prefiller.probe.has_work and not prefiller.probe.paused else ():
+            own_id = save.life.request_id
+            on_the_decoder = self._decoder.lives.latest.get(request_id := connectors.clients_id(own_id))
+            if conditions.is_calm and request_id in conditions.taken_over:
+                prefiller.report(RELEASED, own_id, "the decoder has its KV, and its blocks are still held")
+            elif conditions.is_calm and on_the_decoder and on_the_decoder.ended and not conditions.pushes:
+                message = "it has ended on the decoder, and its blocks are still held"
+                prefiller.report(RELEASED.broken_as("nobody will read them"), own_id, message)
+            if conditions.has_heartbeats and request_id not in self._decoder.lives.open:
+                held = conditions.now() - self._unwanted_since.setdefault(save, conditions.now())
+                if held > 2 * conditions.lease:
+                    message = f"its blocks have been held for {held:.0f} s, and the lease is {conditions.lease} s"
+                    prefiller.report(LAPSES, own_id, message)
 
 
 def check_that_transfers_ended(state: RunState, waited: float) -> None:

@@ -1,7 +1,6 @@
 """Check from the tokens alone that a real offloading connector saves what is computed, and loads it again."""
 
 from collections import deque
-from typing import Any
 
 from vllm_trace.replayer.checks.waste.reuse import REMEMBERED, Prefix, longest_shared
 from vllm_trace.replayer.failure import Rule
@@ -16,19 +15,25 @@ LOADED_AGAIN = Rule("waste", "What an idle engine had computed is loaded from th
 SAVED_ONCE = Rule("waste", "A block is saved to the CPU tier once, while that has room")
 
 
+def clears_the_tier(event: ev.Event, state: RunState) -> bool:
+    """Any utility call may, except one that resets only the GPU's cache of an engine with no request."""
+    if not isinstance(event, ev.Call) or event.name in calls.CHORES:
+        return False
+    resets_the_connector = any(event.fields.get("args", [])[1:])
+    return event.name != "reset_prefix_cache" or resets_the_connector or bool(state.lives.open)
+
+
 class Offloaded(Observer):
     @staticmethod
     def can_follow(state: RunState) -> bool:
         """Only with full attention alone, and a connector that saves each block the first time that it is computed."""
-        settings, (first, *others) = state.probe.connector_settings, state.limits.groups
-        is_eager = connectors.CAPACITY in settings and not (
-            settings.get("lazy_offload") or settings.get("store_threshold")
-        )
+        connector, (first, *others) = state.probe.connector, state.limits.groups
+        is_eager = connector.name in connectors.OFFLOADERS and not any(map(connector.setting, connectors.SELECTIVE))
         return is_eager and not (others or first.window)
 
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
-        settings: dict[str, Any] = state.probe.connector_settings
+        settings = state.probe.connector.settings[state.probe.connector.name]
         size = state.limits.groups[0].block_size
         self._chunk: int = settings.get("block_size") or size * settings.get("blocks_per_chunk", 1)
         self._saves_answers = settings.get("offload_prompt_only") is False
@@ -42,9 +47,7 @@ class Offloaded(Observer):
         self._saved: deque[Prefix] = deque(maxlen=REMEMBERED)
 
     def on_event(self, event: ev.Event) -> None:
-        is_local = isinstance(event, ev.Call) and event.name == "reset_prefix_cache" and not self.state.lives.open
-        if isinstance(event, ev.Call) and event.name not in calls.CHORES:
-            self._room *= is_local and not any(event.fields.get("args", [])[1:])  # the second resets the connector
+        self._room *= not clears_the_tier(event, self.state)
 
     def on_schedule(self, batch: Batch) -> None:
         for request_id, row in batch.rows.items():
