@@ -77,6 +77,9 @@ class CopyEngine:
         """A write from the CPU tier to the one below holds none of the device's blocks, and may outlast the work."""
         return sum(it.direction == LOADS or any(source >= 0 for source, _ in it.pairs) for it in self.in_flight)
 
+    def being_saved(self) -> list[Pair]:
+        return [pair for it in self.in_flight for pair in it.pairs if pair[0] >= 0 > pair[1]]
+
     def take_landed(self) -> list[Pair]:
         landed, self._landed = self._landed, []
         return landed

@@ -23,7 +23,6 @@ from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm_trace.engine.connectors.device import Device
 from vllm_trace.engine.connectors.memory import KvMemory
 from vllm_trace.engine.connectors.recorded import tell
-from vllm_trace.engine.connectors.streams import Pair
 from vllm_trace.engine.interface import FAILING, LANDING
 from vllm_trace.engine.serde.edits import REPORTS
 from vllm_trace.engine.serde.walk_order import WalkOrder
@@ -85,7 +84,13 @@ class WorkerSide:
         return sent
 
     def step(self, sent: Any, output: Callable[[], Any]) -> Any:
-        copies, landed = self._device.copies, list[Pair]()
+        copies, at_the_forward = self._device.copies, dict[str, Any]()
+
+        def forward() -> None:
+            at_the_forward["value"] = list(map(list, copies.take_landed()))
+            if saving := copies.being_saved():
+                at_the_forward["being_saved"] = list(map(list, saving))
+
         due, threads = ours(self._link.ask)(COPIED), self._machine.cluster.threads
         self._machine.fails_lookups = LOOKUPS in due.get(FAILING, ())
         self._machine.cluster.has_had_faults |= FAILING in due
@@ -95,9 +100,9 @@ class WorkerSide:
             threads.settle()
             while copies.let_land(due.get(LANDING, ())):  # with those that a thread had queued behind them
                 threads.settle()
-            report = self._around_a_forward(sent, lambda: landed.extend(copies.take_landed()))
+            report = self._around_a_forward(sent, forward)
             threads.settle()
-        tell(self._link, {"value": list(map(list, landed)), "in_flight": copies.num_to_collect, **self._news()})
+        tell(self._link, {**at_the_forward, "in_flight": copies.num_to_collect, **self._news()})
         for name in REPORTS if report else ():
             setattr(report, name, WalkOrder(sorted(getattr(report, name) or ())) or None)
         result = output()

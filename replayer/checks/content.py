@@ -1,6 +1,7 @@
 """Check that the model computes on the request's own tokens and KV, and the client gets what was sampled for it."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from vllm_trace.replayer.checks.shadow import BadRead, Reader, ShadowCache
 from vllm_trace.replayer.failure import VALID_IDS, Rule
@@ -52,6 +53,9 @@ class Content(Observer):
 
     def on_copy(self, source: int, target: int) -> None:
         self._shadow.copy(source, target)
+
+    def on_saving(self, pairs: Sequence[Sequence[int]]) -> None:
+        self._shadow.note_saves(pairs)
 
     def on_copy_from(self, peer: "Content", source: int, target: int) -> None:
         self._shadow.copy(source, target, peer._shadow)

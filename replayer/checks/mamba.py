@@ -41,6 +41,7 @@ class MambaStates(Observer):
         self._left_in: defaultdict[Life, dict[int, tuple[Context, int]]] = defaultdict(dict)
         """By group, the block in which a request's last batch left its state."""
         self._loading: dict[Transfer, _State] = {}
+        self._being_saved: dict[tuple[int, int], _State | None] = {}
         self._on = True
 
     def on_cache_discarded(self) -> None:
@@ -48,6 +49,13 @@ class MambaStates(Observer):
 
     def on_copy(self, source: int, target: int) -> None:
         self.on_copy_from(self, source, target)
+        before, now = self._being_saved.pop((source, target), self._blocks.get(source)), self._blocks.get(source)
+        if now and now is not before and (before is None or before.writer is now.writer):
+            del self._blocks[target]  # the copy may have read it before it was computed
+
+    def on_saving(self, pairs: Sequence[Sequence[int]]) -> None:
+        known = self._being_saved
+        self._being_saved = {(block, page): known.get((block, page), self._blocks.get(block)) for block, page in pairs}
 
     def on_copy_from(self, peer: "MambaStates", source: int, target: int) -> None:
         self._blocks.pop(target, None)

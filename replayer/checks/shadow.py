@@ -11,7 +11,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
 from vllm_trace.engine.interface import KvGroup
@@ -58,6 +58,13 @@ def _extend(prefix: int, token: object) -> int:
     return hash((prefix, token))
 
 
+def _mix(slots: "array[int]", before: "array[int]") -> None:
+    """A copy may read a slot at any time while it is in flight, so one that has changed is right for nobody."""
+    for place, (old, new) in enumerate(zip_longest(before[: len(slots)], slots, fillvalue=_UNKNOWN)):
+        if old != new:
+            slots[place] = old and hash((old, new))
+
+
 class ShadowCache:
     def __init__(self, groups: Sequence[KvGroup], trusted: Iterable[int]) -> None:
         self._trusted = set(trusted)
@@ -68,6 +75,8 @@ class ShadowCache:
         """For each block, who last wrote to each of its slots."""
         self._readers: defaultdict[int, dict[Reader, int]] = defaultdict(dict)
         """For each block, who has it in their table, and from which position."""
+        self._being_saved: dict[tuple[int, int], array[int]] = {}
+        """For each save in flight, by its block and its page, what the block held when it began."""
 
     def take_over(self, earlier: "ShadowCache", unsure: set[int]) -> None:
         self._slots = {block: slots for block, slots in earlier._slots.items() if block not in unsure}
@@ -145,6 +154,13 @@ class ShadowCache:
                 if reader is not writer:
                     reader.verified = min(reader.verified, position)
 
+    def note_saves(self, pairs: Sequence[Sequence[int]]) -> None:
+        """All those that are in flight."""
+        known, self._being_saved = self._being_saved, {}
+        for block, page in pairs:
+            self._disturb(block)
+            self._being_saved[block, page] = known.get((block, page), self._slots.get(block, array("q"))[:])
+
     def copy(self, source: int, target: int, origin: "ShadowCache | None" = None) -> None:
         """`origin` holds the source, if that is another engine's."""
         origin = origin or self
@@ -154,6 +170,8 @@ class ShadowCache:
             self._trusted.add(target)
         if source in origin._slots:
             self._slots[target], self._writers[target] = origin._slots[source][:], origin._writers[source][:]
+            if (before := self._being_saved.pop((source, target), None)) is not None:
+                _mix(self._slots[target], before)
 
     def spoil(self, block: int) -> None:
         self._disturb(block)

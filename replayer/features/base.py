@@ -75,6 +75,8 @@ class Feature:
     brings: tuple[str, ...] = ()
     excludes: tuple[str, ...] = ()
     """The features that a generated engine gets with it, and those that it then does without."""
+    favours: ClassVar[Mapping[str, float]] = {}
+    """Features for which it has code of its own, each with a further chance that a generated engine gets it."""
     answer_prefix = ""
     """The names of its answers begin with this and a dot."""
     observers: Sequence[type[Observer]] = ()
@@ -108,6 +110,10 @@ class Feature:
 
     def generate_model(self, rng: random.Random, model: s.Model) -> s.Model:
         return model
+
+    def generate_prefiller(self, rng: random.Random, engine: s.Scenario) -> ev.Fields:
+        """Keys of [prefiller]."""
+        return {}
 
     def generate_keys(self, rng: random.Random, send: s.Send, engine: s.Scenario) -> ev.Fields:
         """Keys of a `submit`."""

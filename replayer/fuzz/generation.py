@@ -175,6 +175,7 @@ def random_generator(
     features -= _NOT_WHEN_POOLING if "pooling" in features else set()
     if real := [it for it in FEATURES if it.is_a_connector and it.name in features]:
         chosen = next((it for it in real if it.name == wanted), None) or rng.choice(real)
+        features |= {name for name, share in chosen.favours.items() if rng.random() < share and name in allowed}
         features -= {*chosen.excludes, *(it.name for it in real if it is not chosen)}
         features |= set(chosen.brings).intersection(allowed)
     has, block = features.__contains__, s.ENGINE_DEFAULTS["block_size"]
@@ -219,4 +220,6 @@ def random_generator(
     if has("tight-pool"):
         pool = edit.blocks_for(engine, engine.setting("max_model_len")) + rng.choice([1, 1, 2, 3])
         engine = edit.with_settings(engine, num_gpu_blocks_override=pool)
+    for feature in (it for it in real if has(it.name)):
+        engine = replace(engine, prefiller=feature.generate_prefiller(rng, engine))
     return CaseGenerator(rng, features, engine)

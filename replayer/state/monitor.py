@@ -229,6 +229,7 @@ class Monitor:
                 state.quiet_turns = 0
             for source, target in pairs:
                 self.observers.on_copy(source, target)
+            self.observers.on_saving(event.fields.get("being_saved", ()) if state.transfers.are_followed else ())
         if event.name == ev.CONNECTOR_OUTPUT:
             for key in reports(edits.get("finished_recving", []), edits.get("finished_sending", [])):
                 if (transfer := state.transfers.pending.pop(key, None)) is not None:

@@ -1,6 +1,6 @@
 """What is known about a run so far, and the hooks through which checks and other observers follow it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from vllm_trace.replayer.failure import Finding, Rule
@@ -131,6 +131,9 @@ class Observer:
 
     def on_copy(self, source: int, target: int) -> None:
         """A real connector has copied a block. A number below 0 is a page of host memory."""
+
+    def on_saving(self, pairs: Sequence[Sequence[int]]) -> None:
+        """These blocks are being copied to these pages while the next batch runs."""
 
     def on_copy_from(self, peer: Self, source: int, target: int) -> None:
         """A block of the other engine has been copied to one of ours. `peer` is this observer's like over there."""

@@ -44,6 +44,7 @@ HISTORY = {
 # The bundled examples that were tried on their own release only: how each ends, and whether the worker can run.
 ON_ONE_RELEASE = {
     "43226-with-lmcache": ("lifetime, _update_from_kv_xfer_finished", True),
+    "image-prompt-never-fits": ("stall", False),
     "lazy-offloading-never-rests": ("stall", True),
     "mamba-chunk-never-fits": ("stall", False),
     "mamba-decoder-prefills-again": ("waste", False),
@@ -52,6 +53,7 @@ ON_ONE_RELEASE = {
     "push-engines-deadlock": ("stall", True),
     "push-is-aborted": ("stall", True),
     "push-lease-lapses": ("stall", True),
+    "push-peer-is-dropped": ("get_engine_info", True),
     "push-prefiller-dies": ("stall", True),
     "push-worker-keeps-a-request": ("ledger", False),
     "push-write-fails": ("stall", True),

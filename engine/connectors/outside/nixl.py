@@ -47,7 +47,7 @@ _Handle = TypeVar("_Handle", _Descriptors, _Transfer)
 
 
 class Agent:
-    register_memory = deregister_memory = create_backend = staticmethod(nothing)
+    deregister_memory = create_backend = staticmethod(nothing)
 
     def __init__(self, name: str, config: Any = None) -> None:
         self._machine, self._cluster = Machine.active, Machine.active.cluster
@@ -56,6 +56,7 @@ class Agent:
         self._handles: dict[_Descriptors | _Transfer, int] = {}
         """Those that have not been released, each with its number."""
         self._numbers = itertools.count(1)
+        self._registered: list[range] = []
         self._peers: dict[str, Agent] = {}
         self._last_used: dict[str, float] = {}
         self._inbox: defaultdict[str, list[bytes]] = defaultdict(list)
@@ -99,6 +100,9 @@ class Agent:
             raise NixlError(f"{name} can't be reached")
         return self._peers[name]
 
+    def register_memory(self, regions: Any, backends: Any = None) -> None:
+        self._registered += [range(address, address + size) for address, size, *_ in regions]
+
     def get_reg_descs(self, descriptors: Any, memory_type: str) -> Any:
         return descriptors
 
@@ -133,8 +137,10 @@ class Agent:
     def _parts(self, ranges: list[_Range]) -> list[tuple[Place, range]]:
         """Each block that they touch, with its bytes that they hold."""
         memory, name = self._machine.memory, self._machine.name or ""
-        if not all(memory.is_on_the_device(address) for address, _ in ranges):
-            raise NixlError("a descriptor lies outside the registered memory")
+        for address, size in ranges:
+            is_registered = any(it.start <= address and address + size <= it.stop for it in self._registered)
+            if not (is_registered and memory.is_on_the_device(address)):
+                raise NixlError("a descriptor lies outside the registered memory")
         return [(Place(name, block), memory.bytes_in(block, *it)) for it in ranges for block in memory.blocks_in(*it)]
 
     def transfer(self, handle: _Transfer) -> str:

@@ -25,6 +25,8 @@ class _Request:
     """The most that it can save or use, until it is admitted. They push nothing out before its own lookup."""
     start: int = 0
     """The furthest position from which it was admitted."""
+    shared: int = 0
+    """How much of its prompt full attention had in the tier, if a window or a Mamba state cut the hit shorter."""
 
 
 class OffloadedBlocks(Observer):
@@ -87,8 +89,13 @@ class OffloadedBlocks(Observer):
     def _judge_the_lookup(self, row: Row, request: _Request) -> None:
         demand = self._demand - request.chunks
         kept = {(key, 0) for key, before in self._saved.items() if demand - before <= self._capacity}
-        due = self._hits.longest(self._cache.cached_lengths(request.hashes, kept), len(row.context.tokens) - 1)
-        if self._capacity and row.start < due:
+        cached, most = self._cache.cached_lengths(request.hashes, kept), len(row.context.tokens) - 1
+        is_alone = len(self.state.lives.open) == 1 and self._demand_when_last_idle == demand
+        if is_alone and not row.start and self._cache.marks_shared_prefixes(row.track.life.request_id):
+            request.shared = (
+                self._hits.longest(cached, most, full_attention_only=True) // self._hits.block * self._hits.block
+            )
+        if self._capacity and row.start < (due := self._hits.longest(cached, most)):
             message = f"it starts at position {row.start}, though {due} of its tokens should have been saved"
             self.state.report(LOADED_AGAIN, row.track.life.request_id, message)
 
@@ -103,8 +110,10 @@ class OffloadedBlocks(Observer):
             if group.positional and not group.window:
                 lengths = {it for it in cached[number] if it <= computed and not it % group.block_size}
                 lengths |= {repeated} if start < repeated else set()
-            else:  # a window or a state is saved only where the request computes it, at the end of its prompt
-                lengths = {it for it in self._hits.needed(number, repeated) if start < it}
+            else:  # saved only where the request computes them, at the end of its prompt or of a shared prefix
+                lengths = {
+                    it for end in (repeated, request.shared) for it in self._hits.needed(number, end) if start < it
+                }
             self._left |= {self._cache.key(hashes, number, it) for it in lengths}
 
     def on_rest(self, *, crashed: bool) -> None:

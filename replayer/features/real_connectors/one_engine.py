@@ -1,8 +1,8 @@
 """vLLM's own connectors that save KV and load it again. `engine/connectors/` runs them, and the checks judge them."""
 
 import random
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 from vllm_trace.replayer.features.base import Exercise, Feature
 from vllm_trace.traces import events as ev
@@ -14,6 +14,7 @@ _TWICE = """{do="submit", id="a", prompt="100-170", max_tokens=8}, {do="drain"},
 {do="call", method="reset_prefix_cache"}, {do="submit", id="b", prompt="100-170", max_tokens=8},"""
 
 
+_ANOTHER_TEXT = 600
 _FORGET = s.Drain(), s.Utility("reset_prefix_cache", (False,))
 
 
@@ -25,6 +26,7 @@ class RealConnector(Feature):
     connector: str
     is_a_connector, brings = True, ("shared-prefixes",)  # or nothing would ever be loaded
     excludes: tuple[str, ...] = ("connector", "pipeline")
+    favours: ClassVar[Mapping[str, float]] = {"sliding-window": 0.15, "mamba": 0.2, "tight-pool": 0.2, "tuning": 0.3}
     can_fail = False
 
     def generate_settings(self, rng: random.Random) -> ev.Fields:
@@ -54,18 +56,24 @@ class RealConnector(Feature):
 
     def generate_ending(self, rng: random.Random, submits: Sequence[s.Send]) -> Sequence[s.Line]:
         """A save goes wrong while it is in flight, and that shows only when it is loaded and read."""
-        slow_saves = [s.Land(s.LOADS), s.Step(4)] * rng.choice([0, 1, 3])
-        return (*slow_saves, *_FORGET, *asked_again(rng, submits)) if rng.random() < 0.7 else ()
+        slow_saves = (s.Land(s.LOADS), s.Step(4)) * rng.choice([0, 1, 3])
+        again = asked_again(rng, submits)
+        once_more: Sequence[s.Line] = (*_FORGET, *asked_again(rng, again)) if rng.random() < 0.3 else ()
+        return (*slow_saves, *_FORGET, *again, *once_more) if rng.random() < 0.7 else ()
 
 
 def asked_again(rng: random.Random, submits: Sequence[s.Send]) -> list[s.Send]:
-    """Some of the prompts: as they were, a token longer, or with their answers."""
+    """Some of the prompts: as they were, a token longer, with their answers, or with another question at their end."""
     again = []
-    for send in rng.sample(submits, min(len(submits), 3)):
+    for send in rng.sample(submits, min(len(submits), rng.choice([1, 3]))):
         answer = len(send.says) * (send.says[:1] == (send.prompt[-1] + 1,))
         more = range(send.prompt[-1] + 1, send.prompt[-1] + 1 + rng.choice([0, 0, 1, answer]))
         inputs = {key: getattr(send, key) for key in ("salt", "lora", "images", "embeddings", "pooling")}
-        again.append(s.Send("", "submit", f"r{rng.getrandbits(32)}", (*send.prompt, *more), 1, **inputs))
+        prompt = (*send.prompt, *more)
+        if rng.random() < 0.25:
+            shared = rng.randrange(len(prompt))
+            prompt = (*prompt[:shared], *(_ANOTHER_TEXT + rng.randrange(50) for _ in prompt[shared:]))
+        again.append(s.Send("", "submit", f"r{rng.getrandbits(32)}", prompt, 1, **inputs))
     return again
 
 

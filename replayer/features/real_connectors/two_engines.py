@@ -41,6 +41,14 @@ class _TwoEngines(RealConnector):
     def generate_model(self, rng: random.Random, model: s.Model) -> s.Model:
         return replace(model, worker_clock_ahead=rng.choice([0, 0, 2 * _LEASE]))
 
+    def generate_prefiller(self, rng: random.Random, engine: s.Scenario) -> ev.Fields:
+        """A prefiller often has no drafter. In push mode, vLLM's handshake refuses that."""
+        pool = edits.blocks_for(engine, engine.setting("max_model_len")) + 1
+        may_lack_it = engine.setting("speculative_config") and self.connector != connectors.NIXL_PUSH
+        differences: ev.Fields = {"speculative_config": {}} if may_lack_it else {}
+        differences |= {"num_gpu_blocks_override": pool, "async_scheduling": not engine.setting("async_scheduling")}
+        return {key: it for key, it in differences.items() if rng.random() < 0.12}
+
     def generate_keys(self, rng: random.Random, send: s.Send, engine: s.Scenario) -> ev.Fields:
         return {"on": rng.choice(s.ENGINES)} if rng.random() < 0.2 else {}
 
