@@ -76,7 +76,7 @@ def _statistics(messages: list[Any]) -> Statistics | None:
         getattr(stats, "num_kv_fetch_reqs_by_stage", None),
         requests,
         _totals(getattr(stats, "kv_connector_stats", None), "", Counter()),
-        {str(source): count for source, count in sources.items()},
+        {source.name: count for source, count in sources.items()},
     )
 
 

@@ -81,8 +81,8 @@ class ConnectorMetrics(Observer):
                 if not true[0] - 1e-9 <= value <= true[-1] + 1e-9:
                     message = f"{name} is reported as {value:g}, and is {_GAUGES[name](self._uses[-1]):g}"
                     self.state.report(TIER_GAUGES.broken_as(name), None, message)
-        for source in stats.hits_by_source.keys() - {"host"} if self._has_one_tier else ():
-            self.state.report(SOURCES, None, f"{stats.hits_by_source[source]} tokens are counted as {source!r}")
+        for source in stats.hits_by_source.keys() - {"HOST"} if self._has_one_tier else ():
+            self.state.report(SOURCES, None, f"{stats.hits_by_source[source]} tokens are counted as {source}")
 
     def on_rest(self, *, crashed: bool) -> None:
         """The last copies before the engine goes idle may be counted only when it steps again."""
