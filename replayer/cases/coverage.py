@@ -36,6 +36,7 @@ class States(Observer):
         self.reached: set[int] = set()
         self.fewest_free = state.probe.num_free_blocks
         self.preempts = self.chunks = False
+        self.blocks_copied = 0
 
     def _reach(self, request_id: str, label: Hashable, *detail: Hashable) -> None:
         kind = _number((self.state.limits.most_in_flight, label)) << 32
@@ -47,6 +48,12 @@ class States(Observer):
         if isinstance(event, ev.Call):
             for request_id in self.state.lives.open:
                 self._reach(request_id, (event.name, repr(event.fields.get("args"))), len(self.state.batches.in_flight))
+
+    def on_copy(self, source: int, target: int) -> None:
+        self.blocks_copied += 1
+
+    def on_copy_from(self, peer: "States", source: int, target: int) -> None:
+        self.blocks_copied += 1
 
     def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
         pending = self.state.transfers.pending

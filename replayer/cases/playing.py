@@ -39,6 +39,7 @@ def play(scenario: Scenario, rules: PlayOptions) -> CaseResult:
         CaseResult.of(played, run),
         states=frozenset(reached for it in seen for reached in it.reached),
         tokens_scheduled=sum(it.state.tokens_scheduled for it in seen),
+        blocks_copied=sum(it.blocks_copied for it in seen),
         is_short_of_blocks=any(it.preempts or it.fewest_free <= blocks_for(played, longest) for it in seen),
         is_chunked=any(it.chunks for it in seen),
     )

@@ -40,6 +40,8 @@ class CaseResult:
     features: frozenset[str] = frozenset()
     """As in `Behaviour`."""
     tokens_scheduled: int = 0
+    blocks_copied: int = 0
+    """By a real connector."""
 
     @classmethod
     def of(cls, scenario: Scenario, run: Run) -> "CaseResult":

@@ -23,6 +23,7 @@ class Contrast:
         self._cases += 1
         self._on_the_base.update(base.features)
         more = {"tokens": changed.tokens_scheduled - base.tokens_scheduled, "steps": changed.steps - base.steps}
+        more["copies"] = changed.blocks_copied - base.blocks_copied
         self._differences.update((what, count > 0) for what, count in more.items() if count)
 
     def lost_features(self) -> Iterator[str]:
@@ -36,5 +37,7 @@ class Contrast:
             tokens = f"computes more tokens in {counts['tokens', True]:,} and fewer in {counts['tokens', False]:,}"
             steps = f"takes more steps in {counts['steps', True]:,} and fewer in {counts['steps', False]:,}"
             yield f"{cases}, the changed code {tokens}, and {steps}."
+            if any(copies := (counts["copies", True], counts["copies", False])):
+                yield f"Its KV connector copies more blocks in {copies[0]:,} of them, and fewer in {copies[1]:,}."
         elif self._cases:
             yield f"{cases}, each takes as many steps and computes as many tokens as on the base."

@@ -78,7 +78,7 @@ def markdown(checked: Checked) -> str:
         lines += [f"- and {len(rows) - _MOST_ROWS} more, in report.json"] * (len(rows) > _MOST_ROWS)
     lines += [f"\nNote: {_code(it)}" for it in checked.notes]
     if checked.outcome == "clean" and checked.changed_lines:
-        lines += ["", "This is evidence, not proof. No GPU, model or real KV connector took part."]
+        lines += ["", "This is evidence, not proof. No GPU, model or network took part."]
     return "\n".join(lines) + "\n"
 
 

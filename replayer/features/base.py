@@ -130,6 +130,6 @@ class Feature:
         """Now and then, several lines that belong together. `actions` generates some ordinary ones."""
         return ()
 
-    def generate_ending(self, rng: random.Random, submits: Sequence[s.Send]) -> Sequence[s.Line]:
+    def generate_ending(self, rng: random.Random, submits: Sequence[s.Send], engine: s.Scenario) -> Sequence[s.Line]:
         """Lines for the end of a script, which bring to light what it has left behind."""
         return ()

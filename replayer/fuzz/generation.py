@@ -54,7 +54,8 @@ class CaseGenerator:
             if self.allows(longer := replace(scenario, script=(*scenario.script, *self.lines(scenario)))):
                 scenario = longer
         for feature in self._optional:
-            ending = feature.generate_ending(self._rng, [it for it in scenario.sends() if it.do == "submit"])
+            submits = [it for it in scenario.sends() if it.do == "submit"]
+            ending = feature.generate_ending(self._rng, submits, self.engine)
             if ending and self.allows(longer := replace(scenario, script=(*scenario.script, *ending))):
                 scenario = longer
         return scenario

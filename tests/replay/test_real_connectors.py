@@ -18,7 +18,7 @@ from tests.support import (
     scenario,
 )
 from vllm_trace.replayer.checks import content
-from vllm_trace.replayer.checks.connectors import offloaded
+from vllm_trace.replayer.checks.connectors import metrics, offloaded, tier
 from vllm_trace.replayer.checks.leaks import FORGETS
 from vllm_trace.replayer.checks.stall import PATIENCE, RESTS, STUCK
 from vllm_trace.replayer.features import kv_connector
@@ -116,7 +116,60 @@ def test_a_patch_to_the_connector_is_judged_on_a_recording(session, tmp_path):
     assert (broken.outcome, broken.failure.file) == ("failed", f"{SIDES}scheduler.py"), broken.reason
 
 
+def one_by_one(*prompts):
+    """Each finds nothing in the GPU's cache."""
+    line = '{do="submit", id="r%d", prompt="%s", max_tokens=1}, {do="drain"}, {do="call", method="reset_prefix_cache"},'
+    return "".join(line % it for it in enumerate(prompts))
+
+
+TIER, WINDOW = "vllm/v1/kv_offload/cpu/manager.py", "[model]\nsliding_window = 8"
+FOUR_CHUNKS = engine(OFFLOADING, "cpu_bytes_to_use=16384")
 FAULTS = {
+    "a block is saved before all of it is computed": (
+        *(content.OWN_KV, LATE, engine(OFFLOADING) + "max_num_batched_tokens = 12", f"{SIDES}state.py"),
+        ("min(num, limit)", "limit"),
+    ),
+    "a window is not saved": (
+        *(offloaded.LOADED_AGAIN, LATE, engine(OFFLOADING) + WINDOW, f"{SIDES}scheduler.py"),
+        ("ends = new_block_ids_end.get(req_id)", "ends = None"),
+    ),
+    "the window at the end of a shared prefix is not saved": (
+        offloaded.LOADED_AGAIN,
+        one_by_one("100-170", "100-135 300-330", "100-135 400-430"),
+        *(engine(OFFLOADING) + WINDOW, f"{SIDES}scheduler.py"),
+        ("request.shared_prefix_boundary = boundary", "pass"),
+    ),
+    "lazy offloading saves nothing": (
+        offloaded.LOADED_AGAIN,
+        LATE,
+        engine(SIMPLE_OFFLOADING, "lazy_offload=true") + "num_gpu_blocks_override = 8\nmax_model_len = 96",
+        SIMPLE,
+        ("if gpu_pool is None or self._target_free <= 0:", "if True:"),
+    ),
+    "a full tier takes nothing new": (
+        *(offloaded.LOADED_AGAIN, one_by_one("100-132", "200-232", "300-332", "300-332"), FOUR_CHUNKS, TIER),
+        ("if num_chunks_to_evict > self._num_evictable_cache_chunks:", "if True:"),
+    ),
+    "a loaded chunk stays pinned": (
+        *(tier.TIER_ADDS_UP, LATE, engine(OFFLOADING), TIER),
+        ("chunk.ref_cnt -= 1", "pass"),
+    ),
+    "an evicted chunk is not used again": (
+        *(tier.WITHIN_THE_TIER, one_by_one("100-164", "200-232"), FOUR_CHUNKS, TIER),
+        ("min(len(keys), self._num_chunks - self._num_allocated_chunks)", "len(keys)"),
+    ),
+    "bytes are counted twice": (
+        *(metrics.TRAFFIC, LATE, engine(OFFLOADING), f"{SIDES}scheduler.py"),
+        ("meta.transfer_stats.store.bytes,", "2 * meta.transfer_stats.store.bytes,"),
+    ),
+    "evictable chunks count as in use": (
+        *(metrics.TIER_GAUGES, LATE, engine(OFFLOADING), TIER),
+        ("usage = num_used /", "usage = self._num_allocated_chunks /"),
+    ),
+    "a hit has no source": (
+        *(metrics.SOURCES, LATE, engine(OFFLOADING), f"{SIDES}scheduler.py"),
+        ("active[source] += delta", "pass"),
+    ),
     "a load is reported before it lands": (
         *(content.OWN_KV, LATE, engine(OFFLOADING), COPIES),
         ("if not transfer.stream.done():", "if self.device_to_cpu and not transfer.stream.done():"),
@@ -141,7 +194,7 @@ FAULTS = {
         ("return None, finished_recving or None", "return None, None"),
     ),
     "a job is never forgotten": (
-        *(FORGETS, LATE, engine(OFFLOADING), f"{SIDES}scheduler.py"),
+        *(FORGETS, one_by_one("100-170", "300-370"), engine(OFFLOADING), f"{SIDES}scheduler.py"),
         ("del self._block_id_to_pending_jobs[bid]", "pass"),
     ),
     "saved blocks stay pinned": (
@@ -151,7 +204,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", in_ci(FAULTS, "a block is reused under its save"))
+@pytest.mark.parametrize("fault", in_ci(FAULTS, "a block is reused under its save", "a window is not saved"))
 def test_a_fault_in_a_connector_breaks_a_rule(session, tmp_path, fault):
     after = [offloaded.SAVED_ONCE] if fault == "a block is reused under its save" else []
     assert_the_fault_breaks_its_rule(session, tmp_path, FAULTS[fault], after=after)
@@ -207,6 +260,12 @@ def test_saving_the_same_blocks_for_ever_is_a_stall(session, tmp_path):
     script = '{do="submit", id="%s", prompt="%s", max_tokens=%d},' * 2 % ("a", "100-199", 2, "b", "200-216", 1)
     source = scenario(tmp_path, "0.36.0", script, tables)
     assert [it.rule for it in session.replay(source, worker=False).findings] == [RESTS.words]
+
+
+def test_a_model_without_the_hybrid_manager_cannot_be_judged(session, tmp_path):
+    tables = engine(OFFLOADING) + "disable_hybrid_kv_cache_manager = true\n" + WINDOW
+    result = session.replay(scenario(tmp_path, NEWEST, FIRST, tables))
+    assert result.exit_code == 125 and "Drop disable_hybrid_kv_cache_manager" in result.reason
 
 
 @pytest.mark.parametrize("page", ["connectors.md", "two-engines.md"])

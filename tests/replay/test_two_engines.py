@@ -21,7 +21,8 @@ from tests.support import (
 )
 from tests.support.terminal import Terminal
 from vllm_trace.replayer.checks import content
-from vllm_trace.replayer.checks.connectors import hand_over
+from vllm_trace.replayer.checks.connectors import hand_over, metrics
+from vllm_trace.replayer.checks.leaks import FORGETS
 from vllm_trace.replayer.compare.joined import SAME_PROMPT
 from vllm_trace.replayer.features import kv_connector
 from vllm_trace.traces import events as ev
@@ -110,7 +111,48 @@ def test_the_prefiller_frees_its_blocks_when_it_hears_or_the_lease_is_over(sessi
     assert freed > 12 and (freed > 13) == by_the_lease
 
 
+SECOND = '{do="drain"}, {do="submit", id="b", prompt="100-160", max_tokens=1},'
 FAULTS = {
+    "no heartbeat is sent": (
+        *(
+            hand_over.TAKEN_OVER,
+            FIRST + '{do="wait", seconds=5}, {do="step"},' * 8,
+            engines(),
+            f"{SIDES}pull_worker.py",
+        ),
+        ("self._send_heartbeats(metadata)", "pass"),
+    ),
+    "one failed read fails all after it": (
+        *(hand_over.TAKEN_OVER, MISHAPS["the read fails"] + SECOND, RECOMPUTES, f"{SIDES}base_worker.py"),
+        ("self._failed_remote_engines.add(meta.remote.engine_id)", "self._lease_safety_margin = 10**6"),
+    ),
+    "the prefiller takes the decoder's lease": (
+        *(hand_over.LAPSES, PREFILLED + '{do="abort", id="a"},', engines(), f"{SIDES}pull_scheduler.py"),
+        ("request_kv_blocks_ttl = self._kv_lease_duration", "request_kv_blocks_ttl = self.decoder_kv_blocks_ttl"),
+    ),
+    "the prefiller is not told of an abort": (
+        hand_over.RELEASED,
+        PREFILLED
+        + '{do="submit", id="ahead", prompt="300-370", max_tokens=8, on="decoder"},'
+        + '{do="step", times=3}, {do="abort", id="a"},',
+        *(engines() + SMALL, f"{SIDES}pull_scheduler.py"),
+        ("self._reqs_need_recv[request.request_id] = (request, [], (), False)", "pass"),
+    ),
+    "cached blocks are read again": (
+        *(hand_over.READ_ONCE, FIRST + SECOND, engines(), f"{SIDES}pull_scheduler.py"),
+        ("blocks.get_unhashed_block_ids_all_groups()", "blocks.get_block_ids()"),
+    ),
+    "a handle is not released": (
+        *(FORGETS, FIRST + SECOND, engines(), f"{SIDES}base_worker.py"),
+        (
+            "record_transfer(res)\n                        self.nixl_wrapper.release_xfer_handle(handle)",
+            "record_transfer(res)",
+        ),
+    ),
+    "a transfer is not counted": (
+        *(metrics.TRAFFIC, FIRST + SECOND, engines(), f"{SIDES}base_worker.py"),
+        ("self.xfer_stats.record_transfer(res)", "pass"),
+    ),
     "a lease is cut short": (
         *(hand_over.KEPT, PREFILLED, engines(), f"{SIDES}base_worker.py"),
         ("if now >= expires and", "if now + 60 >= expires and"),
@@ -144,7 +186,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", in_ci(FAULTS, "a lease is cut short"))
 def test_a_fault_in_nixl_breaks_a_rule(session, tmp_path, fault):
-    assert_the_fault_breaks_its_rule(session, tmp_path, FAULTS[fault])
+    after = [hand_over.LAPSES] if fault == "a lease never ends" else []
+    assert_the_fault_breaks_its_rule(session, tmp_path, FAULTS[fault], after=after)
 
 
 @pytest.mark.matrix

@@ -48,6 +48,7 @@ ON_ONE_RELEASE = {
     "lazy-offloading-never-rests": ("stall", True),
     "mamba-chunk-never-fits": ("stall", False),
     "mamba-decoder-prefills-again": ("waste", False),
+    "next-turn-absorbs-a-token-twice": ("content", False),
     "padding-is-cut-by-the-threshold": ("schedule", True),
     "partial-hit-never-fits": ("stall", False),
     "push-engines-deadlock": ("stall", True),

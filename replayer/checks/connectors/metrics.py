@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from vllm_trace.engine.connectors.probe import TierUse
     from vllm_trace.engine.statistics import Statistics
 
-TRAFFIC = Rule("metrics", "A connector's counters of copies and failures add up to what happened")
+TRAFFIC = Rule("metrics", "A connector's counters of copies add up to what it has copied")
 TIER_GAUGES = Rule("metrics", "A connector's gauges are those of its CPU tier")
 SOURCES = Rule("metrics", "A hit in the CPU tier is counted as one in host memory")
 

@@ -36,10 +36,15 @@ class OffloadedBlocks(Observer):
         if connector.name not in connectors.OFFLOADERS or not (Hits.can_tell(state) and connector.tier_use()):
             return False
         has_large_chunks = connector.setting("block_size") or connector.setting("blocks_per_chunk")
-        # Lazy offloading saves the free blocks that the next batch could take.
+        # In each step, lazy offloading saves the free blocks that a batch could take. With batches in flight, a
+        # request's blocks may be freed only after the last step.
         may_all_be_taken = (limits.num_blocks - 1) * limits.groups[0].block_size <= limits.max_num_batched_tokens
         is_lazy = connector.setting(connectors.LAZY)
-        saves_all = may_all_be_taken if is_lazy else not any(map(connector.setting, connectors.SELECTIVE))
+        saves_all = (
+            may_all_be_taken and limits.most_in_flight == 1
+            if is_lazy
+            else not any(map(connector.setting, connectors.SELECTIVE))
+        )
         return bool(saves_all and not has_large_chunks)
 
     def __init__(self, state: RunState) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from vllm_trace.replayer.features.base import Exercise, Feature
+from vllm_trace.replayer.features.real_connectors import prompts
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario import schema as s
@@ -14,7 +15,6 @@ _TWICE = """{do="submit", id="a", prompt="100-170", max_tokens=8}, {do="drain"},
 {do="call", method="reset_prefix_cache"}, {do="submit", id="b", prompt="100-170", max_tokens=8},"""
 
 
-_ANOTHER_TEXT = 600
 _FORGET = s.Drain(), s.Utility("reset_prefix_cache", (False,))
 
 
@@ -54,27 +54,13 @@ class RealConnector(Feature):
         """Only what has left the GPU's cache is loaded."""
         return (*_FORGET, *actions()) if rng.random() < 0.15 else ()
 
-    def generate_ending(self, rng: random.Random, submits: Sequence[s.Send]) -> Sequence[s.Line]:
+    def generate_ending(self, rng: random.Random, submits: Sequence[s.Send], engine: s.Scenario) -> Sequence[s.Line]:
         """A save goes wrong while it is in flight, and that shows only when it is loaded and read."""
-        slow_saves = (s.Land(s.LOADS), s.Step(4)) * rng.choice([0, 1, 3])
-        again = asked_again(rng, submits)
-        once_more: Sequence[s.Line] = (*_FORGET, *asked_again(rng, again)) if rng.random() < 0.3 else ()
-        return (*slow_saves, *_FORGET, *again, *once_more) if rng.random() < 0.7 else ()
-
-
-def asked_again(rng: random.Random, submits: Sequence[s.Send]) -> list[s.Send]:
-    """Some of the prompts: as they were, a token longer, with their answers, or with another question at their end."""
-    again = []
-    for send in rng.sample(submits, min(len(submits), rng.choice([1, 3]))):
-        answer = len(send.says) * (send.says[:1] == (send.prompt[-1] + 1,))
-        more = range(send.prompt[-1] + 1, send.prompt[-1] + 1 + rng.choice([0, 0, 1, answer]))
-        inputs = {key: getattr(send, key) for key in ("salt", "lora", "images", "embeddings", "pooling")}
-        prompt = (*send.prompt, *more)
-        if rng.random() < 0.25:
-            shared = rng.randrange(len(prompt))
-            prompt = (*prompt[:shared], *(_ANOTHER_TEXT + rng.randrange(50) for _ in prompt[shared:]))
-        again.append(s.Send("", "submit", f"r{rng.getrandbits(32)}", prompt, 1, **inputs))
-    return again
+        slow_saves, way = (s.Land(s.LOADS), s.Step(4)) * rng.choice([0, 1, 3]), rng.random()
+        if way < 0.2:
+            questions = prompts.about_one_document(rng, rng.choice(submits))
+            return (*slow_saves, *(line for it in questions for line in (*_FORGET, it)))
+        return (*slow_saves, *_FORGET, *prompts.asked_again(rng, submits)) if way < 0.75 else ()
 
 
 def _capacity(rng: random.Random) -> dict[str, Any]:

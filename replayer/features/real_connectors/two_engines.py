@@ -5,13 +5,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from vllm_trace.replayer.features.real_connectors.one_engine import Offloading, RealConnector, asked_again, exercise_of
+from vllm_trace.replayer.features.base import Exercise
+from vllm_trace.replayer.features.real_connectors import prompts
+from vllm_trace.replayer.features.real_connectors.one_engine import Offloading, RealConnector, exercise_of
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.scenario import connectors, edits
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.removers import no_actions
 
 _LEASE = 30
+
+
+def _hand_over(connector: str) -> Exercise:
+    """The last one takes longer than a lease, so that it needs the decoder's heartbeats."""
+    usual = exercise_of(connector, "a hand-over")
+    slow = '{do="drain"}, {do="submit", id="slow", prompt="300-319", max_tokens=2}, {do="step", times=4},'
+    return usual._replace(script=usual.script + slow + '{do="wait", seconds=4}, {do="step", times=3},' * 9)
 
 
 def _in_step(scenario: s.Scenario) -> s.Scenario:
@@ -42,9 +51,9 @@ class _TwoEngines(RealConnector):
         return replace(model, worker_clock_ahead=rng.choice([0, 0, 2 * _LEASE]))
 
     def generate_prefiller(self, rng: random.Random, engine: s.Scenario) -> ev.Fields:
-        """A prefiller often has no drafter. In push mode, vLLM's handshake refuses that."""
+        """A prefiller often has no drafter. vLLM's handshake allows that if the drafter has no KV."""
         pool = edits.blocks_for(engine, engine.setting("max_model_len")) + 1
-        may_lack_it = engine.setting("speculative_config") and self.connector != connectors.NIXL_PUSH
+        may_lack_it = (engine.setting("speculative_config") or {}).get("method", "").startswith("ngram")
         differences: ev.Fields = {"speculative_config": {}} if may_lack_it else {}
         differences |= {"num_gpu_blocks_override": pool, "async_scheduling": not engine.setting("async_scheduling")}
         return {key: it for key, it in differences.items() if rng.random() < 0.12}
@@ -70,20 +79,24 @@ class _TwoEngines(RealConnector):
         if way < 0.08:  # a busy decoder, whose heartbeats must keep the leases alive
             return [s.Network(s.PROMPT), *[it for _ in range(rng.choice([3, 8, 12])) for it in (s.Wait(5), s.Step())]]
         if way < 0.14:  # a decoder that falls behind, so that a lease lapses and its blocks go to another request
-            other = s.Send("", "submit", f"r{rng.getrandbits(32)}", tuple(range(600, 631)), 1, on=s.PREFILLER)
+            other = replace(prompts.unrelated(rng, 31), on=s.PREFILLER)
             lapse = s.Network(s.PROMPT), s.Step(rng.randint(1, 5)), s.Wait(_LEASE + 1), s.Step(3, on=s.PREFILLER)
             return *lapse, other, s.Step(3, on=s.PREFILLER)
         return (s.Step(rng.choice([1, 1, 2, 3]), on=rng.choice(s.ENGINES)),) if way < 0.35 else ()
 
-    def generate_ending(self, rng: random.Random, submits: Sequence[s.Send]) -> Sequence[s.Line]:
+    def generate_ending(self, rng: random.Random, submits: Sequence[s.Send], engine: s.Scenario) -> Sequence[s.Line]:
         """Whatever went wrong before, the next hand-over must work, and what the engines have cached must be right."""
-        return (s.Drain(), *asked_again(rng, submits)) if rng.random() < 0.3 else ()
+        if connectors.setting(engine, connectors.BIDIRECTIONAL) and rng.random() < 0.6:
+            # A drain between the turns would wait out the decoder's lease.
+            first, second = prompts.conversation(rng, engine.setting("max_model_len"))
+            return first, *(s.Step(4), s.Land()) * 2, s.Step(8), second
+        return (s.Drain(), *prompts.asked_again(rng, submits)) if rng.random() < 0.3 else ()
 
 
 class NixlPull(_TwoEngines):
     name, share, connector, deliveries = "nixl", 0.05, connectors.NIXL, s.DELIVERIES
     files = tuple(f"/nixl{it}" for it in ("_", "/base", "/pull", "/connector", "/metadata", "/scheduler", "/worker"))
-    exercise = exercise_of(connector, "a hand-over")
+    exercise = _hand_over(connector)
     ingredients = {
         "time that passes": no_actions(lambda it: isinstance(it, s.Wait)),
         "a late or lost notification": no_actions(lambda it: isinstance(it, s.Network)),
@@ -104,4 +117,4 @@ class NixlPull(_TwoEngines):
 class NixlPush(_TwoEngines):
     name, share, connector = "nixl-push", 0.03, connectors.NIXL_PUSH
     files = ("/nixl/base", "/nixl/push")
-    exercise = exercise_of(connector, "a hand-over")
+    exercise = _hand_over(connector)
