@@ -52,11 +52,12 @@ def exercises(settings: Mapping[str, Any], runner: str | None, names: Collection
     special: dict[str, dict[str, Any]] = {
         "preemption": {"num_gpu_blocks_override": 6, "max_model_len": 64},
         "drafts": {"speculative_config": settings.get("speculative_config") or _DRAFTER},
-        **{title: {"kv_transfer_config": {"kv_connector": it}} for title, it in _CONNECTORS.items()},
     }
     for name in names:
-        scenario = parse_scenario(f"script = [{_SCRIPTS[name]}]", Path(name))
-        yield replace(scenario, name=name, engine=shared | special.get(name, {}), model=Model(runner=runner))
+        connector = f'engine.kv_transfer_config.kv_connector = "{_CONNECTORS[name]}"' if name in _CONNECTORS else ""
+        scenario = parse_scenario(f"script = [{_SCRIPTS[name]}]\n{connector}", Path(name))
+        engine = shared | special.get(name, {}) | scenario.engine
+        yield replace(scenario, name=name, engine=engine, model=Model(runner=runner))
 
 
 def relevant(settings: Mapping[str, Any], inputs: Collection[str]) -> list[str]:
