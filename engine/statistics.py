@@ -82,6 +82,7 @@ def _statistics(messages: list[Any]) -> Statistics | None:
 
 def _totals(value: Any, name: str, totals: Any) -> Any:
     """A number counts under the nearest key above it that is a string. Labels are tuples."""
+    value = getattr(value, "data", value)  # an older MultiConnector holds its children's KVConnectorStats
     if isinstance(value, dict):
         for key, it in value.items():
             _totals(it, key if isinstance(key, str) else name, totals)

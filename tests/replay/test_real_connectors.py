@@ -67,6 +67,13 @@ def test_simple_offloading_saves_a_prompt_and_loads_it(session, tmp_path, releas
     assert_the_prompt_comes_back(session, tmp_path, release, SIMPLE_OFFLOADING)
 
 
+@pytest.mark.parametrize("release", [in_matrix("0.26.0"), in_matrix("0.32.0"), NEWEST])
+def test_the_statistics_of_a_connector_inside_another_are_read(session, tmp_path, release):
+    tables = engine(MULTI, f'connectors=[{{kv_connector="{OFFLOADING}"}}]')
+    result = session.replay(scenario(tmp_path, release, LATE, tables), worker=False)
+    assert result.outcome == "clean", result.reason
+
+
 @pytest.mark.parametrize(
     ("release", "connector"), [(NEWEST, MOONCAKE_STORE), in_matrix("0.22.1", MOONCAKE_STORE), ("0.17.1", LMCACHE)]
 )
