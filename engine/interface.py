@@ -133,6 +133,9 @@ class Layer(NamedTuple):
     kind: str
     block_size: int | None = None
     window: int | None = None
+    mamba_type: str | None = None
+    checkpoint_alignment: int | None = None
+    """Set if a recurrent layer can save a state from inside a chunk, at multiples of so many tokens."""
 
 
 @dataclass(frozen=True)
@@ -154,6 +157,36 @@ class Setup:
     """Every name that the recorded engine's code mentions. A request's other fields meant nothing to it."""
 
 
+class StateMark(NamedTuple):
+    """What a Mamba state holds in the replayed worker: which token it has absorbed last."""
+
+    batch: int
+    """0 for a dummy batch."""
+    place: int
+    """Among that batch's tokens."""
+    length: int
+    """Of the sequence that the token ends."""
+
+    def packed(self) -> int:
+        """Into 63 bits. Only a batch's lowest 23 bits are kept."""
+        return self.batch % 2**23 << 40 | self.place % 2**16 << 24 | self.length % 2**24
+
+    @classmethod
+    def unpacked(cls, number: int) -> "StateMark | None":
+        return cls(number >> 40, number >> 24 & 0xFFFF, number & 0xFFFFFF) if number else None
+
+
+class StateRead(NamedTuple):
+    """What a recurrent layer started from, for the tokens at `place` in a batch. None is an empty state."""
+
+    place: int
+    num_tokens: int
+    block: int
+    state: StateMark | None
+    window: StateMark | None
+    """The convolution's."""
+
+
 @dataclass(eq=False)
 class ModelInput:
     """What the model received for one batch. Row r has the tokens from `starts[r]` to `starts[r + 1]`."""
@@ -164,7 +197,7 @@ class ModelInput:
     ids: list[int]
     positions: list[int]
     slots: list[list[int]]
-    """For each KV cache group."""
+    """For each KV cache group. One of Mamba state has none, and no tables."""
     tables: list[bytes]
     """For each group, the rows' block tables as 32-bit ids, all padded to the longest."""
     proposed: dict[str, list[int]] = field(default_factory=dict)
@@ -180,6 +213,8 @@ class ModelInput:
     """Those written for no request since the batch before, by what wrote them."""
     metadata_faults: dict[str, str] = field(default_factory=dict)
     """What is wrong with the attention metadata, by field."""
+    states: dict[int, list[StateRead]] = field(default_factory=dict)
+    """For each KV cache group of Mamba state."""
     drafter_writes: list[list[tuple[int, int]]] = field(default_factory=list)
     """For each row, the positions past it that the drafter computed, each with its slot in the first group."""
 

@@ -21,7 +21,6 @@ from vllm_trace.engine.standins.logprobs import watch_logprobs
 from vllm_trace.engine.statistics import Statistics, watch_statistics
 from vllm_trace.traces.events import Submit
 from vllm_trace.traces.requests import sampling_fields
-from vllm_trace.traces.scenario import connectors
 
 if TYPE_CHECKING:
     from vllm_trace.engine.grammar import ReferenceGrammar
@@ -65,8 +64,11 @@ class Probe:
             pooling=config.model_config.runner_type == "pooling",
             autoregressive=not getattr(config.model_config, "is_diffusion", False),
         )
-        self.state_groups = [number for number, it in enumerate(self._managers) if self._caches_states(it)]
+        self.state_groups = [number for number, it in enumerate(self._managers) if self._keeps_states(it)]
         """The KV cache groups that keep a Mamba state in the block of the last token that it has absorbed."""
+        has_checkpoints = any(getattr(it, "has_prefill_checkpoint_blocks", False) for it in self._managers)
+        self.hides_states = has_checkpoints and "mamba_prefill_checkpoints" not in self.output_fields
+        """The worker saves states to blocks that no SchedulerOutput names."""
         self.token_budget = min(int(core.scheduler.max_num_scheduled_tokens), self.limits.max_num_batched_tokens)
         self.has_own_scheduler = not type(core.scheduler).__module__.startswith("vllm.")
         self.prefix_cache = PrefixCache(core.scheduler)
@@ -109,14 +111,11 @@ class Probe:
     def encoder_budget(self) -> int:
         return int(self._scheduler.max_num_encoder_input_tokens)
 
-    def _caches_states(self, manager: Any) -> bool:
-        if type(manager).__name__ != "MambaManager" or manager.block_pool is not self._pool:
-            return False
+    def _keeps_states(self, manager: Any) -> bool:
+        """With prefix caching in the mode `align`, or in one block for all of a request."""
+        is_mamba = type(manager).__name__ == "MambaManager" and manager.block_pool is self._pool
         is_aligned = getattr(manager, "prefix_caching", getattr(manager, "mamba_cache_mode", None) == "align")
-        # Without prefix caching only a real connector can bring a request another's state.
-        is_copied = self.connector.name in connectors.NAMES and manager.block_size >= self.limits.max_model_len
-        # A backend that saves states from inside a chunk writes blocks that no block table shows.
-        return bool(is_aligned or is_copied) and not getattr(manager, "has_prefill_checkpoint_blocks", False)
+        return is_mamba and (is_aligned or manager.block_size >= self.limits.max_model_len)
 
     def _group(self, manager: Any) -> KvGroup:
         params = getattr(getattr(manager, "manager_config", None), "params", manager)

@@ -14,11 +14,13 @@ import vllm
 from vllm_trace.engine import source
 from vllm_trace.engine.config.arguments import ARGUMENTS, LOADS_OR_REACHES_OUT, configure, keys_of
 from vllm_trace.engine.config.core import EngineSpec
+from vllm_trace.engine.config.states import checkpoint_alignment, kind_of, state_spec
 from vllm_trace.engine.interface import Layer, Setup
 from vllm_trace.engine.replayed_code import RUNNERS
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.events import EC_CONNECTOR, Fields
 from vllm_trace.traces.scenario import connectors, recorded_connector
+from vllm_trace.traces.scenario.schema import GDN
 
 _SECTIONS = ("scheduler_config", "cache_config")
 _KINDS = {"FullAttentionManager": "full", "SlidingWindowManager": "window", "MambaManager": "mamba"}
@@ -65,13 +67,20 @@ def setup_of(core: Any, header: Fields, layers: list[tuple[str, int, int | None]
     setup = Setup(
         settings,
         model.get_vocab_size(),
-        tuple(Layer(_KINDS[manager], *sizes) for manager, *sizes in layers),
+        tuple(map(_layer, layers, core.scheduler.kv_cache_config.kv_cache_groups)),
         encoder_budget=tuple(header["encoder_budget"]),
         runner="V2" if uses_v2 else "V1",
         names_read=tuple(sorted(source.names_read())),
         connector=_offloading(core, header),
     )
     return replace(setup, tuning=dict(_tuning(config, configure(setup, _PLACE).config, frozenset(setup.names_read))))
+
+
+def _layer(described: tuple[str, int, int | None], group: Any) -> Layer:
+    manager, block_size, window = described
+    if (spec := state_spec(group)) is None:
+        return Layer(_KINDS[manager], block_size, window)
+    return Layer("mamba", block_size, None, GDN if kind_of(spec) == GDN else None, checkpoint_alignment(group))
 
 
 def _offloading(core: Any, header: Fields) -> Fields | None:

@@ -15,7 +15,7 @@ from vllm.v1.attention.backends import utils as attention_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from vllm_trace.engine.interface import MAMBA_SHAPES, Layer, Setup
-from vllm_trace.traces.scenario.schema import EOS_TOKEN_ID, REASONING_WORDS
+from vllm_trace.traces.scenario.schema import EOS_TOKEN_ID, GDN, REASONING_WORDS
 
 _ARCHITECTURE = "StandInForCausalLM"
 
@@ -106,6 +106,13 @@ def _mamba_layer(layer: Layer, config: Any, page_size: int) -> Any:
     usual = cache.block_size if cache.enable_prefix_caching else config.model_config.max_model_len
     state["block_size"] = layer.block_size or usual
     spare = {"num_speculative_blocks": drafter.num_speculative_tokens if drafter else 0}
+    if layer.mamba_type == GDN:
+        usual_type = kv.MambaSpec.mamba_type
+        state["mamba_type"] = "gdn_attention" if isinstance(usual_type, str) else type(usual_type)["GDN_ATTN"]
+    if layer.checkpoint_alignment and cache.enable_prefix_caching:
+        if not hasattr(getattr(managers.MambaManager, "Params", kv.MambaSpec), "prefill_checkpoint_alignment"):
+            raise NotImplementedError("it saves no Mamba state from inside a chunk")
+        spare |= {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": layer.checkpoint_alignment}
     if not hasattr(managers.MambaManager, "layer_config"):
         return kv.MambaSpec(**state, **spare, mamba_cache_mode=cache.mamba_cache_mode)
     caching = cache.enable_prefix_caching

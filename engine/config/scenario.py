@@ -91,11 +91,12 @@ def _setup_of(scenario: Scenario, name: str | None) -> Setup:
         Layer("full"),
         *[Layer("window", model.window_block_size, model.sliding_window)] * bool(model.sliding_window),
     ]
+    states = Layer("mamba", mamba_type=model.mamba_type, checkpoint_alignment=model.mamba_checkpoint_alignment)
     lengths = [image.length for send in sends for image in send.images]
     return Setup(
         settings,
         model.vocab_size,
-        (*layers, *[Layer("mamba")] * model.mamba),
+        (*layers, *[states] * model.mamba),
         tokenizer="reasoning_parser" in settings
         or any("structured_outputs" in (send.sampling or {}) for send in sends),
         encoder_budget=(max(*lengths, settings["max_num_batched_tokens"]) if lengths else 0,) * 2,
@@ -114,6 +115,10 @@ def tables_for(setup: Setup, worker: Fields) -> tuple[Fields, Model]:
         sliding_window=next((it.window for it in setup.layers if it.window), None),
         window_block_size=next((it.block_size for it in setup.layers if it.window and it.block_size != block), None),
         mamba=any(it.kind == "mamba" for it in setup.layers),
+        mamba_type=next((it.mamba_type for it in setup.layers if it.mamba_type), None),
+        mamba_checkpoint_alignment=next(
+            (it.checkpoint_alignment for it in setup.layers if it.checkpoint_alignment), None
+        ),
         reorder_batch_threshold=worker.get("reorder_batch_threshold") or None,
         kernel_block_size=next((it for it in sizes if len(sizes) == 1 and block % it == 0), None),
         runner="V2" if setup.runner == "V2" and has_v1_runner() else None,

@@ -32,6 +32,12 @@ class Launch:
     def at(self, address: Any) -> Any:
         return _memory(next(it for it in self._tables if it.data_ptr() == address))
 
+    def bytes_at(self, address: int, size: int) -> Any:
+        for table in self._tables:
+            if 0 <= (offset := address - table.data_ptr()) <= table.nbytes - size:
+                return _memory(table).view(np.uint8)[offset : offset + size]
+        raise IndexError(f"it reaches {size} bytes that are in none of the engine's tensors")
+
 
 def _memory(tensor: Any) -> Any:
     length = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()

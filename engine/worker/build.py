@@ -25,7 +25,7 @@ def build_worker(core: Any, link: Link, groups: tuple[KvGroup, ...], facts: Fiel
     if runner is None:
         message = f"the recorded model runner, {facts['runner']}, is not one of vLLM's two GPU runners"
         raise StandInFailed(message, Cause.UNSUPPORTED, in_worker=True)
-    if feature := unsupported_feature(core.vllm_config, groups, runner):
+    if feature := unsupported_feature(core.vllm_config, core.scheduler.kv_cache_config, groups, runner):
         raise StandInFailed(f"the worker can't be replayed with {feature}", Cause.UNSUPPORTED, in_worker=True)
     try:
         if runner == "V1":

@@ -1,16 +1,20 @@
 """One model runner stands for all of an engine's workers. This makes its config, and lists what it can't replay."""
 
 import copy
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode
 
+from vllm_trace.engine.config.states import kind_of, state_spec
 from vllm_trace.engine.interface import KvGroup
 from vllm_trace.engine.standins.link import subclass_with
+from vllm_trace.traces.scenario.schema import MAMBA_TYPES
 
 _V1_DRAFTERS = ("ngram", "draft_model", "eagle", "eagle3", "mtp", "dflash")
 _MOST_GRAPHS = 8
+_V2_WITH_STATES = "vllm.v1.worker.gpu.model_states.mamba_hybrid"
 
 # None of these bears on which ids, positions and slots the model gets.
 _TURNED_OFF: dict[str, dict[str, Any]] = {
@@ -37,14 +41,23 @@ _TURNED_OFF: dict[str, dict[str, Any]] = {
 }
 
 
-def unsupported_feature(config: Any, groups: tuple[KvGroup, ...], runner: str) -> str | None:
+def unsupported_feature(config: Any, kv_cache_config: Any, groups: tuple[KvGroup, ...], runner: str) -> str | None:
     """What this engine does that the replayed worker could not follow."""
+    specs, cache = list(map(state_spec, kv_cache_config.kv_cache_groups)), config.cache_config
+    states = [it for it in specs if it is not None]
+    mode = getattr(cache, "mamba_cache_mode", None) if cache.enable_prefix_caching else None
     model, parallel, drafter = config.model_config, config.parallel_config, config.speculative_config
     method = getattr(drafter, "method", None)
     context_parallel = parallel.decode_context_parallel_size * getattr(parallel, "prefill_context_parallel_size", 1)
     features = {
-        "a KV cache with other layers than full or sliding-window attention": not all(it.positional for it in groups),
-        "a model without a KV cache": not groups,
+        "a KV cache with other layers than full attention, a sliding window and Mamba state": not all(
+            it.positional or spec is not None for it, spec in zip(groups, specs, strict=True)
+        ),
+        "a model without attention": not any(it.positional for it in groups),
+        "other recurrent layers than Mamba2 and gated delta nets": set(map(kind_of, states)).difference(MAMBA_TYPES),
+        "quantized or replayed Mamba states": any(len(it.shapes) != 2 for it in states),
+        f"prefix caching in the mamba_cache_mode {mode!r}": states and mode not in (None, "align"),
+        "Mamba state on this release's V2 runner": states and runner == "V2" and not find_spec(_V2_WITH_STATES),
         "context parallelism": context_parallel > 1,
         # The V2 runner's last stage keeps the books as a lone runner does. The V1 runner gets other batches.
         "pipeline parallelism on the V1 runner": runner == "V1" and parallel.pipeline_parallel_size > 1,
@@ -63,12 +76,15 @@ def replays_graphs(config: Any) -> bool:
     return is_for_decodes and 0 < len(compilation.cudagraph_capture_sizes or ()) <= _MOST_GRAPHS
 
 
-def for_one_worker(config: Any, *, with_graphs: bool) -> Any:
+def for_one_worker(config: Any, state_block_size: int | None, *, with_graphs: bool) -> Any:
     """A copy, so that the scheduler keeps the recorded config."""
     own = _with(config, _TURNED_OFF[""])
     for section, values in _TURNED_OFF.items():
         if section:
             vars(own)[section] = _with(getattr(config, section), values)
+    if state_block_size:  # as a hybrid model's config would say
+        vars(own)["cache_config"] = _with(own.cache_config, {"mamba_block_size": state_block_size})
+        vars(own)["model_config"] = _with(own.model_config, {"is_hybrid": True})
     if with_graphs:
         own.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
     vars(own.compilation_config)["static_forward_context"] = {}

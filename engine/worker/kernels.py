@@ -18,7 +18,7 @@ from vllm_trace.engine import line_probes
 from vllm_trace.engine.interface import StandInFailed
 from vllm_trace.engine.process import channel
 from vllm_trace.engine.standins import moved
-from vllm_trace.engine.worker import sampler_arrays  # noqa: F401 (it adds to VERSIONS)
+from vllm_trace.engine.worker import mamba_arrays, sampler_arrays  # noqa: F401 (they add to VERSIONS)
 from vllm_trace.engine.worker.arrays import VERSIONS, Launch
 
 

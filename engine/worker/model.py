@@ -12,7 +12,8 @@ from vllm.model_executor.layers.pooler import PoolingParamsUpdate
 from vllm.tasks import POOLING_TASKS
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder
 
-from vllm_trace.engine.interface import KvGroup, ModelInput
+from vllm_trace.engine.config.states import state_spec
+from vllm_trace.engine.interface import KvGroup, ModelInput, StateRead
 from vllm_trace.engine.scores import USUAL_LOGIT, model_logits
 from vllm_trace.engine.standins.link import ours
 from vllm_trace.engine.worker.metadata import faults_in, faults_in_the_mask
@@ -83,6 +84,12 @@ class Model(torch.nn.Module):
         self._groups = groups
         self._layers = [group.layer_names[0] for group in kv_cache_config.kv_cache_groups]
         self._given: _Inputs | None = None
+        self.batch = 0
+        self._state_layers: dict[int, list[Any]] = {}
+        """By KV cache group. Only the first of each is run."""
+        self._states_read: dict[int, list[StateRead]] = {}
+        self._first = next(number for number, it in enumerate(groups) if it.positional)
+        """The first group with attention."""
         self._graph_query_len: int | None = None
         self._graph_sizes: dict[int, int] = {}
         """By the length of its rows, the number of tokens of the largest graph."""
@@ -93,17 +100,47 @@ class Model(torch.nn.Module):
         self.has_sampler = False
         """Whether anything will read those logits."""
         sizes = facts.get("kernel_block_sizes") or [group.block_size for group in groups]
-        for group, size in zip(kv_cache_config.kv_cache_groups, sizes, strict=True):
-            layer = _Layer(size, facts.get("reorder_batch_threshold"))
-            vllm_config.compilation_config.static_forward_context.update(dict.fromkeys(group.layer_names, layer))
+        layers = vllm_config.compilation_config.static_forward_context
+        for number, (group, size) in enumerate(zip(kv_cache_config.kv_cache_groups, sizes, strict=True)):
+            if state_spec(group) is not None:
+                from vllm_trace.engine.worker.mamba.layer import StateLayer  # few runs need vLLM's Mamba modules
+
+                num_drafts = getattr(vllm_config.speculative_config, "num_speculative_tokens", 0)
+                own = [StateLayer(group, kv_cache_config.num_blocks, num_drafts) for _ in group.layer_names]
+                self._state_layers[number] = own
+                layers.update(zip(group.layer_names, own, strict=True))
+            else:
+                layers.update(dict.fromkeys(group.layer_names, _Layer(size, facts.get("reorder_batch_threshold"))))
+
+    @property
+    def state_tensors(self) -> list[Any]:
+        return [it for layers in self._state_layers.values() for layer in layers for it in layer.tensors]
+
+    def get_mamba_state_copy_func(self) -> Any:
+        from vllm_trace.engine.worker.mamba.layer import COPY_FUNCTIONS
+
+        return COPY_FUNCTIONS
+
+    def get_mamba_state_copy_funcs(self, kinds: Any) -> Any:
+        return dict.fromkeys(kinds, self.get_mamba_state_copy_func())
+
+    def zero_blocks(self, blocks: list[int]) -> None:
+        """A block is the same memory in every KV cache group."""
+        for first, *_ in self._state_layers.values():
+            first.clear(blocks)
+
+    def copy_blocks(self, kv_caches: Any, num_blocks: int, copies: list[tuple[int, int]]) -> None:
+        """Stands for vLLM's `copy_kv_cache_blocks_inplace`."""
+        for first, *_ in self._state_layers.values():
+            first.copy([source for source, _ in copies], [target for _, target in copies])
 
     @ours
     def forward(self, input_ids: Any, positions: Any, **unused: Any) -> Any:
         context = get_forward_context()
         # A dummy batch may come without either.
-        attention, slots = (
-            [it[layer] for layer in self._layers] if it else [] for it in (context.attn_metadata, context.slot_mapping)
-        )
+        attention = [context.attn_metadata[it] for it in self._layers] if context.attn_metadata else []
+        attending = [it for it, group in zip(self._layers, self._groups, strict=True) if group.positional]
+        slots = [context.slot_mapping[it] for it in attending] if context.slot_mapping else []
         self._run(_Inputs(input_ids, positions, attention, slots, getattr(context, "is_padding", None)), None)
         places = torch.arange(len(input_ids), dtype=torch.float32).unsqueeze(1)
         return (places, [places]) if self.has_aux_hidden_states else places
@@ -111,12 +148,17 @@ class Model(torch.nn.Module):
     def _run(self, given: _Inputs, graph_query_len: int | None) -> None:
         self._given, self._graph_query_len = given, graph_query_len
         self._tokens, self.sampled_from = (given.ids.tolist(), given.positions.tolist()), None
+        self._states_read = {
+            number: list(layers[0].run(given.attention[number], self.batch, self._tokens[1]))
+            for number, layers in self._state_layers.items()
+            if given.attention
+        }
 
     def as_a_graph(self) -> Callable[[], None]:
         """Repeats the last forward pass, on whatever its tensors hold by then."""
         given = self._given
         assert given is not None
-        size, query_len = len(given.ids), len(given.ids) // given.attention[0][0].num_reqs
+        size, query_len = len(given.ids), len(given.ids) // given.attention[self._first][0].num_reqs
         self._graph_sizes[query_len] = max(size, self._graph_sizes.get(query_len, 0))
         return functools.partial(self._run, given, query_len)
 
@@ -128,7 +170,7 @@ class Model(torch.nn.Module):
         given = self._given
         if not self.checks_metadata or given is None or not given.attention:
             return {}
-        common, is_a_graph = given.attention[0][0], self._graph_query_len is not None
+        common, is_a_graph = given.attention[self._first][0], self._graph_query_len is not None
         faults = dict(faults_in(common, len(given.ids), num_rows, is_a_graph=is_a_graph))
         if num_rows is not None and not faults:
             faults.update(faults_in_the_mask(given.is_padding, int(common.query_start_loc[-1])))
@@ -163,16 +205,17 @@ class Model(torch.nn.Module):
         """What the last forward pass got, before the runner writes its buffers again."""
         assert self._given is not None
         attention = self._given.attention
-        first, rows = attention[0][0], len(req_ids)
+        first, rows = attention[self._first][0], len(req_ids)
         starts, lengths = first.query_start_loc[: rows + 1].tolist(), first.seq_lens[:rows].tolist()
         starts += starts[-1:] * (rows + 1 - len(starts))  # a graph has no more rows than it was captured with
-        slots, tables = [], []
-        for (common, kernel_block_size), group in zip(attention, self._groups, strict=True):
-            slots.append(common.slot_mapping[: starts[-1]].tolist())
+        slots, tables = [list[int]() for _ in attention], [b""] * len(attention)
+        for number, group in (it for it in enumerate(self._groups) if it[1].positional):
+            common, kernel_block_size = attention[number]
+            slots[number] = common.slot_mapping[: starts[-1]].tolist()
             split, width = group.block_size // kernel_block_size, -(-max(lengths) // group.block_size)
             table = common.block_table_tensor.numpy()[:rows, : width * split : split]
-            tables.append((table // split if split > 1 else table).tobytes())
-        taken = ModelInput(list(req_ids), starts, lengths, *self._tokens, slots, tables)
+            tables[number] = (table // split if split > 1 else table).tobytes()
+        taken = ModelInput(list(req_ids), starts, lengths, *self._tokens, slots, tables, states=self._states_read)
         taken.graph_query_len, taken.metadata_faults = self._graph_query_len, self.metadata_faults(rows)
         if self._graph_sizes and starts == [row * starts[1] for row in range(rows + 1)]:
             taken.fits_a_graph = starts[-1] <= self._graph_sizes.get(starts[1], 0)

@@ -29,8 +29,9 @@ class Worker(ABC):
 
     def __init__(self, core: Any, link: Link, groups: tuple[KvGroup, ...], facts: Fields) -> None:
         device.install()
-        self.facts, self._link = facts, link
-        self.config = for_one_worker(core.vllm_config, with_graphs=self.has_graphs and replays_graphs(core.vllm_config))
+        self.facts, self._link, config = facts, link, core.vllm_config
+        state_block_size = next((it.block_size for it in groups if not it.positional), None)
+        self.config = for_one_worker(config, state_block_size, with_graphs=self.has_graphs and replays_graphs(config))
         self.model = Model(self.config, core.scheduler.kv_cache_config, groups, facts)
         self.on_input: Callable[[int, ModelInput], None] = lambda batch, given: None
         self.failure: Exception | None = None
@@ -65,7 +66,7 @@ class Worker(ABC):
         """The ids that it keeps state for."""
 
     def execute(self, batch: int, scheduler_output: Any) -> Any:
-        self._batch = batch
+        self._batch = self.model.batch = batch
         if not self.facts["shares_objects"]:
             scheduler_output = pickle.loads(pickle.dumps(scheduler_output))
         if self.inherited:
@@ -77,6 +78,7 @@ class Worker(ABC):
     def execute_dummy(self) -> None:
         """As a worker does for a data-parallel rank that has nothing to run."""
         drafter, self._input = self.config.speculative_config, None
+        self.model.batch = 0
         self.runner._dummy_run(1 + (drafter.num_speculative_tokens if drafter else 0), uniform_decode=True)
         self._stray_slots += self.model.slots_written()
         self._dummy_faults |= {f"a dummy batch's {name}": it for name, it in self.model.metadata_faults(None).items()}

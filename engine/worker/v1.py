@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from vllm.v1.spec_decode.eagle import EagleProposer
 from vllm.v1.spec_decode.ngram_proposer import NgramProposer
+from vllm.v1.worker import gpu_model_runner
 from vllm.v1.worker.gpu_input_batch import CachedRequestState
 from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
 from vllm_trace.engine.interface import Inherited
 from vllm_trace.engine.standins.link import nothing, ours, replaced
 from vllm_trace.engine.worker.device import DEVICE
+from vllm_trace.engine.worker.kernels import Kernel
 from vllm_trace.engine.worker.runner import Worker
 from vllm_trace.engine.worker.sampler.v1 import Generator, V1Sampler
 
@@ -33,12 +35,16 @@ class V1Worker(Worker):
         self.sampler = sampler = V1Sampler(self)
         sampler.install(runner)
         runner.initialize_kv_cache_tensors = lambda *args, **kwargs: {}
-        runner._zero_block_ids = nothing
+        runner._zero_block_ids = self.model.zero_blocks
         if drafter := getattr(runner, "drafter", None):
             drafter.propose = self._propose_lists if isinstance(drafter, NgramProposer) else self._propose_tensor
             drafter.initialize_attn_backend = drafter.initialize_cudagraph_keys = drafter.dummy_run = nothing
             drafter.kv_cache_gid = 0
         runner.initialize_kv_cache(kv_cache_config)
+        Kernel.tables = [
+            *(it.block_table.gpu for it in runner.input_batch.block_table.block_tables),
+            *self.model.state_tensors,
+        ]
         return runner
 
     def _rows(self) -> list[str]:
@@ -49,6 +55,7 @@ class V1Worker(Worker):
         return self.runner.requests
 
     def _execute(self, scheduler_output: Any) -> Any:
+        gpu_model_runner.copy_kv_cache_blocks_inplace = self.model.copy_blocks
         with replaced(torch, "Generator", Generator):
             return super()._execute(scheduler_output)
 

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import inspect
 import pkgutil
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +17,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from vllm_trace.engine.cpu import host
 from vllm_trace.engine.interface import Inherited, Sampling
-from vllm_trace.engine.standins.link import nothing, replaced
+from vllm_trace.engine.standins.link import replaced
 from vllm_trace.engine.standins.moved import standing_in
 from vllm_trace.engine.worker.device import DEVICE
 from vllm_trace.engine.worker.graphs import capture_graphs
@@ -54,6 +55,23 @@ def _speculator_classes() -> list[type]:
     return [pkgutil.resolve_name("vllm.v1.worker.gpu.spec_decode.eagle.speculator:EagleSpeculator")]
 
 
+@functools.cache
+def _takes_aligned_indices(builder: type) -> bool:
+    return "self.mamba_aligned_state_indices" in inspect.getsource(inspect.getattr_static(builder, "__init__"))
+
+
+@functools.cache
+def _pass_for_cuda(owner: type, name: str) -> None:
+    """For a method that asserts that its tensors are on the GPU."""
+    method = getattr(owner, name)
+
+    def call(*args: Any) -> Any:
+        with replaced(torch.Tensor, "is_cuda", True):
+            return method(*args)
+
+    setattr(owner, name, call)
+
+
 class _SamplingStates:
     """Temperatures, seeds and the like, which the runner hands on to the drafter."""
 
@@ -89,13 +107,23 @@ class V2Worker(Worker):
         if runner.sampler is not None:
             sampler.install(runner)
         runner.sample = functools.partial(self._sample, sampler)
-        runner.kv_block_zeroer = SimpleNamespace(zero_block_ids=nothing)
-        model_runner.copy_kv_cache_blocks_inplace = nothing
-        Kernel.tables = [*(it.gpu for it in runner.block_tables.block_tables), *runner.block_tables.input_block_tables]
+        runner.kv_block_zeroer = SimpleNamespace(zero_block_ids=self.model.zero_blocks)
+        tables = runner.block_tables
+        Kernel.tables = [*(it.gpu for it in tables.block_tables), *tables.input_block_tables, *self.model.state_tensors]
         self._previous_rows, self._latest_rows, self._introduced = [], [], []
+        if self.model.state_tensors:
+            self._index_states_as_on_a_gpu(runner)
         if self.config.compilation_config.cudagraph_mode:
             capture_graphs(runner, self.model)
         return runner
+
+    def _index_states_as_on_a_gpu(self, runner: Any) -> None:
+        """Where a builder's device is CUDA, it lets the runner find all groups' state slots with one kernel."""
+        context = getattr(runner.model_state, "_mamba_ctx", None)
+        for builder in (it.get_metadata_builder(0) for groups in runner.attn_groups for it in groups):
+            if context is not None and _takes_aligned_indices(builder.__class__):
+                builder.mamba_aligned_state_indices = None
+                _pass_for_cuda(context.__class__, "compute_aligned_state_indices")
 
     def _load(self, kv_cache_config: Any, left_out: tuple[str, ...]) -> Any:
         samplers = {name: getattr(model_runner, name) for name in left_out if hasattr(model_runner, name)}
@@ -122,6 +150,7 @@ class V2Worker(Worker):
         return runner
 
     def _execute(self, scheduler_output: Any) -> Any:
+        model_runner.copy_kv_cache_blocks_inplace = self.model.copy_blocks
         if self._introduced:
             with replaced(self.runner, "add_requests", functools.partial(self._add_requests, self.runner.add_requests)):
                 output = super()._execute(scheduler_output)

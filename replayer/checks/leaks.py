@@ -5,6 +5,7 @@ and only what outlasts that counts.
 """
 
 from collections import deque
+from numbers import Integral
 
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch
@@ -24,6 +25,8 @@ class Leaks(Observer):
         self._ids: dict[str, set[str]] = {}
         """For each container, the oldest request ids that were in it then."""
         self._outlasting: dict[str, set[str]] = {}
+        self._slight: set[str] = set()
+        """The runner's dicts that keep only a number for an id. The mirror rules say if a row is lost with it."""
         self._jobs: dict[str, set[int]] = {}
         """For each of a connector's containers, the numbers of the jobs, events or blocks that were in it then."""
         self._old_jobs: dict[str, set[int]] = {}
@@ -54,6 +57,8 @@ class Leaks(Observer):
                     jobs = {it for it in container if type(it) is int} - self._tables[path]
                     self._old_jobs[path], self._jobs[path] = jobs & self._jobs.get(path, set()), jobs
                 old = self._outlasting[path] = {it for it in self._ids.get(path, ()) if it in container} - excused
+                if old and path.startswith("runner.") and isinstance(container, dict):
+                    self._slight |= {path} if all(isinstance(container[it], Integral) for it in old) else set()
                 self._ids[path] = old or {it for it in served if it in container}
 
     def on_end(self) -> None:
@@ -67,4 +72,7 @@ class Leaks(Observer):
         for path, ids in self._outlasting.items():
             if ids:
                 message = f"it is still in {path}, though the engine has since served others and gone idle again"
-                self.state.report_at_the_end(FORGETS.broken_as("an id stays"), min(ids), message)
+                rule = FORGETS.broken_as("an id stays")
+                self.state.report_at_the_end(
+                    rule._replace(kind="warning") if path in self._slight else rule, min(ids), message
+                )

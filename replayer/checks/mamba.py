@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from vllm_trace.engine.interface import StateMark
+from vllm_trace.replayer.checks.worker_states import check_the_states_read, mark_of
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch, Context, Row
 from vllm_trace.replayer.state.run_state import Observer, RunState
@@ -18,6 +20,7 @@ from vllm_trace.traces.requests import Life
 
 OWN_STATE = Rule("content", "A Mamba state that a request goes on from has absorbed exactly its prefix")
 CLEARED = Rule("content", "A block that may have held a Mamba state is zeroed before attention uses it")
+UNFOLLOWED = Rule("warning", "The Mamba state that a prefix hit starts from is checked")
 
 _TO_ZERO = "new_block_ids_to_zero"
 
@@ -28,6 +31,8 @@ class _State(NamedTuple):
     tokens: list[int]
     """Of these it has absorbed the first `length`."""
     inputs: list[tuple[int, object]]
+    mark: StateMark | None = None
+    """What it holds in the replayed worker. None if the worker did not compute it."""
 
     def prefix(self) -> tuple[list[int], list[tuple[int, object]]]:
         return self.tokens[: self.length], [it for it in self.inputs if it[0] < self.length]
@@ -43,6 +48,8 @@ class MambaStates(Observer):
         self._loading: dict[Transfer, _State] = {}
         self._being_saved: dict[tuple[int, int], _State | None] = {}
         self._on = True
+        if state.probe.hides_states:
+            state.report(UNFOLLOWED, None, "this release does not say where a state from inside a chunk is saved")
 
     def on_cache_discarded(self) -> None:
         self._blocks = {page: it for page, it in self._blocks.items() if page < 0}  # those in host memory
@@ -59,8 +66,9 @@ class MambaStates(Observer):
 
     def on_copy_from(self, peer: "MambaStates", source: int, target: int) -> None:
         self._blocks.pop(target, None)
-        if source in peer._blocks:
-            self._blocks[target] = peer._blocks[source]
+        if (found := peer._blocks.get(source)) is not None:
+            # A connector's copies don't reach the replayed worker's memory.
+            self._blocks[target] = found if peer is self and min(source, target) >= 0 else found._replace(mark=None)
 
     def on_transfer_start(self, transfer: Transfer) -> None:
         if transfer.direction == "load" and transfer.span:
@@ -88,20 +96,30 @@ class MambaStates(Observer):
         # Unlike attention, every request reads its state before any is written.
         rows = [row for row in batch.rows.values() if row.count > 0 and row.context.inherited_tables != []]
         for row in rows:
-            if self._on and row.start > 0 and not row.track.life.ended:
+            is_known = not (row.fresh and self.state.probe.hides_states)
+            if self._on and is_known and row.start > 0 and not row.track.life.ended:
                 self._read(batch, row)
+            if self._on and batch.given and row.is_wanted:
+                due = {group: self._source(row, group)[1] for group in self._sizes if is_known}
+                marks = {group: it.mark for group, it in due.items() if it and it.length == row.start}
+                check_the_states_read(self.state, batch, row, marks)
         for row in rows:
-            self._write(row)
+            self._write(batch, row)
         for block in failures(event)[0]:
             self._blocks.pop(block, None)
 
+    def _source(self, row: Row, group: int) -> tuple[int, _State | None]:
+        """The block from which a row takes its state, and what that holds."""
+        earlier, block = self._left_in[row.track.life].get(group, (None, 0))
+        if earlier is not row.context:
+            block = _block(row.context.tables[group], row.start, self._sizes[group])
+        return block, self._blocks.get(block)
+
     def _read(self, batch: Batch, row: Row) -> None:
         context, life = row.context, row.track.life
-        for group, size in self._sizes.items():
-            earlier, block = self._left_in[life].get(group, (None, 0))
-            if earlier is not context:
-                block = _block(context.tables[group], row.start, size)
-            found = self._blocks.get(block)
+        for group in self._sizes:
+            block, found = self._source(row, group)
+            earlier = self._left_in[life].get(group, (None,))[0]
             if found is None:
                 if self.state.probe.is_restored:
                     continue
@@ -120,8 +138,10 @@ class MambaStates(Observer):
             message = f"in batch {batch.step} it takes its state after {row.start} tokens from block {block}, {what}"
             self.state.report(OWN_STATE.broken_as(form), life.request_id, message, step=batch.step, others=others)
 
-    def _write(self, row: Row) -> None:
+    def _write(self, batch: Batch, row: Row) -> None:
         context, life = row.context, row.track.life
+        left = _State(life, 0, context.tokens, context.inputs)
+        checkpoints = _checkpoints(batch, life.request_id)
         accepted = row.position + max(len(row.sampled) - 1, 0)
         for group, size in self._sizes.items():
             table = context.tables[group]
@@ -131,9 +151,16 @@ class MambaStates(Observer):
             if self._on and sum(map(bool, table[first : first + len(row.drafts)])) < len(row.drafts):
                 message = f"its {len(row.drafts)} drafts need a block each, and have {table[first:].tolist()}"
                 self.state.report(OWN_STATE.broken_as("no block for a draft"), life.request_id, message)
-            self._blocks[block] = _State(life, accepted, context.tokens, context.inputs)
+            self._blocks[block] = left._replace(length=accepted, mark=mark_of(batch, row, accepted))
             if (boundary := accepted // size * size) >= row.position:
-                self._blocks[_block(table, boundary, size)] = _State(life, boundary, context.tokens, context.inputs)
+                self._blocks[_block(table, boundary, size)] = left._replace(
+                    length=boundary, mark=mark_of(batch, row, boundary)
+                )
+            if group in checkpoints:
+                count, block = checkpoints[group]
+                self._blocks[block] = left._replace(
+                    length=row.start + count, mark=mark_of(batch, row, row.start + count)
+                )
         self._blocks.pop(0, None)
 
     def on_retire(self, life: Life) -> None:
@@ -164,6 +191,12 @@ class Zeroing(Observer):
                 first = max(-(-row.start // size), len(table) - len(row.new_blocks[group] if row.new_blocks else ()))
                 if not row.track.life.resumable and (dirty := sorted(set(table[first:]) - self._zeroed)):
                     self.state.report(CLEARED, request_id, f"it gets the blocks {dirty[:8]}, which nobody zeroes")
+
+
+def _checkpoints(batch: Batch, request_id: str) -> dict[int, list[int]]:
+    """By group, after how many of its tokens in this batch a request's state is saved, and to which block."""
+    plans = batch.event.fields.get("mamba_prefill_checkpoints") or {}
+    return {group: it[request_id]["items"] for group, it in plans.get("items", ()) if request_id in it}
 
 
 def _block(table: Sequence[int], length: int, size: int) -> int:

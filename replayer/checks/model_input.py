@@ -72,7 +72,7 @@ class ModelInputs(Observer):
         rows = [batch.rows.get(request_id) for request_id in given.req_ids]
         wanted = [(number, row) for number, row in enumerate(rows) if row is not None and row.is_wanted]
         self._check_tokens(batch, given, wanted)
-        for group in range(len(given.slots)):
+        for group in (number for number, it in enumerate(self.state.limits.groups) if it.positional):
             self._check_blocks(batch, given, wanted, group)
         if given.drafter_writes:
             self._check_drafter(batch, given, wanted)

@@ -33,6 +33,7 @@ SHARES = {
 ON_REQUEST = "reused-ids"
 """vLLM's own frontend makes ids unique, so only code that drives the core itself can reuse one."""
 
+MAMBA_CACHE_MODE = "mamba_cache_mode"
 _VOCABULARY, _TEXT = 1000, 100
 """A text is a run of ids from a multiple of `_TEXT`. Prompts and answers that follow one text share its blocks."""
 _NOT_WHEN_POOLING = {"drafts", "streaming"}
@@ -184,6 +185,11 @@ def random_generator(
     model = s.Model(_VOCABULARY, runner=runner, sliding_window=window, mamba=has("mamba"))
     if window and rng.random() < 0.4:
         model = replace(model, window_block_size=rng.choice([block // 2, 2 * block]))
+    if model.mamba:
+        # The stand-in's states have the shapes of Mamba2, which NIXL would split as those of a gated delta net.
+        model = replace(model, mamba_type=s.GDN if rng.random() < 0.4 and not real else None)
+        if rng.random() < 0.4:
+            model = replace(model, mamba_checkpoint_alignment=rng.choice([1, 4]))
     settings: dict[str, Any] = {
         "async_scheduling": has("async"),
         "pipeline_parallel_size": 2 if has("pipeline") else None,
@@ -215,6 +221,8 @@ def random_generator(
         settings |= {"enable_chunked_prefill": False, "max_num_batched_tokens": settings["max_model_len"]}
     if rng.random() < 0.1:
         settings["enable_prefix_caching"] = False
+    elif model.mamba and MAMBA_CACHE_MODE not in lacking:
+        settings[MAMBA_CACHE_MODE] = "align"  # as a hybrid model's own config would choose
     engine = edit.with_settings(s.Scenario("a generated case", (), model=model), **settings)
     if has(Tuning.name):
         engine = tuned(engine, rng, lacking)

@@ -80,7 +80,10 @@ def blocks_for(scenario: s.Scenario, tokens: int) -> int:
     """For one request of that length, in all KV cache groups."""
     size, model = int(scenario.setting("block_size")), scenario.model
     sizes = [size, *[model.window_block_size or size] * bool(model.sliding_window)]
-    return sum(-(-tokens // it) for it in sizes) + (2 + num_drafts(scenario)) * model.mamba
+    return (
+        sum(-(-tokens // it) for it in sizes)
+        + (2 + num_drafts(scenario) + bool(model.mamba_checkpoint_alignment)) * model.mamba
+    )
 
 
 def is_sound(scenario: s.Scenario) -> bool:

@@ -109,6 +109,7 @@ _BY_TYPE: dict[object, _Reader] = {
     s.Tokens: _tokens,
     s.Ids: _ids,
     s.On: _one_of("engine", s.ENGINES),
+    s.MambaType: _one_of("kind of recurrent layer", s.MAMBA_TYPES),
     s.Seconds: _at_least(0, connectors.MOST_SECONDS),
     s.Positive: _at_least(1),
     s.Recorded: _at_least(1, limits.WHOLE_NUMBER),
@@ -271,6 +272,8 @@ def check_requests(scenario: s.Scenario) -> None:
         raise InputError(f"{scenario.name}: the script submits no request, so there is nothing to run.")
     if problem := next(connector_problems.problems(scenario), None):
         raise InputError(f"{scenario.name}: {problem}.")
+    if not scenario.model.mamba and (scenario.model.mamba_type or scenario.model.mamba_checkpoint_alignment):
+        raise InputError(f"{scenario.name}, [model]: it describes Mamba state, and has none. Add `mamba = true`.")
     longest = scenario.setting("max_model_len")
     _at_least(2)(longest, f"{scenario.name}, [engine]: max_model_len")
     for send in sends:

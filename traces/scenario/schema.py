@@ -25,6 +25,8 @@ ENGINE_DEFAULTS: dict[str, Any] = {
     "enable_chunked_prefill": True,
 }
 
+MAMBA2, GDN = MAMBA_TYPES = ("mamba2", "gdn")
+MambaType = Annotated[str, "one of MAMBA_TYPES"]
 Count = Annotated[int, "0 or more"]
 Positive = Annotated[int, "1 or more"]
 Recorded = Annotated[int, "1 or more, and stored in a trace as a 64-bit number"]
@@ -203,6 +205,8 @@ class Model:
     sliding_window: Positive | None = None
     window_block_size: Positive | None = None
     mamba: bool = False
+    mamba_type: MambaType | None = None
+    mamba_checkpoint_alignment: Positive | None = None
     wrong_draft_every: Positive | None = None
     reorder_batch_threshold: Recorded | None = None
     kernel_block_size: Positive | None = None

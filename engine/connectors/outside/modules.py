@@ -24,6 +24,7 @@ from vllm_trace.engine.standins.link import nothing
 from vllm_trace.traces.errors import NoSuchConnector
 from vllm_trace.traces.scenario import connectors
 
+_CONV_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
 _PACKAGES = {connectors.MOONCAKE_STORE: mooncake.install, connectors.LMCACHE: lmcache.install}
 
 
@@ -89,6 +90,8 @@ _BY_NAME: dict[str, Any] = {
 def prepare(names: Collection[str], machine: Machine) -> None:
     """Before these connectors are constructed. The environment is put back once the engine is built."""
     os.environ.update(VLLM_NIXL_SIDE_CHANNEL_HOST=connectors.HOST, VLLM_NIXL_SIDE_CHANNEL_PORT=str(machine.port))
+    if not set(names).isdisjoint(connectors.BETWEEN_ENGINES):
+        os.environ[_CONV_LAYOUT] = "DS"  # as NIXL asks its users to set
     for name in names:
         _PACKAGES.get(name, nothing)()
         _stand_in(name)
@@ -108,7 +111,8 @@ def _stand_in(connector: str) -> None:
         if not str(error.name).startswith("lmcache"):
             raise
         raise NoSuchConnector(f"its {connector} is in part the code of the lmcache package") from error
-    vars(mamba_utils)["get_conv_state_layout"] = lambda: "DS"  # as NIXL asks its users to set
+    # vLLM would keep the first engine's for the whole process.
+    vars(mamba_utils)["get_conv_state_layout"] = lambda: os.environ.get(_CONV_LAYOUT, "SD")
     for name, loaded in list(sys.modules.items()):
         if reaches_out(name.replace(".", "/")):
             _replace_names(vars(loaded), _BY_VALUE + _OF_THE_TIERS * name.startswith("vllm.v1.kv_offload."))

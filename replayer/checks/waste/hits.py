@@ -16,6 +16,7 @@ class Hits:
     def can_tell(state: RunState) -> bool:
         probe, limits = state.probe, state.limits
         is_known = all(it.positional or number in probe.state_groups for number, it in enumerate(limits.groups))
+        is_known &= not probe.hides_states
         drops_a_block = limits.num_speculative_tokens and probe.prefix_cache.lookahead is None
         return is_known and not drops_a_block and limits.num_blocks <= _MOST_BLOCKS and probe.prefix_cache.is_readable
 

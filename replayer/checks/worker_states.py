@@ -1,0 +1,49 @@
+"""Check that the replayed worker's recurrent layers start from the state that `mamba.py` says a request has."""
+
+from collections.abc import Mapping
+
+from vllm_trace.engine.interface import StateMark, StateRead
+from vllm_trace.replayer.failure import Rule
+from vllm_trace.replayer.state.batches import Batch, Row
+from vllm_trace.replayer.state.run_state import RunState
+
+STATE_READ = Rule("content", "A recurrent layer goes on from the state that the token before left")
+
+
+def _first_place(batch: Batch, row: Row) -> int | None:
+    given, request_id = batch.given, row.track.life.request_id
+    return given.starts[given.req_ids.index(request_id)] if given and request_id in given.req_ids else None
+
+
+def mark_of(batch: Batch, row: Row, length: int) -> StateMark | None:
+    """That of the state which this row leaves after so many tokens. None without the worker."""
+    if (first := _first_place(batch, row)) is None:
+        return None
+    return StateMark.unpacked(StateMark(batch.step, first + length - row.start - 1, length).packed())
+
+
+def check_the_states_read(state: RunState, batch: Batch, row: Row, due: Mapping[int, StateMark | None]) -> None:
+    """`due` lacks a group, or has None for it, if the worker did not compute that state."""
+    first = _first_place(batch, row)
+    for group, reads in batch.given.states.items() if batch.given and first is not None else ():
+        read = next((it for it in reads if it.place == first and it.num_tokens == row.count), None)
+        if fault := _fault(read, due.get(group), row.start):
+            message = f"in batch {batch.step}, at position {row.start}, {fault[1]}"
+            state.report(STATE_READ.broken_as(fault[0]), row.track.life.request_id, message, step=batch.step)
+
+
+def _fault(read: StateRead | None, due: StateMark | None, start: int) -> tuple[str, str] | None:
+    if read is None:
+        return "no state slot", "the layer's metadata has no state slot for its tokens"
+    for name, found in (("state", read.state), ("convolution window", read.window)):
+        if found != due and (due or not start):
+            wanted = f"the one that batch {due.batch} left" if due else "an empty one"
+            form = "a stale state" if not start else "no state" if found is None else "another state"
+            return form, f"its {name} from block {read.block} is {_in_words(found)}, not {wanted}"
+    return None
+
+
+def _in_words(mark: StateMark | None) -> str:
+    if mark is None:
+        return "empty"
+    return f"that of {mark.length} tokens from batch {mark.batch}" if mark.batch else "a dummy batch's"
