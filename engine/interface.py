@@ -165,7 +165,7 @@ class StateMark(NamedTuple):
     place: int
     """Among that batch's tokens."""
     length: int
-    """Of the sequence that the token ends."""
+    """Of the sequence that the token ends. 0 where attention has written over the state."""
 
     def packed(self) -> int:
         """Into 63 bits. Only a batch's lowest 23 bits are kept."""

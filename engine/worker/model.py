@@ -13,7 +13,7 @@ from vllm.tasks import POOLING_TASKS
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder
 
 from vllm_trace.engine.config.states import state_spec
-from vllm_trace.engine.interface import KvGroup, ModelInput, StateRead
+from vllm_trace.engine.interface import KvGroup, ModelInput, StateMark, StateRead
 from vllm_trace.engine.scores import USUAL_LOGIT, model_logits
 from vllm_trace.engine.standins.link import ours
 from vllm_trace.engine.worker.metadata import faults_in, faults_in_the_mask
@@ -125,9 +125,12 @@ class Model(torch.nn.Module):
         return dict.fromkeys(kinds, self.get_mamba_state_copy_func())
 
     def zero_blocks(self, blocks: list[int]) -> None:
+        self._fill(blocks, None)
+
+    def _fill(self, blocks: list[int], mark: StateMark | None) -> None:
         """A block is the same memory in every KV cache group."""
         for first, *_ in self._state_layers.values():
-            first.clear(blocks)
+            first.fill(blocks, mark)
 
     def copy_blocks(self, kv_caches: Any, num_blocks: int, copies: list[tuple[int, int]]) -> None:
         """Stands for vLLM's `copy_kv_cache_blocks_inplace`."""
@@ -148,11 +151,14 @@ class Model(torch.nn.Module):
     def _run(self, given: _Inputs, graph_query_len: int | None) -> None:
         self._given, self._graph_query_len = given, graph_query_len
         self._tokens, self.sampled_from = (given.ids.tolist(), given.positions.tolist()), None
-        self._states_read = {
-            number: list(layers[0].run(given.attention[number], self.batch, self._tokens[1]))
-            for number, layers in self._state_layers.items()
-            if given.attention
-        }
+        self._states_read = self._run_the_recurrent_layers(given) if self._state_layers and given.attention else {}
+
+    def _run_the_recurrent_layers(self, given: _Inputs) -> dict[int, list[StateRead]]:
+        sizes = (it.block_size for it in self._groups if it.positional)
+        written = {slot // size for slots, size in zip(given.slots, sizes, strict=False) for slot in slots.tolist()}
+        self._fill([it for it in written if it > 0], StateMark(self.batch, 1, 0))
+        layers = self._state_layers.items()
+        return {group: list(it[0].run(given.attention[group], self.batch, self._tokens[1])) for group, it in layers}
 
     def as_a_graph(self) -> Callable[[], None]:
         """Repeats the last forward pass, on whatever its tensors hold by then."""

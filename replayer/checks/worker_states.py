@@ -46,4 +46,6 @@ def _fault(read: StateRead | None, due: StateMark | None, start: int) -> tuple[s
 def _in_words(mark: StateMark | None) -> str:
     if mark is None:
         return "empty"
+    if not mark.length:
+        return f"keys and values that attention wrote in batch {mark.batch}"
     return f"that of {mark.length} tokens from batch {mark.batch}" if mark.batch else "a dummy batch's"

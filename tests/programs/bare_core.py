@@ -147,10 +147,10 @@ def token_for(request):
     return 10 + zlib.crc32(f"{request.request_id} {request.num_computed_tokens}".encode(errors="replace")) % 900
 
 
-def build(**settings):
+def build(model=CONFIG, executor=OwnExecutor, **settings):
     """The model's files are gone by the time this returns."""
     with tempfile.TemporaryDirectory(prefix="house-model-") as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIG))
+        Path(folder, "config.json").write_text(json.dumps(model))
         Path(folder, "configuration_house.py").write_text(REMOTE_CODE)
         defaults = {"block_size": 16, "num_gpu_blocks_override": 300, "async_scheduling": False}
         if hasattr(EngineArgs, "swap_space"):
@@ -166,7 +166,7 @@ def build(**settings):
             **{**defaults, **settings},
         )
         config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
-        core = EngineCore(config, OwnExecutor, False)
+        core = EngineCore(config, executor, False)
     core.model_executor.scheduler = core.scheduler
     return core
 

@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support import ROOT, TESTS, scenario, source_of, with_runner
+from tests.support import NEWEST, ROOT, TESTS, hybrid, scenario, source_of, with_runner
 from tests.support.features import FEATURES
 from vllm_trace.engine.provision.dependencies import triton_layer
 from vllm_trace.engine.provision.releases import provision
@@ -49,6 +49,11 @@ def prove_kernels(session, release, runners, folder):
             # Older samplers have bugs of their own, which their array versions must share.
             assert result.outcome != "unknown" and (not result.findings or script == sampling[0]), result.reason
             assert not result.warnings, result.warnings
+        # Many releases have bugs in their Mamba code, or lack a part of it. The kernels that run must still agree.
+        has_modes = "mamba_cache_mode" in (source_of(release) / "vllm/engine/arg_utils.py").read_text()
+        settings = hybrid.hybrid(hybrid.DRAFTS + 'mamba_cache_mode = "align"\n' * has_modes)
+        result = session.replay(scenario(folder, release, hybrid.SCRIPT, with_runner(settings, runner)), code=[code])
+        assert "array version" not in result.reason and (result.outcome == "clean" or release != NEWEST), result.reason
     return set(proven.read_text().split())
 
 

@@ -66,8 +66,8 @@ class StateLayer(MambaBase):
         marks = self._states[slot, 0], self._windows[run.slots[0], offset]
         return StateRead(run.places[0], len(run.places), slot, *(StateMark.unpacked(int(it)) for it in marks))
 
-    def clear(self, blocks: list[int]) -> None:
-        self._windows[blocks] = self._states[blocks] = 0
+    def fill(self, blocks: list[int], mark: StateMark | None) -> None:
+        self._windows[blocks] = self._states[blocks] = mark.packed() if mark else 0
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
         self._windows[targets], self._states[targets] = self._windows[sources], self._states[sources]

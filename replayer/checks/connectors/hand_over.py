@@ -1,5 +1,7 @@
 """Check the hand-over of KV between a prefiller and a decoder. What the KV holds is left to the content checks."""
 
+from collections import defaultdict
+
 from vllm_trace.replayer.checks.connectors.conditions import Conditions
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch
@@ -24,14 +26,15 @@ class HandOver(Observer):
     def __init__(self, state: RunState, engine: str, conditions: Conditions) -> None:
         super().__init__(state)
         self._engine, self._conditions = engine, conditions
-        self._offers: dict[int, tuple[Transfer, float]] = {}
-        """By block, the last save that held it, and when that began."""
+        self._offers: defaultdict[int, dict[str, tuple[Transfer, float]]] = defaultdict(dict)
+        """By block and by the client's id, each save that has held it, and when that began."""
         self._started: set[Life] = set()
         self._loaded: set[Life] = set()
 
     def on_transfer_start(self, transfer: Transfer) -> None:
         if transfer.direction == "save":
-            self._offers |= dict.fromkeys(transfer.blocks - {0}, (transfer, self._conditions.now()))
+            for block in transfer.blocks - {0}:
+                self._offers[block][connectors.clients_id(transfer.life.request_id)] = transfer, self._conditions.now()
         else:
             self._loaded.add(transfer.life)
 
@@ -43,8 +46,8 @@ class HandOver(Observer):
                 self.state.report(PEER_KEPT, None, message)
 
     def on_copy_from(self, peer: "HandOver", source: int, target: int) -> None:
-        peer._check_the_source(source)
         loads = [it for it in self.state.transfers.pending.values() if it.direction == "load"]
+        peer._check_the_source(source, next((it.life.request_id for it in loads if target in it.blocks), ""))
         if target and not any(target in table for it in loads for table in it.tables):
             owner = next((it for it in self.state.probe.held if target in self.state.probe.blocks_of(it)), None)
             self.state.report(AWAITED, owner, f"the {peer._engine}'s block {source} lands in block {target}")
@@ -55,11 +58,12 @@ class HandOver(Observer):
                 message = f"its block {target} is filled, which it had found in its own cache"
                 self.state.report(READ_ONCE, load.life.request_id, message)
 
-    def _check_the_source(self, block: int) -> None:
+    def _check_the_source(self, block: int, reader: str) -> None:
+        """A next turn reads what an earlier request has offered. Any other request reads its own offer."""
         conditions, pending = self._conditions, self.state.transfers.pending.values()
         if block not in self._offers or any(it.direction == "save" and block in it.blocks for it in pending):
             return
-        save, since = self._offers[block]
+        save, since = self._offers[block].get(reader) or [*self._offers[block].values()][-1]
         lease = conditions.lease if self._engine == s.PREFILLER else conditions.decoders_lease
         if (age := conditions.now() - since) < lease - 1:
             message = f"block {block} is read {age:.0f} s into a lease of {lease} s, and has already been freed"
