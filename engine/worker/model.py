@@ -125,9 +125,9 @@ class Model(torch.nn.Module):
         return dict.fromkeys(kinds, self.get_mamba_state_copy_func())
 
     def zero_blocks(self, blocks: list[int]) -> None:
-        self._fill(blocks, None)
+        self.fill(blocks, None)
 
-    def _fill(self, blocks: list[int], mark: StateMark | None) -> None:
+    def fill(self, blocks: list[int], mark: StateMark | None) -> None:
         """A block is the same memory in every KV cache group."""
         for first, *_ in self._state_layers.values():
             first.fill(blocks, mark)
@@ -156,7 +156,7 @@ class Model(torch.nn.Module):
     def _run_the_recurrent_layers(self, given: _Inputs) -> dict[int, list[StateRead]]:
         sizes = (it.block_size for it in self._groups if it.positional)
         written = {slot // size for slots, size in zip(given.slots, sizes, strict=False) for slot in slots.tolist()}
-        self._fill([it for it in written if it > 0], StateMark(self.batch, 1, 0))
+        self.fill([it for it in written if it > 0], StateMark(self.batch, 1, 0))
         layers = self._state_layers.items()
         return {group: list(it[0].run(given.attention[group], self.batch, self._tokens[1])) for group, it in layers}
 

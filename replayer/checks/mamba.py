@@ -2,7 +2,8 @@
 
 With prefix caching, a batch reads a request's state from the block where its last batch left it, or from the block of
 its last computed token if it is new. It leaves the state in the block of its last scheduled token. If accepted drafts
-reach the end of a block, the state at that point is saved there. All of this follows from the SchedulerOutputs.
+reach the end of a block, the state at that point is saved there. All of this follows from the SchedulerOutputs,
+and `worker_states.py` holds the model runner to it.
 """
 
 from collections import defaultdict
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vllm_trace.engine.interface import StateMark
-from vllm_trace.replayer.checks.worker_states import check_the_states_read, mark_of
+from vllm_trace.replayer.checks.worker_states import check_the_states_read, load_into_the_worker, mark_of
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch, Context, Row
 from vllm_trace.replayer.state.run_state import Observer, RunState
@@ -32,7 +33,7 @@ class _State(NamedTuple):
     """Of these it has absorbed the first `length`."""
     inputs: list[tuple[int, object]]
     mark: StateMark | None = None
-    """What it holds in the replayed worker. None if the worker did not compute it."""
+    """What it holds in the replayed worker. None if that is not known."""
 
     def prefix(self) -> tuple[list[int], list[tuple[int, object]]]:
         return self.tokens[: self.length], [it for it in self.inputs if it[0] < self.length]
@@ -67,8 +68,9 @@ class MambaStates(Observer):
     def on_copy_from(self, peer: "MambaStates", source: int, target: int) -> None:
         self._blocks.pop(target, None)
         if (found := peer._blocks.get(source)) is not None:
-            # A connector's copies don't reach the replayed worker's memory.
-            self._blocks[target] = found if peer is self and min(source, target) >= 0 else found._replace(mark=None)
+            is_loaded = target > 0 and (peer is not self or source < 0)
+            mark = load_into_the_worker(self.state, target, found.length) if is_loaded else found.mark
+            self._blocks[target] = found._replace(mark=mark)
 
     def on_transfer_start(self, transfer: Transfer) -> None:
         if transfer.direction == "load" and transfer.span:
@@ -83,7 +85,10 @@ class MambaStates(Observer):
     def _load(self, transfer: Transfer) -> None:
         loaded = self._loading.pop(transfer)
         for group, size in () if self.state.transfers.are_followed else self._sizes.items():
-            self._blocks[_block(transfer.tables[group], loaded.length, size)] = loaded
+            block = _block(transfer.tables[group], loaded.length, size)
+            # The worker has already run the batch that a synchronous load belongs to.
+            mark = load_into_the_worker(self.state, block, loaded.length) if transfer.asynchronous and block else None
+            self._blocks[block] = loaded._replace(mark=mark)
         for block in (0, *transfer.invalid):
             self._blocks.pop(block, None)
 
@@ -173,9 +178,11 @@ class Zeroing(Observer):
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
         probe = state.probe
-        is_on = probe.is_predictable and _TO_ZERO in probe.output_fields
+        is_on = probe.is_predictable
         self._groups = [n for n, it in enumerate(state.limits.groups) if is_on and it.positional and not it.window]
         self._zeroed: set[int] = set()
+        self._never_states = set() if _TO_ZERO in probe.output_fields else set(range(state.limits.num_blocks * is_on))
+        """A release that zeroes no block is held to it only for those that did hold a state."""
 
     def on_transfer_start(self, transfer: Transfer) -> None:
         self._zeroed |= transfer.blocks if transfer.direction == "load" else set()  # it overwrites them whole
@@ -186,10 +193,14 @@ class Zeroing(Observer):
     def on_schedule(self, batch: Batch) -> None:
         self._zeroed.update(batch.event.fields.get(_TO_ZERO, ()))
         for request_id, row in batch.rows.items():
+            for group in self.state.probe.state_groups if row.new_blocks and self._never_states else ():
+                self._never_states.difference_update(row.context.tables[group])
             for group in self._groups if row.new_blocks else ():
                 table, size = row.context.tables[group], self.state.limits.groups[group].block_size
                 first = max(-(-row.start // size), len(table) - len(row.new_blocks[group] if row.new_blocks else ()))
-                if not row.track.life.resumable and (dirty := sorted(set(table[first:]) - self._zeroed)):
+                if not row.track.life.resumable and (
+                    dirty := sorted(set(table[first:]) - self._zeroed - self._never_states)
+                ):
                     self.state.report(CLEARED, request_id, f"it gets the blocks {dirty[:8]}, which nobody zeroes")
 
 

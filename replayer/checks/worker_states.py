@@ -9,6 +9,9 @@ from vllm_trace.replayer.state.run_state import RunState
 
 STATE_READ = Rule("content", "A recurrent layer goes on from the state that the token before left")
 
+_LOADED = 2**23 - 1
+"""In place of a batch's number."""
+
 
 def _first_place(batch: Batch, row: Row) -> int | None:
     given, request_id = batch.given, row.track.life.request_id
@@ -22,8 +25,16 @@ def mark_of(batch: Batch, row: Row, length: int) -> StateMark | None:
     return StateMark.unpacked(StateMark(batch.step, first + length - row.start - 1, length).packed())
 
 
+def load_into_the_worker(state: RunState, block: int, length: int) -> StateMark | None:
+    """A connector's bytes don't reach the replayed worker, so its memory is given a mark in their place."""
+    if (worker := state.probe.worker) is None:
+        return None
+    worker.model.fill([block], mark := StateMark(_LOADED, 0, length))
+    return mark
+
+
 def check_the_states_read(state: RunState, batch: Batch, row: Row, due: Mapping[int, StateMark | None]) -> None:
-    """`due` lacks a group, or has None for it, if the worker did not compute that state."""
+    """`due` lacks a group, or has None for it, if it is not known what the worker holds."""
     first = _first_place(batch, row)
     for group, reads in batch.given.states.items() if batch.given and first is not None else ():
         read = next((it for it in reads if it.place == first and it.num_tokens == row.count), None)
@@ -37,9 +48,8 @@ def _fault(read: StateRead | None, due: StateMark | None, start: int) -> tuple[s
         return "no state slot", "the layer's metadata has no state slot for its tokens"
     for name, found in (("state", read.state), ("convolution window", read.window)):
         if found != due and (due or not start):
-            wanted = f"the one that batch {due.batch} left" if due else "an empty one"
             form = "a stale state" if not start else "no state" if found is None else "another state"
-            return form, f"its {name} from block {read.block} is {_in_words(found)}, not {wanted}"
+            return form, f"its {name} from block {read.block} is {_in_words(found)}, and should be {_in_words(due)}"
     return None
 
 
@@ -48,4 +58,5 @@ def _in_words(mark: StateMark | None) -> str:
         return "empty"
     if not mark.length:
         return f"keys and values that attention wrote in batch {mark.batch}"
-    return f"that of {mark.length} tokens from batch {mark.batch}" if mark.batch else "a dummy batch's"
+    origin = "a load" if mark.batch == _LOADED else f"batch {mark.batch}" if mark.batch else "a dummy batch"
+    return f"that of {mark.length} tokens from {origin}"
