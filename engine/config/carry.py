@@ -14,9 +14,9 @@ import vllm
 from vllm_trace.engine import source
 from vllm_trace.engine.config.arguments import ARGUMENTS, LOADS_OR_REACHES_OUT, configure, keys_of
 from vllm_trace.engine.config.core import EngineSpec
-from vllm_trace.engine.config.states import checkpoint_alignment, kind_of, state_spec
 from vllm_trace.engine.interface import Layer, Setup
 from vllm_trace.engine.replayed_code import RUNNERS
+from vllm_trace.engine.state_groups import checkpoint_alignment, kind_of, state_spec
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.events import EC_CONNECTOR, Fields
 from vllm_trace.traces.scenario import connectors, recorded_connector

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from vllm.config import CompilationMode, CUDAGraphMode
 
-from vllm_trace.engine.config.states import kind_of, state_spec
 from vllm_trace.engine.interface import KvGroup
 from vllm_trace.engine.standins.link import subclass_with
+from vllm_trace.engine.state_groups import kind_of, state_spec
 from vllm_trace.traces.scenario.schema import MAMBA_TYPES
 
 _V1_DRAFTERS = ("ngram", "draft_model", "eagle", "eagle3", "mtp", "dflash")

@@ -12,10 +12,10 @@ from vllm.model_executor.layers.pooler import PoolingParamsUpdate
 from vllm.tasks import POOLING_TASKS
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder
 
-from vllm_trace.engine.config.states import state_spec
 from vllm_trace.engine.interface import KvGroup, ModelInput, StateMark, StateRead
 from vllm_trace.engine.scores import USUAL_LOGIT, model_logits
 from vllm_trace.engine.standins.link import ours
+from vllm_trace.engine.state_groups import state_spec
 from vllm_trace.engine.worker.metadata import faults_in, faults_in_the_mask
 from vllm_trace.traces.events import Fields
 

@@ -14,5 +14,5 @@ class NewerConnector(HouseConnector):
         return super().get_num_new_matched_tokens(request, num_computed_tokens)
 
     def is_urgent(self, request):
-        """Only next_release.py asks this."""
+        """Only standalone/next_release.py asks this."""
         return request.request_id == "urgent"

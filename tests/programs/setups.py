@@ -287,7 +287,7 @@ def encoder_cache_connector():
 
 def next_release():
     """It changes vLLM's classes, so it needs a process of its own."""
-    importlib.import_module("next_release")
+    importlib.import_module("standalone.next_release")
     core = with_connector(NEWER, max_num_seqs=1)
     submit(core, "first", range(10, 20))
     submit(core, "urgent", range(30, 40))

@@ -67,7 +67,7 @@ def test_a_new_connector_method_and_trait_are_recorded_and_other_new_inputs_are_
     done = record_script(NEWEST, tmp_path / "run", "setups.py", "next_release")
     trace = vllm_trace.open_trace(tmp_path / "run")
     assert [it for batch in events(trace, ev.Schedule) for it in batch.new_req_ids] == ["urgent", "first"]
-    result = assert_replays_exactly(session, trace, code=[TESTS / "programs/next_release.py"])
+    result = assert_replays_exactly(session, trace, code=[TESTS / "programs/standalone/next_release.py"])
     for told in (done.stderr, " ".join(it.message for it in result.warnings)):
         assert "EngineCore.boost, Scheduler.migrate" in told
 

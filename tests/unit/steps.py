@@ -4,6 +4,7 @@ Nothing here schedules. A test says what the tap emitted and what the probe read
 """
 
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 from vllm_trace.engine.interface import KvGroup, Limits, RequestState
 from vllm_trace.replayer.checks import all_checks
@@ -58,8 +59,9 @@ class Readings:
     is_plain: bool = False
     lookahead: int = 0
     encoder_cache_size, encoder_budget, max_loras = 16, 64, 0
-    is_predictable = must_deliver_kv = has_ec_connector = False
-    connector_containers = dict
+    is_predictable = must_deliver_kv = has_ec_connector = hides_states = False
+    connector, connector_containers = SimpleNamespace(saved_later=frozenset()), dict
+    worker = None
     is_made_up, loads_are_unordered = True, True
     token_budget = LIMITS.max_num_batched_tokens
     output_fields = frozenset()

@@ -10,8 +10,8 @@ from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.v1.worker import mamba_utils as runners_utils
 
-from vllm_trace.engine.config.states import checkpoint_alignment, state_spec
 from vllm_trace.engine.interface import StateMark, StateRead
+from vllm_trace.engine.state_groups import checkpoint_alignment, state_spec
 from vllm_trace.engine.worker.mamba.sequences import Run, runs_in
 
 COPY_FUNCTIONS = mamba_utils.get_conv_copy_spec, mamba_utils.get_temporal_copy_spec
