@@ -13,7 +13,7 @@ from vllm_trace.replayer.features import FEATURES, tuning
 from vllm_trace.replayer.fuzz.campaign import Campaign
 from vllm_trace.replayer.fuzz.caveats import Caveats
 from vllm_trace.replayer.fuzz.folder import Found, ScenarioFolder, require_empty
-from vllm_trace.replayer.fuzz.generation import MAMBA_CACHE_MODE, ON_REQUEST, SHARES
+from vllm_trace.replayer.fuzz.generation import ON_REQUEST, SHARES
 from vllm_trace.replayer.fuzz.report import Fuzzed, Report
 from vllm_trace.replayer.fuzz.sources import AroundAnInput, CoverageGuided, Source
 from vllm_trace.replayer.pool.engines import Engines
@@ -86,8 +86,7 @@ def made_up_cases(
     having: Sequence[str] = (),
 ) -> CoverageGuided:
     both = pool.submit(PoolSlot.call, target, "engine.source:has_two_runners").result()
-    settings = [*tuning.SETTINGS, MAMBA_CACHE_MODE]
-    lacking = pool.submit(PoolSlot.call, target, "engine.config.arguments:lacking", settings).result()
+    lacking = pool.submit(PoolSlot.call, target, "engine.config.arguments:lacking", list(tuning.SETTINGS)).result()
     return CoverageGuided(
         random.Random(seed), features, worker, change, has_two_runners=both, lacking=lacking, wanted=having
     )

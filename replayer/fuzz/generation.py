@@ -33,7 +33,6 @@ SHARES = {
 ON_REQUEST = "reused-ids"
 """vLLM's own frontend makes ids unique, so only code that drives the core itself can reuse one."""
 
-MAMBA_CACHE_MODE = "mamba_cache_mode"
 _VOCABULARY, _TEXT = 1000, 100
 """A text is a run of ids from a multiple of `_TEXT`. Prompts and answers that follow one text share its blocks."""
 _NOT_WHEN_POOLING = {"drafts", "streaming"}
@@ -221,8 +220,6 @@ def random_generator(
         settings |= {"enable_chunked_prefill": False, "max_num_batched_tokens": settings["max_model_len"]}
     if rng.random() < 0.1:
         settings["enable_prefix_caching"] = False
-    elif model.mamba and MAMBA_CACHE_MODE not in lacking:
-        settings[MAMBA_CACHE_MODE] = "align"  # as a hybrid model's own config would choose
     engine = edit.with_settings(s.Scenario("a generated case", (), model=model), **settings)
     if has(Tuning.name):
         engine = tuned(engine, rng, lacking)

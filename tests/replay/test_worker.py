@@ -116,7 +116,7 @@ def test_the_report_and_show_give_the_workers_view():
 
 def test_a_worker_that_cannot_be_replayed_is_left_out_with_a_warning_unless_it_was_asked_for(session, tmp_path):
     source = tmp_path / "mamba.toml"
-    source.write_text(case("42492-reused-id-silent").read_text() + "[model]\nmamba = true\n")
+    source.write_text(case("42492-reused-id-silent").read_text() + '[model]\nmamba = true\nrunner = "V2"\n')
     result = session.replay(source)
     assert (result.failure.kind, result.worker) == ("lifetime", False)
     assert "only the core was replayed" in result.warnings[0].message

@@ -22,7 +22,7 @@ from vllm_trace.traces.scenario.reader import read_scenario
 
 MODEL_STATE, COPIES = "vllm/v1/worker/gpu/model_states/mamba_hybrid.py", "vllm/v1/worker/mamba_utils.py"
 BACKENDS = "vllm/v1/attention/backends/"
-NO_CACHE, ALIGN = "enable_prefix_caching = false\n", 'mamba_cache_mode = "align"\n'
+NO_CACHE = "enable_prefix_caching = false\n"
 GRAPHS = 'compilation_config = {cudagraph_mode="FULL_DECODE_ONLY", cudagraph_capture_sizes=[4, 8, 16]}\n'
 
 HEALTHY = {
@@ -31,9 +31,9 @@ HEALTHY = {
     "Mamba2 with states from inside a chunk": (NEWEST, hybrid(model=CHECKPOINTS)),
     "no prefix caching": (NEWEST, hybrid(DRAFTS + NO_CACHE)),
     "CUDA graphs": (NEWEST, hybrid(DRAFTS + GRAPHS, GDN)),
-    "the V1 runner": ("0.17.1", hybrid(ALIGN)),
-    "the V1 runner with a gated delta net": ("0.30.0", hybrid(DRAFTS + ALIGN, GDN)),
-    "an older V2 runner": ("0.27.1", with_runner(hybrid(DRAFTS + ALIGN), "V2")),
+    "the V1 runner": ("0.17.1", hybrid()),
+    "the V1 runner with a gated delta net": ("0.30.0", hybrid(DRAFTS, GDN)),
+    "an older V2 runner": ("0.27.1", with_runner(hybrid(DRAFTS), "V2")),
 }
 
 
@@ -97,7 +97,7 @@ def test_a_fault_in_the_v1_runner_gives_a_request_the_wrong_state(session, tmp_p
         "            if False:\n                mamba_utils.preprocess_mamba(",
     )
     patch = make_patch(tmp_path, "0.17.1", V1_RUNNER, edit)
-    result = session.replay(scenario(tmp_path, "0.17.1", SCRIPT, hybrid(ALIGN)), patches=[patch])
+    result = session.replay(scenario(tmp_path, "0.17.1", SCRIPT, hybrid()), patches=[patch])
     assert (result.baseline.outcome, result.findings[0].rule) == ("clean", STATE_READ.words), result.reason
 
 

@@ -75,7 +75,7 @@ FEATURES = {
         happens(ev.ModelOutput, lambda it: "pooler_output" in it.fields),
     ),
     "Sliding-window and full attention": (requests(), f"{ASYNC}[model]\nsliding_window = 24", two_groups),
-    "Mamba and full attention": (requests(), f'{ASYNC}mamba_cache_mode = "align"\n[model]\nmamba = true', two_groups),
+    "Mamba and full attention": (requests(), f"{ASYNC}[model]\nmamba = true", two_groups),
     "LoRA": (requests(a=', lora="one"', c=', lora="two"'), f"{ASYNC}max_loras = 2", starts("c", 0)),
     "Multimodal placeholders": (requests(a=CAT, c=DOG), ASYNC, starts("c", 16)),
     "Asynchronous KV loads": (requests(b=", kv_load=16"), ASYNC, starts("b", 16)),
