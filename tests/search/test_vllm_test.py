@@ -66,7 +66,7 @@ def test_a_clean_run_gives_a_test_that_passes_and_its_text_stays_text(session, t
 @pytest.mark.parametrize(
     ("source", "why"),
     [
-        (case("placeholder-after-a-pause"), "only with the model runner"),
+        ("example:42760", "only with the model runner"),
         in_matrix(ROOT / "benchmarks/bugs/36708-image-offset.toml", "the key `images`"),
         in_matrix(case("49377"), "does not show in what the scheduler returns"),
     ],
