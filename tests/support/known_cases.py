@@ -44,6 +44,7 @@ HISTORY = {
 # The bundled examples that were tried on their own release only: how each ends, and whether the worker can run.
 ON_ONE_RELEASE = {
     "43226-with-lmcache": ("lifetime, _update_from_kv_xfer_finished", True),
+    "abort-waits-for-a-handshake": ("waste", True),
     "image-prompt-never-fits": ("stall", True),
     "lazy-offloading-never-rests": ("stall", True),
     "lone-prompt-preempts-itself": ("stall", True),
