@@ -110,6 +110,10 @@ class KvGroup:
     window: int | None
     """How many positions a token attends to, itself included, if not to all."""
 
+    @property
+    def is_full_attention(self) -> bool:
+        return self.positional and not self.window
+
 
 @dataclass(frozen=True)
 class Limits:

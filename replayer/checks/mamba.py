@@ -145,7 +145,10 @@ class MambaStates(Observer):
 
     def _write(self, batch: Batch, row: Row) -> None:
         context, life = row.context, row.track.life
-        left = _State(life, 0, context.tokens, context.inputs)
+
+        def after(length: int) -> _State:
+            return _State(life, length, context.tokens, context.inputs, mark_of(batch, row, length))
+
         checkpoints = _checkpoints(batch, life.request_id)
         accepted = row.position + max(len(row.sampled) - 1, 0)
         for group, size in self._sizes.items():
@@ -156,16 +159,12 @@ class MambaStates(Observer):
             if self._on and sum(map(bool, table[first : first + len(row.drafts)])) < len(row.drafts):
                 message = f"its {len(row.drafts)} drafts need a block each, and have {table[first:].tolist()}"
                 self.state.report(OWN_STATE.broken_as("no block for a draft"), life.request_id, message)
-            self._blocks[block] = left._replace(length=accepted, mark=mark_of(batch, row, accepted))
+            self._blocks[block] = after(accepted)
             if (boundary := accepted // size * size) >= row.position:
-                self._blocks[_block(table, boundary, size)] = left._replace(
-                    length=boundary, mark=mark_of(batch, row, boundary)
-                )
+                self._blocks[_block(table, boundary, size)] = after(boundary)
             if group in checkpoints:
                 count, block = checkpoints[group]
-                self._blocks[block] = left._replace(
-                    length=row.start + count, mark=mark_of(batch, row, row.start + count)
-                )
+                self._blocks[block] = after(row.start + count)
         self._blocks.pop(0, None)
 
     def on_retire(self, life: Life) -> None:
@@ -179,7 +178,7 @@ class Zeroing(Observer):
         super().__init__(state)
         probe = state.probe
         is_on = probe.is_predictable
-        self._groups = [n for n, it in enumerate(state.limits.groups) if is_on and it.positional and not it.window]
+        self._groups = [n for n, it in enumerate(state.limits.groups) if is_on and it.is_full_attention]
         self._zeroed: set[int] = set()
         self._never_states = set() if _TO_ZERO in probe.output_fields else set(range(state.limits.num_blocks * is_on))
         """A release that zeroes no block is held to it only for those that did hold a state."""

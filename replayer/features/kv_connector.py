@@ -71,7 +71,7 @@ class TransferChecks(Observer):
         if probe.must_deliver_kv and has_an_answer and not (save.life.resumable or all(probe.tables(request_id))):
             self.state.report(SAVED_BLOCKS.broken_as("it was preempted"), request_id, "it ends with no blocks to send")
         for group, table in zip(self.state.limits.groups, probe.tables(request_id), strict=True):
-            needed = table[: -(-computed // group.block_size)] if group.positional and not group.window else []
+            needed = table[: -(-computed // group.block_size)] if group.is_full_attention else []
             if missing := sorted(set(needed) - save.blocks):
                 self.state.report(SAVED_BLOCKS, request_id, f"it is not given the blocks {missing[:8]}")
 

@@ -53,7 +53,7 @@ class HandOver(Observer):
             self.state.report(AWAITED, owner, f"the {peer._engine}'s block {source} lands in block {target}")
         elif not any(target in it.blocks for it in loads):
             # A hit is measured by full attention. A window or a Mamba state may lack blocks before its end.
-            whole = [number for number, it in enumerate(self.state.limits.groups) if it.positional and not it.window]
+            whole = [number for number, it in enumerate(self.state.limits.groups) if it.is_full_attention]
             for load in (it for it in loads if any(target in it.tables[number] for number in whole)):
                 message = f"its block {target} is filled, which it had found in its own cache"
                 self.state.report(READ_ONCE, load.life.request_id, message)

@@ -97,9 +97,7 @@ class OffloadedBlocks(Observer):
         cached, most = self._cache.cached_lengths(request.hashes, kept), len(row.context.tokens) - 1
         is_alone = len(self.state.lives.open) == 1 and self._demand_when_last_idle == demand
         if is_alone and not row.start and self._cache.marks_shared_prefixes(row.track.life.request_id):
-            request.shared = (
-                self._hits.longest(cached, most, full_attention_only=True) // self._hits.block * self._hits.block
-            )
+            request.shared = self._hits.shared(cached, most)
         if self._capacity and row.start < (due := self._hits.longest(cached, most)):
             message = f"it starts at position {row.start}, though {due} of its tokens should have been saved"
             self.state.report(LOADED_AGAIN, row.track.life.request_id, message)
@@ -112,7 +110,7 @@ class OffloadedBlocks(Observer):
         computed = len(life.prompt) + (life.delivered - 1) * self._saves_answers
         repeated = self._hits.longest(cached, len(life.prompt) - (self._cache.lookahead or 1))
         for number, group in enumerate(self.state.limits.groups):
-            if group.positional and not group.window:
+            if group.is_full_attention:
                 lengths = {it for it in cached[number] if it <= computed and not it % group.block_size}
                 lengths |= {repeated} if start < repeated else set()
             else:  # saved only where the request computes them, at the end of its prompt or of a shared prefix

@@ -81,11 +81,7 @@ class CachedBlocks(Observer):
                 self.state.report(REUSED, life.request_id, message)
             # A request before it in the batch may have cached more.
             if is_first and self._cache.marks_shared_prefixes(life.request_id):
-                shared = (
-                    self._hits.longest(cached, length - 1, full_attention_only=True)
-                    // self._hits.block
-                    * self._hits.block
-                )
+                shared = self._hits.shared(cached, length - 1)
         return _Admitted(hashes, length, shared if shared > row.start else 0)
 
     def on_retire(self, life: Life) -> None:

@@ -1,6 +1,7 @@
 """The longest prefix that every KV cache group can serve, given which of its blocks each has cached."""
 
 import math
+from collections.abc import Sequence
 
 from vllm_trace.replayer.state.run_state import RunState
 
@@ -26,10 +27,15 @@ class Hits:
         self.unit: int = (state.probe.state_groups and state.probe.setting("prefix_match_unit")) or self.block
         """A hit's length is a multiple of this."""
 
-    def longest(self, cached: Lengths, most: int, *, full_attention_only: bool = False) -> int:
-        groups = [
-            n for n, it in enumerate(self._groups) if not full_attention_only or (it.positional and not it.window)
-        ]
+    def longest(self, cached: Lengths, most: int) -> int:
+        return self._longest(cached, most, range(len(self._groups)))
+
+    def shared(self, cached: Lengths, most: int) -> int:
+        """The longest hit in whole blocks that full attention could serve, whatever the other groups have."""
+        groups = [n for n, it in enumerate(self._groups) if it.is_full_attention]
+        return self._longest(cached, most, groups) // self.block * self.block
+
+    def _longest(self, cached: Lengths, most: int, groups: Sequence[int]) -> int:
         lengths = range(most // self.unit * self.unit, 0, -self.unit)
         return next((it for it in lengths if all(self._serves(n, cached[n], it, most) for n in groups)), 0)
 
