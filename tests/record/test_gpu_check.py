@@ -36,6 +36,12 @@ def test_on_a_gpu_torch_has_to_report_the_planted_wait_too():
     assert "torch did not report" in verdict.problems(HEALTHY, "cuda")[0]
 
 
+def test_a_recording_from_a_gpu_replays_exactly_with_the_worker(session):
+    sample = TESTS / "samples/from-an-h100.zip"
+    result = session.replay(sample, worker=True)
+    assert (result.outcome, result.exact, result.steps) == ("clean", True, 15), result.reason
+
+
 def run(*command, **env):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, env=os.environ | env)
 
