@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from vllm_trace.engine.worker import kernels
+from vllm_trace.engine.worker.kernels import launch as kernels
 
 kernels.install()
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from vllm_trace.engine.prompts import Mark
 from vllm_trace.engine.scores import SamplerView
 from vllm_trace.traces.errors import Cause, Obstacle
 from vllm_trace.traces.events import Action, Drafts, Fields, ModelOutput, Turn
@@ -152,6 +153,7 @@ class Setup:
     layers: tuple[Layer, ...]
     tokenizer: bool = False
     encoder_budget: tuple[int, ...] = (0, 0)
+    mrope: bool = False
     runner: str | None = None
     tuning: dict[str, Any] = field(default_factory=dict)
     """A recorded engine's further settings, by the names of its config's fields."""
@@ -191,6 +193,45 @@ class StateRead(NamedTuple):
     """The convolution's."""
 
 
+class Access(NamedTuple):
+    """A read or a write of a buffer, and the line of vLLM's that makes or enqueues it."""
+
+    by: str
+    """The host or a stream, in words."""
+    is_write: bool
+    file: str
+    line: int
+    function: str
+
+
+class Race(NamedTuple):
+    """Two accesses to one buffer that a GPU may make in either order. At least one is a write."""
+
+    first: Access
+    second: Access
+
+
+CopyNumber = tuple[int, int]
+"""A batch, and which of its accesses to pinned memory by a stream."""
+LateCopies = dict[CopyNumber, dict[int, int]]
+"""For a copy to the device, the bytes that the host writes before it runs, by their offsets."""
+
+
+class Sighting(NamedTuple):
+    batch: int
+    """The first in which a race was seen."""
+    copies: LateCopies
+    """Those that took part in it. Empty for a race between streams, which can't be played the other way."""
+
+
+class AdapterMapping(NamedTuple):
+    """What the runner has told the LoRA layers. 0 stands for no adapter."""
+
+    tokens: list[int]
+    logits: list[int]
+    loaded: frozenset[int]
+
+
 @dataclass(eq=False)
 class ModelInput:
     """What the model received for one batch. Row r has the tokens from `starts[r]` to `starts[r + 1]`."""
@@ -221,6 +262,20 @@ class ModelInput:
     """For each KV cache group of Mamba state."""
     drafter_writes: list[list[tuple[int, int]]] = field(default_factory=list)
     """For each row, the positions past it that the drafter computed, each with its slot in the first group."""
+    may_drop_drafts: bool = False
+    """The scheduler can't know how many drafts were found, so the runner leaves out those that weren't."""
+    embedded: dict[int, Mark] | None = None
+    """If the model takes embeddings, those that are no token's, by their place in the batch."""
+    embedded_for_the_drafter: dict[int, Mark] | None = None
+    rope_positions: list[tuple[int, ...]] | None = None
+    """Each token's, under M-RoPE."""
+    adapters: AdapterMapping | None = None
+    earlier_stages: list["ModelInput"] = field(default_factory=list)
+    """What the pipeline stages before the last received."""
+    started_after: int = 0
+    """The latest batch that the last stage had to compute before the first stage could begin this one."""
+    output_after: int = 0
+    """The latest batch that had to be computed before this one's output could go to the engine."""
 
 
 class Inherited(NamedTuple):

@@ -11,8 +11,9 @@ from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.engine import EngineCoreOutput
 
 from vllm_trace.engine.connectors.probe import ConnectorProbe
-from vllm_trace.engine.interface import KvGroup, Limits, RequestState
+from vllm_trace.engine.interface import KvGroup, Limits, Race, RequestState, Sighting
 from vllm_trace.engine.prefix_cache import PrefixCache
+from vllm_trace.engine.prompts import ImageSpan, Mark, PromptParts
 from vllm_trace.engine.replayed_code import is_connector
 from vllm_trace.engine.scores import Routed
 from vllm_trace.engine.serde.freeze import digest_rows
@@ -24,7 +25,7 @@ from vllm_trace.traces.requests import sampling_fields
 
 if TYPE_CHECKING:
     from vllm_trace.engine.grammar import ReferenceGrammar
-    from vllm_trace.engine.worker.runner import Worker
+    from vllm_trace.engine.worker.pipeline import Pipeline
 
 _DEEPEST = 6
 _UNCHANGING = ("request_id", "arrival_time", "client_index", "cache_salt")
@@ -33,7 +34,7 @@ _UNCHANGING = ("request_id", "arrival_time", "client_index", "cache_salt")
 class Probe:
     def __init__(self, core: Any) -> None:
         self._core, self._scheduler = core, core.scheduler
-        self.worker: Worker | None = None
+        self.worker: Pipeline | None = None
         self.connector = ConnectorProbe(core)
         self._pool = core.scheduler.kv_cache_manager.block_pool
         self._managers = core.scheduler.kv_cache_manager.coordinator.single_type_managers
@@ -64,6 +65,8 @@ class Probe:
             pooling=config.model_config.runner_type == "pooling",
             autoregressive=not getattr(config.model_config, "is_diffusion", False),
         )
+        self.saves_every_state = self.setting("mamba_cache_mode") == "all" and not self.limits.num_speculative_tokens
+        """A Mamba state is saved at the end of each block that a chunk fills."""
         self.state_groups = [number for number, it in enumerate(self._managers) if self._keeps_states(it)]
         """The KV cache groups that keep a Mamba state in the block of the last token that it has absorbed."""
         has_checkpoints = any(getattr(it, "has_prefill_checkpoint_blocks", False) for it in self._managers)
@@ -112,10 +115,10 @@ class Probe:
         return int(self._scheduler.max_num_encoder_input_tokens)
 
     def _keeps_states(self, manager: Any) -> bool:
-        """With prefix caching in the mode `align`, or in one block for all of a request."""
+        """With prefix caching in the mode `align`, in `all` without drafts, or in one block for all of a request."""
         is_mamba = type(manager).__name__ == "MambaManager" and manager.block_pool is self._pool
         is_aligned = getattr(manager, "prefix_caching", getattr(manager, "mamba_cache_mode", None) == "align")
-        return is_mamba and (is_aligned or manager.block_size >= self.limits.max_model_len)
+        return is_mamba and (is_aligned or self.saves_every_state or manager.block_size >= self.limits.max_model_len)
 
     def _group(self, manager: Any) -> KvGroup:
         params = getattr(getattr(manager, "manager_config", None), "params", manager)
@@ -191,11 +194,15 @@ class Probe:
         whole = {"adapter": request.lora_request and request.lora_request.lora_name, "salt": request.cache_salt}
         inputs: list[tuple[int, object]] = [(0, it) for it in whole.items() if it[1]]
         inputs += [(feature.mm_position.offset, feature.identifier) for feature in request.mm_features]
-        if request.prompt_embeds is not None:
-            is_token = getattr(request, "prompt_is_token_ids", None) or ()
-            rows = enumerate(digest_rows(request.prompt_embeds)["crc32"])
-            inputs += [(position, row) for position, row in rows if not any(is_token[position : position + 1])]
-        return inputs
+        return inputs + list(_embedded_rows(request).items())
+
+    def prompt_parts(self, request_id: str) -> PromptParts:
+        """Those that the replayed worker gives to the model."""
+        request = self._scheduler.requests[request_id]
+        features = request.mm_features if self.worker is not None and self.worker.parts.encoder else ()
+        rows = {position: Mark.of_a_row(it) for position, it in _embedded_rows(request).items()}
+        adapter = request.lora_request.lora_int_id if request.lora_request else 0
+        return PromptParts(list(map(ImageSpan.of, features)), rows, adapter)
 
     @property
     def max_loras(self) -> int:
@@ -256,6 +263,12 @@ class Probe:
     def worker_holds(self, request_id: str) -> bool:
         return self.worker is not None and request_id in self.worker.held
 
+    def worker_races(self) -> Mapping[Race, Sighting]:
+        return {} if self.worker is None else self.worker.log.races
+
+    def images_in_the_worker(self) -> Collection[str]:
+        return () if self.worker is None else self.worker.stages[0].cached_images
+
     def queues(self) -> dict[str, list[str]]:
         names = ("running", *self._queues)
         return {name: [request.request_id for request in getattr(self._scheduler, name)] for name in names}
@@ -269,8 +282,12 @@ class Probe:
 
     def containers(self) -> dict[str, Collection[Any]]:
         """The lists, sets and dicts with no size limit in the scheduler, the runner and a connector, by path."""
-        owners = {"scheduler": self._scheduler, "runner": self.worker and self.worker_lives and self.worker.runner}
-        return _containers_of(owners | self.connector.sides) | self.connector.spent_handles
+        *earlier, last = [it.runner for it in self.worker.stages] if self.worker and self.worker_lives else [None]
+        runners = {"runner": last, **{f"runner.stage{rank}": it for rank, it in enumerate(earlier)}}
+        return (
+            _containers_of({"scheduler": self._scheduler} | runners | self.connector.sides)
+            | self.connector.spent_handles
+        )
 
     def connector_containers(self) -> dict[str, Collection[Any]]:
         """Without those of a BlockPool that a connector uses for its CPU tier, which is a cache by block id."""
@@ -327,6 +344,15 @@ class Probe:
             tell([block.block_id for block in blocks if block.ref_cnt <= 0 and not block.is_null])
 
         self._pool.free_blocks = free_and_tell
+
+
+def _embedded_rows(request: Any) -> dict[int, int]:
+    """By position, the checksum of each row of its prompt embeddings that no token takes the place of."""
+    if request.prompt_embeds is None:
+        return {}
+    is_token = getattr(request, "prompt_is_token_ids", None) or ()
+    rows = enumerate(digest_rows(request.prompt_embeds)["crc32"])
+    return {position: row for position, row in rows if not any(is_token[position : position + 1])}
 
 
 def _containers_of(owners: dict[str, Any]) -> dict[str, Collection[Any]]:

@@ -71,7 +71,7 @@ class Restored:
             else:
                 core.batch_queue.appendleft((sampled, batch, launched))
         if self._link.worker is not None:
-            self._link.worker.inherited = self._for_the_worker()
+            self._link.worker.inherit(self._for_the_worker())
 
     def _for_the_worker(self) -> dict[str, Inherited]:
         scheduler, found = self._core.scheduler, {}

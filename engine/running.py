@@ -16,7 +16,7 @@ from vllm_trace.engine.config import carry
 from vllm_trace.engine.config.core import force_walk_order
 from vllm_trace.engine.config.scenario import submit_for, tables_for
 from vllm_trace.engine.features import FEATURES
-from vllm_trace.engine.interface import Crashed, Deliver, ModelInput, Move, Setup, StandInFailed, World
+from vllm_trace.engine.interface import Crashed, Deliver, LateCopies, ModelInput, Move, Setup, StandInFailed, World
 from vllm_trace.engine.probe import Probe
 from vllm_trace.engine.restore import Restored
 from vllm_trace.engine.serde.thaw import engine_core_request, lacking_in, thaw
@@ -26,7 +26,6 @@ from vllm_trace.engine.tap import checkpoint
 from vllm_trace.engine.tap.core import Tap
 from vllm_trace.engine.tap.unpack import unpack
 from vllm_trace.engine.worker.build import build_worker, default_facts
-from vllm_trace.engine.worker.kernels import Kernel
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import CannotJudge, Cause, Unsupported
@@ -73,18 +72,18 @@ class RunningEngine:
         self.inherited: list[ev.Stamped] | None = None
         self.runner: str | None = None
         """The class of the replayed model runner."""
+        self.late: LateCopies = {}
+        """The worker's copies that are to be as late as their order allows."""
         self.notes: list[str] = []
         """How it differs from the recorded engine, because its release can't do otherwise."""
         self.switches: dict[str, str] = {}
         """The environment variables that it was built with, which vLLM reads again at every step."""
         self._none_hash = kv_cache_utils.NONE_HASH
-        self._kernel_tables: list[Any] = []
 
     @contextlib.contextmanager
     def in_effect(self) -> Iterator[None]:
         """Give the process this engine's globals. Several engines share a process by taking turns in this context."""
         kv_cache_utils.NONE_HASH = self._none_hash
-        Kernel.tables = self._kernel_tables
         if self.machine is not None:
             self.machine.activate()
         # Not mock.patch.dict: it rewrites the whole environment, which takes a tenth of a small case's time.
@@ -131,10 +130,18 @@ class RunningEngine:
     def add_worker(self, on_input: Callable[[int, ModelInput], None]) -> None:
         """Run vLLM's model runner too. Raises `StandInFailed` if it can't be replayed."""
         facts = {**default_facts(self._core), **(self.header.get("worker") or {})}
-        worker = build_worker(self._core, self._link, self.probe.limits.groups, facts)
-        worker.on_input, worker.model.checks_metadata = on_input, self.probe.is_made_up
+        worker = build_worker(
+            self._core, self._link, self.probe.limits.groups, facts, self.late, is_restored=self.probe.is_restored
+        )
+        worker.on_input = on_input
+        for stage in worker.stages:
+            stage.model.checks_metadata = self.probe.is_made_up
         self._link.worker = self.probe.worker = worker
-        self.runner, self._kernel_tables = facts["runner"], Kernel.tables
+        self.runner = facts["runner"]
+
+    @property
+    def left_out_of_the_worker(self) -> list[str]:
+        return self.probe.worker.parts.left_out if self.probe.worker else []
 
     def start(self, world: World, listener: Callable[[int, ev.Event], None]) -> None:
         self._link.world, self._link.core, self._link.deliver = world, self._core, self.deliver

@@ -44,6 +44,7 @@ class FromBaseline:
 
     output_fields: tuple[str, ...] = ()
     started_transfers: tuple[InputKey, ...] = ()
+    unjudged_races: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,8 @@ class Run:
     obstacle: Obstacle | None = None
     worker_left_out: Obstacle | None = None
     """Why an earlier try with the worker was given up, so that this run has only the engine core."""
+    unjudged_races: frozenset[str] = frozenset()
+    """The forms of the worker's races, if it failed in another way."""
     last_clean_audit: int = 0
     lines: frozenset[int] = frozenset()
     """The statements that ran in the measured files, as `engine/line_probes.py` numbers them."""

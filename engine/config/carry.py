@@ -69,6 +69,7 @@ def setup_of(core: Any, header: Fields, layers: list[tuple[str, int, int | None]
         model.get_vocab_size(),
         tuple(map(_layer, layers, core.scheduler.kv_cache_config.kv_cache_groups)),
         encoder_budget=tuple(header["encoder_budget"]),
+        mrope=bool(model.uses_mrope),
         runner="V2" if uses_v2 else "V1",
         names_read=tuple(sorted(source.names_read())),
         connector=_offloading(core, header),

@@ -55,6 +55,9 @@ def write_model(folder: Path, setup: Setup, max_model_len: int) -> None:
         "eos_token_id": EOS_TOKEN_ID,
         "torch_dtype": "float32",
     }
+    if setup.mrope:  # under the names of transformers 4 and 5
+        rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 3, 3]}
+        config |= {"rope_scaling": rope, "rope_parameters": rope}
     (folder / "config.json").write_text(json.dumps(config))
     if setup.tokenizer:
         _write_tokenizer(folder, setup.vocab_size, REASONING_WORDS if "reasoning_parser" in setup.settings else {})

@@ -30,6 +30,7 @@ from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario.reader import unknown_word
 from vllm_trace.traces.scenario.schema import ENGINE_DEFAULTS, EOS_TOKEN_ID, PREFILLER, Image, Model, Scenario, Send
 
+_FLAGS_OF_THE_WORKER = ("drafter_sees_images", "late_outputs")
 _MOST_KEPT = 16
 _kept: dict[str, tuple[EngineSpec, str]] = {}
 """The latest configs of quick engines, each with its choice of runner. One takes longer to make than a small run."""
@@ -52,6 +53,7 @@ def scenario_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tup
     core, folder = build_core(spec, link), spec.config.model_config.model
     header: Fields = {} if quick else json.loads(json.dumps(describe(core)).replace(folder, "stand-in"))
     worker: Fields = {"reorder_batch_threshold": model.reorder_batch_threshold}
+    worker |= {name: True for name in _FLAGS_OF_THE_WORKER if getattr(model, name)}
     if size := model.kernel_block_size:
         if setup.settings["block_size"] % size or (model.window_block_size or size) % size:
             raise InputError(f"{scenario.name}, [model]: kernel_block_size must divide each block size.")
@@ -100,6 +102,7 @@ def _setup_of(scenario: Scenario, name: str | None) -> Setup:
         tokenizer="reasoning_parser" in settings
         or any("structured_outputs" in (send.sampling or {}) for send in sends),
         encoder_budget=(max(*lengths, settings["max_num_batched_tokens"]) if lengths else 0,) * 2,
+        mrope=model.mrope,
         runner=model.runner,
     )
 
@@ -119,6 +122,8 @@ def tables_for(setup: Setup, worker: Fields) -> tuple[Fields, Model]:
         mamba_checkpoint_alignment=next(
             (it.checkpoint_alignment for it in setup.layers if it.checkpoint_alignment), None
         ),
+        mrope=setup.mrope,
+        **{name: bool(worker.get(name)) for name in _FLAGS_OF_THE_WORKER},
         reorder_batch_threshold=worker.get("reorder_batch_threshold") or None,
         kernel_block_size=next((it for it in sizes if len(sizes) == 1 and block % it == 0), None),
         runner="V2" if setup.runner == "V2" and has_v1_runner() else None,
@@ -152,7 +157,7 @@ def _feature(send: Send, image: Image) -> Any:
     if image.at + image.length > len(send.prompt):
         raise InputError(f"{send.place}: the image {image.name!r} ends beyond the prompt. Shorten it.")
     place = PlaceholderRange(offset=image.at, length=image.length)
-    return MultiModalFeatureSpec(data=None, modality="image", identifier=image.name, mm_position=place)
+    return MultiModalFeatureSpec(data={}, modality="image", identifier=image.name, mm_position=place)
 
 
 def _sampling_params(send: Send) -> Any:

@@ -55,6 +55,7 @@ class Device:
             yield from ((api, "Stream", stream), (api, "Event", event), (api, "stream", copies.using))
         for api in (torch.cuda, torch.accelerator, current_platform):
             yield api, "current_stream", lambda *device: copies.current
+            yield api, "synchronize", lambda *device: copies.compute.synchronize()
         yield from ((torch, "Event", event), (torch.accelerator, "current_device_index", int))
         yield torch.Tensor, "is_cuda", property(lambda tensor: self._memory.is_on_the_device(tensor.data_ptr()))
         yield current_platform, "is_cuda_alike", lambda: True

@@ -15,7 +15,7 @@ from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker import utils as worker_utils
 
 from vllm_trace.engine.interface import MAMBA_SHAPES, StandInFailed
-from vllm_trace.engine.worker.device import DEVICE
+from vllm_trace.engine.worker.order.tensors import DEVICE
 from vllm_trace.traces.errors import CannotJudge
 
 

@@ -17,7 +17,7 @@ class RecordedCopies:
     def __init__(self, link: Link) -> None:
         self._link = link
 
-    def as_sent(self, scheduler_output: Any) -> None:
+    def as_sent(self, batch: int, scheduler_output: Any) -> None:
         """The connector's reports are in the recorded model outputs, so nothing reads its metadata."""
 
     def step(self, sent: Any, output: Callable[[], Any]) -> Any:

@@ -1,6 +1,7 @@
 """CUDA streams and events on which a copy stays in flight until it is waited for, or the scenario lets it land.
 
-The compute stream never has work pending, because the worker's side of a connector runs only between forward passes.
+The worker's side of a connector runs between forward passes, so none is really pending. But streams and events keep the
+number of the latest batch that they come after, and a copy that could overtake a batch is noted.
 """
 
 import contextlib
@@ -32,11 +33,25 @@ class CopyEngine:
         self.in_flight: list[Copy] = []
         self.compute = self.current = Stream(self)
         self._landed: list[Pair] = []
+        self.computed = 0
+        """The latest batch that the host knows to have ended."""
+        self._unordered: list[list[int]] = []
 
     def start(self, pairs: Sequence[Pair], stream: "Stream") -> None:
         direction = LOADS if any(target >= 0 for _, target in pairs) else SAVES
         self.in_flight.append(copy := Copy(pairs, direction, stream.last))
         stream.follow([copy], replacing=True)
+        if (after := max(stream.batch, self.computed)) < self.compute.batch:
+            self._unordered += [[*pair, after, self.compute.batch] for pair in pairs]
+
+    def take_unordered(self) -> list[list[int]]:
+        """Each is a source, a target, the latest batch that the copy waits for, and the latest that was launched."""
+        unordered, self._unordered = self._unordered, []
+        return unordered
+
+    def wait_for(self, copies: Sequence[Copy], batch: int) -> None:
+        self.computed = max(self.computed, batch)
+        self.finish(copies)
 
     def start_apart(self, pairs: Sequence[Pair], direction: str, on_landing: Callable[[], None] | None = None) -> Copy:
         """One that a store or the network makes. It is on no stream, and it can fail."""
@@ -98,36 +113,42 @@ class Stream:
         self._engine = engine
         self.last: list[Copy] = []
         """What the next operation on it comes after."""
+        self.batch = 0
 
-    def follow(self, copies: list[Copy], *, replacing: bool = False) -> None:
+    def follow(self, copies: list[Copy], batch: int = 0, *, replacing: bool = False) -> None:
+        self.batch = max(self.batch, batch)
         if self is self._engine.compute:  # the next forward pass comes after them
             self._engine.finish(copies)
         else:
             self.last = copies if replacing else [*self.last, *copies]
 
     def wait_stream(self, other: "Stream") -> None:
-        self.follow(other.last)
+        self.follow(other.last, other.batch)
 
     def wait_event(self, event: "Event") -> None:
-        self.follow(event.after)
+        self.follow(event.after, event.batch)
 
     def synchronize(self) -> None:
-        self._engine.finish(self.last)
+        self._engine.wait_for(self.last, self.batch)
 
 
 class Event:
     def __init__(self, engine: CopyEngine, *args: Any, **kwargs: Any) -> None:
         self._engine = engine
         self.after: list[Copy] = []
+        self.batch = 0
 
     def record(self, stream: Stream | None = None) -> None:
-        self.after = (stream or self._engine.current).last
+        stream = stream or self._engine.current
+        self.after, self.batch = stream.last, stream.batch
 
     def query(self) -> bool:
-        return all(it.is_over for it in self.after)
+        if is_over := all(it.is_over for it in self.after):
+            self._engine.wait_for((), self.batch)
+        return is_over
 
     def synchronize(self) -> None:
-        self._engine.finish(self.after)
+        self._engine.wait_for(self.after, self.batch)
 
     def elapsed_time(self, end: "Event") -> float:
         return 1.0

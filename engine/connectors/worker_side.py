@@ -9,7 +9,7 @@ import functools
 import inspect
 import pickle
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm import envs
 from vllm.config import set_current_vllm_config
@@ -35,7 +35,16 @@ from vllm_trace.traces.scenario.schema import LOOKUPS
 _SECONDS_A_BATCH, _MODEL = 0.01, "stand-in"
 
 
+class _Sent(NamedTuple):
+    batch: int
+    scheduler_output: Any
+    awaited: int
+    """The latest batch whose output the engine had when it launched this one."""
+
+
 class WorkerSide:
+    _awaited = 0
+
     def __init__(self, config: Any, kv_cache_config: Any, link: Link) -> None:
         if config.parallel_config.world_size > 1:
             raise NotImplementedError("a real KV connector is run with one worker only")
@@ -77,16 +86,20 @@ class WorkerSide:
                 answers["get_simple_cpu_offload_num_cpu_blocks"] = count()
         return answers
 
-    def as_sent(self, scheduler_output: Any) -> Any:
+    def as_sent(self, batch: int, scheduler_output: Any) -> _Sent:
         """The scheduler's side may change its metadata after the launch, and the worker's side changes its own copy."""
         sent = copy.copy(scheduler_output)
         sent.kv_connector_metadata = _sent(sent.kv_connector_metadata)
-        return sent
+        return _Sent(batch, sent, self._awaited)
 
-    def step(self, sent: Any, output: Callable[[], Any]) -> Any:
+    def step(self, sent: _Sent, output: Callable[[], Any]) -> Any:
         copies, at_the_forward = self._device.copies, dict[str, Any]()
+        copies.wait_for((), sent.awaited)
+        self._awaited = sent.batch
 
         def forward() -> None:
+            if sent.scheduler_output.total_num_scheduled_tokens:
+                copies.compute.batch = sent.batch
             at_the_forward["value"] = list(map(list, copies.take_landed()))
             if saving := copies.being_saved():
                 at_the_forward["being_saved"] = list(map(list, saving))
@@ -100,7 +113,7 @@ class WorkerSide:
             threads.settle()
             while copies.let_land(due.get(LANDING, ())):  # with those that a thread had queued behind them
                 threads.settle()
-            report = self._around_a_forward(sent, forward)
+            report = self._around_a_forward(sent.scheduler_output, forward)
             threads.settle()
         tell(self._link, {**at_the_forward, "in_flight": copies.num_to_collect, **self._news()})
         for name in REPORTS if report else ():
@@ -115,6 +128,7 @@ class WorkerSide:
         dropped, machine.dropped_a_peer_after = machine.dropped_a_peer_after, []
         news = {
             "errors": errors,
+            "unordered": machine.copies.take_unordered(),
             "after_faults": machine.cluster.has_had_faults,
             "locked": machine.store and machine.store.locked,
             "writes_in_flight": len(machine.copies.in_flight) - machine.copies.num_to_collect,

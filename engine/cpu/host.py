@@ -36,7 +36,7 @@ class HostPlatform(Platform):
     @classmethod
     def get_accelerator_view_from_cpu_tensor(cls, cpu_tensor: Any) -> Any:
         """The V2 runner has the device read some of the host's memory in place."""
-        return cpu_tensor
+        return memory.as_seen_by_the_device(cpu_tensor)
 
     @classmethod
     def support_hybrid_kv_cache(cls) -> bool:

@@ -23,7 +23,7 @@ _OUR_OBJECTS = ("vllm_trace.", "types", "vllm.triton", "vllm.config")
 _DEVICE_LIBRARIES = re.compile(r"/(torch/(cuda|accelerator|distributed|_ops)|triton/)")
 _NO_DEVICE = re.compile("cuda|accelerator|pin_memory|pinned", re.IGNORECASE)
 # These only hand vLLM's arguments on to torch, so what torch says of the arguments is not their doing.
-_PASS_THROUGH = tuple(os.path.join(OUR_FOLDERS[0], it) for it in ("cpu/memory.py", "worker/device.py"))
+_PASS_THROUGH = tuple(os.path.join(OUR_FOLDERS[0], it) for it in ("cpu/memory.py", "worker/device.py", "worker/order/"))
 
 
 def is_ours(error: Exception, *, unanswered: bool = False) -> bool:
@@ -76,7 +76,7 @@ def _origin(error: Exception) -> str:
     """The innermost file of vLLM's, of the user's `--code` or of ours. A library raises for whoever called it."""
     known = (*OUR_FOLDERS, *(str(module.__file__) for module in user_code.modules))
     callers = [it for it in _files(error) if it.startswith(known) or relative_to_vllm(it) is not None]
-    return next((it for it in reversed(callers) if it not in _PASS_THROUGH), "")
+    return next((it for it in reversed(callers) if not it.startswith(_PASS_THROUGH)), "")
 
 
 def _we_define(name: str) -> bool:

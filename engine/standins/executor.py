@@ -54,9 +54,12 @@ class StandInExecutor(Executor):
             return []
         if method == "initialize_from_config":
             self.worker_answers = self.worker_answers | self.start_worker(kwargs["args"][0][0])
+        worker = self.link.worker
+        if method == "reset_encoder_cache" and worker is not None and worker.failure is None:
+            self._attempt(worker, worker.reset_encoder_cache)
         if method == "execute_dummy_batch":
             # No rank runs one between the two halves of a step.
-            if (worker := self.link.worker) is not None and worker.failure is None and not self._unsampled:
+            if worker is not None and worker.failure is None and not self._unsampled:
                 self._attempt(worker, worker.execute_dummy)
         elif method not in self.worker_answers:
             self.link.unanswered = True
@@ -105,7 +108,7 @@ class StandInExecutor(Executor):
     def _run(self, worker: ReplayedWorker, batch: "_Batch", call: Callable[[], Any]) -> None:
         """A worker that has raised is asked nothing more. Its exception waits in the futures."""
         if worker.failure is None:
-            batch.produced = self._attempt(worker, call)
+            self._attempt(worker, call)
         batch.failure = worker.failure
         if worker.failure is not None and ours(self.link.world.worker_fails_now)():
             raise worker.failure
@@ -120,9 +123,16 @@ class StandInExecutor(Executor):
             worker.failure = error
             return None
 
+    def collect(self, batch: "_Batch") -> None:
+        """Take the worker's output, which may raise only now."""
+        if (worker := self.link.worker) is not None and batch.failure is None:
+            earlier = worker.failure
+            batch.produced = self._attempt(worker, lambda: worker.output(batch.number))
+            batch.failure = None if worker.failure is earlier else worker.failure
+
     def take_draft_token_ids(self) -> Any:
         worker = self.link.worker
-        return self._drafts(worker.runner.take_draft_token_ids() if worker and worker.has_drafts else None)
+        return self._drafts(worker.take_draft_token_ids() if worker and worker.failure is None else None)
 
     @ours
     def _drafts(self, own: Any) -> Any:
@@ -155,7 +165,7 @@ class _Batch(Future[Any]):
         super().__init__()
         self._executor, self._link = executor, executor.link
         self.scheduler_output, self.number = scheduler_output, number
-        self._sent = self._link.connector and self._link.connector.as_sent(scheduler_output)
+        self._sent = self._link.connector and self._link.connector.as_sent(number, scheduler_output)
         self.allowed: Allowed | None = None
         self.is_inherited = False
         self.produced: Any = None
@@ -176,6 +186,7 @@ class _Batch(Future[Any]):
     def result(self, timeout: float | None = None) -> Any:
         if not super().done():
             self._executor.let_in("wait")
+            self._executor.collect(self)
             if self.failure is not None:
                 raise self.failure
             connector = self._link.connector

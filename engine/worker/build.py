@@ -1,17 +1,18 @@
-"""Choose and build the model runner of an engine."""
+"""Choose and build the model runners of an engine."""
 
 from typing import TYPE_CHECKING, Any
 
-from vllm_trace.engine.interface import KvGroup, StandInFailed
+from vllm_trace.engine.interface import KvGroup, LateCopies, StandInFailed
 from vllm_trace.engine.replayed_code import RUNNERS
 from vllm_trace.engine.source import has_v1_runner
+from vllm_trace.engine.standins.blame import is_ours, wants_a_device
 from vllm_trace.engine.standins.link import Link
-from vllm_trace.engine.worker.config import unsupported_feature
+from vllm_trace.engine.worker.config import parts_of, unsupported_feature
 from vllm_trace.traces.errors import Cause
 from vllm_trace.traces.events import Fields
 
 if TYPE_CHECKING:
-    from vllm_trace.engine.worker.runner import Worker
+    from vllm_trace.engine.worker.pipeline import Pipeline
 
 
 def default_facts(core: Any) -> Fields:
@@ -20,7 +21,9 @@ def default_facts(core: Any) -> Fields:
     return {"runner": RUNNERS["V2" if v2 else "V1"], "shares_objects": core.vllm_config.parallel_config.world_size == 1}
 
 
-def build_worker(core: Any, link: Link, groups: tuple[KvGroup, ...], facts: Fields) -> "Worker":
+def build_worker(
+    core: Any, link: Link, groups: tuple[KvGroup, ...], facts: Fields, late: LateCopies, *, is_restored: bool
+) -> "Pipeline":
     runner = next((name for name, cls in RUNNERS.items() if cls == facts["runner"]), None)
     if runner is None:
         message = f"the recorded model runner, {facts['runner']}, is not one of vLLM's two GPU runners"
@@ -28,14 +31,22 @@ def build_worker(core: Any, link: Link, groups: tuple[KvGroup, ...], facts: Fiel
     if feature := unsupported_feature(core.vllm_config, core.scheduler.kv_cache_config, groups, runner):
         raise StandInFailed(f"the worker can't be replayed with {feature}", Cause.UNSUPPORTED, in_worker=True)
     try:
+        from vllm_trace.engine.worker.pipeline import Pipeline
+        from vllm_trace.engine.worker.runner import Setting
+
+        setting = Setting(core, link, groups, facts, parts_of(core, is_restored=is_restored))
         if runner == "V1":
             from vllm_trace.engine.worker.v1 import V1Worker
 
-            return V1Worker(core, link, groups, facts)
+            return Pipeline(V1Worker, setting, late)
         from vllm_trace.engine.worker.v2 import V2Worker
 
-        return V2Worker(core, link, groups, facts)
+        return Pipeline(V2Worker, setting, late)
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        message = f"this {runner} model runner can't be built on the CPU ({type(error).__name__}: {cause})"
-        raise StandInFailed(message, in_worker=True) from error
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        if isinstance(error, ValueError | NotImplementedError) and not (is_ours(error) or wants_a_device(error)):
+            message = f"the worker can't be replayed with these settings, which the {runner} runner refuses ({cause})"
+            raise StandInFailed(message, Cause.UNSUPPORTED, in_worker=True) from error
+        raise StandInFailed(
+            f"this {runner} model runner can't be built on the CPU ({cause})", in_worker=True
+        ) from error

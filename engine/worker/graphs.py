@@ -1,15 +1,14 @@
-"""Stand in for CUDA graphs, so that the V2 runner captures them, chooses among them and pads its batches for real.
+"""Stand in for CUDA graphs, so that a runner captures them, chooses among them and pads its batches for real.
 
 A graph holds the addresses of its inputs. So its stand-in runs the model again on the tensors of the capture.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from vllm.v1.worker.gpu import cudagraph_utils, model_runner
 
 from vllm_trace.engine.standins.link import nothing, replaced
 from vllm_trace.engine.worker.model import Model
@@ -19,14 +18,28 @@ class _Graph:
     replay: Callable[[], None]
 
 
-def capture_graphs(runner: Any, model: Model) -> None:
+def _no_context(*args: Any, **kwargs: Any) -> Any:
+    return contextlib.nullcontext(SimpleNamespace(stream=None))
+
+
+_IN_VLLM = {
+    "graph_capture": _no_context,
+    "is_global_first_rank": lambda: False,  # it would show a progress bar
+    "lock_workspace": nothing,
+    "weak_ref_tensors": lambda output: output,
+    # A collection takes longer than a small run.
+    "gc": SimpleNamespace(collect=nothing, freeze=nothing, unfreeze=nothing),
+    "freeze_gc_for_cudagraph_capture": _no_context,
+}
+
+
+def capture_graphs(runner: Any, model: Model, modules: Iterable[Any]) -> None:
+    """`modules` are those of vLLM's that do the capturing."""
+
     @contextlib.contextmanager
     def capturing(graph: _Graph, *args: Any, **kwargs: Any) -> Iterator[None]:
         yield
         graph.replay = model.as_a_graph()
-
-    def no_context(*args: Any, **kwargs: Any) -> Any:
-        return contextlib.nullcontext(SimpleNamespace(stream=None))
 
     stand_ins = (
         (torch.cuda, "CUDAGraph", _Graph),
@@ -34,13 +47,8 @@ def capture_graphs(runner: Any, model: Model) -> None:
         (torch.cuda, "empty_cache", nothing),
         (torch.cuda, "mem_get_info", lambda: (0, 0)),
         (torch.accelerator, "get_memory_info", lambda: (0, 0)),
-        (cudagraph_utils, "graph_capture", no_context),
-        (cudagraph_utils, "current_stream", nothing),
-        (cudagraph_utils, "is_global_first_rank", lambda: False),  # it would show a progress bar
-        (model_runner, "lock_workspace", nothing),
-        # A collection takes longer than a small run.
-        (model_runner, "gc", SimpleNamespace(collect=nothing)),
-        (model_runner, "freeze_gc_for_cudagraph_capture", no_context),
+        (runner, "_freeze_gc", _no_context),
+        *((module, name, it) for module in modules for name, it in _IN_VLLM.items() if hasattr(module, name)),
     )
     with contextlib.ExitStack() as stack:
         for owner, name, stand_in in stand_ins:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+from vllm import envs
+
 
 def faults_in(common: Any, num_tokens: int, num_rows: int | None, *, is_a_graph: bool) -> Iterator[tuple[str, str]]:
     """Each is a field of this CommonAttentionMetadata, and what is wrong with it.
@@ -38,6 +40,10 @@ def faults_in(common: Any, num_tokens: int, num_rows: int | None, *, is_a_graph:
 
 
 def faults_in_the_mask(is_padding: Any, num_tokens: int) -> Iterator[tuple[str, str]]:
-    """MoE layers skip the tokens that are marked as padding."""
-    if is_padding is not None and any(is_padding[:num_tokens].tolist()):
+    """MoE layers skip the tokens that are marked as padding, unless a switch says that they don't."""
+    if (
+        is_padding is not None
+        and getattr(envs, "VLLM_MOE_SKIP_PADDING", True)
+        and any(is_padding[:num_tokens].tolist())
+    ):
         yield "is_padding", "is set for a request's token"

@@ -2,22 +2,30 @@
 
 import functools
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from vllm.distributed import get_pp_group
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.pooler import PoolingParamsUpdate
+from vllm.sequence import IntermediateTensors
 from vllm.tasks import POOLING_TASKS
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionMetadataBuilder
 
 from vllm_trace.engine.interface import KvGroup, ModelInput, StateMark, StateRead
+from vllm_trace.engine.prompts import EMBEDDING_WIDTH
 from vllm_trace.engine.scores import USUAL_LOGIT, model_logits
 from vllm_trace.engine.standins.link import ours
 from vllm_trace.engine.state_groups import state_spec
+from vllm_trace.engine.worker import embeddings
 from vllm_trace.engine.worker.metadata import faults_in, faults_in_the_mask
+from vllm_trace.engine.worker.order import clocks, tensors
 from vllm_trace.traces.events import Fields
+
+_HIDDEN = "hidden_states"
 
 
 class _PassThroughBuilder(AttentionMetadataBuilder):
@@ -59,29 +67,34 @@ class _Pooler:
         return PoolingParamsUpdate()
 
     def __call__(self, hidden_states: Any, pooling_metadata: Any) -> list[Any]:
-        return [torch.zeros(1) for _ in pooling_metadata.pooling_params]
+        outputs = [torch.zeros(1) for _ in pooling_metadata.pooling_params]
+        tensors.launch([hidden_states], results=outputs)
+        return outputs
 
 
 class _Inputs(NamedTuple):
     """The runner's own tensors, which it will write again."""
 
-    ids: Any
+    tokens: Any
+    """Their ids, or else a row for each: its embedding, which is also all that one pipeline stage gives the next."""
     positions: Any
     attention: list[Any]
     slots: list[Any]
     is_padding: Any
+    output: Any
 
 
-class Model(torch.nn.Module):
+class Model(torch.nn.Module, embeddings.Embedding):
     """A token's hidden state is its place in the batch. So it is known whose logits the runner asks for."""
 
     is_pooling_model = True
+    last_pass: clocks.Point
 
     def __init__(self, vllm_config: Any, kv_cache_config: Any, groups: tuple[KvGroup, ...], facts: Fields) -> None:
         super().__init__()
         self.pooler = _Pooler()
         self.has_aux_hidden_states = self.checks_metadata = False
-        self._groups = groups
+        self._groups, self._is_last_stage = groups, get_pp_group().is_last_rank
         self._layers = [group.layer_names[0] for group in kv_cache_config.kv_cache_groups]
         self._given: _Inputs | None = None
         self.batch = 0
@@ -106,7 +119,8 @@ class Model(torch.nn.Module):
                 from vllm_trace.engine.worker.mamba.layer import StateLayer  # few runs need vLLM's Mamba modules
 
                 num_drafts = getattr(vllm_config.speculative_config, "num_speculative_tokens", 0)
-                own = [StateLayer(group, kv_cache_config.num_blocks, num_drafts) for _ in group.layer_names]
+                layout = groups[number].block_size, kv_cache_config.num_blocks, num_drafts
+                own = [StateLayer(group, *layout) for _ in group.layer_names]
                 self._state_layers[number] = own
                 layers.update(zip(group.layer_names, own, strict=True))
             else:
@@ -137,21 +151,51 @@ class Model(torch.nn.Module):
         for first, *_ in self._state_layers.values():
             first.copy([source for source, _ in copies], [target for _, target in copies])
 
+    def make_empty_intermediate_tensors(self, batch_size: int, dtype: Any, device: Any) -> Any:
+        return IntermediateTensors({_HIDDEN: torch.zeros(batch_size, EMBEDDING_WIDTH, device=device)})
+
     @ours
-    def forward(self, input_ids: Any, positions: Any, **unused: Any) -> Any:
+    def forward(
+        self, input_ids: Any, positions: Any, intermediate_tensors: Any = None, inputs_embeds: Any = None, **unused: Any
+    ) -> Any:
         context = get_forward_context()
         # A dummy batch may come without either.
         attention = [context.attn_metadata[it] for it in self._layers] if context.attn_metadata else []
         attending = [it for it, group in zip(self._layers, self._groups, strict=True) if group.positional]
         slots = [context.slot_mapping[it] for it in attending] if context.slot_mapping else []
-        self._run(_Inputs(input_ids, positions, attention, slots, getattr(context, "is_padding", None)), None)
-        places = torch.arange(len(input_ids), dtype=torch.float32).unsqueeze(1)
-        return (places, [places]) if self.has_aux_hidden_states else places
+        tokens = input_ids if inputs_embeds is None else inputs_embeds
+        tokens = tokens if intermediate_tensors is None else intermediate_tensors[_HIDDEN]
+        with tensors.unobserved():
+            is_last, count = self._is_last_stage, len(tokens)
+            output = torch.arange(float(count)).unsqueeze(1) if is_last else torch.empty(count, EMBEDDING_WIDTH)
+        tensors.place(output, on_the_device=True)
+        self._run(_Inputs(tokens, positions, attention, slots, getattr(context, "is_padding", None), output), None)
+        if not is_last:
+            return IntermediateTensors({_HIDDEN: output})
+        return (output, [output]) if self.has_aux_hidden_states else output
 
     def _run(self, given: _Inputs, graph_query_len: int | None) -> None:
-        self._given, self._graph_query_len = given, graph_query_len
-        self._tokens, self.sampled_from = (given.ids.tolist(), given.positions.tolist()), None
-        self._states_read = self._run_the_recurrent_layers(given) if self._state_layers and given.attention else {}
+        self._given, self._graph_query_len, self.sampled_from = given, graph_query_len, None
+        self.last_pass = clocks.current_stream().point
+        tensors.launch([given.tokens, given.positions, *given.slots], [given.output])
+        with tensors.unobserved():
+            is_embedded = given.tokens.dim() > 1
+            if not self._is_last_stage:
+                given.output.copy_(given.tokens if is_embedded else embeddings.of_tokens(given.tokens))
+            self._tokens = (given.tokens[:, -1].long() if is_embedded else given.tokens).tolist(), self._indices(given)
+            self._states_read = self._run_the_recurrent_layers(given) if self._state_layers and given.attention else {}
+
+    def _indices(self, given: _Inputs) -> list[int]:
+        """Each token's position in its request. Under M-RoPE only the attention metadata says that."""
+        if given.positions.dim() == 1:
+            return given.positions.tolist()  # type: ignore[no-any-return]
+        indices = [0] * len(given.tokens)
+        for common, _ in given.attention[self._first : self._first + 1]:
+            for (start, end), length in zip(
+                pairwise(common.query_start_loc.tolist()), common.seq_lens.tolist(), strict=False
+            ):
+                indices[start:end] = range(length - end + start, length)
+        return indices
 
     def _run_the_recurrent_layers(self, given: _Inputs) -> dict[int, list[StateRead]]:
         sizes = (it.block_size for it in self._groups if it.positional)
@@ -164,7 +208,7 @@ class Model(torch.nn.Module):
         """Repeats the last forward pass, on whatever its tensors hold by then."""
         given = self._given
         assert given is not None
-        size, query_len = len(given.ids), len(given.ids) // given.attention[self._first][0].num_reqs
+        size, query_len = len(given.tokens), len(given.tokens) // given.attention[self._first][0].num_reqs
         self._graph_sizes[query_len] = max(size, self._graph_sizes.get(query_len, 0))
         return functools.partial(self._run, given, query_len)
 
@@ -177,7 +221,7 @@ class Model(torch.nn.Module):
         if not self.checks_metadata or given is None or not given.attention:
             return {}
         common, is_a_graph = given.attention[self._first][0], self._graph_query_len is not None
-        faults = dict(faults_in(common, len(given.ids), num_rows, is_a_graph=is_a_graph))
+        faults = dict(faults_in(common, len(given.tokens), num_rows, is_a_graph=is_a_graph))
         if num_rows is not None and not faults:
             faults.update(faults_in_the_mask(given.is_padding, int(common.query_start_loc[-1])))
         return faults
@@ -198,10 +242,8 @@ class Model(torch.nn.Module):
         for row, place in zip(logits, places, strict=True):
             for token, value in model_logits(ids[place], positions[place], self._vocab_size).others.items():
                 row[token] = value
-        return torch.from_numpy(logits)
-
-    def embed_input_ids(self, input_ids: Any) -> Any:
-        raise NotImplementedError("the stand-in takes token ids")
+        tensors.launch([hidden_states], results=[result := torch.from_numpy(logits)])
+        return result
 
     @property
     def has_run(self) -> bool:
@@ -225,6 +267,10 @@ class Model(torch.nn.Module):
         taken.graph_query_len, taken.metadata_faults = self._graph_query_len, self.metadata_faults(rows)
         if self._graph_sizes and starts == [row * starts[1] for row in range(rows + 1)]:
             taken.fits_a_graph = starts[-1] <= self._graph_sizes.get(starts[1], 0)
+        if self._given.tokens.dim() > 1:
+            taken.embedded = embeddings.marks_in(self._given.tokens[: starts[-1]])
+        if self._given.positions.dim() > 1:
+            taken.rope_positions = list(map(tuple, self._given.positions.T.tolist()))
         if stray := self.slots_written(starts[-1]):
             taken.stray_slots["padding"] = stray
         self.forget()

@@ -1,52 +1,99 @@
 """The base of our wrappers around vLLM's two model runners: feed them batches, and supply their tokens and drafts."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.v1.outputs import AsyncModelRunnerOutput
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.sequence import IntermediateTensors
 
 from vllm_trace.engine.interface import Allowed, Inherited, KvGroup, ModelInput, Sampling, anything
-from vllm_trace.engine.standins.link import Link, ours
-from vllm_trace.engine.worker import device
-from vllm_trace.engine.worker.config import for_one_worker, replays_graphs
+from vllm_trace.engine.standins.link import Link, ours, replaced
+from vllm_trace.engine.worker import embeddings, ranks
+from vllm_trace.engine.worker.config import Parts, for_one_worker
+from vllm_trace.engine.worker.kernels.launch import Kernel
 from vllm_trace.engine.worker.model import Model
+from vllm_trace.engine.worker.order import clocks, tensors
+from vllm_trace.engine.worker.order.operations import running_as
 from vllm_trace.engine.worker.sampler.base import FollowedSampler
 from vllm_trace.traces.events import Fields
+
+HiddenStates = dict[str, ranks.Sent]
+
+
+class Setting(NamedTuple):
+    """What all of an engine's workers are built from."""
+
+    core: Any
+    link: Link
+    groups: tuple[KvGroup, ...]
+    facts: Fields
+    parts: Parts
+
+
+@dataclasses.dataclass
+class Process:
+    """What a real worker would have to itself."""
+
+    group: Any
+    """Its place in the pipeline, as a GroupCoordinator."""
+    host: clocks.Host
+    tables: list[Any] = dataclasses.field(default_factory=list)
+    """The tensors that its kernels reach by their address."""
+
+    @contextlib.contextmanager
+    def running(self, thread: clocks.Host | None = None) -> Iterator[None]:
+        Kernel.tables = self.tables
+        with ranks.as_a_member_of(self.group), running_as(thread or self.host):
+            yield
 
 
 class Worker(ABC):
     sampler: FollowedSampler
-    has_graphs = False
-    """Whether this runner's CUDA graphs can be replayed."""
+    drops_drafts = False
 
-    def __init__(self, core: Any, link: Link, groups: tuple[KvGroup, ...], facts: Fields) -> None:
-        device.install()
-        self.facts, self._link, config = facts, link, core.vllm_config
+    def __init__(self, setting: Setting, process: Process) -> None:
+        core, self._link, groups, self._facts, self._parts = setting
+        self.process, kv_cache_config = process, core.scheduler.kv_cache_config
         state_block_size = next((it.block_size for it in groups if not it.positional), None)
-        self.config = for_one_worker(config, state_block_size, with_graphs=self.has_graphs and replays_graphs(config))
-        self.model = Model(self.config, core.scheduler.kv_cache_config, groups, facts)
-        self.on_input: Callable[[int, ModelInput], None] = lambda batch, given: None
-        self.failure: Exception | None = None
+        self.config = for_one_worker(core.vllm_config, state_block_size, self._parts)
+        self._payloads = embeddings.Payloads(core.scheduler.requests)
         self._batch = 0
         self.inherited: dict[str, Inherited] = {}
         """The requests of a checkpoint that the runner has not met yet."""
         self._allowed: Allowed = anything
-        self._input: ModelInput | None = None
+        self.given: ModelInput | None = None
+        """What the model got in the latest batch, if it ran."""
         self._chosen: list[list[int]] | None = None
         self._next_positions: list[int] = []
-        self._proposed: dict[str, list[int]] = {}
+        self.proposed: dict[str, list[int]] = {}
         self._stray_slots: list[int] = []
         self._dummy_faults: dict[str, str] = {}
-        with set_current_vllm_config(self.config):
-            self.runner = self._build(core.scheduler.kv_cache_config)
+        # Older releases ask the registry, and newer ones the config.
+        sees = replaced(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", lambda *args: self._parts.encoder)
+        with set_current_vllm_config(self.config), sees, process.running():
+            self.model = Model(self.config, kv_cache_config, groups, self._facts)
+            self.runner = self._build(kv_cache_config)
+            clocks.synchronize()
+
+    def _give_a_lora_manager(self, runner: Any) -> None:
+        if self.config.lora_config is not None:
+            from vllm_trace.engine.worker.adapters import AdapterManager  # few runs need vLLM's LoRA modules
+
+            runner.lora_manager, runner.load_lora_model = AdapterManager(), lambda model, *args: model
+
+    @property
+    def _drafter_sees_images(self) -> bool:
+        """That is up to the draft model, which no recording describes."""
+        return bool(self._parts.encoder and self._facts.get("drafter_sees_images"))
 
     @abstractmethod
     def _build(self, kv_cache_config: Any) -> Any:
@@ -62,31 +109,50 @@ class Worker(ABC):
 
     @property
     @abstractmethod
-    def held(self) -> Any:
+    def held(self) -> Collection[str]:
         """The ids that it keeps state for."""
 
-    def execute(self, batch: int, scheduler_output: Any) -> Any:
+    @property
+    @abstractmethod
+    def cached_images(self) -> Collection[str]:
+        """The identifiers in its encoder cache."""
+
+    def execute(self, batch: int, scheduler_output: Any, sent: HiddenStates | None) -> tuple[Any, HiddenStates | None]:
+        """Takes what the stage before has sent. Returns the runner's output, and what it sends to the next stage."""
         self._batch = self.model.batch = batch
-        if not self.facts["shares_objects"]:
+        if not self._facts["shares_objects"]:
             scheduler_output = pickle.loads(pickle.dumps(scheduler_output))
         if self.inherited:
             scheduler_output = self._introducing(scheduler_output)
+        scheduler_output = self._payloads.put_into(scheduler_output)
         self.sampler.begin(scheduler_output)
         self.model.has_sampler, self._chosen = self.sampler.is_on, None
-        return self._resolved(self._execute(scheduler_output))
+        with self.process.running():
+            received = sent and IntermediateTensors({name: it.received() for name, it in sent.items()})
+            output, sent = self._execute(scheduler_output, received), None
+            if isinstance(output, IntermediateTensors):
+                sent = {name: ranks.Sent.of(it) for name, it in output.tensors.items()}
+                output = None
+            with tensors.unobserved():
+                self._note_input()
+            return self._pooled(output), sent
+
+    def _pooled(self, output: Any) -> Any:
+        return output
+
+    def call(self, method: str) -> Any:
+        with self.process.running():
+            return getattr(self.runner, method)()
 
     def execute_dummy(self) -> None:
         """As a worker does for a data-parallel rank that has nothing to run."""
-        drafter, self._input = self.config.speculative_config, None
+        drafter, self.given = self.config.speculative_config, None
         self.model.batch = 0
-        self.runner._dummy_run(1 + (drafter.num_speculative_tokens if drafter else 0), uniform_decode=True)
+        with self.process.running():
+            self.runner._dummy_run(1 + (drafter.num_speculative_tokens if drafter else 0), uniform_decode=True)
         self._stray_slots += self.model.slots_written()
         self._dummy_faults |= {f"a dummy batch's {name}": it for name, it in self.model.metadata_faults(None).items()}
         self.model.forget()
-
-    @property
-    def has_drafts(self) -> bool:
-        return self.failure is None and (self._batch > 0 or not self.inherited)
 
     @ours
     def _introducing(self, scheduler_output: Any) -> Any:
@@ -106,7 +172,7 @@ class Worker(ABC):
                 if min(own := drafts.get(request_id, []), default=0) < 0:  # they were still on the device
                     known = self._link.world.propose(self._batch - 1, {request_id: len(tokens)})[0]
                     own = drafts[request_id] = (known + [0] * len(own))[: len(own)]
-                self._proposed = {**self._proposed, request_id: own}
+                self.proposed = {**self.proposed, request_id: own}
                 self._introduce(request, cached, row, own)
         return batch
 
@@ -114,28 +180,27 @@ class Worker(ABC):
     def _introduce(self, request: Inherited, cached: Any, row: int, drafts: list[int]) -> None:
         """Give the runner its state for this row of a batch's CachedRequestData."""
 
-    def _execute(self, scheduler_output: Any) -> Any:
-        output = self.runner.execute_model(scheduler_output)
-        self._note_input()
-        return output
+    @abstractmethod
+    def _execute(self, scheduler_output: Any, intermediate_tensors: Any) -> Any:
+        """Call the runner's `execute_model`."""
 
     @ours
     def _note_input(self) -> None:
-        self._input = self.model.take_input(self._rows()) if self.model.has_run else None
-        if self._input is not None:
-            self._input.proposed = self._proposed
+        self.given = self.model.take_input(self._rows()) if self.model.has_run else None
+        if self.given is not None:
+            self.given.proposed, self.given.may_drop_drafts = self.proposed, self.drops_drafts
             if self._stray_slots:
-                self._input.stray_slots["a dummy batch"], self._stray_slots = self._stray_slots, []
-            self._input.metadata_faults |= self._dummy_faults
-            self.on_input(self._batch, self._input)
+                self.given.stray_slots["a dummy batch"], self._stray_slots = self._stray_slots, []
+            self.given.metadata_faults |= self._dummy_faults
+            if self.config.lora_config is not None:
+                self.given.adapters = self.runner.lora_manager.mapping
 
     def sample(self, grammar_output: Any, allowed: Allowed | None) -> Any:
         self._allowed = allowed or anything
-        with self.sampler.sampling(self._allowed) as view:
-            output = self._resolved(self.runner.sample_tokens(self._as_wide_as_the_vocabulary(grammar_output)))
-        if self._input is not None and output is not None:
-            self.sampler.note_output(output)
-            self._input.sampler = view
+        with self.sampler.sampling(self._allowed) as view, self.process.running():
+            output = self.runner.sample_tokens(self._as_wide_as_the_vocabulary(grammar_output))
+        if self.given is not None and output is not None:
+            self.given.sampler = view
         return output
 
     @ours
@@ -148,10 +213,7 @@ class Worker(ABC):
 
     @property
     def row_ids(self) -> list[str]:
-        return self._input.req_ids if self._input else []
-
-    def _resolved(self, output: Any) -> Any:
-        return output.get_output() if isinstance(output, AsyncModelRunnerOutput) else output
+        return self.given.req_ids if self.given else []
 
     @ours
     def choose(
@@ -174,7 +236,7 @@ class Worker(ABC):
         return torch.tensor(padded, dtype=dtype), list(map(len, tokens))
 
     def _as_sampled(self, counts: list[int]) -> list[Sampling]:
-        given, places = self._input, self.model.sampled_from
+        given, places = self.given, self.model.sampled_from
         assert given is not None and places is not None
         given.sampled_from, ids, positions = places, given.ids, given.positions
         if len(places) == len(counts):
@@ -188,11 +250,17 @@ class Worker(ABC):
     @ours
     def propose(self, width: int | None) -> list[list[int]]:
         """The drafter's choice for the rows just sampled. With a width, each has exactly so many."""
-        assert self._input is not None
-        ids = self._input.req_ids
+        assert self.given is not None
+        ids = self.given.req_ids
         drafts = self._link.world.propose(self._batch, dict(zip(ids, self._next_positions, strict=True)))
         if width is not None:
             drafts = [([max(token, 0) for token in it] + [0] * width)[:width] for it in drafts]
-        kept = {it: self._proposed[it] for it in self._proposed.keys() - ids if it in self.held}
-        self._proposed = kept | dict(zip(ids, drafts, strict=True))
+        kept = {it: self.proposed[it] for it in self.proposed.keys() - ids if it in self.held}
+        self.proposed = kept | dict(zip(ids, drafts, strict=True))
         return [list(it) for it in drafts]
+
+    @ours
+    def note_images_for_the_drafter(self, inputs: tuple[Any, Any] | None) -> None:
+        if self.given is not None and self._drafter_sees_images:
+            with tensors.unobserved():
+                self.given.embedded_for_the_drafter = embeddings.placed(*inputs or ((), None))

@@ -6,12 +6,13 @@ import dataclasses
 import functools
 import inspect
 import pkgutil
+from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from vllm.v1.core.sched.output import NewRequestData
-from vllm.v1.worker.gpu import model_runner
+from vllm.v1.worker.gpu import cudagraph_utils, model_runner
 from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
@@ -19,9 +20,9 @@ from vllm_trace.engine.cpu import host
 from vllm_trace.engine.interface import Inherited, Sampling
 from vllm_trace.engine.standins.link import replaced
 from vllm_trace.engine.standins.moved import standing_in
-from vllm_trace.engine.worker.device import DEVICE
+from vllm_trace.engine.worker.embeddings import prompt_embeddings
 from vllm_trace.engine.worker.graphs import capture_graphs
-from vllm_trace.engine.worker.kernels import Kernel
+from vllm_trace.engine.worker.order.tensors import DEVICE
 from vllm_trace.engine.worker.passive import Passive, Unavailable
 from vllm_trace.engine.worker.runner import Worker
 from vllm_trace.engine.worker.sampler.v2 import V2Sampler
@@ -35,15 +36,17 @@ _EMPTY_SAMPLER_OUTPUT = {
 
 
 class _Speculator(Passive):
-    supports_mm_inputs, draft_logits, num_query_per_req, num_extra_query_per_req = False, None, 1, 0
+    draft_logits, num_query_per_req, num_extra_query_per_req = None, 1, 0
 
-    def __init__(self, worker: Worker) -> None:
-        super().__init__(*_speculator_classes())
+    def __init__(self, worker: Worker, *, sees_images: bool) -> None:
+        super().__init__(*_speculator_classes(), supports_mm_inputs=sees_images)
         self._worker, self.model = worker, torch.nn.Module()
 
     def propose(self, *args: Any, **kwargs: Any) -> Any:
         if not self._worker.row_ids:  # a dummy batch
             return None
+        if "mm_inputs" in kwargs:
+            self._worker.note_images_for_the_drafter(kwargs["mm_inputs"])
         return torch.tensor(self._worker.propose(self._worker.runner.num_speculative_steps), dtype=torch.int64)
 
 
@@ -94,7 +97,6 @@ class _Sampler(Passive):
 
 
 class V2Worker(Worker):
-    has_graphs = True
     _sampled: Any = None
     _previous_rows: list[str]
     _latest_rows: list[str]
@@ -109,12 +111,13 @@ class V2Worker(Worker):
         runner.sample = functools.partial(self._sample, sampler)
         runner.kv_block_zeroer = SimpleNamespace(zero_block_ids=self.model.zero_blocks)
         tables = runner.block_tables
-        Kernel.tables = [*(it.gpu for it in tables.block_tables), *tables.input_block_tables, *self.model.state_tensors]
+        self.process.tables += [*(it.gpu for it in tables.block_tables), *tables.input_block_tables]
+        self.process.tables += self.model.state_tensors
         self._previous_rows, self._latest_rows, self._introduced = [], [], []
         if self.model.state_tensors:
             self._index_states_as_on_a_gpu(runner)
         if self.config.compilation_config.cudagraph_mode:
-            capture_graphs(runner, self.model)
+            capture_graphs(runner, self.model, [model_runner, cudagraph_utils])
         return runner
 
     def _index_states_as_on_a_gpu(self, runner: Any) -> None:
@@ -129,7 +132,7 @@ class V2Worker(Worker):
         samplers = {name: getattr(model_runner, name) for name in left_out if hasattr(model_runner, name)}
         stand_ins = {
             **{name: functools.partial(_Sampler, real_class) for name, real_class in samplers.items()},
-            "init_speculator": lambda *args, **kwargs: _Speculator(self),
+            "init_speculator": lambda *args, **kwargs: _Speculator(self, sees_images=self._drafter_sees_images),
             "get_model_loader": lambda config: SimpleNamespace(load_model=lambda **options: self.model),
             "init_kv_cache": lambda *args, **kwargs: {},
             # It would collect garbage twice, which takes longer than a small run.
@@ -141,6 +144,7 @@ class V2Worker(Worker):
                 stack.enter_context(standing_in(model_runner, name, stand_in))
             runner = model_runner.GPUModelRunner(self.config, DEVICE)
             runner.use_aux_hidden_state_outputs = False
+            self._give_a_lora_manager(runner)
             runner.load_model()
             runner.initialize_kv_cache(kv_cache_config)
         if left_out and runner.sampler is not None:
@@ -149,18 +153,21 @@ class V2Worker(Worker):
             runner.sampler.penalties_state = SimpleNamespace(output_bin_counts=counts)
         return runner
 
-    def _execute(self, scheduler_output: Any) -> Any:
+    def _execute(self, scheduler_output: Any, intermediate_tensors: Any) -> Any:
         model_runner.copy_kv_cache_blocks_inplace = self.model.copy_blocks
-        if self._introduced:
-            with replaced(self.runner, "add_requests", functools.partial(self._add_requests, self.runner.add_requests)):
-                output = super()._execute(scheduler_output)
-        else:
-            output = super()._execute(scheduler_output)
+        if not self._introduced:
+            return self.runner.execute_model(scheduler_output, intermediate_tensors)
+        with replaced(self.runner, "add_requests", functools.partial(self._add_requests, self.runner.add_requests)):
+            return self.runner.execute_model(scheduler_output, intermediate_tensors)
+
+    def _pooled(self, output: Any) -> Any:
         return self.runner.pool() if self.runner.is_pooling_model and output is None else output
 
     def _introduce(self, request: Inherited, cached: Any, row: int, drafts: list[int]) -> None:
         data = NewRequestData.from_request(request.request, request.tables, request.tokens)
         data.num_computed_tokens = cached.num_computed_tokens[row]
+        if data.prompt_embeds is not None:
+            data.prompt_embeds = prompt_embeddings(data.prompt_embeds, data.prompt_token_ids)
         self._introduced.append((data, drafts))
 
     def _add_requests(self, add: Any, scheduler_output: Any) -> None:
@@ -171,7 +178,7 @@ class V2Worker(Worker):
         states = self.runner.req_states
         for data, drafts in introduced:
             index, tokens = states.req_id_to_index[data.req_id], data.prefill_token_ids
-            if len(data.prompt_token_ids) <= data.num_computed_tokens == len(tokens) - 1:
+            if states.prompt_len.np[index] <= data.num_computed_tokens == len(tokens) - 1:
                 states.prefill_len.np[index] -= 1
             states.last_sampled_tokens[index] = tokens[-1]
             states.draft_tokens[index, : len(drafts)] = torch.tensor(drafts, dtype=torch.int64)
@@ -186,6 +193,10 @@ class V2Worker(Worker):
     @property
     def held(self) -> Any:
         return self.runner.req_states.req_id_to_index
+
+    @property
+    def cached_images(self) -> Collection[str]:
+        return list(getattr(self.runner.encoder_cache, "encoder_outputs", ()))
 
     def _sample(self, sampler: V2Sampler, hidden_states: Any, input_batch: Any, grammar_output: Any) -> Any:
         self._sampled = input_batch

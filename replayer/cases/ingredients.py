@@ -80,7 +80,7 @@ _NO_UPDATES = no_actions(lambda it: isinstance(it, s.Send) and it.do != "submit"
 _RIGHT_DRAFTS = all_of(no_options("drafts"), _model(wrong_draft_every=None))
 INGREDIENTS: dict[str, Remover] = {
     "async scheduling": lambda it: no_settings("async_scheduling")(it) if it.setting("async_scheduling") else it,
-    "pipeline parallelism": no_settings("pipeline_parallel_size"),
+    "outputs that are taken late": _model(late_outputs=False),
     "drafts": all_of(no_settings("speculative_config"), _RIGHT_DRAFTS),
     "rejected or missing drafts": _RIGHT_DRAFTS,
     "streaming input": all_of(_NO_UPDATES, no_options("resumable")),
@@ -118,7 +118,7 @@ def ingredients(played: CaseResult) -> tuple[str, ...]:
     return tuple(removals(played.scenario, is_chunked=played.is_chunked))
 
 
-_INCIDENTAL = {WORKER, *TIMING, _BUDGET, _CHUNKS, "rejected or missing drafts"}
+_INCIDENTAL = {WORKER, *TIMING, _BUDGET, _CHUNKS, "rejected or missing drafts", "outputs that are taken late"}
 _ALIKE = {
     **dict.fromkeys(["async scheduling", "pipeline parallelism"], "a batch in flight"),
     **dict.fromkeys(["an abort", "a pause", "a cache reset", "a failed KV load", "a tight block pool"], "an upset"),

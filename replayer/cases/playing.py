@@ -1,5 +1,6 @@
 """Play cases, many a second, and report how each went. This runs in the engine's process."""
 
+import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from vllm_trace.engine import line_probes
 from vllm_trace.engine.build import scenario_engines
+from vllm_trace.engine.interface import LateCopies
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.replayer.cases.coverage import States
 from vllm_trace.replayer.cases.driver import CaseDriver
@@ -17,6 +19,7 @@ from vllm_trace.replayer.protocol import Job, Run
 from vllm_trace.replayer.run.job import run_jobs
 from vllm_trace.replayer.run.loop import Runner, run_engines
 from vllm_trace.replayer.run.pair import Pair
+from vllm_trace.replayer.run.races import made_late, with_races_judged
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces.errors import TraceError
 from vllm_trace.traces.scenario.edits import blocks_for
@@ -29,7 +32,9 @@ def play(scenario: Scenario, rules: PlayOptions) -> CaseResult:
     line_probes.start()
     try:
         with ExitStack() as stack:
-            played, run, seen = _run(scenario, rules, scenario_engines(scenario, stack, quick=True))
+            engines = scenario_engines(scenario, stack, quick=True)
+            played, run, seen = _run(scenario, rules, engines)
+        run = with_races_judged(run, engines, functools.partial(_run_again, scenario, rules))
     except TraceError as error:
         return CaseResult(scenario, obstacle=error.obstacle)
     if played.needs_connector != scenario.needs_connector:
@@ -43,6 +48,11 @@ def play(scenario: Scenario, rules: PlayOptions) -> CaseResult:
         is_short_of_blocks=any(it.preempts or it.fewest_free <= blocks_for(played, longest) for it in seen),
         is_chunked=any(it.chunks for it in seen),
     )
+
+
+def _run_again(scenario: Scenario, rules: PlayOptions, late: list[LateCopies]) -> Run:
+    with ExitStack() as stack:
+        return _run(scenario, rules, made_late(scenario_engines(scenario, stack, quick=True), late))[1]
 
 
 def _run(scenario: Scenario, rules: PlayOptions, engines: list[RunningEngine]) -> tuple[Scenario, Run, list[States]]:

@@ -10,10 +10,12 @@ from vllm_trace.replayer.checks.ledger import Ledger
 from vllm_trace.replayer.checks.lifetime import Lifetime
 from vllm_trace.replayer.checks.mamba import MambaStates, Zeroing
 from vllm_trace.replayer.checks.metrics import Metrics
-from vllm_trace.replayer.checks.model_input import ModelInputs
 from vllm_trace.replayer.checks.stall import Stall
 from vllm_trace.replayer.checks.turns import Admission, Turns, Victims
 from vllm_trace.replayer.checks.waste import waste_checks
+from vllm_trace.replayer.checks.worker.model_input import ModelInputs
+from vllm_trace.replayer.checks.worker.order import Order
+from vllm_trace.replayer.checks.worker.prompts import Prompts
 from vllm_trace.replayer.features import FEATURES
 from vllm_trace.replayer.state.run_state import Observer, RunState
 
@@ -26,4 +28,5 @@ def all_checks(state: RunState, content: Content, ledger: Ledger) -> list[Observ
     if state.probe.is_predictable:
         progress += [Settings(state), Victims(state), *([Metrics(state)] if state.probe.collects_stats else [])]
     progress += connector_checks(state)
-    return [*causes, Bounds(state), ModelInputs(state), content, *blocks, ledger, *progress, Heuristics(state)]
+    worker = [Order(state), ModelInputs(state), Prompts(state)]
+    return [*causes, Bounds(state), *worker, content, *blocks, ledger, *progress, Heuristics(state)]

@@ -3,7 +3,7 @@
 With prefix caching, a batch reads a request's state from the block where its last batch left it, or from the block of
 its last computed token if it is new. It leaves the state in the block of its last scheduled token. If accepted drafts
 reach the end of a block, the state at that point is saved there. All of this follows from the SchedulerOutputs,
-and `worker_states.py` holds the model runner to it.
+and `worker/states.py` holds the model runner to it.
 """
 
 from collections import defaultdict
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vllm_trace.engine.interface import StateMark
-from vllm_trace.replayer.checks.worker_states import check_the_states_read, load_into_the_worker, mark_of
+from vllm_trace.replayer.checks.worker.states import check_the_states_read, load_into_the_worker, mark_of
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch, Context, Row
 from vllm_trace.replayer.state.run_state import Observer, RunState
@@ -20,6 +20,7 @@ from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Life
 
 OWN_STATE = Rule("content", "A Mamba state that a request goes on from has absorbed exactly its prefix")
+NOT_WIPED = Rule("order", "No block is zeroed while a load that no stream orders writes to it")
 CLEARED = Rule("content", "A block that may have held a Mamba state is zeroed before attention uses it")
 UNFOLLOWED = Rule("warning", "The Mamba state that a prefix hit starts from is checked")
 
@@ -149,7 +150,7 @@ class MambaStates(Observer):
         def after(length: int) -> _State:
             return _State(life, length, context.tokens, context.inputs, mark_of(batch, row, length))
 
-        checkpoints = _checkpoints(batch, life.request_id)
+        checkpoints, every_state = _checkpoints(batch, life.request_id), self.state.probe.saves_every_state
         accepted = row.position + max(len(row.sampled) - 1, 0)
         for group, size in self._sizes.items():
             table = context.tables[group]
@@ -162,6 +163,8 @@ class MambaStates(Observer):
             self._blocks[block] = after(accepted)
             if (boundary := accepted // size * size) >= row.position:
                 self._blocks[_block(table, boundary, size)] = after(boundary)
+            for length in range(row.start // size * size + size, accepted, size) if every_state else ():
+                self._blocks[_block(table, length, size)] = after(length)
             if group in checkpoints:
                 count, block = checkpoints[group]
                 self._blocks[block] = after(row.start + count)
@@ -190,7 +193,17 @@ class Zeroing(Observer):
         self._zeroed.difference_update(blocks)
 
     def on_schedule(self, batch: Batch) -> None:
-        self._zeroed.update(batch.event.fields.get(_TO_ZERO, ()))
+        self._zeroed.update(to_zero := batch.event.fields.get(_TO_ZERO, ()))
+        for transfer in (
+            self.state.transfers.pending.values() if to_zero and self.state.probe.loads_are_unordered else ()
+        ):
+            if (
+                transfer.direction == "load"
+                and transfer.asynchronous
+                and (both := transfer.blocks.intersection(to_zero))
+            ):
+                message = f"batch {batch.step} zeroes the blocks {sorted(both)[:8]}, which its load writes meanwhile"
+                self.state.report(NOT_WIPED, transfer.life.request_id, message)
         for request_id, row in batch.rows.items():
             for group in self.state.probe.state_groups if row.new_blocks and self._never_states else ():
                 self._never_states.difference_update(row.context.tables[group])

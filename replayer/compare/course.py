@@ -84,7 +84,7 @@ def run_candidate(
     control = baseline.control
     engine = engine.as_a_change_to(control.engine)
     started = tuple(key for key, point in control.run.race_points.items() if point.started)
-    known = FromBaseline(tuple(sorted(control.run.behaviour.output_fields)), started)
+    known = FromBaseline(tuple(sorted(control.run.behaviour.output_fields)), started, control.run.unjudged_races)
     job = replace(baseline.job, worker=control.job.worker, baseline=known, effects=effects)
     may_drop_worker = replay.may_drop_worker and engine.name != control.engine.name
     try:

@@ -12,6 +12,7 @@ from vllm_trace.replayer.features.isolation import Adapters, Embeddings, Salts
 from vllm_trace.replayer.features.kv_connector import KvConnector
 from vllm_trace.replayer.features.padding import Padding
 from vllm_trace.replayer.features.pauses import Pauses
+from vllm_trace.replayer.features.pipeline import Pipeline
 from vllm_trace.replayer.features.real_connectors.one_engine import (
     LmCache,
     MooncakeStore,
@@ -29,7 +30,7 @@ from vllm_trace.replayer.features.tuning import Tuning
 FEATURES: tuple[Feature, ...] = (
     *(KvConnector(), Pauses(), CacheReset(), StructuredOutput()),
     *(Stops(), Salts(), Adapters(), Images(), Embeddings()),
-    *(Sampling(), Logprobs(), ChosenLogprobs(), Padding(), Tuning()),
+    *(Sampling(), Logprobs(), ChosenLogprobs(), Padding(), Pipeline(), Tuning()),
     *(Offloading(), SimpleOffloading(), MooncakeStore(), LmCache(), MultiConnector(), NixlPull(), NixlPush(), Tiers()),
     EcConnector(),
 )

@@ -1,6 +1,7 @@
 """Images in prompts: the scheduler has the encoder compute each, and tells the worker when to drop the result."""
 
 import random
+from dataclasses import replace
 
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.features.base import Feature
@@ -10,10 +11,12 @@ from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Life
 from vllm_trace.traces.scenario import schema as s
+from vllm_trace.traces.scenario.edits import with_model
 from vllm_trace.traces.scenario.removers import no_options
 
 ENCODED = Rule("content", "A batch computes the positions of an image only while the worker has its embedding")
 FITS = Rule("bounds", "The worker is never left with more image embeddings than the encoder cache holds")
+DROPPED = Rule("mirror", "The worker drops an image's embeddings when it is told to")
 ENCODER_BUDGET = Rule("bounds", "A step encodes no more than the encoder's budget")
 
 
@@ -41,6 +44,10 @@ class _EncoderCache(Observer):
                 self._is_on = False  # a session moves and numbers its images anew
             elif features:
                 self._features[life] = [it["fields"] for it in features]
+
+    def on_model_input(self, batch: Batch) -> None:
+        if self._is_on and (kept := set(self.state.probe.images_in_the_worker()).difference(self._held)):
+            self.state.report(DROPPED, None, f"in batch {batch.step} it still has those of {min(kept)!r}")
 
     def on_retire(self, life: Life) -> None:
         self._features.pop(life, None)
@@ -74,7 +81,15 @@ class _EncoderCache(Observer):
 class Images(Feature):
     name, share = "images", 0.1
     observers = (_EncoderCache,)
-    ingredients = {"images": no_options("images")}
+    files = ("/mm/", "encoder", "multimodal/")
+    ingredients = {
+        "images": no_options("images"),
+        "M-RoPE": lambda it: with_model(it, mrope=False),
+        "a drafter that sees images": lambda it: with_model(it, drafter_sees_images=False),
+    }
+
+    def generate_model(self, rng: random.Random, model: s.Model) -> s.Model:
+        return replace(model, mrope=rng.random() < 0.5, drafter_sees_images=rng.random() < 0.7)
 
     def generate_keys(self, rng: random.Random, send: s.Send, engine: s.Scenario) -> ev.Fields:
         """A few images that recur, at a few offsets. One name has one length."""

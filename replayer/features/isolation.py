@@ -50,7 +50,7 @@ class _AdapterLimit(Observer):
 
 class Adapters(Feature):
     name, share = "lora", 0.08
-    observers = (_AdapterLimit,)
+    observers, files = (_AdapterLimit,), ("lora",)
     ingredients = {"LoRA": all_of(no_settings("enable_lora", "max_loras"), no_options("lora"))}
 
     def generate_settings(self, rng: random.Random) -> ev.Fields:
@@ -61,7 +61,8 @@ class Adapters(Feature):
 
 
 class Embeddings(Feature):
-    name, share = "embeddings", 0.04
+    name, share = "embeddings", 0.05
+    files = ("prompt_embeds",)
     ingredients = {"prompt embeddings": all_of(no_settings("enable_prompt_embeds"), no_options("embeddings"))}
 
     def generate_settings(self, rng: random.Random) -> ev.Fields:

@@ -44,7 +44,7 @@ class _Padding(Observer):
 
 class Padding(Feature):
     name, share = "padding", 0.1
-    observers = (_Padding,)
+    observers, files = (_Padding,), ("cudagraph", "cuda_graph")
     ingredients = {
         "CUDA graphs": no_settings("enforce_eager", "compilation_config"),
         "a dummy batch": no_actions(lambda it: isinstance(it, s.Utility) and it.method == calls.DUMMY_BATCH),

@@ -26,7 +26,6 @@ SHARES = {
     "pooling": 0.04,
     "sliding-window": 0.1,
     "mamba": 0.15,
-    "pipeline": 0.05,
     "reused-ids": 0.25,
 }
 """What share of the generated engines have each feature. A few at a time go deeper than all at once."""
@@ -189,10 +188,8 @@ def random_generator(
         model = replace(model, mamba_type=s.GDN if rng.random() < 0.4 and not real else None)
         if rng.random() < 0.4:
             model = replace(model, mamba_checkpoint_alignment=rng.choice([1, 4]))
-    settings: dict[str, Any] = {
-        "async_scheduling": has("async"),
-        "pipeline_parallel_size": 2 if has("pipeline") else None,
-    }
+    settings: dict[str, Any] = {"async_scheduling": has("async")}
+    model = replace(model, late_outputs=has("async") and rng.random() < 0.5)
     if has("drafts"):
         method = rng.choice(["draft_model", "eagle", "ngram_gpu" if has("async") else "ngram"])
         lookup = {"prompt_lookup_max": 2} if method.startswith("ngram") else {}

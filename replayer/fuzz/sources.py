@@ -100,7 +100,7 @@ class CoverageGuided:
         else:
             generator, script = self._engine_near(parent, is_aimed=aimed is not None)
             most = most if generator is parent.generator else min(most, _CASES_ON_A_NEW_ENGINE)
-        by_chance = rng.random() < worker_share and ("pipeline" not in generator.features or worker_share == 1)
+        by_chance = rng.random() < worker_share
         rules = PlayOptions(by_chance if self._worker is None else self._worker)
         count = _count(rules, most)
         scenarios = [varied(script, generator, rng) if script else generator.script() for _ in range(count)]
@@ -131,7 +131,7 @@ class CoverageGuided:
         parent, states = _Parent(played, batch.generator), played.states | self._unusual_lines(played)
         self._aim.learn(parent, played, worker=batch.rules.worker)
         is_new = any(it not in self._reached_by for it in states)
-        if is_new and self._worker is None and not batch.rules.worker and "pipeline" not in batch.generator.features:
+        if is_new and self._worker is None and not batch.rules.worker:
             self._for_the_worker.setdefault(batch.generator, []).append(played.scenario)
         weight = 1 if played.signature is None else _WEIGHT_OF_A_FAILURE
         self._visits.update(dict.fromkeys([*states, *map(kind_of, states)], weight))

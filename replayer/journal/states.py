@@ -92,7 +92,7 @@ class StateWriter(Observer):
             through=self._step,
             fields=list(self._fields),
             checksummed=self._checksums.fields,
-            runner=type(self.state.probe.worker).__name__,
+            runner=type(self.state.probe.worker and self.state.probe.worker.last).__name__,
             findings=self.state.findings,
             sources={(it.file, it.line): self._source_around(it.file, it.line) for it in frames},
         )

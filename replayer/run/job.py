@@ -1,6 +1,7 @@
 """Carry out a `Job`: build its engine, choose its driver and its observers, and hand them to the loop."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from vllm_trace.engine import line_probes
 from vllm_trace.engine.build import carried_engine, restored_engine, scenario_engines
+from vllm_trace.engine.interface import LateCopies
 from vllm_trace.engine.process import channel
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.source import source_around
@@ -21,10 +23,11 @@ from vllm_trace.replayer.journal.states import StateWriter
 from vllm_trace.replayer.observers.checksums import StepChecksums
 from vllm_trace.replayer.observers.history import histories
 from vllm_trace.replayer.observers.transcript import Transcriber
-from vllm_trace.replayer.protocol import Job, Recording, Run
+from vllm_trace.replayer.protocol import Collect, Effects, Job, Recording, Run
 from vllm_trace.replayer.run.debugger import Debugger
 from vllm_trace.replayer.run.loop import Runnable, Runner, run_engines
 from vllm_trace.replayer.run.pair import Pair
+from vllm_trace.replayer.run.races import made_late, with_races_judged
 from vllm_trace.replayer.run.saving import Saver
 from vllm_trace.replayer.state.batches import Batch
 from vllm_trace.replayer.state.run_state import Observer, RunState
@@ -46,7 +49,20 @@ def run_jobs(*jobs: Job, seconds: float | None = None) -> list[Run]:
         prepared = [_PreparedJob(job, stack) for job in jobs]
         may_hang = any(it.effects.debug_at for it in jobs)
         runs = run_engines(*(it.runner for it in prepared), may_hang=may_hang, seconds=seconds)
-        return [it.completed(run) for it, run in zip(prepared, runs, strict=True)]
+        runs = [it.completed(run) for it, run in zip(prepared, runs, strict=True)]
+    return [
+        with_races_judged(
+            run, it.engines, functools.partial(_run_with_late_copies, job, seconds), job.baseline.unjudged_races
+        )
+        for job, it, run in zip(jobs, prepared, runs, strict=True)
+    ]
+
+
+def _run_with_late_copies(job: Job, seconds: float | None, late: list[LateCopies]) -> Run:
+    with contextlib.ExitStack() as stack:
+        prepared = _PreparedJob(replace(job, collect=Collect(), effects=Effects()), stack)
+        made_late(prepared.engines, late)
+        return run_engines(prepared.runner, seconds=seconds)[0]
 
 
 class _PreparedJob:
@@ -55,7 +71,7 @@ class _PreparedJob:
         self._job, self._stack = job, stack
         self._trace: Trace | None = None
         self._checkpoint: ev.Checkpoint | None = None
-        engines = (
+        engines = self.engines = (
             scenario_engines(source, stack, quick=job.quick)
             if isinstance(source, Scenario)
             else [self._rebuilt(source)]

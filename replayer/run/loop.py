@@ -29,6 +29,8 @@ from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import Cause, Obstacle
 from vllm_trace.traces.limits import STEP_SECONDS, step_seconds
 
+_WHOLE_WORKER = "Each part of the worker that the engine uses is replayed"
+
 
 class Runnable(Protocol):
     """A `Runner`, or the `Pair` of them that runs a prefiller and a decoder."""
@@ -95,9 +97,8 @@ class Runner:
                 self.monitor.inherit(self.engine.inherited)
             if self._wants_worker:
                 self.engine.add_worker(self.monitor.on_model_input)
-                if (stages := self._state.limits.pipeline_stages) > 1:
-                    message = f"one model runner stood for all {stages}; the hand-over between them was not replayed"
-                    self._state.warnings.append(Finding.warning("Each pipeline stage is replayed", message))
+                for part in self.engine.left_out_of_the_worker:
+                    self._state.warnings.append(Finding.warning(_WHOLE_WORKER, f"this run did without {part}"))
             self.engine.start(self._driver, self._on_event)
         except Halt as halt:
             self.stop(halt)

@@ -17,7 +17,7 @@ def main() -> None:
     try:
         with importing_vllm():
             bytecode.install(sys.argv[1], Path(sys.argv[2]), frozenset(sys.argv[3:]))
-            from vllm_trace.engine.worker import kernels
+            from vllm_trace.engine.worker.kernels import launch as kernels
 
             kernels.install()
             import vllm_trace.replayer.run.job  # noqa: F401

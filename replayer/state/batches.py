@@ -5,7 +5,7 @@ that all drafts in flight will be accepted. Both are settled when the batch land
 """
 
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
@@ -100,6 +100,14 @@ class Batch:
     """The grammar masks that it was sampled under, if the run makes up its tokens."""
     was_early: bool = False
     """It landed while there was room for another batch, so the engine didn't have to wait for it."""
+
+    def as_computed(self, given: ModelInput) -> list[Row | None]:
+        """The rows in the worker's order, less the drafts that it may drop and did."""
+        rows = list(map(self.rows.get, given.req_ids))
+        for number, row in enumerate(rows) if given.may_drop_drafts else ():
+            if row and 0 < (dropped := row.count - given.starts[number + 1] + given.starts[number]) <= len(row.drafts):
+                rows[number] = replace(row, count=row.count - dropped, drafts=row.drafts[:-dropped])
+        return rows
 
 
 _NOTHING_NEW: Any = {"new_req_ids": [], "resumed_req_ids": [], "finished_req_ids": []}

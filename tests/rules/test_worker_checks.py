@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import NEWEST, V1_RUNNER, V2_RUNNER, in_matrix, make_patch, scenario
 from vllm_trace.replayer.checks import content
-from vllm_trace.replayer.checks import model_input as rules
+from vllm_trace.replayer.checks.worker import model_input as rules
 
 SCRIPT = """
 {do="submit", id="a", prompt="100-139", max_tokens=6},

@@ -17,7 +17,7 @@ from tests.support import (
 )
 from tests.support.hybrid import CHECKPOINTS, DRAFTS, GDN, SCRIPT, hybrid
 from vllm_trace.replayer.checks import mamba
-from vllm_trace.replayer.checks.worker_states import STATE_READ
+from vllm_trace.replayer.checks.worker.states import STATE_READ
 from vllm_trace.traces.scenario.reader import read_scenario
 
 MODEL_STATE, COPIES = "vllm/v1/worker/gpu/model_states/mamba_hybrid.py", "vllm/v1/worker/mamba_utils.py"

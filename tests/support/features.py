@@ -8,6 +8,9 @@ from vllm_trace.traces import events as ev
 PAGE = ROOT / "docs/worker.md"
 TABLE = re.compile(r"(?m)^\| Feature .*\n(\|.*\n)+")
 ASYNC = "[engine]\nasync_scheduling = true\n"
+GRAPHS = """enforce_eager = false
+compilation_config = {mode=0, cudagraph_mode="FULL_DECODE_ONLY", cudagraph_capture_sizes=[4]}
+"""
 
 
 def requests(a="", b="", c="", tokens="max_tokens=24"):
@@ -41,6 +44,11 @@ SESSION = '{do="update", id="a", prompt="50-55", max_tokens=24}, {do="drain"}, {
 # Each has its script, its settings, and a test that the feature really came into play.
 FEATURES = {
     "Speculation: n-gram": (requests(), "[engine]\n" + drafter("ngram", ", prompt_lookup_max=2"), accepts_drafts),
+    "Speculation: n-gram on the GPU": (
+        requests(),
+        ASYNC + drafter("ngram_gpu", ", prompt_lookup_max=2"),
+        accepts_drafts,
+    ),
     "Speculation: draft model": (requests(), ASYNC + drafter("draft_model"), accepts_drafts),
     "Speculation: EAGLE": (requests(), ASYNC + drafter("eagle"), accepts_drafts),
     "Structured output": (
@@ -71,16 +79,23 @@ FEATURES = {
     ),
     "Pooling": (
         requests(tokens="pooling=true"),
-        "[engine]\nmax_num_batched_tokens = 16",
+        f"{ASYNC}max_num_batched_tokens = 16",
         happens(ev.ModelOutput, lambda it: "pooler_output" in it.fields),
     ),
     "Sliding-window and full attention": (requests(), f"{ASYNC}[model]\nsliding_window = 24", two_groups),
     "Mamba and full attention": (requests(), f"{ASYNC}[model]\nmamba = true", two_groups),
     "LoRA": (requests(a=', lora="one"', c=', lora="two"'), f"{ASYNC}max_loras = 2", starts("c", 0)),
-    "Multimodal placeholders": (requests(a=CAT, c=DOG), ASYNC, starts("c", 16)),
+    "Images": (requests(a=CAT, c=DOG), ASYNC, starts("c", 16)),
+    "M-RoPE": (requests(a=CAT, c=DOG), f"{ASYNC}max_num_batched_tokens = 24\n[model]\nmrope = true", starts("c", 16)),
+    "Prompt embeddings": (
+        requests(b=', embeddings="x"'),
+        "",
+        happens(ev.Submit, lambda it: "prompt_embeds" in it.fields),
+    ),
+    "CUDA graphs for decodes": (requests(), ASYNC + GRAPHS, starts("c", 32)),
     "Asynchronous KV loads": (requests(b=", kv_load=16"), ASYNC, starts("b", 16)),
     "Tensor parallelism": (requests(), f"{ASYNC}tensor_parallel_size = 8", starts("c", 32)),
-    "Pipeline parallelism": (requests(), "[engine]\npipeline_parallel_size = 2", starts("c", 32)),
+    "Pipeline parallelism": (requests(), f"{ASYNC}pipeline_parallel_size = 2", starts("c", 32)),
 }
 
 

@@ -59,4 +59,6 @@ def prove_kernels(session, release, runners, folder):
 
 def digests_with_an_array_version():
     """Read from the source, because those modules need torch."""
-    return set(re.findall(r'"([0-9a-f]{12})"', "".join(it.read_text() for it in ROOT.glob("engine/worker/*arrays.py"))))
+    return set(
+        re.findall(r'"([0-9a-f]{12})"', "".join(it.read_text() for it in ROOT.glob("engine/worker/kernels/*arrays.py")))
+    )

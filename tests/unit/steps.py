@@ -89,6 +89,11 @@ class Readings:
     def inputs_besides_tokens(self, request_id):
         return []
 
+    saves_every_state = False
+
+    def worker_races(self):
+        return {}
+
     def worker_holds(self, request_id):
         return request_id in self.in_the_worker
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.unit.steps import Row, Steps, only
 from vllm_trace.engine.interface import ModelInput
-from vllm_trace.replayer.checks import model_input as rules
+from vllm_trace.replayer.checks.worker import model_input as rules
 from vllm_trace.replayer.failure import VALID_IDS
 
 

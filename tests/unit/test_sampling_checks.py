@@ -9,7 +9,7 @@ from tests.unit.steps import LIMITS, Row, Steps, only
 from tests.unit.test_model_input_checks import RIGHT
 from vllm_trace.engine.interface import anything
 from vllm_trace.engine.scores import Draw, Logprobs, Routed, SamplerView, Scores, model_logits
-from vllm_trace.replayer.checks.model_input import DRAFTER_LENGTH, DRAFTER_SLOTS
+from vllm_trace.replayer.checks.worker.model_input import DRAFTER_LENGTH, DRAFTER_SLOTS
 from vllm_trace.replayer.features.logprob_checks import HANDED_ON, OWN_LOGPROBS, OWN_PROMPT_LOGPROBS
 from vllm_trace.replayer.features.padding import FITS_ITS_GRAPH, NO_STRAY_KV
 from vllm_trace.replayer.features.sampling_checks import FOLLOWED, OWN_STATE, processed

@@ -207,6 +207,9 @@ class Model:
     mamba: bool = False
     mamba_type: MambaType | None = None
     mamba_checkpoint_alignment: Positive | None = None
+    mrope: bool = False
+    drafter_sees_images: bool = False
+    late_outputs: bool = False
     wrong_draft_every: Positive | None = None
     reorder_batch_threshold: Recorded | None = None
     kernel_block_size: Positive | None = None

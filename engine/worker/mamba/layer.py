@@ -20,8 +20,9 @@ COPY_FUNCTIONS = mamba_utils.get_conv_copy_spec, mamba_utils.get_temporal_copy_s
 class StateLayer(MambaBase):
     """Its convolution looks one token back, so its window has a place for that token and one for each draft."""
 
-    def __init__(self, group: Any, num_blocks: int, num_drafts: int) -> None:
+    def __init__(self, group: Any, block_size: int, num_blocks: int, num_drafts: int) -> None:
         self._spec, self._alignment = state_spec(group), checkpoint_alignment(group)
+        self._block_size = block_size
         is_dim_first = getattr(mamba_utils, "is_conv_state_dim_first", bool)()
         window = (1, 1 + num_drafts) if is_dim_first else (1 + num_drafts, 1)
         self.tensors = tuple(torch.zeros(num_blocks, *shape, dtype=torch.int64) for shape in (window, (1,)))
@@ -43,11 +44,10 @@ class StateLayer(MambaBase):
 
     def run(self, metadata: Any, batch: int, positions: Sequence[int]) -> Iterator[StateRead]:
         """As the kernels would. All rows read before any writes, and padding and the null block are skipped."""
-        runs = [it for it in runs_in(metadata) if it.places and it.slots[0] > 0]
+        runs = [it for it in runs_in(metadata, self._block_size) if it.places and it.slots[0] > 0]
         yield from map(self._read, runs)
         for run in runs:
-            count, slot = run.checkpoint
-            if count and slot > 0:
+            for count, slot in (it for it in run.checkpoints if it[0] and it[1] > 0):
                 self._write([slot], run.places[count - 1 : count], batch, positions)
             self._write(run.slots, run.places[-1:] if run.accepted is None else run.places, batch, positions)
 
@@ -62,8 +62,9 @@ class StateLayer(MambaBase):
         offset = max((run.accepted or 1) - 1, 0)
         if not run.has_a_state or offset >= len(run.slots):
             return StateRead(run.places[0], len(run.places), run.slots[0], None, None)
-        slot = run.slots[offset]
-        marks = self._states[slot, 0], self._windows[run.slots[0], offset]
+        slots = run.slots if run.source is None else [run.source]
+        slot = slots[offset]
+        marks = self._states[slot, 0], self._windows[slots[0], offset]
         return StateRead(run.places[0], len(run.places), slot, *(StateMark.unpacked(int(it)) for it in marks))
 
     def fill(self, blocks: list[int], mark: StateMark | None) -> None:

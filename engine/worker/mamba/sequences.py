@@ -14,11 +14,15 @@ class Run(NamedTuple):
     has_a_state: bool = True
     accepted: int | None = None
     """With drafts, how many tokens of the step before count. That says which of its states to go on from."""
-    checkpoint: tuple[int, int] = 0, 0
+    checkpoints: Sequence[tuple[int, int]] = ()
     """After how many of its tokens the state is saved to a further slot, and to which."""
+    source: int | None = None
+    """The slot that it starts from, if that is another."""
 
 
-def runs_in(metadata: Any) -> Iterator[Run]:
+def runs_in(metadata: Any, block_size: int) -> Iterator[Run]:
+    if getattr(metadata, "block_idx_last_computed_token", None) is not None:
+        return _of_mamba_with_every_state(metadata, block_size)
     return _of_a_gated_delta_net(metadata) if hasattr(metadata, "spec_sequence_masks") else _of_mamba(metadata)
 
 
@@ -46,7 +50,23 @@ def _of_mamba(metadata: Any) -> Iterator[Run]:
         spans = _spans(metadata.query_start_loc_p, metadata.num_decode_tokens)
         checkpoints = _checkpoints(getattr(metadata, "checkpoint_meta", None))
         for places, slot, has_one, checkpoint in zip(spans, *rows, checkpoints, strict=False):
-            yield Run(places, [slot], has_one, checkpoint=checkpoint)
+            yield Run(places, [slot], has_one, checkpoints=[checkpoint])
+
+
+def _of_mamba_with_every_state(metadata: Any, block_size: int) -> Iterator[Run]:
+    """In the cache mode `all`, the layer picks its slots from whole block tables, and saves a state in each block."""
+    sources, targets = metadata.block_idx_last_computed_token.tolist(), metadata.block_idx_last_scheduled_token.tolist()
+    for row, table in enumerate(metadata.state_indices_tensor_d.tolist() if metadata.num_decodes else ()):
+        yield Run([row], [table[targets[row]]], source=table[sources[row]])
+    if metadata.num_prefills:
+        columns = metadata.state_indices_tensor_p, metadata.has_initial_states_p, metadata.num_computed_tokens_p
+        rows = zip(*(it.tolist() for it in (*columns, metadata.block_idx_first_scheduled_token_p)), strict=False)
+        spans = _spans(metadata.query_start_loc_p, metadata.num_decode_tokens)
+        for row, (places, (table, has_one, computed, first)) in enumerate(
+            zip(spans, rows, strict=False), metadata.num_decodes
+        ):
+            saved = [((it + 1) * block_size - computed, table[it]) for it in range(first, targets[row])]
+            yield Run(places, [table[targets[row]]], has_one, checkpoints=saved, source=table[sources[row]])
 
 
 def _of_a_gated_delta_net(metadata: Any) -> Iterator[Run]:
@@ -68,4 +88,4 @@ def _of_a_gated_delta_net(metadata: Any) -> Iterator[Run]:
             _checkpoints(getattr(metadata, "checkpoint", None)),
         )
         for span, slot, has_one, checkpoint in zip(spans, slots, have_one, checkpoints, strict=False):
-            yield Run(without[span.start : span.stop], [slot], has_one, checkpoint=checkpoint)
+            yield Run(without[span.start : span.stop], [slot], has_one, checkpoints=[checkpoint])

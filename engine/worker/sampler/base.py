@@ -115,8 +115,10 @@ class FollowedSampler:
         self.view.draws = dict(zip(self._worker.row_ids, split(draws, counts), strict=False))
 
     @ours
-    def note_output(self, output: Any) -> None:
-        view, lists = self.view, output.logprobs
+    def note_output(self, view: SamplerView | None, output: Any) -> None:
+        if view is None:
+            return
+        lists = output.logprobs
         if view.draws is not None and lists is not None:
             starts = lists.cu_num_generated_tokens or range(len(output.req_ids))
             for request_id, start, tokens in zip(output.req_ids, starts, output.sampled_token_ids, strict=False):

@@ -14,8 +14,8 @@ from vllm.v1.structured_output import utils as grammar_utils
 
 from vllm_trace.engine.scores import Draw
 from vllm_trace.engine.standins.link import ours
+from vllm_trace.engine.worker.kernels.sampler_arrays import apply_mask
 from vllm_trace.engine.worker.sampler.base import FollowedSampler, scores_of, signature, split
-from vllm_trace.engine.worker.sampler_arrays import apply_mask
 
 _GREEDY, _RANDOM = 0, 1
 

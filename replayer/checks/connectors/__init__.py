@@ -3,6 +3,7 @@
 from vllm_trace.replayer.checks.connectors.metrics import ConnectorMetrics
 from vllm_trace.replayer.checks.connectors.offloaded import Offloaded
 from vllm_trace.replayer.checks.connectors.offloaded_blocks import OffloadedBlocks
+from vllm_trace.replayer.checks.connectors.order import CopyOrder
 from vllm_trace.replayer.checks.connectors.tier import TierLedger
 from vllm_trace.replayer.state.run_state import Observer, RunState
 
@@ -15,6 +16,7 @@ def connector_checks(state: RunState) -> list[Observer]:
     has_hits = probe.setting("enable_prefix_caching") and not state.limits.pooling
     is_whole = probe.connector.runs_both_sides
     applies: dict[type[Observer], object] = {
+        CopyOrder: is_whole,
         TierLedger: is_whole and probe.connector.tier_use(),
         Offloaded: has_hits and Offloaded.can_follow(state),
         OffloadedBlocks: has_hits and is_whole and OffloadedBlocks.can_follow(state),

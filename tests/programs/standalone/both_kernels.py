@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-from vllm_trace.engine.worker.arrays import VERSIONS
-from vllm_trace.engine.worker.kernels import Kernel
+from vllm_trace.engine.worker.kernels.arrays import VERSIONS
+from vllm_trace.engine.worker.kernels.launch import Kernel
 
 as_arrays = Kernel.run
 

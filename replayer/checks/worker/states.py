@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from vllm_trace.engine.interface import StateMark, StateRead
+from vllm_trace.replayer.checks.worker.model_input import stage_of
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch, Row
 from vllm_trace.replayer.state.run_state import RunState
@@ -29,18 +30,23 @@ def load_into_the_worker(state: RunState, block: int, length: int) -> StateMark 
     """A connector's bytes don't reach the replayed worker, so its memory is given a mark in their place."""
     if (worker := state.probe.worker) is None:
         return None
-    worker.model.fill([block], mark := StateMark(_LOADED, 0, length))
+    worker.load(block, mark := StateMark(_LOADED, 0, length))
     return mark
 
 
 def check_the_states_read(state: RunState, batch: Batch, row: Row, due: Mapping[int, StateMark | None]) -> None:
     """`due` lacks a group, or has None for it, if it is not known what the worker holds."""
-    first = _first_place(batch, row)
-    for group, reads in batch.given.states.items() if batch.given and first is not None else ():
-        read = next((it for it in reads if it.place == first and it.num_tokens == row.count), None)
-        if fault := _fault(read, due.get(group), row.start):
-            message = f"in batch {batch.step}, at position {row.start}, {fault[1]}"
-            state.report(STATE_READ.broken_as(fault[0]), row.track.life.request_id, message, step=batch.step)
+    request_id, last = row.track.life.request_id, batch.given
+    if last is None or request_id not in last.req_ids:
+        return
+    # If a stage has other rows, the next gets the wrong tokens, and that is reported.
+    for given in (it for it in (*last.earlier_stages, last) if it.req_ids == last.req_ids):
+        first, end = given.starts[given.req_ids.index(request_id) :][:2]
+        for group, reads in given.states.items():
+            read = next((it for it in reads if it.place == first and it.num_tokens == end - first), None)
+            if fault := _fault(read, due.get(group), row.start):
+                message = f"in batch {batch.step}{stage_of(batch, given) or ','} at position {row.start}, {fault[1]}"
+                state.report(STATE_READ.broken_as(fault[0]), request_id, message, step=batch.step)
 
 
 def _fault(read: StateRead | None, due: StateMark | None, start: int) -> tuple[str, str] | None:

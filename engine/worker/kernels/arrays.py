@@ -47,7 +47,7 @@ def _memory(tensor: Any) -> Any:
 VERSIONS: dict[str, Callable[[Launch], None]] = {}
 
 
-def stands_for(*digests: str, **traits: bool) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def stands_for(*digests: str, **traits: object) -> Callable[[Callable[..., None]], Callable[..., None]]:
     def register(function: Callable[..., None]) -> Callable[..., None]:
         VERSIONS.update(dict.fromkeys(digests, functools.partial(function, **traits)))
         return function
@@ -222,13 +222,16 @@ def _sampled_and_rejected(k: Launch) -> None:
 
 @stands_for("765df4d6d117", "1b057160b651", "39d5f0f51be4", "20c033236810")  # _post_update_kernel
 def _post_update(k: Launch) -> None:
-    assert k.get("draft_tokens_ptr") is None  # it is for pipeline stages before the last
     live = np.flatnonzero(k.idx_mapping_ptr[: k.grid[0]] >= 0)
     states, counts = k.idx_mapping_ptr[live], k.num_sampled_ptr[live]
+    if k.get("draft_tokens_ptr") is not None:
+        width, columns = k.num_draft_tokens, np.arange(k.num_draft_tokens)
+        k.draft_tokens_out_ptr[states[:, None] * width + columns] = k.draft_tokens_ptr[live[:, None] * width + columns]
     rows, within = spread(counts)
     tokens = k.sampled_tokens_ptr[live[rows] * k.sampled_tokens_stride + within]
     k.all_token_ids_ptr[(states * k.all_token_ids_stride + k.total_len_ptr[states])[rows] + within] = tokens
-    np.add.at(k.output_bin_counts_ptr, states[rows] * k.output_bin_counts_stride + tokens, 1)
+    if k.output_bin_counts_ptr is not None:
+        np.add.at(k.output_bin_counts_ptr, states[rows] * k.output_bin_counts_stride + tokens, 1)
     k.last_sampled_tokens_ptr[states[counts > 0]] = tokens[within == counts[rows] - 1]
     k.total_len_ptr[states] += np.maximum(counts, 0)
     lengths = 0 if k.query_start_loc_ptr is None else spans(k.query_start_loc_ptr, k.grid[0])[1][live]

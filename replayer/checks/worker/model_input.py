@@ -41,7 +41,7 @@ class ModelInputs(Observer):
     def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         if batch.given is None:
             return
-        self._judge(batch, batch.given)
+        self._judge_each_stage(batch, batch.given)
         self._landed.append(batch)
         for request_id, row in batch.rows.items():
             if row.samples != bool(row.sampled) and not self.state.limits.pooling and row.is_wanted:
@@ -54,9 +54,13 @@ class ModelInputs(Observer):
         """A batch that never landed may be what killed the device. Only of the oldest are the tokens known."""
         for number, (step, batch) in enumerate(self.state.batches.in_flight.items()):
             if batch.given is not None and number == 0:
-                self._judge(self.state.batches.about_to_land(step), batch.given)
+                self._judge_each_stage(self.state.batches.about_to_land(step), batch.given)
             elif batch.given is not None:
                 self._check_valid(batch, batch.given)
+
+    def _judge_each_stage(self, batch: Batch, last: ModelInput) -> None:
+        for given in (*last.earlier_stages, last):
+            self._judge(batch, given)
 
     def _judge(self, batch: Batch, given: ModelInput) -> None:
         self._check_valid(batch, given)
@@ -64,12 +68,15 @@ class ModelInputs(Observer):
         counts = [end - start for start, end in pairwise(starts)]
         own = dict(zip(given.req_ids, counts, strict=True))
         scheduled = dict(zip(event.req_ids, event.num_scheduled_tokens, strict=True))
+        rows = batch.as_computed(given)
+        if given.may_drop_drafts:
+            scheduled |= {request_id: row.count for request_id, row in zip(given.req_ids, rows, strict=True) if row}
         if own != scheduled or len(own) != len(counts):
             odd = next((it for it in {**scheduled, **own} if own.get(it) != scheduled.get(it)), None)
-            message = f"it has {own.get(odd or '', 0)} tokens in batch {batch.step}, not {scheduled.get(odd or '', 0)}"
+            where = f"in batch {batch.step}{stage_of(batch, given)}"
+            message = f"it has {own.get(odd or '', 0)} tokens {where}, not {scheduled.get(odd or '', 0)}"
             self.state.report(ROWS, odd, message, step=batch.step)
             return
-        rows = [batch.rows.get(request_id) for request_id in given.req_ids]
         wanted = [(number, row) for number, row in enumerate(rows) if row is not None and row.is_wanted]
         self._check_tokens(batch, given, wanted)
         for group in (number for number, it in enumerate(self.state.limits.groups) if it.positional):
@@ -81,7 +88,8 @@ class ModelInputs(Observer):
             self._check_logits(batch, given, rows)
 
     def _report(self, rule: Rule, batch: Batch, given: ModelInput, number: int, what: str) -> None:
-        self.state.report(rule, given.req_ids[number], f"in row {number} of batch {batch.step} {what}", step=batch.step)
+        message = f"in row {number} of batch {batch.step}{stage_of(batch, given)} {what}"
+        self.state.report(rule, given.req_ids[number], message, step=batch.step)
 
     def _check_valid(self, batch: Batch, given: ModelInput) -> None:
         vocabulary, ids = self.state.limits.vocab_size, given.ids
@@ -163,6 +171,12 @@ class ModelInputs(Observer):
                 what = f"it is sampled from the batch's tokens {places}, not from {end - count} to {end - 1}"
                 self._report(OWN_LOGITS, batch, given, number, what)
                 return
+
+
+def stage_of(batch: Batch, given: ModelInput) -> str:
+    """For a message. Empty without pipeline parallelism."""
+    stages = [*batch.given.earlier_stages, batch.given] if batch.given else []
+    return f", in pipeline stage {stages.index(given)}," if stages[1:] else ""
 
 
 def _origin(batch: Batch, landed: Iterable[Batch], row: Row | None, from_end: int, position: int) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from vllm_trace.engine.worker.arrays import Launch, stands_for
+from vllm_trace.engine.worker.kernels.arrays import Launch, stands_for
 
 
 def _requests(k: Launch, count: int) -> Iterator[tuple[int, int]]:

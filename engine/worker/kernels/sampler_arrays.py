@@ -1,11 +1,11 @@
-"""NumPy versions of the Triton kernels that vLLM's samplers launch, on the terms of `worker/arrays.py`."""
+"""NumPy versions of the Triton kernels that vLLM's samplers launch, on the terms of `arrays.py`."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from vllm_trace.engine.worker.arrays import Launch, spans, spread, stands_for
+from vllm_trace.engine.worker.kernels.arrays import Launch, spans, spread, stands_for
 
 
 def _bits(words: Any, count: int) -> Any:

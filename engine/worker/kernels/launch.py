@@ -9,17 +9,20 @@ import hashlib
 import inspect
 import textwrap
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
+import torch
 from vllm.triton_utils import triton
 
 from vllm_trace.engine import line_probes
 from vllm_trace.engine.interface import StandInFailed
 from vllm_trace.engine.process import channel
 from vllm_trace.engine.standins import moved
-from vllm_trace.engine.worker import mamba_arrays, sampler_arrays  # noqa: F401 (they add to VERSIONS)
-from vllm_trace.engine.worker.arrays import VERSIONS, Launch
+from vllm_trace.engine.worker.kernels import mamba_arrays, prompt_arrays, sampler_arrays  # noqa: F401 (they add to VERSIONS)
+from vllm_trace.engine.worker.kernels.arrays import VERSIONS, Launch
+from vllm_trace.engine.worker.kernels.stores import written_arguments
+from vllm_trace.engine.worker.order import tensors
 
 
 def install() -> None:
@@ -42,7 +45,7 @@ class Kernel:
     triton: ClassVar[str | Exception | None] = None
     """The folder that holds Triton, once the tool has been asked for it, or why it could not be fetched."""
     tables: ClassVar[list[Any]] = []
-    """The running engine's tensors that kernels reach by their address."""
+    """The running worker's tensors that kernels reach by their address."""
 
     def __init__(self, function: Any) -> None:
         self.fn = function
@@ -70,12 +73,20 @@ class Kernel:
         text = ast.unparse(self.tree) + "".join(it.digest for it in self.helpers.values())
         return hashlib.sha256(text.encode()).hexdigest()[:12]
 
+    @cached_property
+    def written(self) -> set[str]:
+        """The arguments through which it writes."""
+        helpers = {name: [arg in it.written for arg in it.arg_names] for name, it in self.helpers.items()}
+        return written_arguments(self.tree, helpers)
+
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         def launch(*args: Any, **kwargs: Any) -> None:
             named = dict(zip(self.arg_names, args, strict=False)) | kwargs
             for name, compute in self.heuristics.items():
                 named[name] = compute(named)
-            self.run(grid(named) if callable(grid) else grid, named)
+            given = {name: it for name, it in named.items() if isinstance(it, torch.Tensor)}
+            run = partial(self.run, grid(named) if callable(grid) else grid, named)
+            tensors.launch(given.values(), [given[name] for name in given if name in self.written], kernel=run)
 
         return launch
 
@@ -106,6 +117,6 @@ class Kernel:
 
     @cached_property
     def _interpreted(self) -> Any:
-        from vllm_trace.engine.worker.interpreted import interpreted
+        from vllm_trace.engine.worker.kernels.interpreted import interpreted
 
         return interpreted(self)
