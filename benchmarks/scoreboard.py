@@ -22,6 +22,9 @@ PARTS = {
     "core": "Bugs of the engine core",
     "runner": "Bugs of the model runner",
     "hybrid": "Bugs of the model runner with Mamba state",
+    "encoder": "Bugs of the model runner with images and prompt embeddings",
+    "pipeline": "Bugs between pipeline stages",
+    "streams": "Bugs in the order of CUDA streams",
     "offloading": "Bugs of the offloading connectors",
     "stores": "Bugs of the connectors to stores",
     "two-engines": "Bugs between a prefiller and a decoder",
@@ -33,7 +36,7 @@ INTRODUCTION = """\
 {counted} of {total} bookkeeping bugs that vLLM has fixed are reproduced by a [scenario](scenarios.md), with no GPU.
 
 The bugs come from a sample of 93 merged fixes. These are the ones in the engine core, the model runner and
-[the KV connectors](connectors.md). The others need encoders, pipeline stages, data-parallel ranks, CUDA streams or the
+[the KV connectors](connectors.md). The others need data-parallel ranks, threads or the
 frontend. The sorting and the summaries are model-labelled. Each scenario was written with its fix in view, so the
 board shows what the [checks](checks.md) can see, and not what a search finds unaided.
 

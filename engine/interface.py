@@ -252,6 +252,8 @@ class ModelInput:
     sampler: SamplerView | None = None
     graph_query_len: int | None = None
     """If it ran as a CUDA graph for decodes, how many tokens each row had at the capture."""
+    picks_graphs_by_shape: bool = False
+    """The runner means a prompt of a decode's length to run as one. Only a layer that this harms makes it a fault."""
     fits_a_graph: bool = False
     """A graph was captured for rows of its length, with room for all of them."""
     stray_slots: dict[str, list[int]] = field(default_factory=dict)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import re
 from pathlib import Path
 
 CORE = "vllm/v1/engine/core.py"
@@ -33,22 +32,18 @@ RUNNERS = {
 }
 
 _V2 = "vllm/v1/worker/gpu/"
-_IN_RUNNER = {
-    RUNNERS["V1"]: (
-        *(f"vllm/v1/worker/{name}.py" for name in ("gpu_model_runner", "gpu_input_batch", "block_table")),
-        *(f"vllm/v1/spec_decode/{name}.py" for name in ("eagle", "llm_base_proposer", "metadata", "utils")),
-    ),
-    RUNNERS["V2"]: (
-        *(f"{_V2}{name}.py" for name in ("model_runner", "input_batch", "block_table", "states", "buffer_utils")),
-        *(f"{_V2}{name}.py" for name in ("async_utils", "model_states/default", "spec_decode/utils")),
-        f"{_V2}pool/pooling_runner.py",
-    ),
-}
-
-# Whatever concerns weights, graphs, encoders, adapters, other ranks, the KV cache's memory or the models' choices.
-_OUTSIDE_IN_RUNNER = re.compile(
-    r"dummy|capture|profil|load_|weights|mm_|encoder|lora|eplb|rope|prompt_logprobs|nans|connector|_pp_|dcp|mamba"
-    r"|cascade|allocate|reshape|zero|expert|shutdown|copy_and_expand|\.propose(_tree)?$|set_inputs|Runner\.sample$"
+# A recorded exception's place is its innermost frame in these, so adding one would move the places of older traces.
+_IN_RUNNER = (
+    *(f"vllm/v1/worker/{name}.py" for name in ("gpu_model_runner", "gpu_input_batch", "block_table")),
+    *(f"vllm/v1/spec_decode/{name}.py" for name in ("eagle", "llm_base_proposer", "metadata", "utils")),
+    *(f"{_V2}{name}.py" for name in ("model_runner", "input_batch", "block_table", "states", "buffer_utils")),
+    *(f"{_V2}{name}.py" for name in ("async_utils", "model_states/default", "spec_decode/utils")),
+    f"{_V2}pool/pooling_runner.py",
+)
+_CALLED_BY_THE_RUNNER = (
+    *(_V2 + it for it in ("mm/", "model_states/", "pp_utils", "lora_utils", "cudagraph_utils")),
+    *(f"vllm/v1/attention/backends/{it}" for it in ("mamba_attn", "mamba2_attn", "gdn_attn")),
+    *("vllm/v1/worker/mamba_utils", "vllm/v1/spec_decode/ngram_proposer_gpu"),
 )
 
 _KV = "vllm/distributed/kv_transfer/kv_connector/v1/"
@@ -64,10 +59,9 @@ _CONNECTORS = (
 )
 
 
-def is_worker(file: str, qualname: str = "", runner: str | None = None) -> bool:
-    """Whether a replay of this model runner, or of either, runs that code."""
-    in_runner = any(file in files for name, files in _IN_RUNNER.items() if runner in (None, name))
-    return in_runner and not _OUTSIDE_IN_RUNNER.search(qualname)
+def is_worker(file: str) -> bool:
+    """Whether that is one of the model runners' own files."""
+    return file in _IN_RUNNER
 
 
 def is_connector(file: str) -> bool:
@@ -94,7 +88,17 @@ def short_hash(data: bytes) -> str:
 def fingerprint(source: Path) -> dict[str, str]:
     """A short hash of each file that a replay runs. `source` holds the `vllm` package."""
     names = sorted(str(path.relative_to(source)) for path in (source / "vllm/v1").rglob("*.py"))
-    return {name: short_hash((source / name).read_bytes()) for name in names if is_replayed(name) or is_worker(name)}
+    return {name: short_hash((source / name).read_bytes()) for name in names if is_fingerprinted(name)}
+
+
+def is_fingerprinted(file: str) -> bool:
+    return is_replayed(file) or is_worker(file) or file.startswith(_CALLED_BY_THE_RUNNER)
+
+
+def modified_files(recorded: dict[str, str], own: dict[str, str]) -> tuple[str, ...]:
+    """Where two fingerprints differ. An older trace has none of the files that the runner calls."""
+    names = {**recorded, **{name: it for name, it in own.items() if is_replayed(name) or is_worker(name)}}
+    return tuple(it for it in names if recorded.get(it) != own.get(it))
 
 
 def config_fingerprint(source: Path) -> list[str]:

@@ -14,7 +14,16 @@ CHANGED = "bold yellow"
 ABSENT = "-"
 _FIRST = (
     *("status", "num_computed_tokens", "num_output_placeholders", "num_tokens", "output_token_ids", "block_ids"),
-    *("spec_token_ids", "draft_token_ids", "row", "previous_row", "prev_num_draft_len", "queue", "queue_position"),
+    *(
+        "spec_token_ids",
+        "draft_token_ids",
+        "row",
+        "previous_row",
+        "prev_num_draft_len",
+        "state_slots",
+        "queue",
+        "queue_position",
+    ),
 )
 _WIDE_ENOUGH = 200
 
@@ -56,14 +65,17 @@ def change_of(journal: Journal, life: LifeKey, step: int, title: str = "") -> Co
 
 
 def scheduler_and_worker(whole: Column) -> list[Column]:
-    """Split a request's fields into the scheduler's column and, if it has any, the worker's."""
-
-    def part(state: State, in_worker: bool) -> State:
-        return {name.removeprefix(WORKER): it for name, it in state.items() if name.startswith(WORKER) == in_worker}
-
-    scheduler = Column("scheduler", part(whole.before, False), part(whole.after, False))
-    worker = Column("worker", part(whole.before, True), part(whole.after, True))
-    return [scheduler, worker] if worker.before or worker.after else [scheduler]
+    """Split a request's fields into the scheduler's column and the worker's, or one for each pipeline stage."""
+    columns = {"": Column("scheduler", {}, {})}
+    for side in ("before", "after"):
+        for name, value in getattr(whole, side).items():
+            owner, _, field = name.rpartition(".") if name.startswith(WORKER) else ("", "", name)
+            title = owner.removeprefix(WORKER).replace("stage", "stage ")
+            getattr(columns.setdefault(owner, Column(title, {}, {})), side)[field] = value
+    scheduler, *workers = columns.values()
+    if len(workers) > 1:
+        workers = [*workers[1:], workers[0]._replace(title="last stage")]
+    return [scheduler, *workers]
 
 
 def fields_of(columns: Iterable[Column]) -> list[str]:

@@ -15,7 +15,6 @@ from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker import utils as worker_utils
 
 from vllm_trace.engine.interface import MAMBA_SHAPES, StandInFailed
-from vllm_trace.engine.worker.order.tensors import DEVICE
 from vllm_trace.traces.errors import CannotJudge
 
 
@@ -103,7 +102,7 @@ class KvMemory:
 def _allocate(config: Any, kv_cache_config: Any) -> dict[str, Any]:
     if hasattr(worker_utils, "allocate_kv_cache"):
         layout = config.cache_config.get_resolved_kv_cache_layout()
-        return dict(worker_utils.allocate_kv_cache(kv_cache_config, DEVICE, layout))
+        return dict(worker_utils.allocate_kv_cache(kv_cache_config, torch.device("cpu"), layout))
     # In older releases the attention backend gives the shape.
     specs = {group.layer_names[0]: group.kv_cache_spec for group in kv_cache_config.kv_cache_groups}
     pages = torch.empty(kv_cache_config.num_blocks, next(iter(specs.values())).page_size_bytes // 4)

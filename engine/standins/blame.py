@@ -21,7 +21,7 @@ from vllm_trace.engine.standins import user_code
 _STOOD_IN_FOR = ("vllm/v1/executor/", "vllm/platforms/", "vllm/distributed/")
 _OUR_OBJECTS = ("vllm_trace.", "types", "vllm.triton", "vllm.config")
 _DEVICE_LIBRARIES = re.compile(r"/(torch/(cuda|accelerator|distributed|_ops)|triton/)")
-_NO_DEVICE = re.compile("cuda|accelerator|pin_memory|pinned", re.IGNORECASE)
+_NO_DEVICE = re.compile("cuda|accelerator|pin_memory|pinned|privateuse", re.IGNORECASE)
 # These only hand vLLM's arguments on to torch, so what torch says of the arguments is not their doing.
 _PASS_THROUGH = tuple(os.path.join(OUR_FOLDERS[0], it) for it in ("cpu/memory.py", "worker/device.py", "worker/order/"))
 

@@ -44,7 +44,10 @@ def build_worker(
         return Pipeline(V2Worker, setting, late)
     except Exception as error:
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        if isinstance(error, ValueError | NotImplementedError) and not (is_ours(error) or wants_a_device(error)):
+        is_refused = isinstance(error, ValueError) or (
+            isinstance(error, NotImplementedError) and not wants_a_device(error)
+        )
+        if is_refused and not is_ours(error):
             message = f"the worker can't be replayed with these settings, which the {runner} runner refuses ({cause})"
             raise StandInFailed(message, Cause.UNSUPPORTED, in_worker=True) from error
         raise StandInFailed(

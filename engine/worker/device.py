@@ -48,7 +48,7 @@ def _allocate_lazily() -> None:
         pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with tensors.unobserved():
             tensor = torch.frombuffer(pages, dtype=dtype).view(*shape)
-        on_the_device = options.get("device") is DEVICE
+        on_the_device = options.get("device") == DEVICE
         is_placed = on_the_device or options.get("pin_memory")
         return tensors.place(tensor, on_the_device=on_the_device) if is_placed else tensor
 

@@ -112,6 +112,6 @@ class Pipeline:
 
     def details(self, request_id: str, tokens: slice) -> dict[str, Any]:
         """The last stage's view of a request, and those of the others under their numbers."""
-        views = enumerate(stage.details(request_id, tokens) for stage in self.stages[:-1])
+        views = enumerate(stage.view_of(request_id, tokens) for stage in self.stages[:-1])
         earlier = {f"stage{rank}.{name}": it for rank, view in views for name, it in view.items()}
-        return self.last.details(request_id, tokens) | earlier
+        return self.last.view_of(request_id, tokens) | earlier

@@ -58,7 +58,7 @@ class Process:
 
 class Worker(ABC):
     sampler: FollowedSampler
-    drops_drafts = False
+    drops_drafts = picks_graphs_by_shape = False
 
     def __init__(self, setting: Setting, process: Process) -> None:
         core, self._link, groups, self._facts, self._parts = setting
@@ -104,7 +104,7 @@ class Worker(ABC):
         """The ids of the batch that the model has just run on, in the order of its rows."""
 
     @abstractmethod
-    def details(self, request_id: str, tokens: slice) -> dict[str, Any]:
+    def _details(self, request_id: str, tokens: slice) -> dict[str, Any]:
         """The worker's view of a request, with those of its output tokens. Empty if it has none."""
 
     @property
@@ -116,6 +116,16 @@ class Worker(ABC):
     @abstractmethod
     def cached_images(self) -> Collection[str]:
         """The identifiers in its encoder cache."""
+
+    def view_of(self, request_id: str, tokens: slice) -> dict[str, Any]:
+        """With Mamba state, also the slot in each group that the latest batch started from, and what that held."""
+        view, given = self._details(request_id, tokens), self.given
+        if view and self.model.state_tensors:
+            place = given.starts[given.req_ids.index(request_id)] if given and request_id in given.req_ids else None
+            reads = [it for group in (given.states if given else {}).values() for it in group if it.place == place]
+            view["state_slots"] = [it.block for it in reads]
+            view["tokens_in_the_state"] = [it.state.length if it.state else 0 for it in reads]
+        return view
 
     def execute(self, batch: int, scheduler_output: Any, sent: HiddenStates | None) -> tuple[Any, HiddenStates | None]:
         """Takes what the stage before has sent. Returns the runner's output, and what it sends to the next stage."""
@@ -189,6 +199,7 @@ class Worker(ABC):
         self.given = self.model.take_input(self._rows()) if self.model.has_run else None
         if self.given is not None:
             self.given.proposed, self.given.may_drop_drafts = self.proposed, self.drops_drafts
+            self.given.picks_graphs_by_shape = self.picks_graphs_by_shape
             if self._stray_slots:
                 self.given.stray_slots["a dummy batch"], self._stray_slots = self._stray_slots, []
             self.given.metadata_faults |= self._dummy_faults

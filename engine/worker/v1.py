@@ -29,6 +29,8 @@ _NGRAM_SIGNATURE = inspect.signature(NgramProposer.propose)
 
 
 class V1Worker(Worker):
+    picks_graphs_by_shape = True
+
     def _build(self, kv_cache_config: Any) -> Any:
         with contextlib.ExitStack() as stack:
             # It would compile its search, which is the drafter's choice and not bookkeeping.
@@ -126,7 +128,7 @@ class V1Worker(Worker):
         writes = list(zip(positions.tolist(), metadata.slot_mapping.tolist(), strict=True))
         self.given.drafter_writes = [writes[a:b] for a, b in itertools.pairwise(metadata.query_start_loc.tolist())]
 
-    def details(self, request_id: str, tokens: slice) -> dict[str, Any]:
+    def _details(self, request_id: str, tokens: slice) -> dict[str, Any]:
         state, batch = self.runner.requests.get(request_id), self.runner.input_batch
         if state is None:
             return {}

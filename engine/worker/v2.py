@@ -223,7 +223,7 @@ class V2Worker(Worker):
         pairs = zip(rows, self.runner.req_states.prefill_len.np[self._sampled.idx_mapping_np].tolist(), strict=True)
         return [row._replace(drafts=[-1] * len(row.drafts)) if row.position <= end else row for row, end in pairs]
 
-    def details(self, request_id: str, tokens: slice) -> dict[str, Any]:
+    def _details(self, request_id: str, tokens: slice) -> dict[str, Any]:
         states = self.runner.req_states
         index = states.req_id_to_index.get(request_id)
         if index is None:

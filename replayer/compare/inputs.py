@@ -12,7 +12,7 @@ from vllm_trace.engine.provision.checkouts import recorded_commit
 from vllm_trace.engine.provision.names import Checkout, EngineName
 from vllm_trace.engine.provision.patch import Patch
 from vllm_trace.engine.provision.releases import parse_release
-from vllm_trace.engine.replayed_code import is_connector
+from vllm_trace.engine.replayed_code import is_connector, modified_files
 from vllm_trace.replayer.compare.outcomes import Baseline, result_alone
 from vllm_trace.replayer.compare.runs import CompletedJob, run_on
 from vllm_trace.replayer.compare.start_points import StartPoints
@@ -163,7 +163,10 @@ class RecordingReplay(Replay):
         if super().is_the_baseline(candidate):
             return True
         release = self.unpatched_engine(self.baseline_name(candidate.name))
-        return candidate.fingerprint == self._trace.header.get("fingerprint") != release.fingerprint
+        recorded = self._trace.header.get("fingerprint", {})
+        return not modified_files(recorded, candidate.fingerprint) and bool(
+            modified_files(recorded, release.fingerprint)
+        )
 
     def run_alone(self, engine: Engine) -> CompletedJob:
         exactly = functools.partial(self._exactly, engine, Collect(), self.options.effects)

@@ -32,7 +32,7 @@ class _Padding(Observer):
             self.state.report(USES_ITS_GRAPH, None, f"batch {batch.step} runs eagerly", step=batch.step)
         for request_id, row in batch.rows.items() if given.graph_query_len else ():
             # A prompt's last token may pass for a decode.
-            if (chunk := row.count - len(row.drafts)) > 1:
+            if (chunk := row.count - len(row.drafts)) > 1 and not given.picks_graphs_by_shape:
                 message = f"batch {batch.step} runs in such a graph, with {chunk} tokens of its prompt"
                 self.state.report(FITS_ITS_GRAPH.broken_as("a prefill"), request_id, message, step=batch.step)
             elif row.count != given.graph_query_len:

@@ -15,7 +15,7 @@ from vllm_trace.engine.provision.dependencies import triton_layer
 from vllm_trace.engine.provision.names import EngineName
 from vllm_trace.engine.provision.patch import Patch, Patched, apply_patches, text_in
 from vllm_trace.engine.provision.releases import Installed
-from vllm_trace.engine.replayed_code import config_fingerprint, fingerprint, is_replayed, is_worker, short_hash
+from vllm_trace.engine.replayed_code import config_fingerprint, fingerprint, is_fingerprinted, short_hash
 from vllm_trace.replayer.pool.console import Console
 from vllm_trace.replayer.pool.run_cache import cached_run
 from vllm_trace.replayer.protocol import Effects, Job, Run
@@ -46,7 +46,7 @@ class Engine:
         own = fingerprint(self.installed.source)
         for name, text in self.patched.texts.items() if self.patched else ():
             own.pop(name, None)
-            if text is not None and name.endswith(".py") and (is_replayed(name) or is_worker(name)):
+            if text is not None and name.endswith(".py") and is_fingerprinted(name):
                 own[name] = short_hash(text.encode("utf-8", "surrogateescape"))
         return own
 

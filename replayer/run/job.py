@@ -11,6 +11,7 @@ from vllm_trace.engine import line_probes
 from vllm_trace.engine.build import carried_engine, restored_engine, scenario_engines
 from vllm_trace.engine.interface import LateCopies
 from vllm_trace.engine.process import channel
+from vllm_trace.engine.replayed_code import modified_files
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.source import source_around
 from vllm_trace.replayer.drivers.base import Driver
@@ -176,8 +177,7 @@ class _PreparedJob:
         if self._histories:
             run.history = next(iter(self._histories.values())).history()
         if self._trace is not None:
-            recorded, own = self._trace.header["fingerprint"], engine.header["fingerprint"]
-            fidelity.modified_files = tuple(it for it in {**recorded, **own} if recorded.get(it) != own.get(it))
+            fidelity.modified_files = modified_files(self._trace.header["fingerprint"], engine.header["fingerprint"])
             fidelity.had_worker, fidelity.truncated = bool(self._trace.header.get("worker")), self._trace.truncation
         return run
 

@@ -26,7 +26,7 @@ _HEADER = (
     *("has_loop", "data_parallel", "data_parallel_rank", "collects_stats", "reports_finished", "batch_queue_size"),
     *("encoder_budget", "config", "kv_cache_config", "steps_before", "vocab_size", ev.EC_CONNECTOR),
 )
-_OF_COPIES = ("value", "being_saved", "in_flight", "writes_in_flight", "has_a_peer", "after_faults")
+_OF_COPIES = ("value", "being_saved", "in_flight", "writes_in_flight", "has_a_peer", "after_faults", "unordered")
 _SUBMIT = (
     *("max_tokens", "arrival_time", "priority", "resumable", "client_index", "current_wave", "abort_immediately"),
     *("reasoning_ended", "cache_salt", "lora_request", "mm_features", "pooling_params", "prompt_is_token_ids"),

@@ -19,6 +19,7 @@ from vllm_trace.engine.worker.order.clocks import Host, now
 from vllm_trace.engine.worker.order.host_arrays import watched
 from vllm_trace.engine.worker.order.lines import Line, calling_line
 from vllm_trace.engine.worker.order.tensors import (
+    CPU,
     DEVICE,
     buffer_of,
     end_the_operation,
@@ -120,13 +121,15 @@ def _compute(function: Any, args: _Args, named: _Named, *, waits: bool = False) 
     """An operation that makes a new tensor, or a view."""
     if named.get("out") is not None:
         return _change(function, args, named)
+    device = named.get("device")
+    named = {**named, "device": CPU} if device == DEVICE else named
     result = function(*args, **named)
     results = [result] if isinstance(result, Tensor) else _tensors_in(result)
     operands = _tensors_in(*args, *named.values())
     if not results or (operands and results[0].untyped_storage() is operands[0].untyped_storage()):
         return result
-    line, name, device = calling_line(), function.__name__, named.get("device")
-    is_for_the_device = any(map(is_on_the_device, operands)) if device is None else device is DEVICE
+    line, name = calling_line(), function.__name__
+    is_for_the_device = any(map(is_on_the_device, operands)) if device is None else device == DEVICE
     if name.endswith("_like") or name.startswith("new_"):
         operands = []
     if not (is_for_the_device or line.through_a_stand_in):
@@ -200,7 +203,9 @@ def _move(function: Any, args: _Args, named: _Named) -> Any:
     devices = [it for it in (*options, named.get("device")) if isinstance(it, str | torch.device | Tensor)]
     if not devices and function.__name__ == "to":
         return _compute(function, args, named)
-    to_the_device = any(it is DEVICE or (isinstance(it, Tensor) and is_on_the_device(it)) for it in devices)
+    to_the_device = any(is_on_the_device(it) if isinstance(it, Tensor) else it == DEVICE for it in devices)
+    args = (source, *(CPU if isinstance(it, torch.device) else it for it in options))
+    named = {name: it for name, it in named.items() if name != "device"}
     if to_the_device == is_on_the_device(source):
         return _compute(function, args, named)
     enqueue(line := calling_line(), [source], is_write=False)

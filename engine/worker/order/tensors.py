@@ -16,8 +16,11 @@ from vllm_trace.engine.worker.order.log import Span
 
 _R = TypeVar("_R")
 
-DEVICE = torch.device("cpu")
-"""This very object stands for the GPU. Any other that is equal to it means the host."""
+DEVICE, CPU = torch.device("privateuseone"), torch.device("cpu")
+"""The first stands for the GPU, so vLLM skips its shortcuts for the CPU and calls no compiled kernel of CUDA's.
+
+Only in `operations.py` does torch take it.
+"""
 
 unobserved = torch._C.DisableTorchFunction
 """A context for stand-ins, in which torch's operations count as no access."""

@@ -66,6 +66,7 @@ def _faults(given: ModelInput, row: Row, parts: PromptParts, places: range, logi
             due.pop(end, None)
         yield from _of_embeddings(DRAFTERS_EMBEDDING, drafters, due, parts, start + 1, places)
     if given.rope_positions is not None:
+        end -= len(row.drafts) * (start < row.context.sent)  # those that pad a prefill are always rejected
         pairs = zip(
             given.rope_positions[places.start : places.stop], rope_positions(parts.images, start, end), strict=False
         )

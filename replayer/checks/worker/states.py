@@ -55,7 +55,9 @@ def _fault(read: StateRead | None, due: StateMark | None, start: int) -> tuple[s
     for name, found in (("state", read.state), ("convolution window", read.window)):
         if found != due and (due or not start):
             form = "a stale state" if not start else "no state" if found is None else "another state"
-            return form, f"its {name} from block {read.block} is {_in_words(found)}, and should be {_in_words(due)}"
+            is_alike = _in_words(found) == _in_words(due)
+            what = "another request's" if is_alike else _in_words(found)
+            return form, f"its {name} from block {read.block} is {what}, and should be {_in_words(due)}"
     return None
 
 
