@@ -39,12 +39,22 @@ class Recording:
 
 
 @dataclass(frozen=True)
+class Races:
+    """Those between a worker's host and its copies."""
+
+    forms: frozenset[str] = frozenset()
+    were_judged: bool = True
+    """They are not if the run fails in another way."""
+
+
+@dataclass(frozen=True)
 class FromBaseline:
     """What a run has to know of the run that it will be compared with."""
 
     output_fields: tuple[str, ...] = ()
     started_transfers: tuple[InputKey, ...] = ()
-    unjudged_races: frozenset[str] = frozenset()
+    races: Races = Races()
+    is_the_same_release: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,8 +122,7 @@ class Run:
     obstacle: Obstacle | None = None
     worker_left_out: Obstacle | None = None
     """Why an earlier try with the worker was given up, so that this run has only the engine core."""
-    unjudged_races: frozenset[str] = frozenset()
-    """The forms of the worker's races, if it failed in another way."""
+    races: Races = Races()
     last_clean_audit: int = 0
     lines: frozenset[int] = frozenset()
     """The statements that ran in the measured files, as `engine/line_probes.py` numbers them."""

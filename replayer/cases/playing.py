@@ -15,7 +15,7 @@ from vllm_trace.replayer.cases.driver import CaseDriver
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
 from vllm_trace.replayer.checks.stall import RETURNS
 from vllm_trace.replayer.drivers.base import Driver
-from vllm_trace.replayer.protocol import Job, Run
+from vllm_trace.replayer.protocol import FromBaseline, Job, Run
 from vllm_trace.replayer.run.job import run_jobs
 from vllm_trace.replayer.run.loop import Runner, run_engines
 from vllm_trace.replayer.run.pair import Pair
@@ -34,7 +34,7 @@ def play(scenario: Scenario, rules: PlayOptions) -> CaseResult:
         with ExitStack() as stack:
             engines = scenario_engines(scenario, stack, quick=True)
             played, run, seen = _run(scenario, rules, engines)
-        run = with_races_judged(run, engines, functools.partial(_run_again, scenario, rules))
+        run = with_races_judged(run, engines, functools.partial(_run_again, scenario, rules), FromBaseline())
     except TraceError as error:
         return CaseResult(scenario, obstacle=error.obstacle)
     if played.needs_connector != scenario.needs_connector:

@@ -84,9 +84,10 @@ def run_candidate(
     control = baseline.control
     engine = engine.as_a_change_to(control.engine)
     started = tuple(key for key, point in control.run.race_points.items() if point.started)
-    known = FromBaseline(tuple(sorted(control.run.behaviour.output_fields)), started, control.run.unjudged_races)
+    fields, is_the_same_release = tuple(sorted(control.run.behaviour.output_fields)), engine.name == control.engine.name
+    known = FromBaseline(fields, started, control.run.races, is_the_same_release)
     job = replace(baseline.job, worker=control.job.worker, baseline=known, effects=effects)
-    may_drop_worker = replay.may_drop_worker and engine.name != control.engine.name
+    may_drop_worker = replay.may_drop_worker and not is_the_same_release
     try:
         done = run_on(engine, job, "Replaying", may_drop_worker=may_drop_worker)
     except UnknownSetting as error:

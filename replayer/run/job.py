@@ -52,9 +52,7 @@ def run_jobs(*jobs: Job, seconds: float | None = None) -> list[Run]:
         runs = run_engines(*(it.runner for it in prepared), may_hang=may_hang, seconds=seconds)
         runs = [it.completed(run) for it, run in zip(prepared, runs, strict=True)]
     return [
-        with_races_judged(
-            run, it.engines, functools.partial(_run_with_late_copies, job, seconds), job.baseline.unjudged_races
-        )
+        with_races_judged(run, it.engines, functools.partial(_run_with_late_copies, job, seconds), job.baseline)
         for job, it, run in zip(jobs, prepared, runs, strict=True)
     ]
 

@@ -1,16 +1,17 @@
 """Judge a run's races between the host and a copy by their effect: run it again, with those copies late.
 
-vLLM has races that it survives, such as one on a value that is then not used. Those are warnings.
+vLLM has races that it survives, such as one on a value that is then not used. Such a race is a warning if a patch
+has brought it in, and otherwise nothing.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from vllm_trace.engine.interface import LateCopies, Race, Sighting
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.replayer.checks.worker.order import ORDERED, RACE, finding_of, form_of
 from vllm_trace.replayer.failure import Finding
-from vllm_trace.replayer.protocol import Run
+from vllm_trace.replayer.protocol import FromBaseline, Races, Run
 
 _MOST_TRIED_ALONE = 8
 
@@ -20,18 +21,18 @@ _Seen = tuple[int, Race, Sighting]
 """With the number of its engine."""
 
 
-def with_races_judged(run: Run, engines: Sequence[RunningEngine], again: RunAgain, older: Collection[str] = ()) -> Run:
+def with_races_judged(run: Run, engines: Sequence[RunningEngine], again: RunAgain, baseline: FromBaseline) -> Run:
     """A run that fails as it is keeps that failure, and its races are not judged.
 
-    Nor are the `older` ones, which the baseline had beside its own failure. They would hide whether that is cured.
+    Nor are those that the baseline had beside its own failure, which would hide whether that is cured.
     """
     seen = [(n, race, it) for n, engine in enumerate(engines) for race, it in engine.probe.worker_races().items()]
     is_stopped_by_us = run.obstacle is not None and run.fidelity.outside is None
-    if run.failure or run.fidelity.divergence or run.fidelity.crash_is_explained or is_stopped_by_us:
-        return replace(run, unjudged_races=frozenset(form_of(race) for _, race, _ in seen)) if seen else run
-    shared = [finding_of(RACE, *it[1:], ". The baseline has this race too") for it in seen if form_of(it[1]) in older]
-    run = replace(run, warnings=(*run.warnings, *shared))
-    if not (seen := [it for it in seen if form_of(it[1]) not in older]):
+    has_failed = bool(run.failure or run.fidelity.divergence or run.fidelity.crash_is_explained or is_stopped_by_us)
+    run.races = Races(frozenset(form_of(race) for _, race, _ in seen), not has_failed)
+    new = [it for it in seen if form_of(it[1]) not in baseline.races.forms]
+    seen = seen if baseline.races.were_judged else new
+    if has_failed or not seen:
         return run
 
     def harm_of(races: Sequence[_Seen]) -> str | None:
@@ -42,13 +43,8 @@ def with_races_judged(run: Run, engines: Sequence[RunningEngine], again: RunAgai
         return _harm(again(late), run)
 
     if (harm := harm_of(seen)) is None:
-        return replace(
-            run,
-            warnings=(
-                *run.warnings,
-                *(finding_of(RACE, *it[1:], ". With the copy late, no check breaks") for it in seen),
-            ),
-        )
+        notes = [finding_of(RACE, *it[1:], ". With the copy late, no check breaks") for it in new]
+        return replace(run, warnings=(*run.warnings, *notes)) if baseline.is_the_same_release else run
     alone = ((it, harm_of([it])) for it in seen[: _MOST_TRIED_ALONE * (len(seen) > 1)])
     culprit = next((([it], own) for it, own in alone if own), None)
     races, harm = culprit or (seen, harm)

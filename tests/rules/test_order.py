@@ -69,9 +69,14 @@ def test_a_dropped_wait_is_an_order_finding_that_names_both_lines(session, tmp_p
     assert re.match(f"{first} a buffer {line}, and with no wait for that {second} it {line}", result.failure.message)
 
 
-def test_a_race_that_does_no_harm_is_only_a_warning(session, tmp_path):
-    result = session.replay(scenario(tmp_path, "0.20.1", SCRIPT, DRAFTS))
-    assert (result.outcome, {it.rule for it in result.warnings}) == ("clean", {order.RACE.words})
+def test_a_race_that_does_no_harm_is_a_warning_only_if_it_is_new(session, tmp_path):
+    source = scenario(tmp_path, "0.20.1", SCRIPT, DRAFTS)
+    result = session.replay(source)
+    assert (result.outcome, result.warnings) == ("clean", ())
+    last = "        return (\n            logits_indices,\n            spec_decode_metadata,\n"
+    unused = "        self.num_decode_draft_tokens.copy_to_gpu()\n        self.num_decode_draft_tokens.np[-1] += 1\n"
+    result = session.replay(source, patches=[make_patch(tmp_path, "0.20.1", V1_RUNNER, (last, unused + last))])
+    assert (result.outcome, [it.rule for it in result.warnings]) == ("clean", [order.RACE.words]), result.reason
 
 
 def test_a_race_is_found_from_a_recording_in_which_it_did_no_harm(session, tmp_path):
@@ -93,7 +98,9 @@ def test_a_race_is_found_from_a_recording_in_which_it_did_no_harm(session, tmp_p
 def test_a_race_that_the_baseline_has_too_does_not_hide_the_cure_of_another_bug(session, tmp_path):
     script = """{do="submit", id="a", prompt="100-107", max_tokens=4}, {do="step"}, {do="abort", id="a"},
     {do="submit", id="a", prompt="200-239", max_tokens=4}"""
-    source = scenario(tmp_path, "0.17.1", script, "[engine]\npipeline_parallel_size = 2\nmax_num_batched_tokens = 16")
+    settings = "[engine]\npipeline_parallel_size = 2\nmax_num_batched_tokens = 16"
+    source = scenario(tmp_path, "0.17.1", script, settings)
     result = session.replay(source, patches=["example:42492-fix"])
     assert (result.baseline.outcome, result.verdict) == ("failed", "fixed"), result.reason
-    assert any("The baseline has this race too" in it.message for it in result.warnings)
+    healthy = scenario(tmp_path, "0.17.1", script.replace('"a", prompt="200', '"b", prompt="200'), settings)
+    assert session.replay(healthy).failure.kind == "order"

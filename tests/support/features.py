@@ -8,6 +8,7 @@ from vllm_trace.traces import events as ev
 PAGE = ROOT / "docs/worker.md"
 TABLE = re.compile(r"(?m)^\| Feature .*\n(\|.*\n)+")
 ASYNC = "[engine]\nasync_scheduling = true\n"
+NOT_IN_THE_RELEASE = "not in this release"
 GRAPHS = """enforce_eager = false
 compilation_config = {mode=0, cudagraph_mode="FULL_DECODE_ONLY", cudagraph_capture_sizes=[4]}
 """
@@ -100,10 +101,15 @@ FEATURES = {
 
 
 def replays_in_the_worker(session, feature, release, folder):
-    """It must replay exactly in the scheduler. In the worker it must do so too, or be refused with a reason."""
+    """It must replay exactly in the scheduler. In the worker it must do so too, or be refused with a reason.
+
+    Returns the table's cell.
+    """
     script, settings, came_into_play = FEATURES[feature]
     source = scenario(folder, release, script, settings)
     in_worker = session.replay(source, worker=True, output=folder / "worker")
+    if "ValidationError" in in_worker.reason:
+        return NOT_IN_THE_RELEASE
     if in_worker.outcome == "unknown":
         assert (in_worker.exit_code, in_worker.findings) == (125, ())
         assert "the worker can't be replayed with" in in_worker.reason.lower(), in_worker.reason
@@ -114,10 +120,10 @@ def replays_in_the_worker(session, feature, release, folder):
     again = session.replay(folder / "core")
     assert (ran.outcome, again.outcome, again.exact) == ("clean", "clean", True), (ran.reason, again.reason)
     assert came_into_play(events_of(folder / "core"))
-    return in_worker.outcome == "clean"
+    return "yes" if in_worker.outcome == "clean" else "no"
 
 
 def documented(feature, release):
     header, _, *rows = (line.strip("| ").split(" | ") for line in TABLE.search(PAGE.read_text())[0].splitlines())
     column = next(number for number, title in enumerate(header) if release in title)
-    return next(row[column] for row in rows if row[0] == feature) == "yes"
+    return next(row[column] for row in rows if row[0] == feature)

@@ -62,7 +62,7 @@ ON_ONE_RELEASE = {
     "push-lease-lapses": ("stall", True),
     "push-peer-is-dropped": ("get_engine_info", True),
     "push-prefiller-dies": ("stall", True),
-    "push-worker-keeps-a-request": ("ledger", False),
+    "push-worker-keeps-a-request": ("ledger", True),
     "push-write-fails": ("stall", True),
     "too-many-prompt-logprobs": ("content", True),
     "two-prompts-preempt-each-other": ("stall", True),

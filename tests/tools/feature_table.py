@@ -15,7 +15,7 @@ def main():
             cells = []
             for release in SAMPLE:
                 with tempfile.TemporaryDirectory() as folder:
-                    cells.append("yes" if replays_in_the_worker(session, feature, release, Path(folder)) else "no")
+                    cells.append(replays_in_the_worker(session, feature, release, Path(folder)))
             lines.append(f"| {feature} | {' | '.join(cells)} |")
     PAGE.write_text(TABLE.sub("\n".join(lines) + "\n", PAGE.read_text()))
 

@@ -44,6 +44,9 @@ class Readings:
     wrong_ref_counts: dict = field(default_factory=dict)
     lost_blocks: int = 0
     in_the_worker: set = field(default_factory=set)
+    cached_images: tuple = ()
+    parts: dict = field(default_factory=dict)
+    """What each prompt has besides tokens."""
     pins: dict = field(default_factory=dict)
     has_work: bool = True
     paused: bool = False
@@ -90,6 +93,12 @@ class Readings:
         return []
 
     saves_every_state = False
+
+    def images_in_the_worker(self):
+        return self.cached_images
+
+    def prompt_parts(self, request_id):
+        return self.parts[request_id]
 
     def worker_races(self):
         return {}

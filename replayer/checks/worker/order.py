@@ -12,7 +12,7 @@ from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
 
 ORDERED = Rule("order", "Of two accesses to a buffer, one of them a write, one waits for the other")
-RACE = Rule("warning", "The worker has no race between the host and a copy, harmful or not")
+RACE = Rule("warning", "A change brings no new race between the host and a copy, not even a harmless one")
 OWN_WAIT = Rule("waste", "A batch's output does not wait for a later batch")
 STAGES_OVERLAP = Rule("waste", "The first pipeline stage does not wait for a batch that samples nothing")
 
