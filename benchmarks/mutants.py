@@ -15,7 +15,7 @@ import tomllib
 from collections import Counter
 from pathlib import Path
 
-from mutating import FAULTS, REWRITES, Edit, edits_of, statements_of
+from mutating import FAULTS, REWRITES, Edit, dropped_wait, edits_of, statements_of
 
 import vllm_trace
 from vllm_trace.engine.line_probes import number_of
@@ -44,6 +44,15 @@ CONNECTORS = (
     "vllm/v1/simple_kv_offload/worker.py",
 )
 CONNECTOR_FEATURES = ("offloading", "simple-offloading", "nixl", "nixl-push")
+RUNNERS = (
+    "vllm/v1/worker/gpu/*.py",
+    "vllm/v1/worker/gpu/mm/*.py",
+    "vllm/v1/worker/gpu/model_states/*.py",
+    "vllm/v1/worker/gpu/spec_decode/utils.py",
+    "vllm/v1/worker/lora_model_runner_mixin.py",
+    "vllm/v1/worker/mamba_utils.py",
+)
+RUNNER_FEATURES = ("images", "pipeline", "lora", "embeddings", "padding", "mamba", "async", "drafts")
 AT_START_UP = ("kv_cache_planning.py", "kv_cache_config_builder.py", "attn_utils.py", "cudagraph_utils.py")
 """These size and lay out a real device's memory."""
 SURVIVORS = tomllib.loads(Path(__file__).with_name("survivors.toml").read_text())
@@ -66,7 +75,8 @@ def lines_that_run(release: str, files: list[str], having: tuple[str, ...]) -> s
 
 def draw(texts: dict[str, str], ran: set[int], options: argparse.Namespace) -> list[Edit]:
     """The same number of each kind, from all the places where that kind can go."""
-    rng, rules = random.Random(options.seed), REWRITES if options.rewrites else FAULTS
+    faults = (dropped_wait, *FAULTS) if options.runners else FAULTS
+    rng, rules = random.Random(options.seed), REWRITES if options.rewrites else faults
     drawn = []
     for rule in rules:
         edits = [it for file, text in texts.items() for it in edits_of(file, text, rule)]
@@ -115,9 +125,14 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=3, help="a longer one searches the misses again")
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--rewrites", action="store_true", help="keep behaviour instead, and count false alarms")
-    parser.add_argument("--connectors", action="store_true", help="plant them in the offloading and NIXL files instead")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--connectors", action="store_true", help="plant them in the offloading and NIXL files instead")
+    where.add_argument(
+        "--runners", action="store_true", help="plant them in the model runner alone, and drop waits too"
+    )
     options = parser.parse_args()
     patterns, having = (CONNECTORS, CONNECTOR_FEATURES) if options.connectors else (FILES, ())
+    patterns, having = (RUNNERS, RUNNER_FEATURES) if options.runners else (patterns, having)
     options.folder.mkdir(parents=True, exist_ok=True)
     with vllm_trace.Session() as session:
         source = session.engines.get(options.release).installed.source

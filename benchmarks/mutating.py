@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 _BOUNDARY = {ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt}
 _MIRRORED = {ast.Lt: ast.Gt, ast.LtE: ast.GtE, ast.Gt: ast.Lt, ast.GtE: ast.LtE}
+_WAITS = ("synchronize", "wait", "wait_event", "wait_stream", "record")
 Edits = Iterator[tuple[ast.stmt | ast.expr, ast.AST]]
 """A node, and what takes its place."""
 
@@ -53,6 +54,13 @@ def dropped_statement(statement: ast.stmt) -> Edits:
     is_stored = isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Attribute | ast.Subscript)
     is_call = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
     if is_stored or is_call or isinstance(statement, ast.AugAssign | ast.Delete | ast.Break | ast.Continue):
+        yield statement, ast.Pass()
+
+
+def dropped_wait(statement: ast.stmt) -> Edits:
+    """Also the recording of an event, without which a wait for it is over at once."""
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    if isinstance(call, ast.Call) and getattr(call.func, "attr", None) in _WAITS:
         yield statement, ast.Pass()
 
 

@@ -14,16 +14,8 @@ CHANGED = "bold yellow"
 ABSENT = "-"
 _FIRST = (
     *("status", "num_computed_tokens", "num_output_placeholders", "num_tokens", "output_token_ids", "block_ids"),
-    *(
-        "spec_token_ids",
-        "draft_token_ids",
-        "row",
-        "previous_row",
-        "prev_num_draft_len",
-        "state_slots",
-        "queue",
-        "queue_position",
-    ),
+    *("spec_token_ids", "draft_token_ids", "row", "previous_row", "prev_num_draft_len", "state_slots"),
+    *("queue", "queue_position"),
 )
 _WIDE_ENOUGH = 200
 

@@ -79,6 +79,7 @@ class Payloads:
     def __init__(self, requests: Mapping[str, Any]) -> None:
         """`requests` are the scheduler's."""
         self._requests = requests
+        self._lengths: dict[str, int] = {}
 
     @ours
     def put_into(self, scheduler_output: Any) -> Any:
@@ -93,18 +94,26 @@ class Payloads:
         data, request = copy.copy(data), self._requests[data.req_id]
         # Pixels that the scheduler has left out stay out. An older scenario's run never had any.
         pairs = zip(data.mm_features, request.mm_features, strict=False)
-        data.mm_features = [it if it.data is None and own.data is not None else _with_pixels(it) for it, own in pairs]
+        data.mm_features = [
+            it if it.data is None and own.data is not None else self._with_pixels(it) for it, own in pairs
+        ]
         if data.prompt_embeds is not None:
             data.prompt_embeds = prompt_embeddings(data.prompt_embeds, data.prompt_token_ids)
         return data
 
+    def _with_pixels(self, feature: Any) -> Any:
+        length = len(ImageSpan.of(feature).places)
+        if feature.modality == "prompt_embeds":
+            raise _unsupported("embeddings in a chat")
+        if self._lengths.setdefault(feature.identifier, length) != length:
+            raise _unsupported("one image in two lengths")
+        pixels = torch.tensor([source_of(feature.identifier), length])
+        item = MultiModalKwargsItem({"image": MultiModalFieldElem(data=pixels, field=MultiModalBatchedField())})
+        return dataclasses.replace(feature, data=item)
 
-def _with_pixels(feature: Any) -> Any:
-    if feature.modality == "prompt_embeds":
-        raise StandInFailed("the worker can't be replayed with embeddings in a chat", Cause.UNSUPPORTED, in_worker=True)
-    pixels = torch.tensor([source_of(feature.identifier), len(ImageSpan.of(feature).places)])
-    item = MultiModalKwargsItem({"image": MultiModalFieldElem(data=pixels, field=MultiModalBatchedField())})
-    return dataclasses.replace(feature, data=item)
+
+def _unsupported(what: str) -> StandInFailed:
+    return StandInFailed(f"the worker can't be replayed with {what}", Cause.UNSUPPORTED, in_worker=True)
 
 
 def prompt_embeddings(recorded: Any, prompt: Sequence[int] | None) -> Any:

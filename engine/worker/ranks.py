@@ -10,7 +10,7 @@ from vllm.distributed import parallel_state
 
 from vllm_trace.engine.interface import Hung
 from vllm_trace.engine.worker.order import tensors
-from vllm_trace.engine.worker.order.clocks import Clock, current_stream
+from vllm_trace.engine.worker.order.clocks import Clock, Event, Stream, current_stream
 from vllm_trace.engine.worker.order.tensors import DEVICE
 from vllm_trace.engine.worker.passive import Passive
 
@@ -42,6 +42,7 @@ class _Communicator:
 
     def __init__(self, rank: int, inboxes: list[deque[Sent]]) -> None:
         self._rank, self._inboxes = rank, inboxes
+        self.stream: Stream | None = None
 
     def broadcast(self, tensor: Any, source: int) -> None:
         if source == self._rank:
@@ -95,8 +96,16 @@ def as_a_member_of(group: Any) -> Iterator[None]:
 
 
 def install() -> None:
-    def broadcast(tensor: Any, src: int, group: _Communicator) -> None:
-        group.broadcast(tensor, src)
+    def broadcast(tensor: Any, src: int, group: _Communicator, async_op: bool = False) -> Event | None:
+        """An asynchronous one runs on a stream of NCCL's. The caller's stream follows that only on `wait`."""
+        if not async_op:
+            group.broadcast(tensor, src)
+            return None
+        group.stream = group.stream or Stream()
+        group.stream.wait_stream(current_stream())
+        with torch.cuda.stream(group.stream):
+            group.broadcast(tensor, src)
+        return group.stream.record_event()
 
     torch.distributed.broadcast = broadcast
     for name in ("_WORLD", "_TP", "_PP", "_DP", "_DCP", "_PCP"):

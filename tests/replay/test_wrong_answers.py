@@ -113,7 +113,8 @@ def test_a_count_that_is_too_high_is_not_the_failure_in_which_it_was_negative(se
 
 
 def test_a_worker_that_the_baseline_left_out_is_named_on_other_code_too(session, tmp_path):
-    result = session.replay(scenario(tmp_path, "0.17.1", HEALTHY, "[engine]\npipeline_parallel_size = 2"), vllm=NEWEST)
+    tables = '[model]\nmamba = true\nrunner = "V2"'
+    result = session.replay(scenario(tmp_path, "0.17.1", HEALTHY, tables), vllm=NEWEST)
     assert (result.outcome, result.worker) == ("clean", False)
     assert "only the core was replayed" in result.warnings[0].message
 

@@ -33,6 +33,7 @@ HEALTHY = {
     "CUDA graphs": (NEWEST, hybrid(DRAFTS + GRAPHS, GDN)),
     "the V1 runner": ("0.17.1", hybrid()),
     "the V1 runner with a gated delta net": ("0.30.0", hybrid(DRAFTS, GDN)),
+    "a state for every block": ("0.30.0", hybrid('mamba_cache_mode = "all"\n')),
     "an older V2 runner": ("0.27.1", with_runner(hybrid(DRAFTS), "V2")),
 }
 

@@ -28,7 +28,8 @@ prompt_logprobs=1, min_p=0.2, logit_bias={"5"=1.5}}},
 """
 CHOSEN = '{do="submit", id="d", prompt="400", max_tokens=2, sampling={logprob_token_ids=[7, 9]}},'
 INPUTS = [(MIXED, SETTINGS), (MIXED, f"{SETTINGS}sliding_window = 24\nkernel_block_size = 8")]
-INPUTS += [FEATURES[name][:2] for name in ("Pooling", "Preemption")]
+INPUTS += [FEATURES[name][:2] for name in ("Pooling", "Preemption", "M-RoPE", "Prompt embeddings")]
+INPUTS += [FEATURES["Pipeline parallelism"][:2]]
 
 
 def prove_kernels(session, release, runners, folder):

@@ -46,6 +46,7 @@ ON_ONE_RELEASE = {
     "43226-with-lmcache": ("lifetime, _update_from_kv_xfer_finished", True),
     "abort-waits-for-a-handshake": ("waste", True),
     "drains-never-end": ("stall", True),
+    "first-stage-gets-no-token": ("content", True),
     "image-prompt-never-fits": ("stall", True),
     "lazy-offloading-never-rests": ("stall", True),
     "lone-prompt-preempts-itself": ("stall", True),

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import vllm_trace
-from tests.support import events_of, scenario, source_of
+from tests.support import NEWEST, events_of, scenario, source_of
 from tests.support.random_scenarios import random_scenario
 from vllm_trace.replayer.journal.conditions import Condition
 from vllm_trace.replayer.journal.filling import filled
@@ -16,6 +16,7 @@ from vllm_trace.traces.format import layout
 from vllm_trace.traces.format.prompts import PromptIndex
 from vllm_trace.traces.format.seek import Steps, by_step
 from vllm_trace.traces.format.segments import pack
+from vllm_trace.tui.state_text import change_of, scheduler_and_worker
 
 NINE = ", ".join(f'{{do="submit", id="r{n}", prompt="{n}00-{n}20", max_tokens=150}}' for n in range(1, 10))
 
@@ -76,6 +77,17 @@ def test_a_second_look_needs_no_replay(session, long):
     again = Journal(Subject(str(long)))
     assert (again.is_whole, again.state(("r5", 0), 200)) == (True, state)
     again.close()
+
+
+def test_each_pipeline_stage_has_a_column_with_its_state_slots(session, tmp_path):
+    script = '{do="submit", id="a", prompt="100-107", max_tokens=4}'
+    source = scenario(tmp_path, NEWEST, script, "[engine]\npipeline_parallel_size = 2\n[model]\nmamba = true")
+    with filled(Subject(str(source)), session.fill) as journal:
+        step = next(n for n, _, now in journal.changes(("a", 0)) if now.get("worker.tokens_in_the_state") == [8])
+        scheduler, *stages = scheduler_and_worker(change_of(journal, ("a", 0), step))
+    assert [it.title for it in stages] == ["stage 0", "last stage"]
+    assert [it.after["tokens_in_the_state"] for it in stages] == [[8], [8]]
+    assert all(set(it.after["state_slots"]) < set(scheduler.after["block_ids"]) for it in stages)
 
 
 @pytest.mark.parametrize(("engine", "is_kept"), [(None, True), ("0.35.0", True), (".", False), ("latest", False)])
