@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from vllm_trace.replayer.session import Session as Session
     from vllm_trace.replayer.session import replay as replay
     from vllm_trace.replayer.shrink.command import Shrunk as Shrunk
+    from vllm_trace.replayer.triage.command import Triaged as Triaged
+    from vllm_trace.replayer.what_if.command import WhatIfResult as WhatIfResult
+    from vllm_trace.traces.activity.queries import find_requests as find_requests
+    from vllm_trace.traces.activity.queries import stats as stats
     from vllm_trace.traces.errors import InputError as InputError
     from vllm_trace.traces.errors import TraceError as TraceError
     from vllm_trace.traces.format.reader import Trace as Trace
@@ -35,6 +39,9 @@ _EXPORTS = {
     "replayer.results": ["Result"],
     "replayer.session": ["Session", "replay"],
     "replayer.shrink.command": ["Shrunk"],
+    "replayer.triage.command": ["Triaged"],
+    "replayer.what_if.command": ["WhatIfResult"],
+    "traces.activity.queries": ["find_requests", "stats"],
     "traces.errors": ["InputError", "TraceError"],
     "traces.format.reader": ["Trace"],
     "traces.hand_overs": ["hand_overs"],

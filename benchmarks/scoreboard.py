@@ -1,10 +1,11 @@
-"""Run the scoreboard of vLLM's real bugs, and write docs/scoreboard.md.
+"""Run the scoreboard of vLLM's real bugs, and write docs/scoreboard.md and the list of known crashes.
 
 A bug counts when its scenario fails on the last release before the fix, in the reported way, and no longer fails in
 that way on the first release after it. The rows are in benchmarks/bugs/.
 """
 
 import argparse
+import sys
 import tomllib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,12 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
+sys.path.append(str(Path(__file__).parent.parent))
+
+from crashes import crash_of, crashes_of_the_cases, write_crashes
+
 import vllm_trace
+from vllm_trace.replayer.triage.known import KnownBug, KnownCrash
 from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.scenario.reader import read_scenario
 
@@ -50,7 +56,7 @@ python benchmarks/scoreboard.py 44297    # runs one row
 ```
 
 The command fetches each release that a row names, and exits 1 if a row that should count does not. The rows are in
-`benchmarks/bugs/`.
+`benchmarks/bugs/`. It also writes the list of known crashes for [`trace triage`](triage.md).
 """
 
 
@@ -86,6 +92,7 @@ class Score(NamedTuple):
     """Why it does not count. Empty if it does."""
     before: str = ""
     after: str = ""
+    crash: KnownCrash | None = None
 
 
 def read_bugs() -> list[Bug]:
@@ -114,7 +121,12 @@ def score(bug: Bug, broken: vllm_trace.Result, fixed: vllm_trace.Result) -> Scor
         return Score(bug, f"With the bug it does not fail as reported: {'; '.join(failures(broken)) or 'clean'}.")
     if after:
         return Score(bug, f"It still fails so on {bug.fixed}.")
-    return Score(bug, "", before[0], "; ".join(failures(fixed)) or "clean")
+    known = KnownBug(bug.summary, _address(bug), None, str(broken.vllm), bug.fixed)
+    is_gone = (
+        not isinstance(fixed.failure, Raised) and not bug.undo
+    )  # no release shipped a bug that a patch brings back
+    crash = crash_of(known, broken, BUGS / bug.scenario) if is_gone else None
+    return Score(bug, "", before[0], "; ".join(failures(fixed)) or "clean", crash)
 
 
 def play(session: vllm_trace.Session, bugs: list[Bug]) -> list[Score]:
@@ -147,7 +159,11 @@ def _row(it: Score) -> str:
 
 
 def _fix(bug: Bug) -> str:
-    return f"[{bug.pr}](https://github.com/vllm-project/vllm/pull/{bug.pr})"
+    return f"[{bug.pr}]({_address(bug)})"
+
+
+def _address(bug: Bug) -> str:
+    return f"https://github.com/vllm-project/vllm/pull/{bug.pr}"
 
 
 def _link(name: str) -> str:
@@ -162,6 +178,8 @@ def main() -> int:
         parser.error(f"no row is for {min(unknown)}")
     with vllm_trace.Session() as session:
         scores = play(session, [it for it in bugs if it.pr in wanted or not wanted])
+        if not wanted:
+            write_crashes([*(it.crash for it in scores if it.crash), *crashes_of_the_cases(session)])
     for it in scores:
         print(it.bug.pr, f"miss: {it.miss}" if it.miss else f"counts: {it.before}. After the fix: {it.after}")
     print(f"{sum(not it.miss for it in scores)} of {len(scores)} count")

@@ -14,7 +14,7 @@ from vllm_trace.traces.errors import CannotJudge, TraceError
 
 _VERBS = (
     *("record", "snapshot", "redact", "replay", "view", "show", "shrink", "export", "fuzz", "check"),
-    *("engines", "examples"),
+    *("triage", "engines", "examples"),
 )
 
 

@@ -21,11 +21,11 @@ from vllm_trace.engine.standins.blame import is_a_lack_of_ours
 from vllm_trace.engine.standins.link import Link
 from vllm_trace.engine.worker.build import default_facts
 from vllm_trace.traces.errors import CannotJudge, NoSuchConnector, TraceError, Unsupported
-from vllm_trace.traces.events import Fields
+from vllm_trace.traces.events import HAS_REPLAY_TIMES, Fields
 from vllm_trace.traces.scenario import connectors, recorded_connector
 from vllm_trace.traces.scenario.schema import ENGINES, Scenario
 
-_KEPT_WHEN_CARRIED = ("reasoner", "data_parallel", "connector", "title", "steps_before", "redacted")
+_KEPT_WHEN_CARRIED = ("reasoner", "data_parallel", "connector", "title", "steps_before", "redacted", HAS_REPLAY_TIMES)
 _NO_GROUPS = "disable_hybrid_kv_cache_manager"
 _REFUSALS = (ValueError, NotImplementedError, AssertionError)
 """How vLLM turns down a combination of settings."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from vllm_trace.replayer.drivers.pace import Pace
 from vllm_trace.replayer.drivers.plan import Plan
 from vllm_trace.replayer.failure import Failure, Finding, Signature
 from vllm_trace.replayer.observers.behaviour import Behaviour
@@ -36,6 +37,8 @@ class Recording:
     """The engine is built from the plan's `setup`, because it can't take the recorded config as it is."""
     real_connector: bool = False
     """The recorded KV connector runs, in place of its answers. A carried engine has its worker's side too."""
+    pace: Pace | None = None
+    """With a plan: inputs come at their recorded times, on a clock that goes at this pace."""
 
 
 @dataclass(frozen=True)

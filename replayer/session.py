@@ -2,10 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.names import EngineName, parse_engine, parse_range, spelling_of
@@ -34,15 +34,21 @@ from vllm_trace.replayer.redact import Redacted, redact
 from vllm_trace.replayer.results import Result
 from vllm_trace.replayer.shrink.command import Shrunk, shrink
 from vllm_trace.replayer.shrink.start import InputRun
+from vllm_trace.replayer.triage import command as triaging
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.format.writer import new_trace
 from vllm_trace.traces.hand_overs import label, open_both, required_hand_overs
 from vllm_trace.traces.inputs import locate, locate_code, open_input, open_trace
 from vllm_trace.traces.scenario.connectors import has_two_engines
-from vllm_trace.traces.scenario.reader import read_scenario, unknown_word
+from vllm_trace.traces.scenario.edits import with_settings
+from vllm_trace.traces.scenario.reader import parse_scenario, read_scenario, unknown_word
 from vllm_trace.traces.scenario.schema import Scenario
+from vllm_trace.traces.scenario.writer import scenario_text
 from vllm_trace.traces.text import require_new
+
+if TYPE_CHECKING:
+    from vllm_trace.replayer.what_if.command import WhatIfResult
 
 PathLike = str | os.PathLike[str]
 
@@ -96,6 +102,57 @@ class Session:
                 return judge(replay, name)
             except CannotJudge as error:
                 return unknown(str(name) if name else None, error, bisect=options.bisect)
+
+    def what_if(
+        self,
+        input: PathLike | Trace,
+        settings: Mapping[str, Any],
+        *,
+        vllm: PathLike | None = None,
+        patches: Sequence[PathLike] = (),
+        bisect: bool = False,
+        worker: bool | None = None,
+        output: PathLike | None = None,
+        stream: str | None = None,
+        code: Sequence[PathLike] = (),
+        from_step: int | None = None,
+        tokenizer: str | None = None,
+    ) -> "WhatIfResult":
+        """As `trace replay --set`. A scenario has no times, so it is only run with the settings."""
+        from vllm_trace.replayer.what_if.command import WhatIfResult, what_if  # NumPy would delay every other command
+
+        source = _opened(input, stream)
+        options = replace(_options(patches, code, worker), bisect=bisect, from_step=from_step)
+        if isinstance(source, Scenario):
+            changed = parse_scenario(
+                scenario_text(with_settings(source, **settings)), Path(f"{source.name} with --set")
+            )
+            return WhatIfResult(**vars(self._replay(changed, vllm, options, output)))
+        name = None
+        with new_trace(Path(output)) if output is not None else contextlib.nullcontext() as folder:
+            options = replace(options, effects=Effects(str(folder.absolute()) if folder else None))
+            replay = RecordingReplay(self.engines, options, source)
+            try:
+                name = parse_engine(os.fspath(vllm)) if vllm else replay.own_engine()
+                return what_if(replay, source, name, settings, tokenizer)
+            except CannotJudge as error:
+                return WhatIfResult(**vars(unknown(str(name) if name else None, error, bisect=bisect)))
+
+    def triage(
+        self,
+        log: str,
+        *,
+        vllm: PathLike | None = None,
+        seed: int | None = None,
+        minutes: float = triaging.MINUTES,
+        known: bool = True,
+        output: PathLike | None = None,
+        jobs: int | None = None,
+    ) -> triaging.Triaged:
+        """As `trace triage`, for the text of a log. After Ctrl-C it returns what it knows."""
+        name = parse_engine(os.fspath(vllm)) if vllm else None
+        wanted = triaging.TriageOptions(name, seed, minutes, known, Path(output) if output else None, jobs)
+        return triaging.triage(log, wanted, self.engines, self._progress)
 
     def replay_both(self, first: PathLike | Trace, second: PathLike | Trace, **options: Any) -> Joined:
         """As `trace replay A B`, for the recordings of a prefiller and a decoder. The options are those of `replay`."""

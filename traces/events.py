@@ -215,6 +215,9 @@ AT_CHECKPOINT = "at_checkpoint"
 SALTED_HASHES = "salted"
 ALL_HASHES = "all"
 
+HAS_REPLAY_TIMES = "has_replay_times"
+"""In the header of a saved replay, whose `time_us` says nothing about the run that it replayed."""
+
 REJECTED = "rejected"
 """The note for a request that failed preprocessing, and so never reached the scheduler."""
 

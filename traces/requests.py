@@ -24,6 +24,11 @@ def stop_tokens_of(submit: Submit) -> list[int]:
     return ([] if eos is None else [eos]) + list(params.get("stop_token_ids") or ())
 
 
+def stop_strings_of(submit: Submit) -> list[str]:
+    stops = sampling_fields(submit).get("stop")
+    return [it for it in stops if isinstance(it, str) and it] if isinstance(stops, list) else []
+
+
 def reads_the_cache(submit: Submit) -> bool:
     """Whether all of its prompt may come from the prefix cache. Prompt logprobs have to be computed."""
     params = sampling_fields(submit)

@@ -62,11 +62,13 @@ class RequestHistory:
 class StepEvents:
     step: int
     events: list[dict[str, Any]]
+    time: str | None = None
+    """When it was scheduled, on the wall clock."""
 
 
 def summarize(trace: Trace) -> Summary:
     """Counts for the whole trace, and how it ended."""
-    model = _dig(trace.header, "config", "fields", "model_config", "fields", "model")
+    model = dig(trace.header, "config", "fields", "model_config", "fields", "model")
     summary = Summary(trace.format, trace.vllm, model, trace.stream, trace.streams)
     summary.checkpoints = [it.steps_before + 1 for it in trace.origins() if it.is_checkpoint]
     summary.findings = [{"step": it.step, "rule": it.rule, "request": it.request} for it in trace.live_findings()]
@@ -108,7 +110,8 @@ def summarize(trace: Trace) -> Summary:
     return summary
 
 
-def _dig(data: Any, *keys: str) -> Any:
+def dig(data: Any, *keys: str) -> Any:
+    """What lies under these keys in nested tables, or None."""
     for key in keys:
         data = data.get(key) if isinstance(data, dict) else None
     return data
@@ -133,25 +136,40 @@ def find_request(trace: Trace, request_id: str) -> RequestHistory:
     """The last request with this id: the engine's own, or one that the API client saw or sent."""
     external_ids = _external_ids(trace)
     *siblings, own = _engine_ids(trace, external_ids, request_id)
-    lives, found = Lives(), dict[Life, RequestHistory]()
+    history = History(own)
     for _, step, event in by_step(trace.events()):
-        life = None
-        for entry in _entries(event, own, lives):
-            life = lives.latest[own]
-            if life not in found:
-                external = life.submit.fields.get("external_req_id") or external_ids[own]
-                client_id = external and response_id(external, request_id)
-                found[life] = RequestHistory(own, client_id, life.prompt, life.output, None, [])
-                if earlier_output := life.submit.fields.get(ev.INHERITED):
-                    life.output += life.prompt[-earlier_output:]
-                    del life.prompt[-earlier_output:]
-            found[life].history.append({"step": step, **entry})
-        if life is not None:
-            found[life].finish_reason = life.finish_reason
-    *earlier, latest = found.values()
+        history.add(step, event)
+    for life, it in history.found.items():
+        external = life.submit.fields.get("external_req_id") or external_ids[own]
+        it.client_id = external and response_id(external, request_id)
+    *earlier, latest = history.found.values()
     latest.earlier = earlier
     latest.siblings = siblings
     return latest
+
+
+class History:
+    """Follows the requests that bear one of the engine's ids."""
+
+    def __init__(self, request_id: str) -> None:
+        self._id, self._lives = request_id, Lives()
+        self.found: dict[Life, RequestHistory] = {}
+
+    def add(self, step: int, event: ev.Event) -> list[dict[str, Any]]:
+        """Returns the entries that it has added to the history of the latest."""
+        entries = list(_entries(event, self._id, self._lives))
+        if entries:
+            life = self._lives.latest[self._id]
+            if life not in self.found:
+                external = life.submit.fields.get("external_req_id")
+                client_id = external and response_id(external)
+                self.found[life] = RequestHistory(self._id, client_id, life.prompt, life.output, None, [])
+                if earlier_output := life.submit.fields.get(ev.INHERITED):
+                    life.output += life.prompt[-earlier_output:]
+                    del life.prompt[-earlier_output:]
+            self.found[life].history += ({"step": step, **it} for it in entries)
+            self.found[life].finish_reason = life.finish_reason
+        return entries
 
 
 def _entries(event: ev.Event, own: str, lives: Lives) -> Iterator[dict[str, Any]]:
@@ -184,10 +202,10 @@ def _entries(event: ev.Event, own: str, lives: Lives) -> Iterator[dict[str, Any]
                 "draft_token_ids": event.draft_token_ids[row] if event.draft_token_ids else [],
             }
     elif isinstance(event, ev.ModelOutput):
-        if sampled := event.sampled().get(own):
+        if own in event.req_ids and (sampled := event.sampled().get(own)):
             yield {"event": "sampled", "batch": event.batch, "token_ids": sampled}
         yield from ({"event": it} for it in ("finished_recving", "finished_sending") if own in getattr(event, it))
-    elif isinstance(event, ev.Output):
+    elif isinstance(event, ev.Output) and own in event.req_ids:
         for delivery in lives.output(event):
             yield {"event": "delivered", "token_ids": delivery.token_ids, "finish_reason": delivery.finish_reason}
     elif isinstance(event, ev.Answer) and event.request_id == own and event.name in (ev.LOOKUP, ev.REQUEST_FINISHED):

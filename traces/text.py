@@ -19,7 +19,12 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def read_text(path: Path, what: str) -> str:
+def read_log_text(name: str) -> str:
+    """A file, or `-` for the standard input. Logs hold stray bytes, which do no harm."""
+    return read_text(Path("/dev/stdin" if name == "-" else name).expanduser(), "log", errors="replace")
+
+
+def read_text(path: Path, what: str, errors: str = "strict") -> str:
     """UTF-8, or UTF-16 with a byte-order mark as PowerShell's `>` writes it; any line ending."""
     try:
         with path.open("rb") as file:
@@ -32,7 +37,7 @@ def read_text(path: Path, what: str) -> str:
         raise InputError(f"the {what} {path} is larger than the limit of {TEXT_BYTES >> 20} MiB. Check the path.")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode("utf-16" if wide else "utf-8-sig", errors)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: the {what} is not UTF-8 text. Save it as UTF-8.") from error

@@ -25,7 +25,8 @@ class _Track:
 
 
 class _Timeline:
-    def __init__(self, marks: Sequence[Mark]) -> None:
+    def __init__(self, marks: Sequence[Mark], started: float | None) -> None:
+        self._started = started
         self._lives, self._tracks, self._steps = Lives(), dict[str, _Track](), _Track(0)
         self._marks = sorted(marks, key=lambda it: -it[0])
         self._made = self._now = self._step = 0
@@ -74,11 +75,19 @@ class _Timeline:
             self._tracks[event.request_id] = _Track(self._made)
             name = f"{event.request_id} (use {life.key[1] + 1})" if life.key[1] else event.request_id
             self.out.append(_named("thread", _REQUESTS, 1 + self._made, name))
+            self._arrive(self._tracks[event.request_id], event.fields.get("arrival_time"))
         self._instant(event.request_id, what, prompt_tokens=len(event.prompt_token_ids or ()))
         if life.ended:
             self._finish(event.request_id, life.finish_reason)
         elif self._tracks[event.request_id].phase in (None, "waiting for input"):
             self._enter(event.request_id, "waiting")
+
+    def _arrive(self, track: _Track, arrival_time: Any) -> None:
+        """The scheduler gets a request only between two steps."""
+        if self._started is not None and isinstance(arrival_time, float):
+            track.phase, track.details = "on its way to the scheduler", {"first_step": self._step}
+            track.since = min(max(int((arrival_time - self._started) * 1e6), 0), self._now)
+            self._change(track, None)
 
     def _schedule(self, event: ev.Schedule) -> None:
         self._add_findings_through(self._step - 1)
@@ -157,9 +166,12 @@ def _named(what: str, pid: int, tid: int, name: str) -> dict[str, Any]:
     return {"ph": "M", "name": f"{what}_name", "pid": pid, "tid": tid, "args": {"name": name}}
 
 
-def write_timeline(file: IO[str], events: Iterable[ev.Stamped], marks: Sequence[Mark]) -> None:
-    """Write the timeline of these events, with the findings in `marks`. It holds no tokens."""
-    timeline, separator = _Timeline(marks), '{"traceEvents": [\n'
+def write_timeline(file: IO[str], events: Iterable[ev.Stamped], marks: Sequence[Mark], started: float | None) -> None:
+    """Write the timeline of these events, with the findings in `marks`. It holds no tokens.
+
+    `started` is the Unix time at which their `time_us` was 0.
+    """
+    timeline, separator = _Timeline(marks, started), '{"traceEvents": [\n'
     for stamped in itertools.chain(events, [None]):
         if stamped is None:
             timeline.end()

@@ -21,3 +21,8 @@ one_engine = click.option(
 seed = click.option(
     "--seed", type=click.IntRange(0), metavar="N", help="The same seed gives the same search. [default: a new one]"
 )
+tokenizer = click.option(
+    "--tokenizer",
+    metavar="NAME",
+    help="For text: a folder, a tokenizer.json or an id on the Hub. [default: the model's, if this machine has it]",
+)

@@ -1,5 +1,6 @@
 """`trace replay`: run a trace or a scenario on one vLLM or on a range of them, and print the outcome."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -35,6 +36,14 @@ if TYPE_CHECKING:
     metavar="N",
     help="Begin at the checkpoint before this step. [default: the one before a known failure, else the first]",
 )
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Run the recorded traffic under this engine argument, and compare. Repeatable.",
+)
+@options.tokenizer
 @click.option("--pdb", is_flag=True, help="Then run it again, and stop in Python's debugger inside vLLM.")
 @click.option("--step", type=click.IntRange(1), metavar="N", help="Where --pdb stops. [default: the first bad step]")
 @options.stream
@@ -53,6 +62,7 @@ def replay(
       trace replay example:42492 --bisect
       trace replay example:42492 --patch example:42492-fix
       trace replay example:42492 --vllm 0.17.1..latest --bisect
+      trace replay run --set max_num_seqs=64
 
     Exit codes: 0 clean (or a boundary was found), 1 failed, 2 bad input, 125 can't judge.
     """
@@ -62,6 +72,13 @@ def replay(
     from vllm_trace.replayer.session import Session
 
     vllm, jobs, ray = given.pop("vllm"), given.pop("jobs"), given.pop("ray")
+    settings, tokenizer = given.pop("settings"), given.pop("tokenizer")
+    if tokenizer and not settings:
+        raise click.UsageError("--tokenizer goes with --set, where it tells stop strings from disconnects.")
+    if settings:
+        if other or pdb or step or jobs or ray or (vllm and is_range(vllm)):
+            raise click.UsageError("--set is for one input on one vLLM, without --pdb.")
+        return _what_if(source, settings, {**given, "vllm": vllm, "output": target, "tokenizer": tokenizer}, as_json)
     patches, bisect, worker = given["patches"], given["bisect"], given["worker"]
     again = ["replay", source, *output.flags("--patch", *patches), *output.flags("--stream", given["stream"])]
     again += output.flags("--code", *given["code"]) + output.flags("--from", given["from_step"])
@@ -97,6 +114,25 @@ def replay(
             output.next_command("view", target or source)
     if result.truncated is not None:
         output.error(result.truncated)
+    return result.exit_code
+
+
+def _what_if(source: str, pairs: Sequence[str], given: dict[str, Any], as_json: bool) -> int:
+    from vllm_trace.cli.reports.activity import print_what_if
+    from vllm_trace.cli.reports.replay import print_report
+    from vllm_trace.replayer.session import Session
+    from vllm_trace.replayer.what_if.settings import parse_settings
+
+    with output.progress() as progress, Session(progress) as session:
+        result = session.what_if(source, parse_settings(pairs), **given)
+    if as_json:
+        output.print_json(result.to_json())
+        return result.exit_code
+    print_report(result, source, [*given["patches"], *pairs])
+    if result.what_if is not None:
+        print_what_if(result.what_if)
+    if given["output"] and result.outcome != "unknown":
+        output.next_command("show", given["output"], "--stats")
     return result.exit_code
 
 

@@ -7,8 +7,10 @@ from vllm_trace.cli.reports.output import console, heading, line, next_command, 
 from vllm_trace.cli.reports.replay import print_traceback
 from vllm_trace.replayer.journal.reading import Journal
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.activity.requests import Request
 from vllm_trace.traces.summary import RequestHistory, StepEvents, Summary
 from vllm_trace.tui.finding_text import headline, why_no_state
+from vllm_trace.tui.request_text import facts_of
 from vllm_trace.tui.state_text import Column, change_lines, changes_in_words, changes_of_a_step
 from vllm_trace.tui.step_text import StepText
 from vllm_trace.tui.text import brief, count, name_of, pairs, request_suffix
@@ -17,7 +19,7 @@ _MOST_IDS, _HISTORY_ENDS, _WIDEST = 6, 20, 120
 
 
 def print_step(view: StepEvents, journal: Journal | None) -> None:
-    line((f"Step {view.step}", "bold"))
+    line((f"Step {view.step}", "bold"), (f"  {view.time or ''}", "dim"))
     events = [ev.KINDS[it["kind"]](*list(it.values())[1:]) for it in view.events]
     for it in (StepText(view.step, reused_ids=journal.reused_ids) if journal else StepText(view.step)).lines(events):
         line(it)
@@ -94,7 +96,8 @@ def _details(entry: dict[str, Any]) -> str:
 def _print_request(request: RequestHistory) -> None:
     line((f"Request {request.id}", "bold"), f"  (the client saw {request.client_id})" if request.client_id else "")
     tokens = [("prompt", brief(request.prompt_token_ids)), ("output", str(request.output_token_ids))]
-    table([*tokens, ("finish_reason", request.finish_reason or "none yet")])
+    facts = facts_of(request) if isinstance(request, Request) else []
+    table([*tokens, ("finish_reason", request.finish_reason or "none yet"), *facts])
     heading("History")
     table(_ends_of([(f"step {it['step']}", it["event"], _details(it)) for it in request.history]))
     line()

@@ -37,7 +37,7 @@ _NEEDS_NO_DRAFT_MODEL = ("ngram", "suffix", "mtp")
 
 def configure(setup: Setup, place: str) -> EngineSpec:
     """The choice of runner stays in the environment, where vLLM reads it again and again. The caller restores that."""
-    _check_settings(_without_the_connector(setup.settings), ARGUMENTS, place)
+    check_settings(setup.settings, place)
     settings = {"enforce_eager": True, "skip_tokenizer_init": not setup.tokenizer, **setup.settings}
     os.environ[RUNNER_SWITCH] = str(int(setup.runner == "V2" or not has_v1_runner()))
     with tempfile.TemporaryDirectory(prefix="stand-in-") as folder:
@@ -63,6 +63,11 @@ def configure(setup: Setup, place: str) -> EngineSpec:
         config.model_config.__class__ = subclass_with(type(config.model_config), sees)
     answers = worker_answers(setup.layers, config)
     return EngineSpec(config, encoder_budget=setup.encoder_budget, worker_answers=answers, tokenizer=tokenizer)
+
+
+def check_settings(settings: dict[str, Any], place: str) -> None:
+    """Raises `InputError` for a key that this release lacks, or one that could load code or reach out."""
+    _check_settings(_without_the_connector(settings), ARGUMENTS, place)
 
 
 def _without_the_connector(settings: dict[str, Any]) -> dict[str, Any]:

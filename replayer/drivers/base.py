@@ -25,6 +25,10 @@ class Driver(World):
     def after_move(self) -> None:
         """The engine has returned, and no observer has been told yet. Raising `Halt` ends the run."""
 
+    def time_us(self) -> int | None:
+        """The time on its simulated clock, if it has one."""
+        return None
+
     @property
     def knows_that_the_step_ends(self) -> bool:
         """The recorded engine finished the current step, so if it hangs in a replay, that is not vLLM's doing."""

@@ -1,7 +1,7 @@
 """Choose the tokens and drafts of a scripted or guided run. They depend on request and position, never on batching."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from vllm_trace.engine.interface import WANTED_LOGPROBS, WANTED_PROMPT_LOGPROBS, Allowed, Sampling
@@ -41,6 +41,8 @@ class StandInModel:
         """How many tokens were made up because the recording has none."""
         self.overdue: set[Life] = set()
         """Requests that should end now, and have no token that would end them."""
+        self.endless: Collection[LifeKey] = ()
+        """Requests that go on past their recorded tokens, until they are aborted."""
 
     def run(self, batch: Batch, allowed: Allowed) -> list[list[int]]:
         if batch.rows:
@@ -96,7 +98,7 @@ class StandInModel:
             if self._recorded and context.place(position) not in script.tokens and not life.ended:
                 self._invented[life.key] = self._invented.get(life.key, 0) + 1
                 self.invented += 1
-                if self._invented[life.key] >= MOST_INVENTED:
+                if self._invented[life.key] >= MOST_INVENTED and life.key not in self.endless:
                     self.overdue.add(life)
                     token = next(iter(stop_tokens_of(life.submit)), token)
             sampled.append(token)

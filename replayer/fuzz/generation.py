@@ -1,7 +1,7 @@
 """Make up engines and scripts. Lengths gather at the edges of blocks, budgets and limits, where bookkeeping errs."""
 
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -165,10 +165,17 @@ def random_generator(
     like: Collection[str] = (),
     lacking: Collection[str] = (),
     wanted: str | None = None,
+    given: Collection[str] = (),
+    fixed: Mapping[str, Any] | None = None,
 ) -> CaseGenerator:
-    """It has the `wanted` feature, and most of those in `like`. `lacking` are settings that this vLLM doesn't have."""
+    """It has the `wanted` feature, those that are `given` and go with it, and most of those in `like`.
+
+    `lacking` are settings that this vLLM doesn't have, and `fixed` take the place of those that are made up.
+    """
     shares = {name: max(share, 0.85) if name in like else share for name, share in SHARES.items()}
     features = {name for name, share in shares.items() if rng.random() < share and name in allowed}
+    if given:
+        features = {*features, *given} - {"pooling"}
     if wanted is not None:
         features -= {it.name for it in FEATURES if wanted in it.excludes} | {"pooling"}
         features.add(wanted)
@@ -201,6 +208,8 @@ def random_generator(
         if has(feature.name):
             settings |= feature.generate_settings(rng)
             model = feature.generate_model(rng, model)
+    fixed = {name: it for name, it in (fixed or {}).items() if name != "speculative_config" or has("drafts")}
+    settings |= fixed
     if has("tight-budget"):
         settings |= {
             "max_num_batched_tokens": rng.choice([8, 16, 16, 20, 32]),
@@ -217,6 +226,10 @@ def random_generator(
         settings |= {"enable_chunked_prefill": False, "max_num_batched_tokens": settings["max_model_len"]}
     if rng.random() < 0.1:
         settings["enable_prefix_caching"] = False
+    if fixed.get("enable_chunked_prefill") is False:
+        settings.pop("long_prefill_token_threshold", None)
+        settings["max_num_batched_tokens"] = settings.get("max_model_len")
+    settings |= fixed
     engine = edit.with_settings(s.Scenario("a generated case", (), model=model), **settings)
     if has(Tuning.name):
         engine = tuned(engine, rng, lacking)

@@ -95,7 +95,7 @@ class CoverageGuided:
             runner = "V2" if self._has_two_runners and rng.random() < _V2_SHARE else None
             # A line that no case has come near may need several features that seldom meet.
             like = rng.choices(list(SHARES), k=4) if self._aim.has_lines_to_reach else ()
-            generator, script = self._generator(runner, like), None
+            generator, script = self.new_generator(runner, like), None
             most = min(most, _CASES_ON_A_NEW_ENGINE)
         else:
             generator, script = self._engine_near(parent, is_aimed=aimed is not None)
@@ -106,7 +106,7 @@ class CoverageGuided:
         scenarios = [varied(script, generator, rng) if script else generator.script() for _ in range(count)]
         return Batch(scenarios, rules, generator)
 
-    def _generator(self, runner: str | None, like: Collection[str]) -> CaseGenerator:
+    def new_generator(self, runner: str | None, like: Collection[str]) -> CaseGenerator:
         is_wanted = self._wanted and self._rng.random() < self._wanted_share
         wanted = self._rng.choice(self._wanted) if is_wanted else None
         return random_generator(self._rng, self._features, runner, like, self._lacking, wanted)
@@ -116,7 +116,7 @@ class CoverageGuided:
         rng, generator = self._rng, parent.generator
         if is_aimed and rng.random() < _RELATED_SHARE:
             runner = generator.engine.model.runner
-            return self._generator(runner, generator.features), None
+            return self.new_generator(runner, generator.features), None
         if rng.random() < _TIGHTENED_SHARE:
             generator = tightened(parent.played.scenario, generator, rng, self._features)
         return generator, replace(generator.engine, script=parent.played.scenario.script)

@@ -19,6 +19,7 @@ from vllm_trace.replayer.drivers.exact import ExactDriver
 from vllm_trace.replayer.drivers.guided import GuidedDriver
 from vllm_trace.replayer.drivers.plan import Plan, PlannedCall, PlannedSubmit, Planner
 from vllm_trace.replayer.drivers.scripted import ScriptedDriver
+from vllm_trace.replayer.drivers.timed import TimedDriver
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.journal.states import StateWriter
 from vllm_trace.replayer.observers.checksums import StepChecksums
@@ -109,7 +110,8 @@ class _PreparedJob:
         observers = [*more, *filter(None, [self._histories.get(state), *of_the_first, *watching])]
         if effects.output and (watching or not effects.journal):
             origin = self._checkpoint if job.is_exact else None
-            self._savers.append(saver := Saver(state, engine, Path(effects.output), origin, effects.checkpoint_every))
+            saver = Saver(state, engine, Path(effects.output), origin, effects.checkpoint_every, driver.time_us)
+            self._savers.append(saver)
             self._stack.callback(saver.close)
             observers.append(saver)
         audits = range(*job.collect.audits)
@@ -144,6 +146,8 @@ class _PreparedJob:
         if source.plan is None:
             return ExactDriver(events, self._trace.header, knows_rows=checkpoint is None)
         plan = _fitted(source.plan, engine, carried=source.carried)
+        if source.pace is not None:
+            return TimedDriver(self._state, plan, events, source.pace, checkpoint.inherited if checkpoint else ())
         compares_all = not (source.carried or engine.header.get("redacted"))
         return GuidedDriver(
             self._state,

@@ -1,6 +1,7 @@
 """Save a run as a new trace, with checkpoints."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from vllm_trace.engine.running import RunningEngine
@@ -16,19 +17,29 @@ _HAS_CHECKPOINTS = Rule("warning", "A saved run has checkpoints")
 
 class Saver(Observer):
     def __init__(
-        self, state: RunState, engine: RunningEngine, trace: Path, origin: ev.Checkpoint | None, every: int
+        self,
+        state: RunState,
+        engine: RunningEngine,
+        trace: Path,
+        origin: ev.Checkpoint | None,
+        every: int,
+        clock: Callable[[], int | None],
     ) -> None:
+        """Where `clock` gives None, events get the time at which they are replayed."""
         super().__init__(state)
         self._writer, self._engine, self._has_started = StreamWriter(trace), engine, False
         self._origin, self._every, self._due = origin, every, state.step + every
-        self._began = time.monotonic_ns()
+        self._began, self._clock = time.monotonic_ns(), clock
 
     def _now(self) -> int:
-        return (time.monotonic_ns() - self._began) // 1000
+        simulated = self._clock()
+        return (time.monotonic_ns() - self._began) // 1000 if simulated is None else simulated
 
     def on_event(self, event: ev.Event) -> None:
         """What a restored engine inherits comes before its `Start`, and is in the checkpoint already."""
         self._has_started |= isinstance(event, ev.Start)
+        if isinstance(event, ev.Start) and self._clock() is None:
+            event = ev.Start({**event.fields, ev.HAS_REPLAY_TIMES: True})
         if isinstance(event, ev.Start) and self._origin is not None:
             header = {**event.fields, ev.AT_CHECKPOINT: self._origin.header.get(ev.AT_CHECKPOINT, {})}
             self._writer.add_checkpoint(self._origin._replace(header=header, time_us=0))

@@ -68,7 +68,7 @@ def test_a_fault_breaks_its_rule(session, tmp_path, fault):
 
 @pytest.mark.matrix
 def test_a_fault_in_the_v1_runner_breaks_the_same_rule(session, tmp_path):
-    patch = make_patch(tmp_path, "0.17.1", V1_RUNNER, list(FAULTS.values())[0][-1])
+    patch = make_patch(tmp_path, "0.17.1", V1_RUNNER, next(iter(FAULTS.values()))[-1])
     result = session.replay(scenario(tmp_path, "0.17.1", IMAGES, IN_CHUNKS), patches=[patch])
     assert (result.baseline.outcome, result.failure.rule) == ("clean", prompts.OWN_EMBEDDING.words), result.reason
     assert "position 16 gets embedding 0 of 'cat', not embedding 6 of 'cat'" in result.failure.message

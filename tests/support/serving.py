@@ -40,9 +40,9 @@ def free_port():
 
 
 @contextlib.contextmanager
-def recorded_server(target, record_flags, flags, wrapper=(), environment=None):
+def recorded_server(target, record_flags, flags, wrapper=(), environment=None, usual=FLAGS):
     port = free_port()
-    serve = ["vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", str(port), *FLAGS, *flags]
+    serve = ["vllm", "serve", MODEL, "--host", "127.0.0.1", "--port", str(port), *usual, *flags]
     serve += ["--worker-cls", WATCHED_WORKER] * ("--vllm" in record_flags)
     quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
     log = target.with_suffix(".log")

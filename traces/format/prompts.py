@@ -59,14 +59,14 @@ class Prompts:
     """Rebuilds shared prefixes for a reader. `tokens_of` gives a segment's own prompt tokens as an Arrow array."""
 
     def __init__(self, tokens_of: Callable[[int], Any]) -> None:
-        self._tokens_of = functools.lru_cache(16)(tokens_of)
+        self.tokens_of = functools.lru_cache(16)(tokens_of)
 
     def join(self, runs: list[int]) -> list[int]:
         if len(runs) % 3 or min(runs) < 0 or sum(runs[2::3]) > limits.PROMPT_TOKENS:
             raise ValueError("a shared prompt is malformed, or longer than the limit")
         prompt: list[int] = []
         for segment, offset, length in zip(runs[::3], runs[1::3], runs[2::3], strict=True):
-            tokens = self._tokens_of(segment)
+            tokens = self.tokens_of(segment)
             if offset + length > len(tokens):
                 raise ValueError(f"a prompt's beginning was lost with segment {segment}")
             prompt += as_python(tokens[offset : offset + length], 0)

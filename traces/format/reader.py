@@ -5,7 +5,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,14 @@ from vllm_trace.traces.format import checkpoints, layout
 from vllm_trace.traces.format.archive import open_zip
 from vllm_trace.traces.format.layout import Origin
 from vllm_trace.traces.format.prompts import Prompts
-from vllm_trace.traces.format.segments import PackedRows, own_prompt_tokens, read_packed, type_checked
+from vllm_trace.traces.format.segments import (
+    PackedRows,
+    columns_of,
+    own_prompt_tokens,
+    read_packed,
+    stored_columns,
+    type_checked,
+)
 from vllm_trace.traces.format.spools import SpooledRows, read_spool
 from vllm_trace.traces.limits import Damaged, read_file
 
@@ -69,7 +76,7 @@ class Trace:
 
     def _open(self, stream: str) -> None:
         self.stream, self._folder = stream, self._root / stream
-        self._prompts = Prompts(self._own_prompt_tokens)
+        self.prompts = Prompts(self._own_prompt_tokens)
 
     def _read_header(self) -> ev.Fields:
         gap = None
@@ -160,9 +167,10 @@ class Trace:
             except Damaged as error:
                 self._damaged(str(error), latest)
         if last is None:
-            yield from self._ending(latest, expected)
+            yield from self.ending(latest, expected)
 
-    def _ending(self, latest: Stamped | None, expected: int) -> Iterator[Stamped]:
+    def ending(self, latest: Stamped | None, expected: int) -> Iterator[Stamped]:
+        """Note it as damage if the segment `expected` should be there. Yields a gap if the recorder gave up."""
         if self._cut:
             self.damage = None
             self._damaged("the zip file is cut short", latest)
@@ -191,7 +199,18 @@ class Trace:
             is_packed, data = self._segment(number)
         except Damaged:
             return SpooledRows(b"")
-        return PackedRows(data, self._prompts.join) if is_packed else SpooledRows(data, earlier)
+        return PackedRows(data, self.prompts.join) if is_packed else SpooledRows(data, earlier)
+
+    def columns(self, number: int, names: Sequence[str], *, as_stored: bool) -> Any:
+        """A segment as one record batch. `as_stored` is quick, but raises `Damaged` unless it is whole and packed."""
+        if as_stored:
+            return stored_columns(self._file(number, layout.PACKED), names)
+        events: list[Stamped] = []
+        try:
+            events.extend(self._read(number, is_last=number == self.segment_numbers()[-1]))
+        except Damaged as error:
+            self._damaged(str(error), events[-1] if events else None)
+        return columns_of(events)
 
     def _until_damage(self, number: int) -> Iterator[Stamped]:
         with contextlib.suppress(Damaged):
@@ -202,7 +221,7 @@ class Trace:
             is_packed, data = self._segment(number)
         with self._naming_the_file(number, layout.PACKED if is_packed else layout.SPOOL):
             if is_packed:
-                yield from read_packed(data, self._prompts.join)
+                yield from read_packed(data, self.prompts.join)
             else:
                 yield from type_checked(read_spool(data, last=is_last))
 

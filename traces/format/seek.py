@@ -46,9 +46,10 @@ class Steps:
         self.last = made + any(isinstance(event, ev.Crash) for event in self.at(made + 1))
 
     def at(self, step: int) -> list[ev.Event]:
-        return [event for _, belongs, event in by_step(self._stamped(step - 1, step)) if belongs == step]
+        return [event for _, belongs, event in by_step(self.between(step - 1, step)) if belongs == step]
 
-    def _stamped(self, low: int, high: int) -> Iterator[ev.Stamped]:
+    def between(self, low: int, high: int) -> Iterator[ev.Stamped]:
+        """The events from when `low` steps had been made, until there were more than `high`."""
         for number in self._numbers[self._last_to_begin_before(low) :]:
             if self._first_step(number) > high:
                 return

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from vllm_trace.traces import limits
 from vllm_trace.traces.events import FORMAT, Stamped, Start, is_entry
-from vllm_trace.traces.format.columns import JoinPrompt, from_batch, to_table
+from vllm_trace.traces.format.columns import SCHEMA, JoinPrompt, from_batch, to_table
 from vllm_trace.traces.format.prompts import PromptIndex
 from vllm_trace.traces.limits import Damaged
 
@@ -86,6 +86,29 @@ def read_packed(data: bytes, join: JoinPrompt) -> Iterator[Stamped]:
         raise Damaged(f"is damaged ({error})" if whole else "is cut short") from error
     if not whole:
         raise Damaged("is cut short")
+
+
+def stored_columns(data: bytes, names: Sequence[str]) -> Any:
+    """These columns of a whole file of today's format, as one record batch. Raises `Damaged` for any other file."""
+    if not _verify(data):
+        raise Damaged("is cut short")
+    try:
+        options = pa.ipc.IpcReadOptions(included_fields=list(map(SCHEMA.get_field_index, names)), use_threads=False)
+        table = pa.ipc.open_file(data, options=options).read_all()
+        if not table.schema.equals(pa.schema(it for it in SCHEMA if it.name in names)):
+            raise Damaged("has other columns")
+        table.validate()
+        (batch,) = table.combine_chunks().to_batches()
+        batch.validate(full=True)
+    except _ARROW_ERRORS as error:
+        raise Damaged(f"is damaged ({error})") from error
+    return batch
+
+
+def columns_of(events: Sequence[Stamped]) -> Any:
+    """Events as one record batch, with whole prompts."""
+    table = to_table(events)
+    return pa.RecordBatch.from_arrays([it.combine_chunks() for it in table.columns], schema=table.schema)
 
 
 def own_prompt_tokens(data: bytes) -> Any:

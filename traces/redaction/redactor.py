@@ -25,6 +25,7 @@ _HEADER = (
     *("platform", "executor", "scheduler", "encoder_cache", "other_connectors", "worker", "reasoner"),
     *("has_loop", "data_parallel", "data_parallel_rank", "collects_stats", "reports_finished", "batch_queue_size"),
     *("encoder_budget", "config", "kv_cache_config", "steps_before", "vocab_size", ev.EC_CONNECTOR),
+    ev.HAS_REPLAY_TIMES,
 )
 _OF_COPIES = ("value", "being_saved", "in_flight", "writes_in_flight", "has_a_peer", "after_faults", "unordered")
 _SUBMIT = (

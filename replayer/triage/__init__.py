@@ -1,0 +1,1 @@
+"""`trace triage`: from the log of a crash to a scenario that fails in the same place."""

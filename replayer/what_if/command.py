@@ -1,0 +1,166 @@
+"""Run a recording's traffic under other settings: on a simulated clock, and if it failed, again into its race."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vllm_trace.engine.provision.names import EngineName
+from vllm_trace.replayer.compare.course import run_candidate
+from vllm_trace.replayer.compare.inputs import RecordingReplay
+from vllm_trace.replayer.compare.outcomes import Baseline, result_against, result_alone
+from vllm_trace.replayer.compare.runs import CompletedJob, run_on
+from vllm_trace.replayer.compare.verdict import with_a_change_that_never_ran
+from vllm_trace.replayer.drivers.pace import Pace
+from vllm_trace.replayer.pool.engines import Engine
+from vllm_trace.replayer.protocol import Effects, Job, Recording
+from vllm_trace.replayer.results import Result
+from vllm_trace.replayer.what_if.fit import fit
+from vllm_trace.replayer.what_if.settings import require_a_prediction, with_settings
+from vllm_trace.traces.activity.requests import DISCONNECT, EITHER, describe
+from vllm_trace.traces.activity.run import Run
+from vllm_trace.traces.activity.stats import Figures, figures_of
+from vllm_trace.traces.activity.tokenizer import tokenizer_for
+from vllm_trace.traces.errors import CannotJudge, InputError
+from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.format.writer import new_trace
+
+_ONLY_FOR_THE_SCHEDULER = ("enable_prefix_caching", "num_gpu_blocks_override", "max_model_len", "scheduling_policy")
+"""Besides the fields of SchedulerConfig."""
+_BEYOND = 0.02
+"""The share of the predicted time in steps unlike any recorded one, from which that is said."""
+
+
+@dataclass(frozen=True)
+class WhatIf:
+    settings: dict[str, Any]
+    recorded: Figures
+    predicted: Figures
+    fitted_steps: int
+    step_time_error: float | None
+    """On steps that the model of step times was not fitted to. None if there are too few."""
+    caveats: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class WhatIfResult(Result):
+    what_if: WhatIf | None = None
+
+
+def what_if(
+    replay: RecordingReplay, trace: Trace, name: EngineName, settings: Mapping[str, Any], tokenizer: str | None
+) -> WhatIfResult:
+    require_a_prediction(settings)
+    engine, recorded = replay.start(name), Run(trace)
+    engine.call("engine.config.arguments:check_settings", dict(settings), "--set")
+    _require_room(recorded, settings)
+    exact = replay.exact_run(replay.baseline_name(name))
+    assert isinstance(exact.job.input, Recording)
+    if not exact.run.is_faithful or (plan := exact.run.plan) is None:
+        raise CannotJudge(f"the settings can't be judged. {result_alone(exact).reason}")
+    if plan.setup is None:
+        raise CannotJudge(f"the recorded engine can't be built with other settings: {plan.why_no_setup}.")
+    control = replace(exact.job.input, plan=plan, carried=True, real_connector=False)
+    changed = replace(control, plan=replace(plan, setup=with_settings(plan.setup, settings)))
+
+    fitted, (disconnects, unsure) = fit(recorded), _disconnects(recorded, tokenizer)
+    with _saved(replay.options.effects.output) as folder:
+        pace: Pace = replace(fitted.pace, disconnects=disconnects)
+        job = Job(replace(changed, pace=pace), bool(replay.options.worker), effects=Effects(folder, 2**62))
+        timed = run_on(engine, job, "Simulating")
+        if timed.run.obstacle is not None:
+            raise CannotJudge(timed.run.obstacle.message)
+        predicted = Run(Trace(folder))
+    differing = {key for key, it in settings.items() if {**plan.setup.settings, **plan.setup.tuning}.get(key) != it}
+    caveats = [*_about_the_model(engine, differing, recorded, predicted), *timed.run.caveats]
+    if unsure:
+        caveats.append(
+            f"{unsure:,} aborts may be stop strings or disconnects, and count as the first. --tokenizer tells"
+        )
+    if timed.run.raised is not None:
+        caveats.append("the simulated engine crashed, so the figures cover only the requests that had ended by then")
+    figures = map(figures_of, (recorded, predicted), _in_both(recorded, predicted, exact.run.first_step))
+    answer = WhatIf(dict(settings), *figures, fitted.steps, fitted.error, tuple(caveats))  # type: ignore[call-arg,arg-type]
+    result = _outcome(replay, exact, timed, control, changed)
+    return WhatIfResult(**{**vars(result), "warnings": (*result.warnings, *replay.notes(exact))}, what_if=answer)
+
+
+def _outcome(
+    replay: RecordingReplay, exact: CompletedJob, timed: CompletedJob, control: Recording, changed: Recording
+) -> Result:
+    """Other timing alone makes most races go away. So a recorded failure is judged by a guided run, as a patch is."""
+    bisect, done = replay.options.bisect, timed
+    if exact.run.failure is None:
+        return replace(result_alone(timed, bisect=bisect), exact=None, diverged_at=None, divergence=None)
+    job = replace(exact.job, input=control).collecting(plan=False)
+    baseline = Baseline(replace(job, input=changed), run_on(exact.engine, job, "Running the control"), exact)
+    if timed.run.failure is None or timed.run.signature != exact.run.signature:
+        done, baseline = run_candidate(replay, timed.engine, baseline, Effects())
+        done = timed if timed.run.failure and not done.run.failure else done
+    judgement = with_a_change_that_never_ran(baseline.judge(done), done.engine.change.never_ran(done.run.lines))
+    return result_against(done, baseline, judgement, bisect=bisect)
+
+
+def _require_room(recorded: Run, settings: Mapping[str, Any]) -> None:
+    longest, limit = int(recorded.requests.prompt_tokens.max(initial=0)), settings.get("max_model_len")
+    if isinstance(limit, int) and longest >= limit:
+        raise InputError(
+            f"--set max_model_len={limit}: the server would refuse a prompt of {longest:,} tokens. Set more."
+        )
+
+
+@contextlib.contextmanager
+def _saved(output: str | None) -> Iterator[str]:
+    if output is not None:
+        yield output
+        return
+    with tempfile.TemporaryDirectory() as folder, new_trace(Path(folder, "run")) as trace:
+        yield str(trace)
+
+
+def _disconnects(run: Run, tokenizer: str | None) -> tuple[frozenset[tuple[str, int]], int]:
+    """Also returns how many aborts can't be told."""
+    aborted = [number for number, it in enumerate(run.requests.finish_reasons) if it == "abort"]
+    own, keys, unsure = tokenizer_for(run.trace, tokenizer), set(), 0
+    for start in range(0, len(aborted), 100):
+        numbers = aborted[start : start + 100]
+        causes = {(it.id, it.use): it.ended_by for it in describe(run, numbers, own)}
+        for number in numbers:
+            cause = causes.get((run.requests.ids[number], run.requests.uses[number]))
+            unsure += cause == EITHER
+            if cause == DISCONNECT:
+                keys.add((run.requests.ids[number], int(run.requests.submit_us[number])))
+    return frozenset(keys), unsure
+
+
+def _in_both(recorded: Run, predicted: Run, first_step: int) -> list[Any]:
+    """For each run, a mask of the requests that came during the replayed part and ended in both."""
+    runs = recorded.requests, predicted.requests
+    is_new = (runs[0].submit_step >= first_step - 1) & ~runs[0].is_inherited, ~runs[1].is_inherited
+    ended = [
+        {it for it, reason, counts in zip(run.ids, run.finish_reasons, new, strict=True) if reason and counts}
+        for run, new in zip(runs, is_new, strict=True)
+    ]
+    both = ended[0] & ended[1]
+    return [np.array([it in both for it in run.ids], bool) & new for run, new in zip(runs, is_new, strict=True)]
+
+
+def _about_the_model(engine: Engine, differing: set[str], recorded: Run, predicted: Run) -> Iterator[str]:
+    if recorded.clock.started is None:
+        yield "no server recorded this trace, so its times are a replay's, and say nothing about a device"
+    known = {*engine.call("engine.config.arguments:keys_of", "scheduler_config"), *_ONLY_FOR_THE_SCHEDULER}
+    if costly := sorted(differing - (known - {"async_scheduling", "async_scheduling_depth"})):
+        yield f"{', '.join(costly)} may change what a step costs, which the recording can't show"
+    if recorded.setting("scheduler.use_pp") == 1:
+        yield "pipeline stages overlap their batches, and the simulated device computes one at a time"
+    was_run, total = recorded.step_us > 0, max(predicted.step_us.sum(), 1)
+    for name in ("requests", "tokens") if was_run.any() else ():
+        then, now = getattr(recorded.batches, name)[was_run], getattr(predicted.batches, name)
+        share = predicted.step_us[(now > then.max()) | (now < then.min())].sum() / total
+        if share > _BEYOND:
+            seen = f"the recorded steps had {then.min():,} to {then.max():,} {name}"
+            yield f"{share:.0%} of the predicted time is in steps beyond what was recorded: {seen}"

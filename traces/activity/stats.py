@@ -1,0 +1,128 @@
+"""The run at a glance: its latencies and throughput, and its load over time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from vllm_trace.traces.activity.run import NEVER, Run
+from vllm_trace.traces.activity.segment import Array
+
+TITLES = {
+    "running": "Running requests",
+    "waiting": "Waiting requests",
+    "kv_use": "KV use",
+    "cache_hit_rate": "Cache hits",
+    "preemptions": "Preemptions",
+    "step_seconds": "Step time",
+    "findings": "Findings",
+}
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of requests that have ended. Times are in seconds, from a request's arrival at the server."""
+
+    requests: int
+    latency_p50: float | None
+    latency_p95: float | None
+    ttft_p50: float | None
+    ttft_p95: float | None
+    tokens_per_second: float | None
+    preemptions: int
+    cache_hit_rate: float | None
+    """The share of the prompts' tokens that did not have to be computed."""
+
+
+@dataclass(frozen=True)
+class Series:
+    values: list[float | None]
+    """One for each slice of time: its highest value, the share of hits, or the number of preemptions or findings."""
+    steps: list[int]
+    """The step in which each value is seen."""
+
+
+@dataclass(frozen=True)
+class Stats:
+    figures: Figures
+    seconds: list[float]
+    """When each slice begins, from the start of the trace."""
+    times: list[str | None]
+    series: dict[str, Series]
+
+
+def figures_of(run: Run, chosen: Array | None = None) -> Figures:
+    """`chosen` is a mask over the requests. Those from before a checkpoint never count."""
+    it = run.requests
+    is_whole = np.array([reason is not None for reason in it.finish_reasons], bool) & ~it.is_inherited
+    is_whole &= True if chosen is None else chosen
+    arrival, end, first = it.arrival_us[is_whole], it.end_us[is_whole], it.first_token_us[is_whole]
+    seconds = (end.max() - arrival.min()) / 1e6 if len(end) else 0
+    was_scheduled = is_whole & (it.cached_tokens >= 0)
+    prompts = int(it.prompt_tokens[was_scheduled].sum())
+    since = it.submit_step[is_whole].min(initial=NEVER) if chosen is not None else 0
+    until = it.end_step[is_whole].max(initial=0) if chosen is not None else NEVER
+    return Figures(
+        len(end),
+        *_percentiles(end - arrival),
+        *_percentiles((first - arrival)[first < NEVER]),
+        round(float(it.generated_tokens[is_whole].sum() / seconds), 3) if seconds > 0 else None,
+        int(((run.preemptions > since) & (run.preemptions <= until)).sum()),
+        round(int(it.cached_tokens[was_scheduled].sum()) / prompts, 4) if prompts else None,
+    )
+
+
+def _percentiles(microseconds: Array) -> tuple[float | None, float | None]:
+    if not len(microseconds):
+        return None, None
+    median, high = np.percentile(microseconds, [50, 95]).round() / 1e6
+    return float(median), float(high)
+
+
+def stats_of(run: Run, points: int = 60, findings: Sequence[int] | None = None) -> Stats:
+    """`findings` has the step of each. By default they are those that the trace holds, and its crash."""
+    if findings is None:
+        crash = run.trace.crash()
+        findings = [*(it.step for it in run.trace.live_findings()), *([crash.fields.get("step", 0)] if crash else [])]
+    steps, times = run.batches.step, np.maximum.accumulate(run.batches.time_us)
+    if not len(steps):
+        return Stats(figures_of(run), [], [], {name: Series([], []) for name in TITLES})
+    begins = np.linspace(times[0], times[-1] + 1, min(points, len(steps)), endpoint=False)
+    edges = np.append(np.searchsorted(times, begins), len(steps))
+
+    def each_step(at: Array, weights: Array | None = None) -> Array:
+        return np.bincount(np.minimum(run.index_of(at), len(steps) - 1), weights, len(steps))
+
+    def peaks(values: Array, *, lasts: bool = False) -> Series:
+        """What `lasts` holds until the step's output, also in a slice in which no step begins."""
+        places = [
+            low + int(values[low:high].argmax()) if low < high else low - 1 for low, high in pairwise(edges)
+        ]
+        is_seen = (np.diff(edges) > 0) | (lasts & (run.landed_us[places] > begins))
+        return Series((values[places] * is_seen).round(6).tolist(), steps[places].tolist())
+
+    def totals(values: Array) -> Array:
+        return np.diff(np.append(0, np.cumsum(values))[edges])
+
+    def counted(at: Array) -> Series:
+        return Series(totals(values := each_step(at)).tolist(), peaks(values).steps)
+
+    it, admitted = run.requests, np.unique(run.running.request, return_index=True)
+    is_new = (it.cached_tokens[admitted[0]] >= 0) & ~it.is_inherited[admitted[0]]
+    requests, at = admitted[0][is_new], run.running.first[admitted[1][is_new]]
+    hits, prompts = (each_step(at, tokens[requests]) for tokens in (it.cached_tokens, it.prompt_tokens))
+    shares = [
+        round(hit / asked, 4) if asked else None for hit, asked in zip(totals(hits), totals(prompts), strict=True)
+    ]
+    series = {
+        "running": peaks(run.count_at_each_step(*run.running[1:]), lasts=True),
+        "waiting": peaks(run.count_at_each_step(*run.waiting[1:]), lasts=True),
+        "kv_use": peaks(np.minimum(run.blocks_used / run.num_blocks, 1), lasts=True),
+        "cache_hit_rate": Series([it and float(it) for it in shares], peaks(prompts).steps),
+        "preemptions": counted(run.preemptions),
+        "step_seconds": peaks(run.step_us / 1e6, lasts=True),
+        "findings": counted(np.array(findings, int)),
+    }
+    seconds = ((begins - run.began_us) / 1e6).round(6).tolist()
+    return Stats(figures_of(run), seconds, list(map(run.clock.iso, begins.tolist())), series)
