@@ -24,8 +24,15 @@ def traffic(seed: int) -> list[tuple[float, dict, int | None]]:
     rng, requests = random.Random(seed), []
     for burst in range(BURSTS):
         for _ in range(rng.randint(4, 9)):
-            prompt = f"Question {len(requests)}. {'Think it over. ' * rng.randrange(4)}The capital of {rng.choice(PLACES)} is"
-            body = {"prompt": prompt, "max_tokens": rng.randint(8, 24), "temperature": 0, "ignore_eos": True, "stream": True}
+            filler, place = "Think it over. " * rng.randrange(4), rng.choice(PLACES)
+            prompt = f"Question {len(requests)}. {filler}The capital of {place} is"
+            body = {
+                "prompt": prompt,
+                "max_tokens": rng.randint(8, 24),
+                "temperature": 0,
+                "ignore_eos": True,
+                "stream": True,
+            }
             body |= {"stop": [" the"]} if rng.random() < 0.15 else {}
             requests.append((burst * SECONDS_APART + rng.uniform(0, 1.5), body, 3 if rng.random() < 0.05 else None))
     return requests
@@ -36,7 +43,16 @@ def serve(trace: Path, release: str, seats: int, seed: int) -> None:
         time.sleep(max(began + due - time.monotonic(), 0))
         ask(port, "/v1/completions", body, hang_up_after)
 
-    flags = ["--max-model-len", "128", "--max-num-seqs", str(seats), "--num-gpu-blocks-override", "64", "--block-size", "16"]
+    flags = [
+        "--max-model-len",
+        "128",
+        "--max-num-seqs",
+        str(seats),
+        "--num-gpu-blocks-override",
+        "64",
+        "--block-size",
+        "16",
+    ]
     with recorded_server(trace, ["--vllm", release, "--no-follow"], flags, usual=[]) as port:
         requests, began = traffic(seed), time.monotonic()
         with ThreadPoolExecutor(len(requests)) as pool:
@@ -54,7 +70,16 @@ def main() -> None:
         for seats, trace in traces.items():
             if not trace.exists():
                 serve(trace, options.release, seats, options.seed)
-        print_row("max_num_seqs", "Requests", "Median, live", "Predicted", "p95, live", "Predicted", "A step's error", is_header=True)
+        print_row(
+            "max_num_seqs",
+            "Requests",
+            "Median, live",
+            "Predicted",
+            "p95, live",
+            "Predicted",
+            "A step's error",
+            is_header=True,
+        )
         for seats, trace in traces.items():
             answer = session.what_if(traces[SEATS], {"max_num_seqs": seats}).what_if
             live, cells = vllm_trace.stats(vllm_trace.open_trace(trace)).figures, []

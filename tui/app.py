@@ -12,6 +12,7 @@ from textual import events
 from textual.app import App, SystemCommand
 from textual.screen import Screen
 
+from vllm_trace.tui.activity.access import Activity
 from vllm_trace.tui.keys import KEYS
 from vllm_trace.tui.position import Position
 from vllm_trace.tui.screen import Viewer
@@ -26,9 +27,19 @@ class TraceApp(App[int]):
 
     TITLE = "vllm-trace"
 
-    def __init__(self, position: Position, once_shown: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        position: Position,
+        once_shown: Callable[[], None] = lambda: None,
+        activity: Activity | None = None,
+        *,
+        overview: bool = False,
+    ) -> None:
         super().__init__()
-        self.viewer, self._once_shown = Viewer(position), once_shown
+        self.viewer, self._once_shown = (
+            Viewer(position, activity or Activity(position.main), overview=overview),
+            once_shown,
+        )
         self.ansi_theme_light = _LEGIBLE_ON_WHITE
         if "TEXTUAL_THEME" not in os.environ and os.environ.get("COLORFGBG", "").endswith((";7", ";15")):
             self.theme = "textual-light"

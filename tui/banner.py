@@ -12,9 +12,9 @@ from vllm_trace.tui.position import Position
 from vllm_trace.tui.text import fitted, joined, shortened, text
 
 
-def top_line(position: Position, width: int) -> Text:
+def top_line(position: Position, width: int, time: str) -> Text:
     steps = f"  step {position.step:,} of {position.last_step:,}" if position.last_step else "  no step yet"
-    where = text(steps, "bold")
+    where = joined((steps, "bold"), (f"  {time}" if time else "", "dim"))
     if position.anchor and position.main.is_recording and position.step == position.last_step:
         where.append(" ● live", "bold red")
     room = max((width - where.cell_len) // len(position.journals), 1)

@@ -1,8 +1,9 @@
-"""The viewer's two dialogs: a list of places to go to, and the help."""
+"""The viewer's dialogs: a list of places to go to, a request's facts, and the help."""
 
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
+from rich.table import Table
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -10,11 +11,13 @@ from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import OptionList, Static
 
+from vllm_trace.tui.activity.words import excerpt
 from vllm_trace.tui.keys import GROUPS
 from vllm_trace.tui.lane_text import legend
-from vllm_trace.tui.lookups import Choice
-from vllm_trace.tui.position import Place
+from vllm_trace.tui.position import Choice, Place
 from vllm_trace.tui.text import joined, text
+
+_LONGEST_TEXT = 20_000
 
 
 class Dialog(ModalScreen[None]):
@@ -56,13 +59,34 @@ class Choices(Dialog):
         self._chosen(self._choices[event.option_index][1])
 
 
-class Help(Dialog):
+class Page(Dialog):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("question_mark", "dismiss", "Close"),
+        Binding("question_mark,i", "dismiss", "Close"),
         Binding("j", "move(1)", "Down"),
         Binding("k", "move(-1)", "Up"),
     ]
 
+    def action_move(self, by: int) -> None:
+        self.query_one(VerticalScroll).scroll_relative(y=by, animate=False)
+
+
+class Facts(Page):
+    def __init__(self, title: str, rows: Sequence[tuple[str, str]]) -> None:
+        super().__init__()
+        self._title, self._rows = title, rows
+
+    def compose(self) -> ComposeResult:
+        grid = Table.grid(padding=(0, 2))
+        grid.add_column(no_wrap=True)
+        grid.add_column(overflow="fold")
+        for label, value in self._rows:
+            grid.add_row(text(label, "dim"), text(excerpt(value, width=_LONGEST_TEXT)))
+        with VerticalScroll():
+            yield Static(joined((self._title, "bold"), ("  Esc goes back.", "dim")))
+            yield Static(grid)
+
+
+class Help(Page):
     def compose(self) -> ComposeResult:
         in_flight = "The second sign of a phase says that a batch with the request is in flight."
         marks = "In a request, * marks a field that this step changed, and ≠ one in which two runs differ."
@@ -72,6 +96,3 @@ class Help(Dialog):
         lines.append(joined((f"  {'^p':<9}", "cyan"), "The command palette"))
         with VerticalScroll():
             yield Static(Text("\n").join(lines))
-
-    def action_move(self, by: int) -> None:
-        self.query_one(VerticalScroll).scroll_relative(y=by, animate=False)

@@ -11,11 +11,11 @@ from vllm_trace.replayer.journal.reading import Journal
 from vllm_trace.replayer.journal.store import OPEN
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.requests import LifeKey
-from vllm_trace.tui.position import Filter, Place, Position
+from vllm_trace.tui.activity.access import QUESTION, Activity
+from vllm_trace.tui.position import Choice, Filter, Position
 from vllm_trace.tui.state_text import Column
 from vllm_trace.tui.text import joined, name_of
 
-Choice = tuple[Text, Place]
 _MOST_EACH_WAY, _MOST_MATCHES = 200, 100_000
 
 
@@ -55,8 +55,13 @@ def holders(position: Position, block: int) -> list[Choice]:
     return sorted(choices, key=lambda choice: choice[1][0])
 
 
-def requests(position: Position, wanted: str) -> list[Choice]:
+def requests(position: Position, activity: Activity, wanted: str) -> list[Choice]:
+    """Words that are no question and no part of an id are looked for as text."""
+    if question := QUESTION.fullmatch(wanted):
+        return activity.choices(question[1], question[2] or "")
     lanes = {lane.life: lane for journal in position.journals[::-1] for lane in journal.search(wanted, _MOST_EACH_WAY)}
+    if not lanes and position.main.trace is not None and activity.tokenizer() is not None:
+        return activity.choices("find", wanted)
     if not lanes:
         so_far = "" if position.main.recorded.get("done") else " so far"
         raise InputError(f"No id holds {wanted!r}{so_far}. Give a part of the engine's id, or of the client's.")

@@ -4,6 +4,8 @@ import bisect
 import itertools
 from typing import Literal, NamedTuple
 
+from rich.text import Text
+
 from vllm_trace.replayer.journal.changes import WORKER
 from vllm_trace.replayer.journal.reading import Journal, Lane
 from vllm_trace.traces import events as ev
@@ -12,6 +14,8 @@ from vllm_trace.tui.state_text import Column, change_of, fields_of, scheduler_an
 
 Place = tuple[int, LifeKey | None]
 """A step, and a request if there is one to select."""
+Choice = tuple[Text, Place]
+"""A line of a list, and where it leads."""
 
 
 class Filter(NamedTuple):

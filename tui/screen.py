@@ -14,9 +14,10 @@ from textual.worker import get_current_worker
 from vllm_trace.replayer.journal.conditions import Condition
 from vllm_trace.traces.errors import InputError
 from vllm_trace.tui import keys, lookups
+from vllm_trace.tui.activity.access import Activity
 from vllm_trace.tui.banner import Prompt, banner, top_line
 from vllm_trace.tui.panes import FindingsPane, Moved, Pane, RequestPane, StepPane
-from vllm_trace.tui.position import Filter, Place, Position
+from vllm_trace.tui.position import Choice, Filter, Place, Position
 from vllm_trace.tui.text import name_of, text
 from vllm_trace.tui.timeline import Timeline
 
@@ -36,9 +37,10 @@ class Viewer(Screen[None]):
     #details, #left, StepPane, RequestPane, FindingsPane, Timeline.alone { width: 1fr; height: 1fr; }
     """
 
-    def __init__(self, position: Position) -> None:
+    def __init__(self, position: Position, activity: Activity, *, overview: bool = False) -> None:
+        """With `overview`, that opens as soon as the run is there."""
         super().__init__()
-        self.position = position
+        self.position, self._activity, self._wants_the_overview = position, activity, overview
         self.timeline, self.step_pane = Timeline(position), StepPane(position)
         self.panes: list[Pane] = [self.timeline, self.step_pane, RequestPane(position), FindingsPane(position)]
         self._top, self._banner = Static(id="top"), Static(id="banner")
@@ -55,6 +57,19 @@ class Viewer(Screen[None]):
     def on_mount(self) -> None:
         self._arrange()
         self.set_interval(_POLL_SECONDS, self._poll_journals)
+        self._open_the_overview_if_wanted()
+        if self._activity.has_a_wall_clock:
+            self.set_timer(_POLL_SECONDS, lambda: self.run_worker(self._read_the_times, thread=True, group="times"))
+
+    def _read_the_times(self) -> None:
+        self._activity.run()
+        if not get_current_worker().is_cancelled:
+            self.app.call_from_thread(lambda: self.redraw(self._notice))
+
+    def _open_the_overview_if_wanted(self) -> None:
+        if self._wants_the_overview and self.position.main.trace is not None:
+            self._wants_the_overview = False
+            self.action_overview()
 
     def on_resize(self) -> None:
         self._arrange()
@@ -76,7 +91,8 @@ class Viewer(Screen[None]):
         self.redraw()
 
     def redraw(self, notice: str = "") -> None:
-        self._top.update(top_line(self.position, self.app.size.width - 2), layout=False)
+        time = self._activity.time_of(self.position.step)
+        self._top.update(top_line(self.position, self.app.size.width - 2, time), layout=False)
         self._notice = notice
         self._draw_the_banner()
         for pane in self.panes:
@@ -93,6 +109,7 @@ class Viewer(Screen[None]):
         if sum(journal.refresh() for journal in journals):
             self.position.update()
             self._arrange()
+            self._open_the_overview_if_wanted()
             if self._condition is not None and all(it.is_whole for it in journals):
                 self._filter(self._condition)
 
@@ -122,7 +139,7 @@ class Viewer(Screen[None]):
             self.prompt = None
         self._draw_the_banner()
 
-    def _show_choices(self, title: str, choices: list[lookups.Choice]) -> None:
+    def _show_choices(self, title: str, choices: list[Choice]) -> None:
         from vllm_trace.tui.dialogs import Choices  # its widgets would delay the first screen
 
         self.app.push_screen(Choices(title, choices, self.position.step, self._go))
@@ -191,13 +208,13 @@ class Viewer(Screen[None]):
 
     def action_search(self) -> None:
         def answered(words: str) -> None:
-            found = lookups.requests(self.position, words)
+            found = lookups.requests(self.position, self._activity, words)
             if len(found) == 1:
                 self._go(found[0][1])
             else:
                 self._show_choices("Requests", found)
 
-        self._ask("Request:", "The engine's id or the client's, or a part of one.", answered)
+        self._ask("Request:", "A part of an id, a text, at 14:03, or slowest 5.", answered)
 
     def action_filter(self) -> None:
         def answered(words: str) -> None:
@@ -230,7 +247,7 @@ class Viewer(Screen[None]):
         self._go(self.position.next_match(way), otherwise)
 
     def action_clear(self) -> None:
-        self.workers.cancel_all()
+        self.workers.cancel_group(self, "default")
         self.position.filter = self._condition = None
         self.redraw()
 
@@ -244,6 +261,30 @@ class Viewer(Screen[None]):
 
     def action_next_pane(self, by: int) -> None:
         self.action_pane((self.panes.index(self._current) + by) % len(self.panes))
+
+    def action_info(self) -> None:
+        from vllm_trace.tui.activity.words import facts_of
+        from vllm_trace.tui.dialogs import Facts
+
+        try:
+            if (life := self.position.life) is None:
+                raise InputError("No request is selected.")
+            self.app.push_screen(Facts(name_of(life), facts_of(self._activity.request(life))))
+        except InputError as error:
+            self.redraw(str(error))
+
+    def action_overview(self) -> None:
+        from vllm_trace.traces.activity.stats import stats_of
+        from vllm_trace.tui.activity.overview import Overview
+
+        position = self.position
+        try:
+            stats = stats_of(self._activity.run(), self.app.size.width, [step for step, _ in position.failures()])
+            if not stats.seconds:
+                raise InputError("The run has no step yet.")
+            self.app.push_screen(Overview(stats, position.step, lambda step: self._go((step, None))))
+        except InputError as error:
+            self.redraw(str(error))
 
     def action_enlarge(self) -> None:
         self._alone = not self._alone

@@ -13,6 +13,8 @@ from vllm_trace.cli.commands import options
 from vllm_trace.traces.errors import InputError
 
 if TYPE_CHECKING:
+    from vllm_trace.traces.activity.tokenizer import Tokenizer
+    from vllm_trace.traces.format.reader import Trace
     from vllm_trace.traces.hand_overs import HandOver
 
 
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 @click.option("--vllm", metavar="ENGINE", help="Compare with a run on this release, checkout or revision.")
 @click.option("--patch", "patches", multiple=True, metavar="FILE", help="Compare with a run under this diff.")
 @click.option("--step", type=click.IntRange(1), metavar="N", help="Open here. [default: the first bad step]")
+@click.option("--overview", is_flag=True, help="Open on the plots of the run over time.")
+@options.tokenizer
 @options.worker
 @click.option("--no-replay", is_flag=True, help="Show what was recorded or is cached, and fetch no engine.")
 @options.stream
@@ -39,11 +43,12 @@ def view(source: str, other: str | None, vllm: str | None, step: int | None, no_
     from vllm_trace.cli.commands.debugger import debug
     from vllm_trace.replayer.journal.reading import Journal
     from vllm_trace.replayer.journal.subject import Subject
+    from vllm_trace.tui.activity.access import Activity
     from vllm_trace.tui.app import TraceApp
     from vllm_trace.tui.position import Position
     from vllm_trace.tui.screen import OTHER_ENGINE
 
-    patches = given.pop("patches")
+    patches, overview, tokenizer = given.pop("patches"), given.pop("overview"), given.pop("tokenizer")
     subjects = [Subject(source, **given, follows=True)]
     if other or vllm or patches:
         subjects.append(replace(subjects[0], source=other or source, vllm=vllm, patches=patches))
@@ -56,6 +61,7 @@ def view(source: str, other: str | None, vllm: str | None, step: int | None, no_
             raise click.UsageError("--no-replay doesn't go with a scenario, --patch or --vllm, which have to be run.")
         if not (sys.stdin.isatty() and sys.stdout.isatty()):
             raise InputError(f"`trace view` needs a terminal. `trace show {source} --step N` prints a step as text.")
+        activities = {it: Activity(it, _named(tokenizer, it.trace)) for it in journals}
         positions = [Position([it], step) for it in journals] if found else [Position(journals, step)]
         for it in found:
             positions[it.source.side].counterparts[it.source.id] = (
@@ -72,7 +78,10 @@ def view(source: str, other: str | None, vllm: str | None, step: int | None, no_
             for journal in journals:
                 journal.fill_in_the_background()
 
-        while (side := TraceApp(positions[0], fill).show()) is not None:
+        while (
+            side := TraceApp(positions[0], fill, activities[positions[0].main], overview=overview).show()
+        ) is not None:
+            overview = False
             if side == OTHER_ENGINE:
                 positions.reverse()
                 positions[0].follow(positions[1])
@@ -81,6 +90,14 @@ def view(source: str, other: str | None, vllm: str | None, step: int | None, no_
             if not debug(journal.subject, at):
                 click.pause("Press a key to go back to the viewer.")
     return 0
+
+
+def _named(tokenizer: str | None, trace: "Trace | None") -> "Tokenizer | None":
+    if tokenizer is None or trace is None:
+        return None
+    from vllm_trace.traces.activity.tokenizer import tokenizer_for
+
+    return tokenizer_for(trace, tokenizer)
 
 
 def _joined(source: str, other: str) -> tuple[list[str], list["HandOver"]]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from vllm_trace.cli.reports.output import line, table, warning
 from vllm_trace.traces.activity.queries import Found
 from vllm_trace.traces.activity.stats import TITLES, Figures, Stats
-from vllm_trace.tui.request_text import duration, facts_of, value_in_words
+from vllm_trace.tui.activity.words import duration, facts_of, value_in_words
 from vllm_trace.tui.text import brief, count
 
 if TYPE_CHECKING:
@@ -54,6 +54,8 @@ def print_stats(stats: Stats, source: str) -> None:
 
 
 def print_what_if(answer: "WhatIf") -> None:
+    if answer.avoids_the_failure:
+        line("On this traffic, the settings avoid the failure. The bug is still there, and other traffic may reach it.")
     line()
     print_figures([answer.recorded, answer.predicted], ("", "recorded", "predicted"))
     error = answer.step_time_error

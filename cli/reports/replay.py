@@ -99,10 +99,10 @@ def _label(change: Change) -> str:
 
 
 def print_traceback(raised: Raised, *, short: bool = False) -> None:
-    heading(f"vLLM's traceback, step {raised.step}")
+    heading(f"vLLM's traceback, step {raised.step}" if raised.step else "vLLM's traceback")
     frames = raised.traceback[-(1 if short else _MOST_FRAMES) :]
     for frame in frames:
-        line(f"  {frame.file}:{frame.line} in {frame.function}")
+        line(f"  {frame.file}{f':{frame.line}' if frame.line else ''} in {frame.function}")
     if frames:
         line((f"    {frames[-1].source}", "dim"))
     is_bare = bool(frames) and raised.message == frames[-1].source

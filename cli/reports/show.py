@@ -9,8 +9,8 @@ from vllm_trace.replayer.journal.reading import Journal
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.activity.requests import Request
 from vllm_trace.traces.summary import RequestHistory, StepEvents, Summary
+from vllm_trace.tui.activity.words import facts_of
 from vllm_trace.tui.finding_text import headline, why_no_state
-from vllm_trace.tui.request_text import facts_of
 from vllm_trace.tui.state_text import Column, change_lines, changes_in_words, changes_of_a_step
 from vllm_trace.tui.step_text import StepText
 from vllm_trace.tui.text import brief, count, name_of, pairs, request_suffix

@@ -28,7 +28,7 @@ class Pace:
     started: float | None = None
     """The Unix time at which the recording's `time_us` was 0."""
     disconnects: frozenset[tuple[str, int]] = frozenset()
-    """The aborts that keep their time, by their request's id and the time of its submit. Others follow a stop string."""
+    """The aborts that keep their time, by the id and the time of their submit. Others follow a stop string."""
 
     def of(self, batch: ev.Schedule) -> float:
         counts, computed = batch.num_scheduled_tokens, batch.num_computed_tokens

@@ -37,14 +37,22 @@ from vllm_trace.traces.text import replace_text
 MINUTES = 3.0
 _RECORD = "To catch it, serve under `trace record`."
 _DEVICE_FAULTS = {
-    r"device-side assert": "a device-side assert. The traceback is only where the host noticed it, so there is no line "
-    f"to aim at. An invalid token id from vLLM's bookkeeping can cause one, and a replay finds that. {_RECORD}",
-    r"(?i)out of memory|OutOfMemoryError|OOMKilled|\bMemoryError": "an out-of-memory error, which a replay has no "
-    "device to show. Lower gpu_memory_utilization or max_num_batched_tokens if it was the GPU's memory.",
-    r"NCCL error|NCCL WARN|ncclSystemError|DistBackendError|collective operation timeout|ProcessGroupNCCL.{0,200}(?:timeout|error)": "an NCCL "
-    "fault. That is between the devices, which a replay doesn't have. Look for an earlier error in each rank's log.",
-    r"(?:CUDA|HIP|cuda|Triton) ?[Ee]rror|illegal memory access|AcceleratorError|CUBLAS_STATUS": "a CUDA fault. That "
-    "is in a kernel or the device, which a replay doesn't run. CUDA_LAUNCH_BLOCKING=1 shows which kernel.",
+    r"device-side assert": (
+        "a device-side assert. Its traceback is only where the host noticed it, so there is no line to aim at. "
+        f"An invalid token id from vLLM's bookkeeping can cause one, and a replay finds that. {_RECORD}"
+    ),
+    r"(?i)out of memory|OutOfMemoryError|OOMKilled|\bMemoryError": (
+        "an out-of-memory error, which a replay has no device to show. "
+        "If it was the GPU's memory, lower gpu_memory_utilization or max_num_batched_tokens."
+    ),
+    r"NCCL error|ncclSystemError|DistBackendError|collective operation timeout": (
+        "an NCCL fault. That is between the devices, which a replay doesn't have. "
+        "Look for an earlier error in each rank's log."
+    ),
+    r"(?:CUDA|HIP|cuda|Triton) ?[Ee]rror|illegal memory access|AcceleratorError|CUBLAS_STATUS": (
+        "a CUDA fault. That is in a kernel or the device, which a replay doesn't run. "
+        "CUDA_LAUNCH_BLOCKING=1 shows which kernel."
+    ),
 }
 
 
@@ -106,7 +114,9 @@ def triage(text: str, wanted: TriageOptions, engines: Engines, progress: Progres
 def _raised(crash: Traceback) -> Raised:
     frame, frames = innermost(crash.frames), tuple(crash.frames)
     file, line, function = (frame.file, frame.line or None, frame.function) if frame else (None, None, None)
-    return Raised(0, None, crash.message or frames[-1].source, crash.type or "an exception", file, line, function, frames)
+    return Raised(
+        0, None, crash.message or frames[-1].source, crash.type or "an exception", file, line, function, frames
+    )
 
 
 def _require_a_line_to_aim_at(crash: Traceback | None, text: str) -> None:
@@ -175,7 +185,8 @@ def _search(
     path = _write(found, name, wanted.folder)
     flags = [] if isinstance(name, str) else ["--vllm", spelling_of(name)]
     flags += ["--no-worker"] if found.only_without_the_worker else []
-    reason = f"{how} fails at the same statement, {place.file}:{place.lines.start}. The same place need not be the same cause."
+    reason = f"{how} fails at the same statement, {place.file}:{place.lines.start}."
+    reason += " The same place need not be the same cause."
     command = shlex.join(["trace", "replay", str(path), *flags, "--bisect"])
     return replace(told, reason=reason, reproducer=str(path), command=command, needs=found.needs)
 

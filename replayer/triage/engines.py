@@ -32,6 +32,8 @@ _NAMED_BY = {
 }
 """Words of a traceback, of its failing statement or of a dumped batch that point to a feature."""
 _HINTED_SHARE, _MOST_DRAFTS = 0.75, 6
+_AT_RANDOM = 4
+"""Features that an engine is likely to get besides. A crash in the wild often needs two rare ones."""
 _V1, _V2 = "vllm/v1/worker/gpu_", "vllm/v1/worker/gpu/"
 
 
@@ -67,7 +69,7 @@ class LikeTheLog(CoverageGuided):
 
     def new_generator(self, runner: str | None, like: Collection[str]) -> CaseGenerator:
         rng = self._rng
-        like = {*like, *(self._hints if rng.random() < _HINTED_SHARE else ())}
+        like = {*like, *rng.choices(list(SHARES), k=_AT_RANDOM), *(self._hints if rng.random() < _HINTED_SHARE else ())}
         wanted = rng.choice(self._connectors) if self._connectors else None
         allowed = self._allowed - (set(_REAL.values()) - {wanted} if wanted else set())
         runner = self._runner if self._is_one_runner else runner
@@ -103,7 +105,9 @@ def _connectors(log: Log) -> list[str]:
 
 def _settings(log: Log) -> dict[str, Any]:
     own = log.settings
-    settings: dict[str, Any] = {name: own[name] for name in ("enable_prefix_caching", "enable_chunked_prefill") if name in own}
+    settings: dict[str, Any] = {
+        name: own[name] for name in ("enable_prefix_caching", "enable_chunked_prefill") if name in own
+    }
     if own.get("pipeline_parallel_size", 1) > 1:
         settings["pipeline_parallel_size"] = min(own["pipeline_parallel_size"], 4)
     if own.get("num_speculative_tokens") and (method := own.get("method")):

@@ -9,12 +9,14 @@ from typing import NamedTuple
 _LONGEST = 200_000
 _COLOUR = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\^\[|\ufffd)?\[[0-9;]{1,12}m|\x1b\[[0-9;]{0,12}[A-Za-z]")
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
+_PROCESS = r"\([\w:.-]{1,80},? pid=\d{1,10}[^()]{0,80}\)|\[rank\d{1,6}\]:"
+_CONTAINER = r"\[pod/\S{1,200}\]|[\w.-]{1,80} {1,40}\|"
 _PREFIX = re.compile(
     "|".join(
         [
             r">",  # a quotation in Markdown
             rf"\[?\d{{4}}-\d\d-\d\d[T ]{_TIME}\]?(?: std(?:out|err) [FP])?",
-            r" ?(?P<process>\([\w:.-]{1,80},? pid=\d{1,10}[^()]{0,80}\)|\[rank\d{1,6}\]:|\[pod/\S{1,200}\]|[\w.-]{1,80} {1,40}\|)",
+            rf" ?(?P<process>{_PROCESS}|{_CONTAINER})",
             rf" ?(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d {_TIME} (?P<logger>\[?[\w./-]{{1,120}}:\d{{1,6}}\])",
         ]
     ).join(["(?:", ") ?"])
@@ -31,7 +33,7 @@ def lines_of(log: str) -> Iterator[Line]:
     for whole in log.split("\n"):
         writer: tuple[str, ...] = ()
         for text in _unwrapped(whole[:_LONGEST]):
-            text, place, own = _COLOUR.sub("", text).replace("\xa0", " ").rstrip(), 0, []
+            text, place, own = _COLOUR.sub("", text).replace("\xa0", " ").rstrip(), 0, list[str]()
             while len(own) < 8 and (prefix := _PREFIX.match(text, place)):
                 own.append(prefix["process"] or prefix["logger"])
                 place = prefix.end()

@@ -54,6 +54,7 @@ _BATCH = {
     "blocks to zero": r"new_block_ids_to_zero=\[\d",
     "LoRA": r"lora_request=(?!null|None)",
 }
+_VALUE = r"""[\\"']*[:= ]? ?[\\"']*(?P<value>\w*)"""
 _MOST_CONFIG = 1_000_000
 
 
@@ -86,8 +87,8 @@ def _settings(config: str) -> dict[str, Any]:
         config = config.replace(alias, name)
     settings: dict[str, Any] = {}
     for name in (*_SWITCHES, *_NUMBERS, *_WORDS):
-        pattern = rf"""(?<![\w-])(?P<flag>--(?P<no>no-)?)?{name.replace("_", "[_-]")}(?![\w-])[\\"']*[:= ]? ?[\\"']*(?P<value>\w*)"""
-        for found in re.finditer(pattern, config):
+        key = r"(?<![\w-])(?P<flag>--(?P<no>no-)?)?" + name.replace("_", "[_-]") + r"(?![\w-])"
+        for found in re.finditer(key + _VALUE, config):
             value = found["value"]
             if name in _SWITCHES and (found["flag"] or value.lower() in ("true", "false")):
                 settings[name] = not found["no"] and value.lower() != "false"

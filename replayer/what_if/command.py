@@ -14,7 +14,7 @@ from vllm_trace.replayer.compare.course import run_candidate
 from vllm_trace.replayer.compare.inputs import RecordingReplay
 from vllm_trace.replayer.compare.outcomes import Baseline, result_against, result_alone
 from vllm_trace.replayer.compare.runs import CompletedJob, run_on
-from vllm_trace.replayer.compare.verdict import with_a_change_that_never_ran
+from vllm_trace.replayer.compare.verdict import control_holds, with_a_change_that_never_ran
 from vllm_trace.replayer.drivers.pace import Pace
 from vllm_trace.replayer.pool.engines import Engine
 from vllm_trace.replayer.protocol import Effects, Job, Recording
@@ -44,6 +44,8 @@ class WhatIf:
     step_time_error: float | None
     """On steps that the model of step times was not fitted to. None if there are too few."""
     caveats: tuple[str, ...]
+    avoids_the_failure: bool | None
+    """Nothing fails, at the recorded times or when led into the recorded race. None if that wasn't tried."""
 
 
 @dataclass(frozen=True)
@@ -83,26 +85,27 @@ def what_if(
         )
     if timed.run.raised is not None:
         caveats.append("the simulated engine crashed, so the figures cover only the requests that had ended by then")
-    figures = map(figures_of, (recorded, predicted), _in_both(recorded, predicted, exact.run.first_step))
-    answer = WhatIf(dict(settings), *figures, fitted.steps, fitted.error, tuple(caveats))  # type: ignore[call-arg,arg-type]
-    result = _outcome(replay, exact, timed, control, changed)
+    then, now = map(figures_of, (recorded, predicted), _in_both(recorded, predicted, exact.run.first_step))
+    result, avoids = _outcome(replay, exact, timed, control, changed)
+    answer = WhatIf(dict(settings), then, now, fitted.steps, fitted.error, tuple(caveats), avoids)
     return WhatIfResult(**{**vars(result), "warnings": (*result.warnings, *replay.notes(exact))}, what_if=answer)
 
 
 def _outcome(
     replay: RecordingReplay, exact: CompletedJob, timed: CompletedJob, control: Recording, changed: Recording
-) -> Result:
+) -> tuple[Result, bool | None]:
     """Other timing alone makes most races go away. So a recorded failure is judged by a guided run, as a patch is."""
     bisect, done = replay.options.bisect, timed
     if exact.run.failure is None:
-        return replace(result_alone(timed, bisect=bisect), exact=None, diverged_at=None, divergence=None)
+        return replace(result_alone(timed, bisect=bisect), exact=None, diverged_at=None, divergence=None), None
     job = replace(exact.job, input=control).collecting(plan=False)
     baseline = Baseline(replace(job, input=changed), run_on(exact.engine, job, "Running the control"), exact)
     if timed.run.failure is None or timed.run.signature != exact.run.signature:
         done, baseline = run_candidate(replay, timed.engine, baseline, Effects())
         done = timed if timed.run.failure and not done.run.failure else done
     judgement = with_a_change_that_never_ran(baseline.judge(done), done.engine.change.never_ran(done.run.lines))
-    return result_against(done, baseline, judgement, bisect=bisect)
+    was_tried = control_holds(baseline.control.run, exact.run) and done.run.obstacle is None
+    return result_against(done, baseline, judgement, bisect=bisect), done.run.failure is None if was_tried else None
 
 
 def _require_room(recorded: Run, settings: Mapping[str, Any]) -> None:

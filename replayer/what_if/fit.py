@@ -21,15 +21,13 @@ class Fit(NamedTuple):
 
 
 def fit(run: Run) -> Fit:
-    """An executor that blocks returns a batch's output only after the next has run. The better fit tells which it was."""
+    """If the launch blocks, a batch's output is applied only after the next has run. The better fit tells which."""
     batches = run.batches
     real = np.flatnonzero((batches.tokens > 0) & (run.landed_us < NEVER))
     if not len(real):
         raise CannotJudge("the recording has no batch that ended, so nothing says how long one takes.")
-    table = np.stack(
-        terms(*(it[real] for it in (batches.tokens, batches.requests, batches.context, batches.attention)), np.minimum),
-        axis=1,
-    )
+    shapes = batches.tokens[real], batches.requests[real], batches.context[real], batches.attention[real]
+    table = np.stack(terms(*shapes, np.minimum), axis=1)
     launched, landed = batches.time_us[real], run.landed_us[real]
     outputs = np.sort(run.landed_us)
     until_the_next_event = (

@@ -64,6 +64,8 @@ EFFECTS = {
     "align": (BOTH, ["J", ">", ">"], {"shift": 0}),
     "debug(1)": (BOTH, [], {"ended with": 1}),
     "debug(0)": (BOTH, [], {"ended with": 0}),
+    "info": (None, [], {"screen": "Facts"}),
+    "overview": (None, [], {"screen": "Overview"}),
     "help": (None, [], {"screen": "Help"}),
     "quit": (None, [], {"ended with": None}),
 }

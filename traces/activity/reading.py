@@ -8,20 +8,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import pyarrow as pa
 
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.activity.segment import COLUMNS, Segment
+from vllm_trace.traces.activity.segment import COLUMNS, TOKENS, Segment
 from vllm_trace.traces.format import layout
 from vllm_trace.traces.format.reader import Trace, opening
 from vllm_trace.traces.format.segments import columns_of
 from vllm_trace.traces.limits import Damaged
 
-_THREADS = 4
+_THREADS = 2
 
 
-def segments(trace: Trace, openings: list[ev.Stamped]) -> Iterator[Segment]:
+def segments(trace: Trace, openings: list[ev.Stamped], *, with_tokens: bool) -> Iterator[Segment]:
     """What reading resumes with at a checkpoint comes as a segment of its own, and is also added to `openings`."""
     saved, expected = set(trace.segment_numbers(layout.CHECKPOINT)), 1
     is_broken = trace.origins()[0].is_checkpoint
-    for number, segment in _read_ahead(trace):
+    for number, segment in _read_ahead(trace, (*COLUMNS, TOKENS) if with_tokens else COLUMNS):
         if (is_broken or number != expected) and number in saved:
             with contextlib.suppress(Damaged, ValueError):
                 inherited = list(opening(trace.checkpoint(number), with_header=False))
@@ -36,20 +36,20 @@ def segments(trace: Trace, openings: list[ev.Stamped]) -> Iterator[Segment]:
     deque(trace.ending(None, expected), 0)
 
 
-def _read_ahead(trace: Trace) -> Iterator[tuple[int, Segment | None]]:
+def _read_ahead(trace: Trace, columns: tuple[str, ...]) -> Iterator[tuple[int, Segment | None]]:
     with ThreadPoolExecutor(_THREADS) as pool:
         pending: deque[tuple[int, Future[Segment | None]]] = deque()
         for number in trace.segment_numbers():
-            pending.append((number, pool.submit(_read, trace, number)))
+            pending.append((number, pool.submit(_read, trace, number, columns)))
             if len(pending) > _THREADS:
                 yield pending[0][0], pending.popleft()[1].result()
         yield from ((number, it.result()) for number, it in pending)
 
 
-def _read(trace: Trace, number: int) -> Segment | None:
+def _read(trace: Trace, number: int, columns: tuple[str, ...]) -> Segment | None:
     """One that is damaged, or is not in today's columns, is read event by event, as far as that goes."""
     for as_stored in (True, False):
         with contextlib.suppress(Damaged, ValueError, IndexError, pa.ArrowException):
-            return Segment(number, trace.columns(number, COLUMNS, as_stored=as_stored))
+            return Segment(number, trace.columns(number, columns, as_stored=as_stored))
     trace.damage = trace.damage or f"segment {number} holds events that don't fit together"
     return None

@@ -1,7 +1,9 @@
 """Add a trace's segments up to arrays: one entry for each request, for each step, and for each stay in a queue."""
 
+import contextlib
+import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -90,7 +92,7 @@ class _Follower:
         slots = list(map(self.latest.get, segment.ids))
         submits = zip(segment.submit_codes.tolist(), segment.submits, segment.prompt_lengths.tolist(), strict=True)
         reasons = segment.reasons
-        for what, slot, step, time_us, detail in segment.happenings():
+        for what, slot, step, time_us, detail in segment.happenings:
             if what == s.SUBMIT:
                 code, submit, length = next(submits)
                 slots.append(self._submit(segment.ids[code], submit, length, step, time_us))
@@ -152,22 +154,38 @@ class _Follower:
             request.finish_reason = None
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """A pass makes a great many objects, and no garbage with cycles."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 class Run:
     """One pass over a trace."""
 
+    @_without_collecting()
     def __init__(self, trace: Trace, on_segment: OnSegment | None = None) -> None:
         self.trace, follower = trace, _Follower()
         self.openings: list[ev.Stamped] = []
         """The made-up events with which it begins, or resumes, at checkpoints."""
+        self.crashes: list[int] = []
+        """The step of each."""
         self.began_us, self.last_us, self.last_step = NEVER, 0, 0
         parts: dict[str, list[tuple[Array, ...]]] = {
             it: [] for it in ("batches", "landings", "starts", "blocks", "tokens")
         }
-        for it in segments(trace, self.openings):
+        for it in segments(trace, self.openings, with_tokens=on_segment is not None):
             numbers = follower.follow(it)
             if on_segment is not None:
                 on_segment(it, numbers, follower.ended)
             follower.ended = []
+            self.crashes += it.crashes
             parts["batches"].append(it.batches)
             parts["landings"].append(it.landings)
             parts["starts"].append((numbers[it.starts[0]], it.starts[1]))
@@ -230,6 +248,10 @@ class Run:
     def time_of(self, step: int) -> str | None:
         """When it was scheduled, on the wall clock."""
         return self.clock.iso(np.append(self.batches.time_us, self.last_us)[self.index_of(step)])
+
+    def step_at(self, time_us: float) -> int:
+        """The last that was scheduled by then."""
+        return int(np.append(1, self.batches.step)[np.searchsorted(self.batches.time_us, time_us, side="right")])
 
     def count_at_each_step(self, first: Array, last: Array) -> Array:
         """How many of these stretches of steps hold each of `batches`."""

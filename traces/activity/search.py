@@ -33,7 +33,7 @@ class TextSearch:
 
     def __call__(self, segment: Segment, requests: Array, ended: list[int]) -> None:
         self._search_prompts(segment, requests[len(segment.ids) :])
-        new = requests[segment.token_slots], segment.tokens()
+        new = requests[segment.token_slots], segment.tokens
         owners, tokens = (np.concatenate(it) for it in zip(self._open, new, strict=True))
         is_over = np.isin(owners, ended)
         self._search_answers(owners[is_over], tokens[is_over])

@@ -13,14 +13,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vllm_trace.traces import events as ev
+from vllm_trace.traces import limits
 
 RESUME, SUBMIT, PREEMPT, ADMIT, FORGET, ABORT, FINISH = range(7)
 """What can happen to a request. Within one event it happens in this order."""
 COLUMNS = (
     *("step", "time_us", "kind", "batch", "request_id", "req_ids", "fields", "prompt_token_ids", "shared_prompt"),
-    *("num_scheduled_tokens", "computed_minus_step", "block_ids", "token_ids", "num_token_ids", "finish_reasons"),
+    *("num_scheduled_tokens", "computed_minus_step", "block_ids", "num_token_ids", "finish_reasons"),
     *("new_req_ids", "resumed_req_ids", "finished_req_ids", "preempted_req_ids"),
 )
+TOKENS = "token_ids"
+"""Only a search for text reads this column too."""
 Array: TypeAlias = Any
 """One of NumPy's."""
 
@@ -89,6 +92,9 @@ class Segment:
         self._read_submits()
         self._read_batches()
         self._read_outputs()
+        self.crashes = self.step[self._rows(ev.Crash)].tolist()
+        self.happenings = self._happenings()
+        """In order: what happened, to which slot, the step, the time, and for `FINISH` the place in `reasons`."""
         self.has_a_gap = bool(len(self._rows(ev.Gap)))
 
     def _rows(self, kind: type[ev.Event]) -> Array:
@@ -168,23 +174,24 @@ class Segment:
     def _read_outputs(self) -> None:
         self._outputs = self._rows(ev.Output)
         rows, places = self._ids.places_in(self._outputs)
-        counts, tokens = (_Lists.of(self._table[name]) for name in ("num_token_ids", "token_ids"))
+        counts = _Lists.of(self._table["num_token_ids"])
         if not np.array_equal(counts.lengths[self._outputs], self._ids.lengths[self._outputs]):
             raise ValueError("num_token_ids does not fit req_ids")
         each = counts.values.to_numpy()[places + (counts.offsets - self._ids.offsets)[rows]]
-        if each.sum() != tokens.lengths[self._outputs].sum():
-            raise ValueError("an event's tokens don't add up")
+        if TOKENS in self._table.schema.names:
+            tokens = _Lists.of(self._table[TOKENS])
+            self.tokens = tokens.values.to_numpy()[tokens.places_in(self._outputs)[1]]
+            if each.sum() != len(self.tokens):
+                raise ValueError("an event's tokens don't add up")
+        if each.sum() > limits.FILE_BYTES // 4:
+            raise ValueError("its tokens are more than the limit")
         slots = self._slots(self._id_codes[places], rows)
-        self.token_slots, self._tokens = np.repeat(slots, each), tokens
+        self.token_slots = np.repeat(slots, each)
         """The slot of each token that was delivered."""
         self.first_token_us = np.full(len(self._begins), -1)
         self.first_token_us[self.token_slots[::-1]] = self.time_us[np.repeat(rows, each)[::-1]]
 
-    def tokens(self) -> Array:
-        return np.asarray(self._tokens.values.to_numpy()[self._tokens.places_in(self._outputs)[1]])
-
-    def happenings(self) -> Iterator[tuple[int, int, int, int, int]]:
-        """In order: what happened, to which slot, the step, the time, and for `FINISH` the place in `reasons`."""
+    def _happenings(self) -> Iterator[tuple[int, int, int, int, int]]:
         resumes, submitted = self._rows(ev.Resume), len(self.ids) + np.arange(len(self.submit_rows))
         parts = [(RESUME, resumes, resumes * 0), (SUBMIT, self.submit_rows, submitted)]
         named = {

@@ -83,8 +83,7 @@ def _percentiles(microseconds: Array) -> tuple[float | None, float | None]:
 def stats_of(run: Run, points: int = 60, findings: Sequence[int] | None = None) -> Stats:
     """`findings` has the step of each. By default they are those that the trace holds, and its crash."""
     if findings is None:
-        crash = run.trace.crash()
-        findings = [*(it.step for it in run.trace.live_findings()), *([crash.fields.get("step", 0)] if crash else [])]
+        findings = [*(it.step for it in run.trace.live_findings()), *run.crashes]
     steps, times = run.batches.step, np.maximum.accumulate(run.batches.time_us)
     if not len(steps):
         return Stats(figures_of(run), [], [], {name: Series([], []) for name in TITLES})
@@ -96,9 +95,7 @@ def stats_of(run: Run, points: int = 60, findings: Sequence[int] | None = None) 
 
     def peaks(values: Array, *, lasts: bool = False) -> Series:
         """What `lasts` holds until the step's output, also in a slice in which no step begins."""
-        places = [
-            low + int(values[low:high].argmax()) if low < high else low - 1 for low, high in pairwise(edges)
-        ]
+        places = [low + int(values[low:high].argmax()) if low < high else low - 1 for low, high in pairwise(edges)]
         is_seen = (np.diff(edges) > 0) | (lasts & (run.landed_us[places] > begins))
         return Series((values[places] * is_seen).round(6).tolist(), steps[places].tolist())
 

@@ -16,7 +16,8 @@ class FullChunks(Observer):
         drafted = (len(batch.rows) + 1) * limits.num_speculative_tokens
         spare = probe.token_budget - sum(batch.event.num_scheduled_tokens) - drafted
         threshold = probe.setting("long_prefill_token_threshold") or math.inf
-        for request_id, row in batch.rows.items() if spare > 0 else ():
+        # A request that is preempted by priority gives its tokens back, after another's chunk was cut for them.
+        for request_id, row in batch.rows.items() if spare > 0 and not batch.event.preempted_req_ids else ():
             end, life = row.start + row.count, row.track.life
             if row.samples or life.resumable or life.submit.fields.get("mm_features"):
                 continue

@@ -59,7 +59,8 @@ def _faults(given: ModelInput, row: Row, parts: PromptParts, places: range, logi
     start, end = row.start, row.start + len(places)
     if given.embedded is not None:
         yield from _of_embeddings(OWN_EMBEDDING, given.embedded, parts.marks(start, end), parts, start, places)
-    if (drafters := given.embedded_for_the_drafter) is not None:
+    # Only the first pipeline stage has an encoder, so by design a drafter in the last goes without images.
+    if (drafters := given.embedded_for_the_drafter) is not None and not given.earlier_stages:
         due = PromptParts(parts.images).marks(start + 1, end + 1)
         # An image that begins just past the chunk need not be encoded yet.
         if places[-1] not in drafters and any(it.start == end for it in parts.images):

@@ -1,9 +1,12 @@
 """Put a request's text, times and delays into words, for `trace show` and the viewer."""
 
 import json
+from typing import TYPE_CHECKING
 
-from vllm_trace.traces.activity.requests import Request
 from vllm_trace.tui.text import count
+
+if TYPE_CHECKING:
+    from vllm_trace.traces.activity.requests import Request
 
 _EXCERPT = 160
 
@@ -20,10 +23,6 @@ def duration(seconds: float | None) -> str:
     )
 
 
-def time_of_day(iso: str | None) -> str:
-    return iso[11:23] if iso else ""
-
-
 def excerpt(whole: str, wanted: str | None = None, width: int = _EXCERPT) -> str:
     """Around the wanted text, or else both its ends."""
     if len(whole) <= width:
@@ -34,7 +33,7 @@ def excerpt(whole: str, wanted: str | None = None, width: int = _EXCERPT) -> str
     return "…" * bool(start) + whole[start:end] + "…" * (end < len(whole))
 
 
-def facts_of(request: Request, wanted: str | None = None, *, is_brief: bool = False) -> list[tuple[str, str]]:
+def facts_of(request: "Request", wanted: str | None = None, *, is_brief: bool = False) -> list[tuple[str, str]]:
     """Rows of a label and a value. A brief one has only excerpts of the texts."""
     rows, seconds = [], request.seconds
     for label, whole in (("asked", request.prompt_text), ("answered", request.output_text)):

@@ -1,0 +1,1 @@
+"""Text, times and load on the screen: the views of `traces/activity/`."""

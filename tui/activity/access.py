@@ -1,0 +1,97 @@
+"""The viewer's access to a run's times and text. They take a pass over the trace, so they are read when needed."""
+
+import re
+import threading
+from typing import TYPE_CHECKING
+
+from vllm_trace.replayer.journal.reading import Journal
+from vllm_trace.traces.errors import InputError
+from vllm_trace.traces.events import HAS_REPLAY_TIMES
+from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.requests import LifeKey
+from vllm_trace.tui.position import Choice
+from vllm_trace.tui.text import joined, name_of
+
+if TYPE_CHECKING:  # NumPy would delay the first screen
+    from vllm_trace.traces.activity.requests import Request
+    from vllm_trace.traces.activity.run import Run
+    from vllm_trace.traces.activity.tokenizer import Tokenizer
+
+QUESTION = re.compile(r"(?:--)?(find|at|slowest)(?:\s+(.*))?", re.DOTALL)
+_MOST_LISTED = 400
+
+
+class Activity:
+    def __init__(self, journal: Journal, tokenizer: "Tokenizer | None" = None) -> None:
+        """Without a tokenizer, the model's is looked for when text is first needed."""
+        self._journal, self._tokenizer = journal, tokenizer
+        self._run: Run | None = None
+        self._reading = threading.Lock()
+
+    @property
+    def has_a_wall_clock(self) -> bool:
+        trace = self._journal.trace
+        return trace is not None and "title" not in trace.header and not trace.header.get(HAS_REPLAY_TIMES)
+
+    def _trace(self) -> Trace:
+        """One of its own, since another thread may read it."""
+        if (trace := self._journal.trace) is None:
+            raise InputError("That needs the whole run, which is still being replayed.")
+        return Trace(trace.path, trace.stream)
+
+    def run(self) -> "Run":
+        """It is read again if the recording has grown."""
+        from vllm_trace.traces.activity.run import Run
+
+        with self._reading:
+            if self._run is None or self._journal.is_recording:
+                self._run = Run(self._trace())
+            return self._run
+
+    def time_of(self, step: int) -> str:
+        """The time of day, once the run has been read."""
+        iso = self._run.time_of(step) if self._run is not None and step <= self._run.last_step else None
+        return iso[11:23] if iso else ""
+
+    def tokenizer(self) -> "Tokenizer | None":
+        from vllm_trace.traces.activity.tokenizer import tokenizer_for
+
+        self._tokenizer = self._tokenizer or tokenizer_for(self._trace())
+        return self._tokenizer
+
+    def request(self, life: LifeKey) -> "Request":
+        from vllm_trace.traces.activity.requests import describe
+
+        run = self.run()
+        numbers = [n for n, it in enumerate(zip(run.requests.ids, run.requests.uses, strict=True)) if it == life]
+        for request in describe(run, numbers, self.tokenizer()):
+            return request
+        raise InputError(f"{name_of(life)} never reached the scheduler.")
+
+    def choices(self, question: str, argument: str) -> list[Choice]:
+        """For `find TEXT`, `at TIME` or `slowest N`."""
+        from vllm_trace.traces.activity import queries
+        from vllm_trace.tui.activity.words import duration
+
+        step = None
+        if question == "find":
+            run, numbers = queries.with_text(self._trace(), self.tokenizer(), argument.strip("\"'"))
+        elif question == "at":
+            numbers = queries.at_a_time(run := self.run(), argument)
+            step = run.step_at(run.clock.span(argument, run.began_us, run.last_us)[0])
+        elif re.fullmatch("[0-9]{0,9}", argument):
+            numbers = queries.by_latency(run := self.run())[: min(int(argument or 10), _MOST_LISTED)]
+        else:
+            raise InputError(f"{argument!r} is no number. Ask as in: slowest 5.")
+        if not numbers:
+            raise InputError(
+                "No request has that text." if question == "find" else "No request was in the server then."
+            )
+        choices, it = list[Choice](), run.requests
+        for number in numbers[-_MOST_LISTED:]:
+            life, first = (it.ids[number], it.uses[number]), int(it.submit_step[number]) + 1
+            took = duration(float(min(it.end_us[number], run.last_us) - it.arrival_us[number]) / 1e6)
+            arrived = (run.clock.iso(it.arrival_us[number]) or "")[11:23]
+            line = joined((f"step {first:<7,} {arrived} {took:>9}  ", "dim"), name_of(life))
+            choices.append((line, (max(first, step or 0), life)))
+        return choices
