@@ -35,6 +35,7 @@ class _Traffic:
         """The tokens that a request had got when the frontend found its stop string."""
         self.transfer_us: dict[tuple[str, LifeKey], int] = {}
         self._pace, self._lives, self._turn_us = pace, Lives(), 0
+        self._woke_us: int | None = None
         self._submitted: dict[LifeKey, int] = {}
         self._transfers: dict[tuple[str, LifeKey], int] = {}
         for _, time_us, event in (*(it for it in inherited if isinstance(it.event, ev.Action)), *recording):
@@ -46,10 +47,9 @@ class _Traffic:
         lives = self._lives
         match event:
             case ev.Turn():
-                self._turn_us = time_us
+                self._turn_us, self._woke_us = time_us, None
             case ev.Submit() if not event.fields.get(ev.INHERITED_IDLE):
-                # A busy engine takes it from its queue only after the turn during which it came.
-                came = self._came(event, time_us) if len(lives.open) > lives.num_idle else time_us
+                came = self._came(event, time_us)
                 life = lives.submit(event)[1]
                 self._submitted.setdefault(life.key, time_us)
                 self.inputs.append(_Input(came, event, life.key))
@@ -73,6 +73,11 @@ class _Traffic:
                         self.transfer_us[key] = time_us - self._transfers.get(key, time_us)
 
     def _came(self, submit: ev.Submit, time_us: int) -> float:
+        """A busy engine takes a request only after the turn during which it came. An idle one wakes for all at once."""
+        if self._woke_us is None and len(self._lives.open) == self._lives.num_idle:
+            self._woke_us = time_us
+        if self._woke_us is not None:
+            return self._woke_us
         arrival = submit.fields.get("arrival_time")
         if self._pace.started is None or not isinstance(arrival, float):
             return time_us

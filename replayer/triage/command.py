@@ -26,7 +26,7 @@ from vllm_trace.replayer.results import EXIT_CODES, JsonReport
 from vllm_trace.replayer.triage.engines import LikeTheLog
 from vllm_trace.replayer.triage.known import KnownBug, KnownCrash, known_like
 from vllm_trace.replayer.triage.log import Log, read_log
-from vllm_trace.replayer.triage.place import as_a_change, innermost, is_a_replays, locate
+from vllm_trace.replayer.triage.place import as_a_change, context_of, innermost, is_a_replays, locate
 from vllm_trace.replayer.triage.search import Search
 from vllm_trace.replayer.triage.tracebacks import Traceback
 from vllm_trace.traces.errors import CannotJudge
@@ -168,8 +168,7 @@ def _search(
     place = locate(log.traceback, source, str(name))
     text = (source / place.file).read_text()
     change, target = as_a_change(place, text), Target(name, measured=frozenset([place.file]))
-    statement = " ".join(text.split("\n")[place.lines.start - 1 : place.lines.stop - 1])
-    words = " ".join([*(f"{it.file} {it.function}" for it in log.traceback.frames), place.file, statement])
+    words = context_of(place, log.traceback.frames, source)
     with open_pool(wanted.jobs, None, progress, engines) as pool:
         pool.warm_up(target)
         both = pool.submit(PoolSlot.call, target, "engine.source:has_two_runners").result()

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from vllm_trace.engine.provision.changes import Change
+from vllm_trace.engine.replayed_code import is_connector
 from vllm_trace.replayer.features import FEATURES
 from vllm_trace.replayer.fuzz.generation import ON_REQUEST, SHARES, CaseGenerator, random_generator
 from vllm_trace.replayer.fuzz.sources import CoverageGuided
@@ -23,10 +24,11 @@ _NAMED_BY = {
     "tight-length": r"max_model_len",
     "structured": r"grammar|structured",
     "images": r"encoder|mm_|images",
-    "mamba": r"mamba|blocks to zero",
+    "mamba": r"mamba|blocks to zero|partial_(tail|hit)",
+    "tuning": r"partial_(tail|hit)|watermark",
     "sliding-window": r"window",
     "lora": r"(?i)lora",
-    "pipeline": r"pp_",
+    "pipeline": r"pp_|\bpp\.",
     "logprobs": r"logprob",
     _STAND_IN: r"connector|kv_xfer|remote_kv|invalid_block|external",
 }
@@ -48,7 +50,7 @@ class LikeTheLog(CoverageGuided):
         has_two_runners: bool,
         lacking: Collection[str],
     ) -> None:
-        """`words` are the traceback's, with the whole statement that fails."""
+        """`words` are the traceback's, with the code that leads to its statement."""
         (file,), words = change.files, f"{words} {' '.join(log.batch)}"
         self._given, ruled_out = _features(log)
         self._hints = {name for name, pattern in _NAMED_BY.items() if re.search(pattern, words)} - ruled_out
@@ -56,7 +58,7 @@ class LikeTheLog(CoverageGuided):
         self._runner = "V2" if _V2 in words and has_two_runners else None
         self._is_one_runner = _V1 in words or _V2 in words
         by_file = [it.name for it in FEATURES if it.is_a_connector and any(part in words for part in it.files)]
-        self._connectors = by_file or _connectors(log)
+        self._connectors = by_file or _connectors(log) or list(_REAL.values()) * is_connector(file)
         self._allowed = set(SHARES) - ruled_out - {ON_REQUEST} | set(self._connectors)
         is_in_the_worker = file.startswith(
             ("vllm/v1/worker/", "vllm/v1/sample/", "vllm/v1/spec_decode/", "vllm/v1/attention/")
@@ -69,8 +71,11 @@ class LikeTheLog(CoverageGuided):
 
     def new_generator(self, runner: str | None, like: Collection[str]) -> CaseGenerator:
         rng = self._rng
-        like = {*like, *rng.choices(list(SHARES), k=_AT_RANDOM), *(self._hints if rng.random() < _HINTED_SHARE else ())}
+        hints = self._hints if rng.random() < _HINTED_SHARE else set()
+        like = {*like, *rng.choices(list(SHARES), k=_AT_RANDOM), *hints}
         wanted = rng.choice(self._connectors) if self._connectors else None
+        if wanted is None and _STAND_IN in hints:  # else a real one would often take its place
+            wanted = rng.choice([_STAND_IN, None])
         allowed = self._allowed - (set(_REAL.values()) - {wanted} if wanted else set())
         runner = self._runner if self._is_one_runner else runner
         return random_generator(rng, allowed, runner, like, self._lacking, wanted, self._given, self._settings)

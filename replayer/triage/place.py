@@ -1,10 +1,12 @@
 """The statement at which a log's exception was raised, in the vLLM at hand, and whether a run fails there too."""
 
 import ast
+import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vllm_trace.engine.provision.changes import Change, change_of
 from vllm_trace.engine.replayed_code import CORE, is_connector, is_fingerprinted
@@ -15,6 +17,7 @@ from vllm_trace.traces.raised import Frame, Raised
 
 _HELPERS = ("vllm/utils/", "vllm/v1/utils.py")
 _ALSO_REPLAYED = ("vllm/v1/worker/gpu/", "vllm/v1/sample/", "vllm/v1/structured_output/")
+_MOST_CALLERS = 4
 _SHORTENED = re.compile(r"^.*(?:\.\.\.|…)/")
 
 
@@ -64,14 +67,7 @@ def locate(crash: Traceback, source: Path, release: str) -> Place:
     """The logged build may have other line numbers, so the line's text counts first. Raises `CannotJudge`."""
     frame = innermost(crash.frames)
     assert frame is not None
-    files = sorted(str(it.relative_to(source)) for it in (source / "vllm").rglob("*.py"))
-    spans = []
-    for file in (it for it in files if is_in(it, frame)):
-        text = (source / file).read_text()
-        lines = text.split("\n")
-        for function in ast.walk(ast.parse(text)):
-            if isinstance(function, ast.FunctionDef) and function.name == frame.function:
-                spans += [(file, it) for it in _spans(function, frame, lambda number, lines=lines: lines[number - 1])]  # type: ignore[misc]
+    spans = [(file, it) for file, lines, function in _functions(frame, source) for it in _spans(function, frame, lines)]
     if not spans:
         what = (
             f"the line `{frame.source}` in"
@@ -86,11 +82,11 @@ def locate(crash: Traceback, source: Path, release: str) -> Place:
     return Place(crash.type, file, frame.function, span)
 
 
-def _spans(function: ast.FunctionDef, frame: Frame, text_of: Callable[[int], str]) -> list[range]:
+def _spans(function: ast.FunctionDef, frame: Frame, lines: list[str]) -> list[range]:
     """The lines of each statement that the frame may mean, without the statements inside it."""
     spans = list(map(_own_lines, _statements(function)))
     if frame.source:
-        return [it for it in spans if any(has_the_source(frame, text_of(number)) for number in it)]
+        return [it for it in spans if any(has_the_source(frame, lines[number - 1]) for number in it)]
     if frame.line:
         return [it for it in spans if frame.line in it]
     return [range(function.lineno, (function.end_lineno or 0) + 1)]
@@ -105,6 +101,35 @@ def _own_lines(statement: ast.stmt) -> range:
     return range(
         statement.lineno, max(body[0].lineno, statement.lineno + 1) if body else (statement.end_lineno or 0) + 1
     )
+
+
+def context_of(place: Place, frames: Sequence[Frame], source: Path) -> str:
+    """The failing statement, and in each of the last frames the conditions under which it leads there."""
+    lines = (source / place.file).read_text().split("\n")
+    words = [place.file, *lines[place.lines.start - 1 : place.lines.stop - 1]]
+    words += [f"{it.file} {it.function}" for it in frames]
+    own = Frame(place.file, 0, place.function, "")
+    words += _conditions(own, source, lambda it: it.lineno in place.lines)
+    for caller, callee in itertools.pairwise(frames[-_MOST_CALLERS:]):
+        words += _conditions(caller, source, lambda it, name=callee.function: getattr(it, "attr", None) == name)  # type: ignore[misc]
+    return " ".join(words)
+
+
+def _conditions(frame: Frame, source: Path, leads_there: Callable[[Any], bool]) -> Iterator[str]:
+    for _, _, function in _functions(frame, source):
+        for branch in (it for it in ast.walk(function) if isinstance(it, ast.If)):
+            inside = (it for statement in branch.body for it in ast.walk(statement) if hasattr(it, "lineno"))
+            if any(map(leads_there, inside)):
+                yield ast.unparse(branch.test)
+
+
+def _functions(frame: Frame, source: Path) -> Iterator[tuple[str, list[str], ast.FunctionDef]]:
+    """Those that the frame may mean, each with its file and that file's lines. Only the engine's own files are read."""
+    files = sorted(str(it.relative_to(source)) for it in (source / "vllm").rglob("*.py"))
+    for file in (it for it in files if is_in(it, frame)):
+        text = (source / file).read_text()
+        own = (it for it in ast.walk(ast.parse(text)) if isinstance(it, ast.FunctionDef))
+        yield from ((file, text.split("\n"), it) for it in own if it.name == frame.function)
 
 
 def as_a_change(place: Place, text: str) -> Change:

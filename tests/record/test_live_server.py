@@ -170,3 +170,24 @@ def test_patched_code_that_schedules_otherwise_gives_each_request_its_recorded_t
         shown = trace_json("show", tmp_path / "guided", "--request", answer.id)[1]
         assert shown["output_token_ids"][: len(answer.tokens)] == answer.tokens, name
         assert shown["finish_reason"] == (answer.finish_reason or "abort"), name
+
+
+def test_an_operator_finds_a_request_by_its_text_its_time_and_its_latency(served):
+    target, answers, _ = served
+    (found,) = trace_json("show", target, "--find", "the capital of france is")[1]["requests"]
+    assert (found["client_id"], found["output_text"]) == (answers["unshared"].id, answers["unshared"].text)
+    assert found["id"] in [it["id"] for it in trace_json("show", target, "--at", found["arrived"])[1]["requests"]]
+    every = trace_json("show", target, "--slowest", 20)[1]["requests"]
+    assert [it["ended_by"] for it in every].count("a disconnect") == 2
+    assert [it["seconds"]["total"] for it in every] == sorted((it["seconds"]["total"] for it in every), reverse=True)
+    assert "KV blocks" in {delay["reason"] for it in every for delay in it["held_back_by"]}
+
+
+def test_a_what_if_gives_each_request_that_ran_to_its_end_the_same_tokens(served, session, tmp_path):
+    result = session.what_if(served[0], {"max_num_seqs": 2}, output=tmp_path / "what if")
+    assert result.outcome == "clean", result.reason
+    then, now = (
+        vllm_trace.find_requests(vllm_trace.open_trace(it), slowest=20) for it in (served[0], tmp_path / "what if")
+    )
+    ended = {it.id: it.output_token_ids for it in then.requests if it.finish_reason != "abort"}
+    assert len(ended) == 6 and ended == {it.id: it.output_token_ids for it in now.requests if it.id in ended}

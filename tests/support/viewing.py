@@ -4,6 +4,7 @@ import contextlib
 
 from vllm_trace.replayer.journal.filling import filled
 from vllm_trace.replayer.journal.subject import Subject
+from vllm_trace.tui.activity.access import Activity
 from vllm_trace.tui.app import TraceApp
 from vllm_trace.tui.position import Position
 
@@ -15,11 +16,11 @@ def with_its_fix(bug):
 
 
 @contextlib.asynccontextmanager
-async def viewing(session, *subjects, size=SMALL):
+async def viewing(session, *subjects, size=SMALL, tokenizer=None):
     with contextlib.ExitStack() as stack:
         subjects = [it if isinstance(it, Subject) else Subject(str(it)) for it in subjects]
         journals = [stack.enter_context(filled(it, session.fill)) for it in subjects]
-        async with TraceApp(Position(journals)).run_test(size=size) as pilot:
+        async with TraceApp(Position(journals), activity=Activity(journals[0], tokenizer)).run_test(size=size) as pilot:
             await pilot.pause()
             yield pilot
 

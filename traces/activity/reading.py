@@ -28,8 +28,8 @@ def segments(trace: Trace, openings: list[ev.Stamped], *, with_tokens: bool) -> 
                 yield Segment(0, columns_of(inherited))
                 openings += inherited
                 is_broken, expected = False, number
-        if number != expected:  # only the reader knows whether it was dropped on purpose
-            deque(trace.events(expected - 1, number), 0)
+        if number != expected > 1:
+            trace.note_missing(range(expected, number))
         if segment is not None and number == expected:
             yield segment
             is_broken, expected = is_broken or segment.has_a_gap, number + 1

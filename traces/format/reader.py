@@ -144,13 +144,11 @@ class Trace:
     def events(self, first: int = 1, last: int | None = None) -> Iterator[Stamped]:
         """Every event in order, of all segments or of these. After a gap or damage they go on at a checkpoint."""
         numbers, saved = self.segment_numbers(), set(self.segment_numbers(layout.CHECKPOINT))
-        unstarted = set(self.segment_numbers(layout.WINDOW)) - saved
         latest, expected, is_broken = None, first, False
         for number in (it for it in numbers if first <= it <= (last or it)):
             skipped, resumes = number != expected, number in saved
-            # A window's marker is the last of it to be dropped.
-            if skipped and not resumes and latest is not None and not any(expected <= it < number for it in unstarted):
-                self._damaged(f"{self.stream}/{layout.segment_name(expected, layout.PACKED)} is missing", latest)
+            if skipped and not resumes and latest is not None:
+                self.note_missing(range(expected, number), latest)
             if (skipped or (latest is None and number > 1)) and not resumes:
                 continue
             if skipped and latest is not None and not is_broken:
@@ -168,6 +166,12 @@ class Trace:
                 self._damaged(str(error), latest)
         if last is None:
             yield from self.ending(latest, expected)
+
+    def note_missing(self, numbers: range, latest: Stamped | None = None) -> None:
+        """That is damage, unless their window is being dropped. Its marker is the last of it to go."""
+        unstarted = set(self.segment_numbers(layout.WINDOW)) - set(self.segment_numbers(layout.CHECKPOINT))
+        if not any(it in numbers for it in unstarted):
+            self._damaged(f"{self.stream}/{layout.segment_name(numbers.start, layout.PACKED)} is missing", latest)
 
     def ending(self, latest: Stamped | None, expected: int) -> Iterator[Stamped]:
         """Note it as damage if the segment `expected` should be there. Yields a gap if the recorder gave up."""

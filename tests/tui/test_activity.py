@@ -1,0 +1,57 @@
+"""The viewer's overview, its search by text, time and latency, and a request's text."""
+
+import pytest
+
+import vllm_trace
+from tests.operate.served import with_words
+from tests.support.viewing import LARGE, SMALL, press, until, viewing, words_on
+from vllm_trace.traces.activity.tokenizer import tokenizer_for
+
+
+@pytest.fixture(scope="module")
+def words(session, tmp_path_factory):
+    run, folder = with_words(session, tmp_path_factory.mktemp("words"))
+    return run, tokenizer_for(vllm_trace.open_trace(run), str(folder))
+
+
+@pytest.mark.parametrize(("size", "plots"), [(SMALL, 1), (LARGE, 7)])
+async def test_a_point_of_the_overview_leads_to_its_step(session, words, size, plots):
+    async with viewing(session, words[0], size=size) as pilot:
+        await press(pilot, "O", "p")
+        assert sum(it.display for it in pilot.app.screen.query("Plot")) == plots
+        assert "Running requests: 4, in step 4" in words_on(pilot)
+        await press(pilot, "right", "enter")
+        assert (pilot.app.screen, pilot.app.viewer.position.step) == (pilot.app.viewer, 5)
+
+
+async def test_a_click_on_a_plot_leads_to_the_step_under_it(session, words):
+    async with viewing(session, words[0], size=LARGE) as pilot:
+        await press(pilot, "O")
+        area = pilot.app.screen.query("Plot")[2].query_one("#plot").region
+        await pilot.click(offset=(area.x + area.width // 2, area.y + 2))
+        await pilot.pause()
+        position = pilot.app.viewer.position
+        assert pilot.app.screen is pilot.app.viewer and abs(position.step - position.last_step / 2) <= 2
+
+
+@pytest.mark.parametrize(
+    ("question", "step", "request_id"),
+    [
+        ("w503 w504", 1, "a"),
+        ("find w301", 4, "hangs up"),
+        ("slowest 1", 4, "b"),
+        ("at 2026-03-01T12:00:35.5Z", 36, "b"),
+    ],
+)
+async def test_the_search_takes_text_a_time_or_the_slowest(session, words, question, step, request_id):
+    async with viewing(session, words[0], tokenizer=words[1]) as pilot:
+        await press(pilot, "/", [question], "enter")
+        assert (pilot.app.viewer.position.step, pilot.app.viewer.position.life) == (step, (request_id, 0))
+
+
+async def test_a_step_has_its_time_and_a_request_its_text_which_stays_text(session, words):
+    async with viewing(session, words[0], size=LARGE, tokenizer=words[1]) as pilot:
+        await press(pilot, "/", ["slowest 1"], "enter")
+        await until(pilot, ":00:03.000")
+        await press(pilot, "i")
+        assert "answered \\x1b[2J[red] Été" in words_on(pilot) and "ended by max_tokens" in words_on(pilot)
