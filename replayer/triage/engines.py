@@ -15,6 +15,7 @@ from vllm_trace.traces.scenario import connectors
 
 _STAND_IN = "connector"
 _REAL = {getattr(it, "connector", ""): it.name for it in reversed(FEATURES) if it.is_a_connector}
+_ALL_REAL = {it.name for it in FEATURES if it.is_a_connector}
 _NAMED_BY = {
     "async": r"async_sched|batch_queue|placeholder",
     "drafts": r"spec_|draft|eagle",
@@ -72,11 +73,12 @@ class LikeTheLog(CoverageGuided):
     def new_generator(self, runner: str | None, like: Collection[str]) -> CaseGenerator:
         rng = self._rng
         hints = self._hints if rng.random() < _HINTED_SHARE else set()
-        like = {*like, *rng.choices(list(SHARES), k=_AT_RANDOM), *hints}
+        like = {*like, *rng.choices(list(SHARES), k=_AT_RANDOM), *hints} - _ALL_REAL
         wanted = rng.choice(self._connectors) if self._connectors else None
         if wanted is None and _STAND_IN in hints:  # else a real one would often take its place
             wanted = rng.choice([_STAND_IN, None])
-        allowed = self._allowed - (set(_REAL.values()) - {wanted} if wanted else set())
+        has_no_room = wanted or "pipeline" in hints | self._given  # a real connector would take the place of either
+        allowed = self._allowed - (_ALL_REAL - {wanted} if has_no_room else set())
         runner = self._runner if self._is_one_runner else runner
         return random_generator(rng, allowed, runner, like, self._lacking, wanted, self._given, self._settings)
 
@@ -96,7 +98,7 @@ def _features(log: Log) -> tuple[set[str], set[str]]:
     is_off_by_default = set(known) - {"async", "mamba"} if log.has_all_arguments else set()
     ruled_out = {name for name, it in known.items() if not it and (it is not None or name in is_off_by_default)}
     if log.has_all_arguments and not _connectors(log):
-        ruled_out |= {_STAND_IN, "offloading-tiers", *_REAL.values()}
+        ruled_out |= {_STAND_IN, *_ALL_REAL}
     return {name for name, it in known.items() if it}, ruled_out
 
 
