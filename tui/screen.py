@@ -139,10 +139,10 @@ class Viewer(Screen[None]):
             self.prompt = None
         self._draw_the_banner()
 
-    def _show_choices(self, title: str, choices: list[Choice]) -> None:
+    def _show_choices(self, title: str, choices: list[Choice], *, is_ranked: bool = False) -> None:
         from vllm_trace.tui.dialogs import Choices  # its widgets would delay the first screen
 
-        self.app.push_screen(Choices(title, choices, self.position.step, self._go))
+        self.app.push_screen(Choices(title, choices, 0 if is_ranked else self.position.step, self._go))
 
     # Move.
 
@@ -212,7 +212,7 @@ class Viewer(Screen[None]):
             if len(found) == 1:
                 self._go(found[0][1])
             else:
-                self._show_choices("Requests", found)
+                self._show_choices("Requests", found, is_ranked=words.lstrip("-").startswith("slowest"))
 
         self._ask("Request:", "A part of an id, a text, at 14:03, or slowest 5.", answered)
 

@@ -157,3 +157,11 @@ def test_a_window_may_have_blocks_of_another_size(session, tmp_path, size):
     assert result.outcome == "clean", result.reason
     first = next(it.event for it in vllm_trace.open_trace(tmp_path / "run").events() if isinstance(it.event, Schedule))
     assert sorted(map(len, first.block_ids[0])) == sorted([3, -(-41 // size)])
+
+
+def test_a_budget_that_a_preempted_request_gives_back_is_no_waste(session, tmp_path):
+    script = """{do="submit", id="a", prompt="100-113", max_tokens=4, priority=1}, {do="step"},
+    {do="submit", id="b", prompt="100-123", max_tokens=1}"""
+    limits = "max_num_batched_tokens = 8\nmax_model_len = 25\nnum_gpu_blocks_override = 4"
+    result = session.replay(scenario(tmp_path, NEWEST, script, f'[engine]\nscheduling_policy = "priority"\n{limits}'))
+    assert result.outcome == "clean", result.reason

@@ -7,7 +7,7 @@ from vllm_trace.replayer.checks.worker import model_input
 
 STAGES = "vllm/v1/worker/gpu/pp_utils.py"
 SCRIPT = """
-{do="submit", id="a", prompt="100-139", max_tokens=6}, {do="step"},
+{do="submit", id="a", prompt="100-139", max_tokens=6, images=[{name="cat", at=2, length=8}]}, {do="step"},
 {do="submit", id="b", prompt="200-203", max_tokens=8}, {do="step", times=6}, {do="abort", id="b"},
 {do="submit", id="c", prompt="300-303", max_tokens=6},
 """
@@ -16,6 +16,10 @@ HEALTHY = {
     "three stages with drafts": (
         NEWEST,
         TWO.replace("size = 2", "size = 3") + 'speculative_config = {method="eagle", num_speculative_tokens=2}',
+    ),
+    "a drafter that gets no images, since only the first stage has the encoder": (
+        NEWEST,
+        f'{TWO}speculative_config = {{method="eagle", num_speculative_tokens=1}}\n[model]\ndrafter_sees_images = true',
     ),
     "Mamba state in each stage": (NEWEST, f"{TWO}[model]\nmamba = true"),
     "the V1 runner": ("0.30.0", TWO),

@@ -30,7 +30,7 @@ HISTORY = {
         "0.25": "_update_from_kv_xfer_finished",
     },
     "49439-sessions-deadlock": {"0.17": "stall"},
-    "52071-drafts-outrun-their-token": {"0.17": "bounds", "0.34": "bounds, prepare_inputs"},
+    "52071-drafts-outrun-their-token": {"0.17": "_build_attention_metadata", "0.34": "bounds, prepare_inputs"},
     "load-is-never-admitted": {"0.17": CLEAN, "0.31": "stall"},
     "session-keeps-its-worker-slot": {"0.17": CLEAN, "0.34": "add_request"},
     "window-loses-its-first-token": {"0.17": "_update_waiting_for_remote_kv", "0.18": "content"},

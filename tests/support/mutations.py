@@ -86,6 +86,7 @@ def read_in_every_way(path):
     trace.crash(), steps.at(steps.last)
     for request_id in summary.requests[:2]:
         vllm_trace.find_request(trace, request_id)
+    vllm_trace.stats(trace), vllm_trace.find_requests(trace, slowest=2)
     find_step(trace, 2)
 
 

@@ -21,11 +21,12 @@ def segments(trace: Trace, openings: list[ev.Stamped], *, with_tokens: bool) -> 
     """What reading resumes with at a checkpoint comes as a segment of its own, and is also added to `openings`."""
     saved, expected = set(trace.segment_numbers(layout.CHECKPOINT)), 1
     is_broken = trace.origins()[0].is_checkpoint
+    yield Segment(columns_of([]))  # so that a trace with nothing readable adds up too
     for number, segment in _read_ahead(trace, (*COLUMNS, TOKENS) if with_tokens else COLUMNS):
         if (is_broken or number != expected) and number in saved:
             with contextlib.suppress(Damaged, ValueError):
                 inherited = list(opening(trace.checkpoint(number), with_header=False))
-                yield Segment(0, columns_of(inherited))
+                yield Segment(columns_of(inherited))
                 openings += inherited
                 is_broken, expected = False, number
         if number != expected > 1:
@@ -50,6 +51,6 @@ def _read(trace: Trace, number: int, columns: tuple[str, ...]) -> Segment | None
     """One that is damaged, or is not in today's columns, is read event by event, as far as that goes."""
     for as_stored in (True, False):
         with contextlib.suppress(Damaged, ValueError, IndexError, pa.ArrowException):
-            return Segment(number, trace.columns(number, columns, as_stored=as_stored))
+            return Segment(trace.columns(number, columns, as_stored=as_stored))
     trace.damage = trace.damage or f"segment {number} holds events that don't fit together"
     return None

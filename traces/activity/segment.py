@@ -81,8 +81,8 @@ class _Lists(NamedTuple):
 class Segment:
     """Raises ValueError, IndexError or one of pyarrow's errors if the columns don't hold well-formed events."""
 
-    def __init__(self, number: int, table: Any) -> None:
-        self.number, self._table = number, table
+    def __init__(self, table: Any) -> None:
+        self._table = table
         self.step, self.time_us = table["step"].to_numpy(), table["time_us"].to_numpy()
         self._kinds, self._kind_names = table["kind"].indices.to_numpy(), table["kind"].dictionary.to_pylist()
         self._ids = _Lists.of(table["req_ids"])

@@ -38,7 +38,7 @@ def _salvage(data: bytes) -> zipfile.ZipFile:
     whole = io.BytesIO()
     with zipfile.ZipFile(whole, "w") as archive:
         for name, content in dict(_members(data)).items():
-            archive.writestr(name, content)
+            archive.writestr(name.partition("\0")[0] or "unnamed", content)  # zipfile cuts a name there
     return zipfile.ZipFile(whole)
 
 

@@ -1,12 +1,15 @@
 """Read one step of a trace without reading those before it, and follow a trace that is still being recorded."""
 
 import bisect
+import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.format.reader import Rows, Trace, opening
+from vllm_trace.traces.format.segments import PackedRows, type_checked
+from vllm_trace.traces.limits import Damaged
 
 _MOST_OPEN, _MOST_GUESSES = 4, 3
 _POLL_SECONDS = 0.2
@@ -55,7 +58,8 @@ class Steps:
                 return
             rows = self._segment(number)
             ends = (bisect.bisect_left(range(len(rows)), step, key=rows.step_at) for step in (low, high + 1))
-            yield from rows.between(*ends)
+            with contextlib.suppress(Damaged):
+                yield from rows.between(*ends) if isinstance(rows, PackedRows) else type_checked(rows.between(*ends))
 
     def _last_to_begin_before(self, step: int) -> int:
         """The index of that segment. Each probe opens one, and they are of like length, so interpolate, then halve."""

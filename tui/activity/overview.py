@@ -1,6 +1,7 @@
 """The overview: plots of a run's load over time. Choosing a point goes to its step."""
 
 import bisect
+import math
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -38,7 +39,9 @@ class Plot(PlotWidget, can_focus=False):
         self.clear()
         self.plot(stats.seconds, values, "red" if self.series == "findings" else "cyan", HiResMode.BRAILLE)
         self.set_xlimits(stats.seconds[0], max(stats.seconds[-1], stats.seconds[0] + 1e-3))
-        self.set_ylimits(0, max(*values, 1))
+        top = math.ceil(max(values)) or (100 if unit == "%" else 1)
+        self.set_ylimits(0, top)
+        self.set_yticks([0, top])
         if cursor is not None:
             self.add_v_line(stats.seconds[cursor], "yellow")
         self.set_class(cursor is not None, "chosen")
