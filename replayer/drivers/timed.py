@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from vllm_trace.engine.interface import Allowed, Deliver, Moment, Move
+from vllm_trace.replayer.checks.stall import PATIENCE
 from vllm_trace.replayer.drivers.guided import GuidedDriver
 from vllm_trace.replayer.drivers.pace import Pace
 from vllm_trace.replayer.drivers.plan import Plan
 from vllm_trace.replayer.state.run_state import RunState
-from vllm_trace.replayer.state.transfers import Completion
+from vllm_trace.replayer.state.transfers import Completion, Direction
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import LifeKey, Lives
@@ -97,7 +98,8 @@ class TimedDriver(GuidedDriver):
         """Inputs for a request whose id an earlier one still bears."""
         self._now = self._device_is_free = self._inputs[0].time_us if self._inputs else 0.0
         self._done: dict[int, float] = {}
-        self._transfers_began: dict[tuple[str, str], float] = {}
+        self._transfers_end: dict[tuple[Direction, str], float] = {}
+        """A transfer takes as long as it did. One that the recording lacks takes no time."""
         self.model.endless = {it.life for it in self._inputs if it.life and isinstance(it.action, ev.Abort)}
 
     def time_us(self) -> int:
@@ -107,14 +109,20 @@ class TimedDriver(GuidedDriver):
         while True:
             while actions := self._due():
                 yield Deliver(actions)
-            if self.can_go_on() or (self.state.probe.has_work and self._transfers_began):
+            if self.can_go_on() or (self.state.probe.has_work and self._awaits_a_transfer()):
+                before = self._now
                 yield from self.turn()
+                self._now += _NAP_US * (self._now == before and not self._done)
                 yield from self.abort_overdue_requests()
             elif self._inputs:
                 self._now, self.state.quiet_turns = max(self._now, self._inputs[0].time_us), 0
             else:
                 break
         yield from self._drain_all()
+
+    def _awaits_a_transfer(self) -> bool:
+        """Not for ever, since a broken engine may never collect it."""
+        return any(self._now < it + PATIENCE * _NAP_US for it in self._transfers_end.values())
 
     def _due(self) -> list[ev.Action]:
         stops, lives = self._traffic.stop_after, self.state.lives
@@ -141,16 +149,15 @@ class TimedDriver(GuidedDriver):
     def before_event(self, step: int, event: ev.Event) -> None:
         if isinstance(event, ev.Schedule) and event.req_ids:
             self._now += self._pace.between_batches
-        elif isinstance(event, ev.Schedule) and not self._done:
-            self._now += _NAP_US
 
     def after_event(self, step: int, event: ev.Event) -> None:
         if isinstance(event, ev.Schedule) and event.req_ids:
             self._done[step] = self._device_is_free = max(self._now, self._device_is_free) + self._pace.of(event)
             self._now = self._device_is_free if self._pace.launch_blocks else self._now
         pending = self.state.transfers.pending
-        if pending or self._transfers_began:
-            self._transfers_began = {key: self._transfers_began.get(key, self._now) for key in pending}
+        if pending or self._transfers_end:
+            takes = {key: self._traffic.transfer_us.get((key[0], it.life.key), 0) for key, it in pending.items()}
+            self._transfers_end = {key: self._transfers_end.get(key, self._now + it) for key, it in takes.items()}
 
     def batch_is_ready(self) -> bool:
         return min(self._done.values(), default=0) <= self._now
@@ -160,10 +167,5 @@ class TimedDriver(GuidedDriver):
         return super().model_output(batch, allowed, produced)
 
     def completions(self, batch: int) -> tuple[list[Completion], ev.Fields]:
-        """A transfer takes as long as it did. One that the recording lacks takes no time."""
-        due = []
-        for key, it in self.state.transfers.pending.items():
-            takes = self._traffic.transfer_us.get((it.direction, it.life.key), 0)
-            if it.step <= batch and self._transfers_began.get(key, self._now) + takes <= self._now:
-                due.append(Completion(*key))
-        return due, {}
+        over = (key for key, it in self._transfers_end.items() if it <= self._now)
+        return [Completion(*key) for key in over if self.state.transfers.pending[key].step <= batch], {}

@@ -17,6 +17,7 @@ from vllm_trace.engine.provision.names import EngineName, spelling_of
 from vllm_trace.engine.provision.releases import OLDEST, TESTED
 from vllm_trace.replayer.cases.records import ShrunkCase
 from vllm_trace.replayer.cases.reproducers import reproducer
+from vllm_trace.replayer.compare.verdict import capitalized
 from vllm_trace.replayer.features import tuning
 from vllm_trace.replayer.fuzz.folder import require_empty
 from vllm_trace.replayer.pool.engines import Engines
@@ -26,7 +27,7 @@ from vllm_trace.replayer.results import EXIT_CODES, JsonReport
 from vllm_trace.replayer.triage.engines import LikeTheLog
 from vllm_trace.replayer.triage.known import KnownBug, KnownCrash, known_like
 from vllm_trace.replayer.triage.log import Log, read_log
-from vllm_trace.replayer.triage.place import as_a_change, context_of, innermost, is_a_replays, locate
+from vllm_trace.replayer.triage.place import as_a_change, context_of, innermost, locate, runs_in_a_replay
 from vllm_trace.replayer.triage.search import Search
 from vllm_trace.replayer.triage.tracebacks import Traceback
 from vllm_trace.traces.errors import CannotJudge
@@ -105,7 +106,7 @@ def triage(text: str, wanted: TriageOptions, engines: Engines, progress: Progres
         told = replace(told, vllm=str(name), warnings=warnings, seed=seed)
         told = _search(told, log, name, known, wanted, engines, progress)
     except CannotJudge as error:
-        told = replace(told, reason=f"T{str(error)[1:]}" if str(error).startswith("the ") else str(error))
+        told = replace(told, reason=capitalized(str(error)))
     except KeyboardInterrupt:
         told = replace(told, reason="The search was interrupted.", interrupted=True)
     return replace(told, seconds=round(time.monotonic() - began, 1))
@@ -121,7 +122,7 @@ def _raised(crash: Traceback) -> Raised:
 
 def _require_a_line_to_aim_at(crash: Traceback | None, text: str) -> None:
     frame = innermost(crash.frames) if crash else None
-    is_replayed = frame is not None and is_a_replays(frame)
+    is_replayed = frame is not None and runs_in_a_replay(frame)
     said = f"{crash.type}: {crash.message}" if crash and is_replayed else text
     for pattern, fault in _DEVICE_FAULTS.items():
         if re.search(pattern, said):

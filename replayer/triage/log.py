@@ -73,7 +73,9 @@ class Log:
 def read_log(text: str) -> Log:
     lines = list(lines_of(text))
     about = "\n".join(it.text[:1000] for it in lines if "llm" in it.text[:1000].lower() or "█" in it.text)
-    version = next((found[1].rstrip(".") for it in _VERSIONS if (found := re.search(it, about, re.MULTILINE))), None)
+    version = next(
+        (found[1].rstrip(".") for it in _VERSIONS if (found := re.search(it, about, re.MULTILINE | re.ASCII))), None
+    )
     config = "\n".join(it.text for it in lines if _ALL_ARGUMENTS.search(it.text) or _SOME_ARGUMENTS.search(it.text))
     dump = next((it.text for it in lines if "SchedulerOutput(" in it.text), "")
     batch = tuple(name for name, pattern in _BATCH.items() if re.search(pattern, dump))

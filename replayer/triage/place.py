@@ -32,7 +32,7 @@ def is_in(file: str, frame: Frame) -> bool:
     return f"/{file}".endswith("/" + _SHORTENED.sub("", frame.file))
 
 
-def is_a_replays(frame: Frame) -> bool:
+def runs_in_a_replay(frame: Frame) -> bool:
     file = frame.file
     is_the_loop = file == CORE and re.search("socket|handshake|run_engine_core|__init__|_initialize", frame.function)
     is_replayed = is_fingerprinted(file) or is_connector(file) or file.startswith(_ALSO_REPLAYED)
@@ -69,15 +69,9 @@ def locate(crash: Traceback, source: Path, release: str) -> Place:
     assert frame is not None
     spans = [(file, it) for file, lines, function in _functions(frame, source) for it in _spans(function, frame, lines)]
     if not spans:
-        what = (
-            f"the line `{frame.source}` in"
-            if frame.source
-            else f"line {frame.line} in"
-            if frame.line
-            else "the function"
-        )
+        what = f"the line `{frame.source}`" if frame.source else f"line {frame.line}" if frame.line else "any line"
         advice = "The server ran other code. Name its release or checkout with --vllm."
-        raise CannotJudge(f"vLLM {release} does not have {what} {frame.function} of {frame.file}. {advice}")
+        raise CannotJudge(f"vLLM {release} does not have {what} in {frame.function} of {frame.file}. {advice}")
     file, span = min(spans, key=lambda it: 0 if frame.line in it[1] else abs(it[1].start - frame.line))
     return Place(crash.type, file, frame.function, span)
 
@@ -124,7 +118,7 @@ def _conditions(frame: Frame, source: Path, leads_there: Callable[[Any], bool]) 
 
 
 def _functions(frame: Frame, source: Path) -> Iterator[tuple[str, list[str], ast.FunctionDef]]:
-    """Those that the frame may mean, each with its file and that file's lines. Only the engine's own files are read."""
+    """Those that the frame may mean, each with its file and that file's lines."""
     files = sorted(str(it.relative_to(source)) for it in (source / "vllm").rglob("*.py"))
     for file in (it for it in files if is_in(it, frame)):
         text = (source / file).read_text()

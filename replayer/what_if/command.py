@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from vllm_trace.engine.provision.names import EngineName
-from vllm_trace.replayer.compare.course import run_candidate
+from vllm_trace.replayer.compare.course import final_verdict, run_candidate
 from vllm_trace.replayer.compare.inputs import RecordingReplay
 from vllm_trace.replayer.compare.outcomes import Baseline, result_against, result_alone
 from vllm_trace.replayer.compare.runs import CompletedJob, run_on
-from vllm_trace.replayer.compare.verdict import control_holds, with_a_change_that_never_ran
+from vllm_trace.replayer.compare.verdict import control_holds
 from vllm_trace.replayer.drivers.pace import Pace
 from vllm_trace.replayer.pool.engines import Engine
 from vllm_trace.replayer.protocol import Effects, Job, Recording
@@ -83,6 +83,8 @@ def what_if(
         caveats.append(
             f"{unsure:,} aborts may be stop strings or disconnects, and count as the first. --tokenizer tells"
         )
+    if exact.run.fidelity.gap or exact.run.fidelity.truncated:
+        caveats.append(f"the recording is not whole, so only its traffic up to step {exact.run.last_step:,} was run")
     if timed.run.raised is not None:
         caveats.append("the simulated engine crashed, so the figures cover only the requests that had ended by then")
     then, now = map(figures_of, (recorded, predicted), _in_both(recorded, predicted, exact.run.first_step))
@@ -103,7 +105,7 @@ def _outcome(
     if timed.run.failure is None or timed.run.signature != exact.run.signature:
         done, baseline = run_candidate(replay, timed.engine, baseline, Effects())
         done = timed if timed.run.failure and not done.run.failure else done
-    judgement = with_a_change_that_never_ran(baseline.judge(done), done.engine.change.never_ran(done.run.lines))
+    judgement = final_verdict(replay, done, baseline)
     was_tried = control_holds(baseline.control.run, exact.run) and done.run.obstacle is None
     return result_against(done, baseline, judgement, bisect=bisect), done.run.failure is None if was_tried else None
 

@@ -52,6 +52,16 @@ def test_a_stop_string_keeps_its_tokens_and_a_disconnect_its_time(session, tmp_p
     assert any("1 aborts may be stop strings or disconnects" in it for it in result.what_if.caveats)
 
 
+def test_a_load_takes_as_long_as_it_did(session, tmp_path):
+    script = """{do="submit", id="a", prompt="100-103", max_tokens=12},
+    {do="submit", id="loads", prompt="200-239", max_tokens=2, kv_load=32},
+    {do="step", times=6}, {do="kv_done", loaded=["loads"]}"""
+    recording = served(session, tmp_path, script)
+    assert session.what_if(recording, {"max_num_seqs": 4}, output=tmp_path / "what if").outcome == "clean"
+    then, now = (everything(it)[1].seconds.transfer for it in (recording, vllm_trace.open_trace(tmp_path / "what if")))
+    assert then > 6 and now == pytest.approx(then, abs=1.1)
+
+
 def test_a_setting_that_leaves_the_race_reproduces_and_one_that_takes_it_away_is_no_fix(session):
     kept = session.what_if("example:42492", {"max_num_seqs": 4})
     assert (kept.verdict, kept.what_if.avoids_the_failure) == ("reproduced", False)
