@@ -260,3 +260,10 @@ def is_entry(event: Event) -> bool:
 def step_of(event: Event, steps_made: int) -> int:
     """The step that an event is shown with: an action between two steps leads to the later one."""
     return steps_made + 1 if is_entry(event) else steps_made
+
+
+def vocab_size_of(header: Fields) -> int:
+    """Older traces have it only in the model's config."""
+    model = header["config"]["fields"]["model_config"]["fields"]
+    sections = [(model.get(name) or {}).get("fields", {}) for name in ("model_arch_config", "hf_text_config")]
+    return int(next(it["vocab_size"] for it in (header, *sections) if "vocab_size" in it))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_trace.traces.errors import InputError
+from vllm_trace.traces.events import vocab_size_of
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.limits import Damaged, read_file
 from vllm_trace.traces.summary import dig
@@ -78,7 +79,10 @@ def _downloaded(name: str) -> Path:
 
 def _fitting(tokenizer: Tokenizer, trace: Trace, name: str) -> Tokenizer:
     """Models pad their vocabulary a little, and some tokenizers add a few tokens to it."""
-    size = trace.header.get("vocab_size")
-    if isinstance(size, int) and abs(tokenizer.size - size) > size / 16 + 16:
+    try:
+        size = vocab_size_of(trace.header)
+    except (LookupError, TypeError, ValueError, AttributeError, StopIteration):
+        raise InputError(f"{trace.path} does not say how large its model's vocabulary is. Drop --tokenizer.") from None
+    if abs(tokenizer.size - size) > size / 16 + 16:
         raise InputError(f"{name} has {tokenizer.size:,} tokens, and the recorded model {size:,}. Name that model's.")
     return tokenizer

@@ -158,7 +158,7 @@ class Redactor:
 
     def _header(self, header: ev.Fields) -> ev.Fields:
         sizes = [it for name, it in header.get("settings", {}).items() if name.endswith("block_size")]
-        self._tokens = Pseudotokens(self._key, _vocab_size(header), math.gcd(*sizes) or 1)
+        self._tokens = Pseudotokens(self._key, ev.vocab_size_of(header), math.gcd(*sizes) or 1)
         return {
             **self._only(header, _HEADER),
             **{name: header[name] for name in ("vllm", "fingerprint") if name in header},
@@ -366,10 +366,3 @@ def _zeroed(data: Any) -> Any:
     if isinstance(data, dict):
         return {key: it if key == "shape" or key.startswith("cu_num") else _zeroed(it) for key, it in data.items()}
     return list(map(_zeroed, data)) if isinstance(data, list) else 0 if type(data) in (int, float) else data
-
-
-def _vocab_size(header: ev.Fields) -> int:
-    """Format 1 has it only in the model's config."""
-    model = header["config"]["fields"]["model_config"]["fields"]
-    sections = [(model.get(name) or {}).get("fields", {}) for name in ("model_arch_config", "hf_text_config")]
-    return int(next(it["vocab_size"] for it in (header, *sections) if "vocab_size" in it))
