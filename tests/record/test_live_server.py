@@ -34,9 +34,10 @@ def stock_vllm_has_a_gpu():
 
 on_gpu = [pytest.mark.gpu, pytest.mark.skipif(not stock_vllm_has_a_gpu(), reason="needs a GPU and a stock vLLM")]
 MULTIPROCESS = ["--distributed-executor-backend", "mp"]
+IN_PEACE = ["--shutdown-timeout", "60"]  # by default vLLM may kill its engine before that has shut down
 SERVERS = {
-    "newest": (["--vllm", NEWEST], MULTIPROCESS, []),
-    "newest-uniproc-sync": (["--vllm", NEWEST], ["--no-async-scheduling"], pytest.mark.matrix),
+    "newest": (["--vllm", NEWEST], [*MULTIPROCESS, *IN_PEACE], []),
+    "newest-uniproc-sync": (["--vllm", NEWEST], ["--no-async-scheduling", *IN_PEACE], pytest.mark.matrix),
     "0.20.1": (["--vllm", "0.20.1"], MULTIPROCESS, pytest.mark.matrix),
     "0.17.1": (["--vllm", "0.17.1"], [], pytest.mark.matrix),
     "gpu": ([], [], on_gpu),
