@@ -15,7 +15,7 @@ from vllm_trace.replayer.check_change.command import MINUTES, CheckOptions, chec
 from vllm_trace.replayer.check_change.report import Checked
 from vllm_trace.replayer.check_change.sides import names_of
 from vllm_trace.replayer.compare.course import judge
-from vllm_trace.replayer.compare.inputs import Options, RecordingReplay, replay_of
+from vllm_trace.replayer.compare.inputs import Options, RecordingReplay, Replay, replay_of
 from vllm_trace.replayer.compare.joined import Joined, joined
 from vllm_trace.replayer.compare.members import PortableInput
 from vllm_trace.replayer.compare.outcomes import unknown
@@ -90,7 +90,12 @@ class Session:
         return self._replay(source, vllm, options, output)
 
     def _replay(
-        self, source: Trace | Scenario, vllm: PathLike | None, options: Options, output: PathLike | None
+        self,
+        source: Trace | Scenario,
+        vllm: PathLike | None,
+        options: Options,
+        output: PathLike | None,
+        decide: Callable[[Replay, EngineName], Result] = judge,
     ) -> Result:
         name = None
         with new_trace(Path(output)) if output is not None else contextlib.nullcontext() as folder:
@@ -99,7 +104,7 @@ class Session:
             replay = replay_of(self.engines, options, source)
             try:
                 name = parse_engine(os.fspath(vllm)) if vllm else replay.own_engine()
-                return judge(replay, name)
+                return decide(replay, name)
             except CannotJudge as error:
                 return unknown(str(name) if name else None, error, bisect=options.bisect)
 
@@ -128,15 +133,12 @@ class Session:
                 scenario_text(with_settings(source, **settings)), Path(f"{source.name} with --set")
             )
             return WhatIfResult(**vars(self._replay(changed, vllm, options, output)))
-        name = None
-        with new_trace(Path(output)) if output is not None else contextlib.nullcontext() as folder:
-            options = replace(options, effects=Effects(str(folder.absolute()) if folder else None))
-            replay = RecordingReplay(self.engines, options, source)
-            try:
-                name = parse_engine(os.fspath(vllm)) if vllm else replay.own_engine()
-                return what_if(replay, source, name, settings, tokenizer)
-            except CannotJudge as error:
-                return WhatIfResult(**vars(unknown(str(name) if name else None, error, bisect=bisect)))
+
+        def predict(replay: Replay, name: EngineName) -> Result:
+            assert isinstance(replay, RecordingReplay)
+            return what_if(replay, source, name, settings, tokenizer)
+
+        return WhatIfResult(**vars(self._replay(source, vllm, options, output, predict)))
 
     def triage(
         self,
