@@ -279,6 +279,11 @@ class ModelInput:
     output_after: int = 0
     """The latest batch that had to be computed before this one's output could go to the engine."""
 
+    @property
+    def stages(self) -> list["ModelInput"]:
+        """What each pipeline stage received. This one is the last."""
+        return [*self.earlier_stages, self]
+
 
 class Inherited(NamedTuple):
     """A request at a checkpoint, once the batches in flight have landed."""

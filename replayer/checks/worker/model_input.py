@@ -59,7 +59,7 @@ class ModelInputs(Observer):
                 self._check_valid(batch, batch.given)
 
     def _judge_each_stage(self, batch: Batch, last: ModelInput) -> None:
-        for given in (*last.earlier_stages, last):
+        for given in last.stages:
             self._judge(batch, given)
 
     def _judge(self, batch: Batch, given: ModelInput) -> None:
@@ -175,7 +175,7 @@ class ModelInputs(Observer):
 
 def stage_of(batch: Batch, given: ModelInput) -> str:
     """For a message. Empty without pipeline parallelism."""
-    stages = [*batch.given.earlier_stages, batch.given] if batch.given else []
+    stages = batch.given.stages if batch.given else []
     return f", in pipeline stage {stages.index(given)}," if stages[1:] else ""
 
 

@@ -37,7 +37,7 @@ class Prompts(Observer):
     def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         if batch.given is None or not _has_more_than_ids(batch.given):
             return
-        for given in (*batch.given.earlier_stages, batch.given):
+        for given in batch.given.stages:
             first_logit = 0
             for number, row in enumerate(batch.as_computed(given)):
                 if row is None:

@@ -40,7 +40,7 @@ def check_the_states_read(state: RunState, batch: Batch, row: Row, due: Mapping[
     if last is None or request_id not in last.req_ids:
         return
     # If a stage has other rows, the next gets the wrong tokens, and that is reported.
-    for given in (it for it in (*last.earlier_stages, last) if it.req_ids == last.req_ids):
+    for given in (it for it in last.stages if it.req_ids == last.req_ids):
         first, end = given.starts[given.req_ids.index(request_id) :][:2]
         for group, reads in given.states.items():
             read = next((it for it in reads if it.place == first and it.num_tokens == end - first), None)
