@@ -99,6 +99,7 @@ def assert_the_fault_breaks_its_rule(session, folder, fault, *, worker=False, af
     rule, script, tables, file, edit = fault
     patch = make_patch(folder, NEWEST, file, edit)
     result = session.replay(scenario(folder, NEWEST, script, tables), patches=[patch], worker=worker)
+    assert result.baseline, result.reason
     assert (result.baseline.outcome, result.exit_code) == ("clean", 1), result.reason
     expected = [it.words for it in (*after, rule)]
     assert list(dict.fromkeys(it.rule for it in result.findings))[: len(expected)] == expected
