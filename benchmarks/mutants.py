@@ -1,7 +1,7 @@
 """Plant small faults in the newest vLLM, and count how many `trace check` finds. See docs/check.md.
 
 Faults go into the statements of `FILES` that a search on the unchanged release runs. One that is not found counts as
-a miss unless survivors.toml says why it is harmless.
+a miss unless a file in survivors/ says why it is harmless.
 """
 
 import argparse
@@ -55,8 +55,8 @@ RUNNERS = (
 RUNNER_FEATURES = ("images", "pipeline", "lora", "embeddings", "padding", "mamba", "async", "drafts")
 AT_START_UP = ("kv_cache_planning.py", "kv_cache_config_builder.py", "attn_utils.py", "cudagraph_utils.py")
 """These size and lay out a real device's memory."""
-SURVIVORS = tomllib.loads(Path(__file__).with_name("survivors.toml").read_text())
-LABELS = {name: label for label, names in SURVIVORS.items() for name in names}
+SURVIVORS = [tomllib.loads(it.read_text()) for it in Path(__file__).with_name("survivors").glob("*.toml")]
+LABELS = {name: label for file in SURVIVORS for label, names in file.items() for name in names}
 _CENSUS_CASES = 3000
 
 
