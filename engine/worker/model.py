@@ -212,6 +212,10 @@ class Model(torch.nn.Module, embeddings.Embedding):
         self._graph_sizes[query_len] = max(size, self._graph_sizes.get(query_len, 0))
         return functools.partial(self._run, given, query_len)
 
+    def has_put_out(self, tensor: Any) -> bool:
+        """Whether that is the last forward pass's output, or a view of it."""
+        return self._given is not None and tensor.untyped_storage() is self._given.output.untyped_storage()
+
     def forget(self) -> None:
         self._given = None
 

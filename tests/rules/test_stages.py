@@ -12,6 +12,7 @@ SCRIPT = """
 {do="submit", id="c", prompt="300-303", max_tokens=6},
 """
 TWO = "[engine]\nasync_scheduling = true\nmax_num_batched_tokens = 16\npipeline_parallel_size = 2\n"
+WITH_A_GRAPH = "a CUDA graph that copies its output for the next stage"
 HEALTHY = {
     "three stages with drafts": (
         NEWEST,
@@ -21,13 +22,18 @@ HEALTHY = {
         NEWEST,
         f'{TWO}speculative_config = {{method="eagle", num_speculative_tokens=1}}\n[model]\ndrafter_sees_images = true',
     ),
+    WITH_A_GRAPH: (
+        NEWEST,
+        f"{TWO}enforce_eager = false\n"
+        'compilation_config = {mode=0, cudagraph_mode="FULL_DECODE_ONLY", cudagraph_capture_sizes=[4]}',
+    ),
     "Mamba state in each stage": (NEWEST, f"{TWO}[model]\nmamba = true"),
     "the V1 runner": ("0.30.0", TWO),
     "an older V2 runner": ("0.27.1", with_runner(TWO, "V2")),
 }
 
 
-@pytest.mark.parametrize("name", in_ci(HEALTHY, "three stages with drafts"))
+@pytest.mark.parametrize("name", in_ci(HEALTHY, "three stages with drafts", WITH_A_GRAPH))
 def test_healthy_stages_are_clean(session, tmp_path, name):
     release, tables = HEALTHY[name]
     result = session.replay(scenario(tmp_path, release, SCRIPT, tables), worker=True)
