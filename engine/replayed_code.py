@@ -64,6 +64,16 @@ def is_worker(file: str) -> bool:
     return file in _IN_RUNNER
 
 
+def needs_a_runner(file: str) -> bool:
+    """Whether that code runs only in a replay with the worker, if at all."""
+    is_of_a_runner = is_worker(file) or file.startswith((*_CALLED_BY_THE_RUNNER, "vllm/v1/worker/", "vllm/v1/sample/"))
+    return is_of_a_runner and "connector" not in file
+
+
+def is_of_the_v2_runner(file: str) -> bool:
+    return file.startswith(_V2)
+
+
 def is_connector(file: str) -> bool:
     """Whether that code belongs to one of the real KV connectors that a scenario can run."""
     return file.startswith(_CONNECTORS)

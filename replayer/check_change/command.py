@@ -15,7 +15,7 @@ from vllm_trace.replayer.cases.records import CaseResult, ShrunkCase
 from vllm_trace.replayer.cases.reproducers import headline, release_of
 from vllm_trace.replayer.check_change import confirm
 from vllm_trace.replayer.check_change.doubts import Doubts
-from vllm_trace.replayer.check_change.given import InputOnBothSides, bundled
+from vllm_trace.replayer.check_change.given import InputOnBothSides, bundled, toured
 from vllm_trace.replayer.check_change.pair import Pair
 from vllm_trace.replayer.check_change.report import Checked, markdown
 from vllm_trace.replayer.check_change.search import CURED, GONE, NEW, Search
@@ -83,7 +83,7 @@ class _Course:
         for given in self._wanted.inputs:
             self._judge_input(given)
         self._progress("Running the bundled scenarios")
-        search.take(list(bundled(pair)))
+        search.take([*bundled(pair), *toured(pair, source, random.Random(self._seed))])
         if not search.cases:
             self._doubts.others.append("No scenario can be run on the changed code.")
         elif not self._new and pair.change.files:

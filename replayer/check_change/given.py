@@ -1,8 +1,10 @@
 """Run the bundled scenarios and the user's inputs on both sides."""
 
+import random
 from collections.abc import Iterator
 from dataclasses import replace
 
+from vllm_trace.engine.replayed_code import is_of_the_v2_runner, needs_a_runner
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
 from vllm_trace.replayer.check_change.difference import Compared
 from vllm_trace.replayer.check_change.pair import Pair
@@ -13,6 +15,8 @@ from vllm_trace.replayer.compare.inputs import Options, RecordingReplay, replay_
 from vllm_trace.replayer.compare.outcomes import Baseline
 from vllm_trace.replayer.compare.runs import run_on
 from vllm_trace.replayer.compare.verdict import Judgement
+from vllm_trace.replayer.fuzz.sources import Batch, Source
+from vllm_trace.replayer.fuzz.tour import is_large, tour
 from vllm_trace.replayer.pool.engines import Engines
 from vllm_trace.replayer.protocol import Effects, Recording
 from vllm_trace.traces.format.reader import Trace
@@ -31,6 +35,18 @@ def bundled(pair: Pair) -> Iterator[Compared]:
             without_the_worker.append(compared.changed.scenario)
         yield compared
     yield from pair.each(without_the_worker, PlayOptions(lenient=True), clean_too=True)
+
+
+def toured(pair: Pair, source: Source, rng: random.Random) -> Iterator[Compared]:
+    """The scenarios of `fuzz/tour.py`, on each runner whose code has changed. The search learns from them."""
+    files = [it for it in pair.change.files if needs_a_runner(it) or is_of_the_v2_runner(it)]
+    runners = dict.fromkeys("V2" if is_of_the_v2_runner(it) else None for it in sorted(files))
+    stops = [it for runner in runners for it in tour(runner, rng)]
+    results = pair.each([scenario for scenario, _ in stops], PlayOptions(worker=True), clean_too=True)
+    for (scenario, generator), compared in zip(stops, results, strict=True):
+        if compared.changed.obstacle is None and not is_large(scenario):
+            source.learn(Batch([scenario], compared.rules, generator), compared.changed)
+        yield compared
 
 
 class InputOnBothSides:

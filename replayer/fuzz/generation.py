@@ -32,7 +32,7 @@ SHARES = {
 ON_REQUEST = "reused-ids"
 """vLLM's own frontend makes ids unique, so only code that drives the core itself can reuse one."""
 
-_VOCABULARY, _TEXT = 1000, 100
+VOCABULARY, _TEXT = 1000, 100
 """A text is a run of ids from a multiple of `_TEXT`. Prompts and answers that follow one text share its blocks."""
 _NOT_WHEN_POOLING = {"drafts", "streaming"}
 
@@ -187,7 +187,7 @@ def random_generator(
         features |= set(chosen.brings).intersection(allowed)
     has, block = features.__contains__, s.ENGINE_DEFAULTS["block_size"]
     window = rng.choice([8, 16, 24]) if has("sliding-window") else None
-    model = s.Model(_VOCABULARY, runner=runner, sliding_window=window, mamba=has("mamba"))
+    model = s.Model(VOCABULARY, runner=runner, sliding_window=window, mamba=has("mamba"))
     if window and rng.random() < 0.4:
         model = replace(model, window_block_size=rng.choice([block // 2, 2 * block]))
     if model.mamba:

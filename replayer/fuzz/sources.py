@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from vllm_trace.engine.provision.changes import Change
-from vllm_trace.engine.replayed_code import is_connector
+from vllm_trace.engine.replayed_code import is_connector, is_of_the_v2_runner, needs_a_runner
 from vllm_trace.replayer.cases.coverage import kind_of, of_its_own_kind
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
 from vllm_trace.replayer.features import FEATURES
@@ -22,6 +22,7 @@ _WORKER_SHARE, _FRESH_SHARE, _V2_SHARE, _TIGHTENED_SHARE = 0.15, 0.4, 0.25, 0.4
 _AIMED_SHARE, _RELATED_SHARE, _AIMED_WORKER_SHARE = 0.6, 0.4, 0.8
 """Of batches that start from a case near a changed line; of those, with other features; for a change to the worker."""
 _WANTED_SHARE = 0.5
+_PARTS_OF_A_RUNNER = ("drafts", "padding", "mamba", "pipeline", "images", "embeddings", "lora", "structured")
 _CONTENDERS, _TRIES, _FIRST_CASES = 4, 30, 200
 _WEIGHT_OF_A_FAILURE = 8
 """In visits. A broken engine reaches odd states, and the search would stay with the bugs that it has."""
@@ -71,6 +72,8 @@ class CoverageGuided:
         self._wanted_share = 1 if wanted or all(map(is_connector, change.files)) else _WANTED_SHARE
         self._rng, self._features, self._worker, self._has_two_runners = rng, features, worker, has_two_runners
         self._lacking = lacking
+        self._is_for_a_runner = bool(change.files) and all(map(needs_a_runner, change.files))
+        self._v2_share = 1 if change.files and all(map(is_of_the_v2_runner, change.files)) else _V2_SHARE
         self._aim = Aim[_Parent](rng, change)
         self._states: dict[int, list[int]] = {}
         """By kind. A kind is drawn first, or those with the most variants would get all the attention."""
@@ -86,15 +89,17 @@ class CoverageGuided:
         for generator in list(self._for_the_worker)[:1]:
             return Batch(self._for_the_worker.pop(generator)[:most], PlayOptions(worker=True), generator)
         worker_share = _AIMED_WORKER_SHARE if self._aim.needs_the_worker else _WORKER_SHARE
+        worker_share = 1 if self._is_for_a_runner else worker_share
         if (aimed := self._aim.choose()) is not None and rng.random() < _AIMED_SHARE:
             parent, needs_the_worker = aimed
             worker_share = 1 if needs_the_worker else worker_share
         elif self._states and rng.random() >= _FRESH_SHARE:
             parent, aimed = self._reached_by[self._rare(self._states[self._rare(list(self._states))])], None
         if parent is None:
-            runner = "V2" if self._has_two_runners and rng.random() < _V2_SHARE else None
+            runner = "V2" if self._has_two_runners and rng.random() < self._v2_share else None
             # A line that no case has come near may need several features that seldom meet.
-            like = rng.choices(list(SHARES), k=4) if self._aim.has_lines_to_reach else ()
+            like = rng.choices(list(SHARES), k=4) if self._aim.has_lines_to_reach else []
+            like = [*like, *rng.sample(_PARTS_OF_A_RUNNER, 2)] if self._is_for_a_runner else like
             generator, script = self.new_generator(runner, like), None
             most = min(most, _CASES_ON_A_NEW_ENGINE)
         else:
