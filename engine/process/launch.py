@@ -7,7 +7,7 @@ import contextlib
 import os
 import pickle
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +41,13 @@ def replay_environment(folder: Path, source: Path, installed: Installed) -> dict
 
 class EngineProcess:
     def __init__(self, installed: Installed, patched: Patched | None, entry_point: str) -> None:
-        """`entry_point` is a module that talks to us through a `Channel`. Nothing runs before `start` or `send`."""
+        """`entry_point` is a module that talks to us through a `Channel`. Nothing runs before `start` or a call."""
         self.label = f"{'patched ' * bool(patched)}vLLM {installed.version}"
         self._installed, self._patched, self._entry_point = installed, patched, entry_point
         self._process: ReplayProcess | None = None
         self._cleanup = contextlib.ExitStack()
         self._measured: set[str] = set()
+        self._is_in_a_call = self._is_interrupted = False
 
     def measure(self, files: Iterable[str]) -> None:
         """Have each run say which lines of these files it ran. A process that has imported them plainly is ended."""
@@ -70,9 +71,24 @@ class EngineProcess:
         stack.callback(self._process.close)
         return self._process
 
+    @contextlib.contextmanager
+    def in_a_call(self) -> Iterator[None]:
+        """Around the messages of one call. A process that has died since the last one is replaced."""
+        self._is_in_a_call = True
+        try:
+            if self._is_interrupted:
+                raise ProcessDied(f"the work of {self.label} was broken off")
+            with contextlib.ExitStack() as on_an_error:
+                on_an_error.callback(self.close)  # its next message would answer the wrong call
+                self.start()
+                yield
+                on_an_error.pop_all()
+        finally:
+            self._is_in_a_call = False
+
     def send(self, message: object) -> None:
-        pipe = (self._process or self.start()).stdin
-        assert pipe is not None
+        assert self._process is not None and self._process.stdin is not None
+        pipe = self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # `receive` says why
             pickle.dump(message, pipe)
             pipe.flush()
@@ -87,9 +103,14 @@ class EngineProcess:
             raise ProcessDied(f"the process of {self.label} ended with status {status}: {last_words}") from None
 
     def interrupt(self) -> None:
-        """Kill the process from another thread. The thread that waits for an answer gets `ProcessDied`."""
-        if (process := self._process) is not None:
+        """From another thread. The call that is under way gets `ProcessDied`, and so does each one until `resume`."""
+        self._is_interrupted = True
+        if self._is_in_a_call and (process := self._process) is not None:
             process.kill()
+            process.wait()
+
+    def resume(self) -> None:
+        self._is_interrupted = False
 
     def close(self) -> None:
         """End the process. It can be started again."""

@@ -88,8 +88,8 @@ class Engine:
 
     def call(self, function: str, *arguments: Any, doing: str = "", printer: Console | TextIO | None = None) -> Any:
         """Call a function of this package in the engine's process, which starts if it has to."""
-        self.process.send(RemoteCall(function, arguments, self.code))
-        try:
+        with self.process.in_a_call():
+            self.process.send(RemoteCall(function, arguments, self.code))
             while not isinstance(message := self.process.receive(), Returned | TraceError):
                 if isinstance(message, Steps) and doing:
                     self.progress(f"{doing}, step {message.done:,}")
@@ -99,9 +99,6 @@ class Engine:
                     self.process.send(printer.ask() if isinstance(printer, Console) else "")
                 elif message is Need.TRITON:
                     self.process.send(self._triton())
-        except BaseException:
-            self.process.close()  # its next message would answer the wrong call
-            raise
         if isinstance(message, TraceError):
             raise message
         return message.value
@@ -144,6 +141,11 @@ class Engines:
     def interrupt(self) -> None:
         for engine, _ in list(self._open.values()):
             engine.process.interrupt()
+
+    def resume(self) -> None:
+        """After `interrupt`, once the threads that used them have ended."""
+        for engine, _ in self._open.values():
+            engine.process.resume()
 
     def close(self) -> None:
         while self._open:

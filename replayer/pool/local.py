@@ -62,8 +62,7 @@ class LocalPool:
             slot.engines.interrupt()
         self._threads.shutdown()
         for slot in self._slots:
-            if slot.engines is not self._lent:
-                slot.engines.close()
+            slot.engines.resume() if slot.engines is self._lent else slot.engines.close()
 
 
 def open_pool(

@@ -1,9 +1,13 @@
-"""One process steps several engines, and a baseline's run comes from the cache the second time."""
+"""One process steps several engines, a lost one is replaced, and a baseline's run is cached."""
+
+import threading
 
 import pytest
 
-from tests.support import case
+from tests.support import NEWEST, case
+from vllm_trace.engine.process.launch import ProcessDied
 from vllm_trace.replayer.pool.engines import Engine
+from vllm_trace.replayer.pool.local import LocalPool
 from vllm_trace.replayer.protocol import Job
 from vllm_trace.traces.scenario.reader import read_scenario
 
@@ -16,6 +20,33 @@ def test_engines_that_are_stepped_in_turn_run_as_each_does_alone(session):
     assert len({run.signature for run in alone}) > 2
     assert [run.obstacle for run in alone] == [None] * len(jobs)
     assert engine.call("replayer.run.job:run_jobs", *jobs) == alone
+
+
+def test_a_pool_that_is_closed_in_mid_work_leaves_the_session_its_engines(session):
+    job, engine = Job(read_scenario(case("healthy-preemption"))), session.engines.get(NEWEST)
+    before, process = engine.run(job, ""), engine.process.start()
+    pool, has_begun = LocalPool(1, print, session.engines), threading.Event()
+
+    def work(slot):
+        has_begun.set()
+        while not (slot.is_closed and engine.process._is_interrupted):
+            pass
+        return engine.run(job, "")
+
+    pending = pool.submit(work)
+    has_begun.wait()
+    pool.close()
+    assert isinstance(pending.exception(), ProcessDied)
+    assert engine.run(job, "") == before
+    assert engine.process.start() is process
+
+
+def test_a_process_that_has_died_between_two_replays_is_replaced(session):
+    before = session.replay(case("43226-late"))
+    process = session.engines.get(before.vllm).process.start()
+    process.kill()
+    process.wait()
+    assert session.replay(case("43226-late")) == before
 
 
 @pytest.mark.parametrize("source", ["example:43226", case("43226")])
