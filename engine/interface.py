@@ -72,7 +72,10 @@ class Tally(enum.StrEnum):
     BLOCKS_LOADED = enum.auto()
     """By SimpleCPUOffloadConnector. The bytes above are OffloadingConnector's."""
     BYTES_TRANSFERRED = enum.auto()
-    """By NIXL, in transfers that the connector has seen done."""
+    DESCRIPTORS = enum.auto()
+    """Of NIXL's transfers that the connector has seen done. So are the bytes above."""
+    FAILED_TRANSFERS = enum.auto()
+    """Those that it has seen fail."""
 
 
 class Place(NamedTuple):

@@ -48,12 +48,12 @@ _CALLED_BY_THE_RUNNER = (
 
 _KV = "vllm/distributed/kv_transfer/kv_connector/v1/"
 _REACHING_OUT = (
-    *(_KV + it for it in ("nixl", "mooncake/store", "mooncake_store", "lmcache_mp_")),
+    *(_KV + it for it in ("nixl", "offloading", "mooncake/store", "mooncake_store", "lmcache_mp_")),
     "vllm/v1/kv_offload/",
 )
 _CONNECTORS = (
     *_REACHING_OUT,
-    *(_KV + name for name in ("offloading", "simple_cpu_offload", "multi_connector", "ssm_conv")),
+    *(_KV + name for name in ("simple_cpu_offload", "multi_connector", "ssm_conv")),
     "vllm/distributed/kv_transfer/kv_connector/utils.py",
     "vllm/v1/simple_kv_offload/",
 )

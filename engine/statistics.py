@@ -1,7 +1,7 @@
 """Read the statistics that the scheduler sends to the frontend, from which Prometheus metrics and usage are made."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from vllm_trace.engine.standins.link import ours
@@ -23,6 +23,14 @@ class RequestStatistics(NamedTuple):
     prefill: dict[str, int]
 
 
+class Sample(NamedTuple):
+    """A gauge's value, a counter's increase, or one observation of a histogram."""
+
+    name: str
+    labels: tuple[str, ...]
+    value: float
+
+
 class Statistics(NamedTuple):
     """Those of one model output. A field that this release lacks is left out."""
 
@@ -31,8 +39,7 @@ class Statistics(NamedTuple):
     """Since the output before, as in `prefix_cache_stats.hits`."""
     loads_by_stage: dict[str, int] | None
     requests: list[RequestStatistics]
-    of_the_connector: dict[str, float]
-    """Each of its metrics, summed over its labels and observations."""
+    of_the_connector: list[Sample]
     hits_by_source: dict[str, int]
     """The connector's."""
 
@@ -75,23 +82,22 @@ def _statistics(messages: list[Any]) -> Statistics | None:
         counts,
         getattr(stats, "num_kv_fetch_reqs_by_stage", None),
         requests,
-        _totals(getattr(stats, "kv_connector_stats", None), "", Counter()),
+        list(_samples(getattr(stats, "kv_connector_stats", None), "", ())),
         {source.name: count for source, count in sources.items()},
     )
 
 
-def _totals(value: Any, name: str, totals: Any) -> Any:
-    """A number counts under the nearest key above it that is a string. Labels are tuples."""
+def _samples(value: Any, name: str, labels: tuple[str, ...]) -> Iterator[Sample]:
+    """A number's name is the nearest key above it that is a string. Labels are tuples."""
     value = getattr(value, "data", value)  # an older MultiConnector holds its children's KVConnectorStats
     if isinstance(value, dict):
         for key, it in value.items():
-            _totals(it, key if isinstance(key, str) else name, totals)
+            yield from _samples(it, key, ()) if isinstance(key, str) else _samples(it, name, key)
     elif isinstance(value, list):
         for it in value:
-            _totals(it, name, totals)
+            yield from _samples(it, name, labels)
     elif isinstance(value, int | float):
-        totals[name] += value
-    return totals
+        yield Sample(name, labels, value)
 
 
 def _fields(record: Any, names: tuple[str, ...]) -> dict[str, Any]:

@@ -64,6 +64,17 @@ class ConnectorProbe:
         return tally
 
     @property
+    def seconds(self) -> float:
+        """Since the run began, on the connector's clock."""
+        return float(self._link.machine.cluster.now)
+
+    @property
+    def has_had_trouble(self) -> bool:
+        """Something has been made to fail or has been held back, or time has been let pass."""
+        cluster = self._link.machine.cluster
+        return bool(cluster.has_had_faults or cluster.has_had_delays)
+
+    @property
     def metric_names(self) -> set[str]:
         """Those that this release has for the connectors that run."""
         return {name for it in self.settings for name in _metrics_of(it)}
@@ -102,7 +113,7 @@ class ConnectorProbe:
 @functools.cache
 def _metrics_of(connector: str) -> set[str]:
     if connector in connectors.BETWEEN_ENGINES:
-        return {"bytes_transferred"}
+        return {"bytes_transferred", "num_descriptors", "num_failed_transfers"}
     modules = [sys.modules.get(name) for name in _METRICS.get(connector, ())]
     classes = [it for module in filter(None, modules) for it in vars(module).values() if isinstance(it, type)]
     return {it for owner in classes for it in vars(owner).values() if isinstance(it, str) and it.startswith("vllm:")}

@@ -1,10 +1,10 @@
 """Run the bundled scenarios and the user's inputs on both sides."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from vllm_trace.engine.replayed_code import is_of_the_v2_runner, needs_a_runner
+from vllm_trace.engine.replayed_code import is_connector, is_of_the_v2_runner, needs_a_runner
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
 from vllm_trace.replayer.check_change.difference import Compared
 from vllm_trace.replayer.check_change.pair import Pair
@@ -15,6 +15,8 @@ from vllm_trace.replayer.compare.inputs import Options, RecordingReplay, replay_
 from vllm_trace.replayer.compare.outcomes import Baseline
 from vllm_trace.replayer.compare.runs import run_on
 from vllm_trace.replayer.compare.verdict import Judgement
+from vllm_trace.replayer.fuzz.connector_tour import connector_tour
+from vllm_trace.replayer.fuzz.generation import CaseGenerator
 from vllm_trace.replayer.fuzz.sources import Batch, Source
 from vllm_trace.replayer.fuzz.tour import is_large, tour
 from vllm_trace.replayer.pool.engines import Engines
@@ -29,6 +31,8 @@ def bundled(pair: Pair) -> Iterator[Compared]:
     """The examples, which are races that have gone wrong before, and a healthy scenario for each feature."""
     examples = [replace(read_scenario(path), name=f"example:{name}") for name, path in example_names(".toml").items()]
     scenarios = [*exercises({"async_scheduling": True}, None, WITH_CONNECTORS), *examples]
+    if all(map(is_connector, pair.change.files)):
+        scenarios = [it for it in scenarios if it.connector]
     without_the_worker = []
     for compared in pair.each(scenarios, PlayOptions(worker=True, lenient=True), clean_too=True):
         if compared.changed.obstacle is not None:
@@ -38,11 +42,18 @@ def bundled(pair: Pair) -> Iterator[Compared]:
 
 
 def toured(pair: Pair, source: Source, rng: random.Random) -> Iterator[Compared]:
-    """The scenarios of `fuzz/tour.py`, on each runner whose code has changed. The search learns from them."""
+    """The tour of each runner and of each connector whose code has changed. The search learns from them."""
     files = [it for it in pair.change.files if needs_a_runner(it) or is_of_the_v2_runner(it)]
     runners = dict.fromkeys("V2" if is_of_the_v2_runner(it) else None for it in sorted(files))
-    stops = [it for runner in runners for it in tour(runner, rng)]
-    results = pair.each([scenario for scenario, _ in stops], PlayOptions(worker=True), clean_too=True)
+    yield from _learned(pair, source, [it for runner in runners for it in tour(runner, rng)], worker=True)
+    yield from _learned(pair, source, list(connector_tour(pair.change.files, rng)), worker=False)
+
+
+def _learned(
+    pair: Pair, source: Source, stops: Sequence[tuple[Scenario, CaseGenerator]], *, worker: bool
+) -> Iterator[Compared]:
+    """A connector's tour is long, so the base runs only those of its scenarios that go wrong."""
+    results = pair.each([scenario for scenario, _ in stops], PlayOptions(worker), clean_too=worker)
     for (scenario, generator), compared in zip(stops, results, strict=True):
         if compared.changed.obstacle is None and not is_large(scenario):
             source.learn(Batch([scenario], compared.rules, generator), compared.changed)

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from vllm_trace.replayer.state.run_state import Observer, RunState
@@ -87,6 +87,9 @@ class Feature:
     ingredients: ClassVar[Mapping[str, Remover]] = {}
     """What `trace shrink` may report that a failure needs, each with the function that takes it out."""
     stock_sampling: ClassVar[Mapping[str, StockValues]] = {}
+
+    def runs_one_of(self, files: Collection[str]) -> bool:
+        return any(part in file for part in self.files for file in files)
 
     def scripted_answer(self, name: str, args: list[Any], send: s.Send, asked: int, state: RunState) -> ev.Fields:
         """What a scenario answers about the request that `send` submitted, the `asked`th time that it is asked this."""

@@ -16,6 +16,7 @@ import zmq
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.platforms import current_platform
+from vllm.v1.kv_offload.factory import OffloadingSpecFactory
 
 from vllm_trace.engine.connectors.outside import blocking, disk, lmcache, mooncake, nixl, sockets
 from vllm_trace.engine.connectors.outside.machine import Machine
@@ -69,6 +70,7 @@ _OF_THE_TIERS: list[tuple[Any, Any]] = [
 ]
 _BY_VALUE: list[tuple[Any, Any]] = [
     (time, _Overlay(time, perf_counter=_clock, monotonic=_clock, time=_clock, sleep=_sleep)),
+    *((it, _clock) for it in (time.perf_counter, time.monotonic)),
     (threading, _Overlay(threading, Thread=blocking.Thread, Event=blocking.Event, **_LOCKS)),
     (queue, _Overlay(queue, Queue=blocking.Queue, SimpleQueue=blocking.Queue)),
     (zmq, _Overlay(zmq, Context=sockets.Context)),
@@ -105,6 +107,8 @@ def _stand_in(connector: str) -> None:
                 importlib.import_module(f"vllm.v1.kv_offload.tiering.{module}")
         else:
             KVConnectorFactory.get_connector_class_by_name(connector)
+        if connector == connectors.OFFLOADING:
+            OffloadingSpecFactory._registry["CPUOffloadingSpec"]()  # imports the CPU tier's modules
     except ImportError as error:
         if str(error.name).startswith("vllm.v1.kv_offload.tiering"):
             raise NoSuchConnector("it has no tiers below the CPU's") from error

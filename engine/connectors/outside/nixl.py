@@ -158,7 +158,8 @@ class Agent:
     def check_xfer_state(self, handle: _Transfer) -> str:
         state = "ERR" if handle.copy is None or handle.copy.has_failed else "DONE" if handle.copy.is_over else "PROC"
         if state == "DONE" and not handle.is_seen_over:
-            self._machine.tally[Tally.BYTES_TRANSFERRED] += handle.size
+            self._machine.tally.update({Tally.BYTES_TRANSFERRED: handle.size, Tally.DESCRIPTORS: len(handle.pairs)})
+        self._machine.tally[Tally.FAILED_TRANSFERS] += state == "ERR" and not handle.is_seen_over
         handle.is_seen_over = state != "PROC"
         return state
 

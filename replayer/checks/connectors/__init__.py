@@ -1,5 +1,6 @@
 """The rules that only vLLM's own KV connectors can break. Those for any connector are in `features/kv_connector.py`."""
 
+from vllm_trace.replayer.checks.connectors.evictions import Evictions
 from vllm_trace.replayer.checks.connectors.metrics import ConnectorMetrics
 from vllm_trace.replayer.checks.connectors.offloaded import Offloaded
 from vllm_trace.replayer.checks.connectors.offloaded_blocks import OffloadedBlocks
@@ -21,5 +22,6 @@ def connector_checks(state: RunState) -> list[Observer]:
         Offloaded: has_hits and Offloaded.can_follow(state),
         OffloadedBlocks: has_hits and is_whole and OffloadedBlocks.can_follow(state),
         ConnectorMetrics: is_whole and probe.collects_stats,
+        Evictions: is_whole and probe.collects_stats and Evictions.can_follow(state),
     }
     return [check(state) for check, is_on in applies.items() if is_on]

@@ -68,6 +68,9 @@ class HandOver(Observer):
         if (age := conditions.now() - since) < lease - 1:
             message = f"block {block} is read {age:.0f} s into a lease of {lease} s, and has already been freed"
             self.state.report(KEPT, save.life.request_id, message)
+        elif conditions.is_calm and self._engine == s.PREFILLER:
+            message = f"block {block} is read after {age:.0f} s and has been freed, though both engines kept stepping"
+            self.state.report(KEPT.broken_as("its lease is not renewed"), save.life.request_id, message)
 
     def on_model_output(self, batch: Batch, event: ev.ModelOutput) -> None:
         blocks, requests = failures(event)

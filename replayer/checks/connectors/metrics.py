@@ -1,5 +1,6 @@
 """Check a real connector's statistics against what the stand-ins for the device and the network saw it do."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 TRAFFIC = Rule("metrics", "A connector's counters of copies add up to what it has copied")
 TIER_GAUGES = Rule("metrics", "A connector's gauges are those of its CPU tier")
+NO_FAILURES = Rule("metrics", "A connector counts no failure and no lapsed lease while nothing fails")
+DURATIONS = Rule("metrics", "No time that a connector reports is negative, or longer than the run")
 SOURCES = Rule("metrics", "A hit in the CPU tier is counted as one in host memory")
 
 _SUMS = {
@@ -27,8 +30,12 @@ _SUMS = {
     "vllm:kv_offload_store_size": Tally.BYTES_SAVED,
     "vllm:simple_kv_offload_load_blocks_total": Tally.BLOCKS_LOADED,
     "bytes_transferred": Tally.BYTES_TRANSFERRED,
+    "num_descriptors": Tally.DESCRIPTORS,
+    "num_failed_transfers": Tally.FAILED_TRANSFERS,
 }
 """By their names in `kv_connector_stats`. Those that a release lacks are left out."""
+_OF_TROUBLE = ("num_failed_", "num_kv_expired_", "num_notifications_after_expiry", "num_declined_")
+"""How the names of NIXL's counters of failures begin. They also count what never became a transfer."""
 _GAUGES: dict[str, Callable[["TierUse"], float]] = {
     "vllm:kv_offload_cpu_cache_usage_perc": lambda it: it.pinned / it.capacity,
     "vllm:kv_offload_cpu_cache_write_usage_perc": lambda it: it.being_written / it.capacity,
@@ -73,8 +80,13 @@ class ConnectorMetrics(Observer):
         if stats is None:
             return
         self._note_the_tier()
-        for name, value in stats.of_the_connector.items():
-            if name in self._sums:
+        for name, _, value in stats.of_the_connector:
+            if name.startswith(_OF_TROUBLE) and not self._connector.has_had_trouble:
+                self.state.report(NO_FAILURES.broken_as(name), None, f"it counts {value:g} in {name}")
+            elif name.endswith("_seconds") and not 0 <= value <= self._connector.seconds + 1e-6:
+                message = f"{name} is reported as {value:g}, {self._connector.seconds:g} s into the run"
+                self.state.report(DURATIONS.broken_as(name), None, message)
+            elif name in self._sums:
                 self._reported[name] += int(value)
             elif name in self._gauges and self._uses:
                 true = sorted(map(_GAUGES[name], self._uses))
@@ -91,7 +103,8 @@ class ConnectorMetrics(Observer):
             return
         tally, before, self._has_worked = self._connector.tally, self._when_last_idle, False
         for name, what in self._sums.items():
-            if not before[what] * (not self._was_upset) <= self._reported[name] <= tally[what]:
+            most = math.inf if name.startswith(_OF_TROUBLE) else tally[what]
+            if not before[what] * (not self._was_upset) <= self._reported[name] <= most:
                 message = f"{name} adds up to {self._reported[name]:,}, and is {tally[what]:,}"
                 state.report(TRAFFIC.broken_as(name), None, message)
         self._when_last_idle = Counter() if state.transfers.copies_in_flight else tally.copy()

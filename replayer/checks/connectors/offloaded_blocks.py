@@ -1,15 +1,17 @@
 """Check offloading in every KV cache layout: the CPU tier must serve what a finished request left in the GPU's cache.
 
-A chunk is due until the requests since its save could have filled the tier. So the order of eviction is checked too.
+A chunk is due until the requests since its save or its last load could have filled the tier. So the order of eviction
+is checked too.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from vllm_trace.replayer.checks.connectors.offloaded import LOADED_AGAIN, clears_the_tier
 from vllm_trace.replayer.checks.waste.hits import Hits
 from vllm_trace.replayer.state.batches import Batch, Row
 from vllm_trace.replayer.state.run_state import Observer, RunState
+from vllm_trace.replayer.state.transfers import Transfer
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Life, reads_the_cache
 from vllm_trace.traces.scenario import connectors
@@ -27,6 +29,8 @@ class _Request:
     """The furthest position from which it was admitted."""
     shared: int = 0
     """How much of its prompt full attention had in the tier, if a window or a Mamba state cut the hit shorter."""
+    loaded: set[bytes] = field(default_factory=set)
+    """The keys of the chunks that it has loaded."""
 
 
 class OffloadedBlocks(Observer):
@@ -63,7 +67,7 @@ class OffloadedBlocks(Observer):
         self._left: set[bytes] = set()
         """The keys of what requests have left since the engine was last idle."""
         self._saved: dict[bytes, int] = {}
-        """By key, the demand before it was saved."""
+        """By key, the demand before it was saved or last loaded."""
 
     def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.Turn):
@@ -82,6 +86,12 @@ class OffloadedBlocks(Observer):
         return sum(
             ((prompt or 0) + self._saves_answers * answer) // it.block_size + 2 * has_tails for it in limits.groups
         )
+
+    def on_transfer_start(self, transfer: Transfer) -> None:
+        request, groups = self._requests.get(transfer.life), self.state.limits.groups
+        if request and transfer.direction == "load" and self._is_lru and len(groups) == 1:
+            ends = range(transfer.span.start + self._hits.block, transfer.span.stop + 1, self._hits.block)
+            request.loaded |= {self._cache.key(request.hashes, 0, it) for it in ends}
 
     def on_schedule(self, batch: Batch) -> None:
         for row in batch.rows.values():
@@ -106,6 +116,7 @@ class OffloadedBlocks(Observer):
         if (request := self._requests.pop(life, None)) is None or life.finish_reason not in ("stop", "length"):
             return
         hashes, start = request.hashes, request.start
+        self._saved |= dict.fromkeys(request.loaded, self._demand_when_last_idle)
         cached = self._cache.cached_lengths(hashes, self._cache.entries())
         computed = len(life.prompt) + (life.delivered - 1) * self._saves_answers
         repeated = self._hits.longest(cached, len(life.prompt) - (self._cache.lookahead or 1))

@@ -1,0 +1,172 @@
+"""Healthy scenarios that put a real KV connector into its rarer situations, with each layout of the KV cache.
+
+A fault in a connector mostly shows only when what it has saved is asked for again, under one layout and one timing. A
+search meets such a combination by chance. So `trace check` begins with these when a change touches a connector, and the
+search goes on from those that ran the change.
+"""
+
+import random
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vllm_trace.replayer.features.real_connectors.one_engine import Offloading, SimpleOffloading
+from vllm_trace.replayer.features.real_connectors.two_engines import NixlPull, NixlPush
+from vllm_trace.replayer.fuzz.generation import SHARES, VOCABULARY, CaseGenerator
+from vllm_trace.traces.scenario import connectors, edits
+from vllm_trace.traces.scenario import schema as s
+from vllm_trace.traces.scenario.reader import parse_scenario
+
+_FORGET = '{do="call", method="reset_prefix_cache"},'
+_FORGET_ALL = '{do="call", method="reset_prefix_cache", args=[true, true]},'
+_DRAIN, _LAND = '{do="drain"},', '{do="land"},'
+
+
+def _ask(name: str, prompt: str, tokens: int = 1, more: str = "") -> str:
+    return f'{{do="submit", id="{name}", prompt="{prompt}", max_tokens={tokens}{more and ", "}{more}}},'
+
+
+def _do(verb: str, **keys: str | int) -> str:
+    return "{" + ", ".join(f"{key}={it!r}" for key, it in {"do": verb, **keys}.items()) + "},"
+
+
+def _steps(times: int) -> str:
+    return _do("step", times=times)
+
+
+def _one_by_one(*prompts: str, name: str = "r") -> str:
+    """Each finds nothing in the GPU's cache."""
+    return "".join(f"{_DRAIN}{_FORGET}{_ask(f'{name}{number}', it)}" for number, it in enumerate(prompts))
+
+
+_A, _B = "100-170", "300-370"
+_SAVED = _ask("a", _A) + _DRAIN + _FORGET
+_ANSWERED = _ask("a", "100-129", 24, 'says="130-153"')
+
+_OF_AN_OFFLOADER = {
+    "": (
+        _one_by_one(_A, "100-170 7", "100-163", "100-164", "100-137"),
+        _one_by_one("100-122", "100-122 7 8", "100-154", "100-154", "100-122", "100-109", "100-109 7"),
+        _one_by_one(_A, "100-135 300-330", "100-135 400-430", "100-151 500-510", "100-151 600-610"),
+        _SAVED + _ask("b", "100-117") + _DRAIN + _ask("c", "100-151 7-20") + _one_by_one("100-151 21-30", _A),
+        _SAVED + _ask("b", "100-154") + _ask("c", _A) + _steps(3) + _ask("d", "100-190") + _one_by_one("100-190"),
+        _ask("a", _A) + _steps(3) + _FORGET + _ask("b", "100-170 7") + _steps(3) + _one_by_one(_A),
+        _SAVED + _ask("b", _A) + _steps(2) + _do("abort", id="b") + _ask("c", _B) + _steps(3) + _one_by_one(_B, _A),
+        _ask("a", _A, 6) + _steps(3) + _FORGET_ALL + _ask("b", _B) + _steps(3) + _one_by_one(_A, _B, _A),
+        _ANSWERED + _one_by_one("100-153 7", "100-131"),
+    ),
+    "tight-pool": (
+        _ask("a", _A) + _steps(2) + _ask("b", _B) + _steps(5) + _one_by_one(_A, _B),
+        _ask("a", _A, 6) + _steps(3) + _do("abort", id="a") + _ask("b", _B) + _steps(5) + _one_by_one(_A),
+        _ask("a", "100-130", 20) + _ask("b", "300-331", 40) + _steps(44) + _one_by_one("300-331 7", "100-130"),
+        _SAVED + _ask("b", _B) + _steps(2) + _ask("c", _A) + _steps(3) + _do("land", copies="loads") + _one_by_one(_B),
+    ),
+    "small-tier": (
+        _one_by_one("100-132", "200-232", "100-132", "300-332", "100-132", "400-480", "400-480"),
+        _one_by_one("100-148", "200-248", "100-148", "300-348", "100-148"),
+        _ask("a", _A) + _ask("b", _B, 4) + _ask("c", "500-570") + _steps(4) + _one_by_one("500-570", _B, _A),
+    ),
+}
+"""By the variant of the engine that they need."""
+
+_SHORT, _NEXT = _ask("a", "100-139", 3), _DRAIN + _ask("next", "200-233", 2)
+_OTHER = _ask("other", "300-370", 1, 'on="prefiller"') + _do("step", times=3, on="prefiller")
+_LAPSE = _do("wait", seconds=31) + _do("step", times=2, on="prefiller") + _OTHER
+_A_BUSY_MINUTE = (_do("wait", seconds=4) + _steps(2)) * 15
+
+_OF_TWO_ENGINES = {
+    "": (
+        _DRAIN.join(_ask(f"r{n}", it, 2) for n, it in enumerate(["100-132", "100-132", "100-131", "100-170", "7"])),
+        _ask("p", _A, 2, 'on="prefiller"') + _ask("d", "100-148", 2, 'on="decoder"') + _DRAIN + _ask("a", _A) + _NEXT,
+        _SHORT + _ask("b", "100-150") + _ask("c", _B, 2, "sampling={prompt_logprobs=1}") + _NEXT,
+        *(_SHORT + _steps(times) + _do("abort", id="a") + _NEXT for times in (1, 3)),
+        _SHORT + _do("step", times=2, on="prefiller") + _do("abort", id="a", on="decoder") + _NEXT,
+        _SHORT + _steps(5) + _do("fail") + _steps(2) + _DRAIN + _ask("d", "7", 2, 'on="decoder"') + _NEXT,
+        _SHORT + _steps(5) + _do("kill", engine="prefiller") + _steps(3),
+        _SHORT + _steps(5) + _A_BUSY_MINUTE + _NEXT,
+        _SHORT + _steps(5) + _LAND + _steps(3) + _A_BUSY_MINUTE + _NEXT,
+    ),
+    "tight-pool": (
+        _SHORT + _do("step", times=2, on="prefiller") + _LAPSE + _NEXT,
+        _SHORT + _steps(5) + _LAPSE + _LAND + _NEXT,
+        _ask("d", _A, 8, 'on="decoder"') + _steps(1) + _ask("a", _B) + _A_BUSY_MINUTE + _NEXT,
+    ),
+    "idle-limit": (_SHORT + _DRAIN + _do("wait", seconds=16) + _ask("b", _B) + _steps(5) + _A_BUSY_MINUTE + _NEXT,),
+}
+_TURNS = _ask("a", "100-119", 5, 'says="120-124"') + (_steps(4) + _LAND) * 2 + _steps(8)
+_OF_A_PULL = {
+    **_OF_TWO_ENGINES,
+    "both-ways": (
+        _TURNS + _ask("b", "100-140", 2) + _NEXT,
+        _TURNS + _do("wait", seconds=100) + _steps(2) + _ask("b", "100-126", 2) + _NEXT,
+        _SHORT + _steps(2) + _do("network", notifications="lost") + _steps(3) + _LAND + _steps(3) + _NEXT,
+    ),
+}
+
+_LAYOUTS = ("", "async drafts chunked", "sliding-window", "async sliding-window small-blocks chunked", "mamba")
+_FOR_OFFLOADERS = (*_LAYOUTS, "mamba tails", "async mamba tails drafts", "sliding-window retention")
+_TOURS = (
+    (
+        Offloading(),
+        _OF_AN_OFFLOADER,
+        (*_FOR_OFFLOADERS, "large-chunks answers", "sliding-window sync-loads answers", "mamba answers", "selective"),
+    ),
+    (SimpleOffloading(), _OF_AN_OFFLOADER, (*_FOR_OFFLOADERS, "lazy")),
+    (NixlPull(), _OF_A_PULL, ("", "async drafts clock", "sliding-window chunked", "mamba backoff")),
+    (NixlPush(), _OF_TWO_ENGINES, ("", "async sliding-window drafts clock", "mamba")),
+)
+"""Each connector runs each of its scripts on each of its engines."""
+
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "async": {"async_scheduling": True},
+    "drafts": {"speculative_config": {"method": "eagle", "num_speculative_tokens": 2}},
+    "chunked": {"max_num_batched_tokens": 40},
+    "tails": {"prefix_match_unit": 4},
+    "retention": {"prefix_cache_retention_interval": 32},
+    "tight-pool": {"max_model_len": 80},
+}
+_MODELS: dict[str, dict[str, Any]] = {
+    "sliding-window": {"sliding_window": 24},
+    "small-blocks": {"window_block_size": 8},
+    "mamba": {"mamba": True},
+    "clock": {"worker_clock_ahead": 60},
+}
+_EXTRA_CONFIGS: dict[str, dict[str, Any]] = {
+    "small-tier": {connectors.CAPACITY: 128 * connectors.TOKEN_BYTES},
+    "large-chunks": {"block_size": 32},
+    "answers": {"offload_prompt_only": False},
+    "sync-loads": {"sync_load_budget_bytes": 4096 * connectors.TOKEN_BYTES},
+    "selective": {"store_threshold": 2, "eviction_policy": "arc"},
+    "lazy": {connectors.LAZY: True},
+    "backoff": {connectors.BACKOFF: True},
+    "idle-limit": {connectors.IDLE_LIMIT: 15},
+    "both-ways": {connectors.BIDIRECTIONAL: True, connectors.DECODERS_LEASE: 90, "kv_recompute_threshold": 8},
+}
+
+
+def connector_tour(files: Collection[str], rng: random.Random) -> Iterator[tuple[s.Scenario, CaseGenerator]]:
+    """For the connectors that run one of these files of vLLM's: each scenario, with a generator that can vary it."""
+    for feature, scripts, layouts in _TOURS:
+        for variant, layout in ((it, layout) for layout in layouts for it in scripts if feature.runs_one_of(files)):
+            has = [*layout.split(), *variant.split()]
+            engine = _engine(feature.connector, has)
+            features = {*has, feature.name, "aborts", "shared-prefixes"}.intersection(SHARES)
+            generator = CaseGenerator(rng, features, engine)
+            for text in scripts[variant]:
+                table = f'engine.kv_transfer_config.kv_connector = "{feature.connector}"'
+                script = parse_scenario(f"script = [{text.removeprefix(_DRAIN + _FORGET)}]\n{table}", Path()).script
+                yield replace(engine, script=script), generator
+
+
+def _engine(connector: str, has: Collection[str]) -> s.Scenario:
+    def chosen(table: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        return {key: it for name in has for key, it in table.get(name, {}).items()}
+
+    config = {"kv_connector": connector, connectors.EXTRA_CONFIG: chosen(_EXTRA_CONFIGS)}
+    settings = {**chosen(_SETTINGS), "kv_transfer_config": config | {"kv_load_failure_policy": "recompute"}}
+    name = f"{connector} with {' '.join(has) or 'its defaults'}"
+    engine = s.Scenario(name, (), engine=settings, model=s.Model(VOCABULARY, **chosen(_MODELS)))
+    if "tight-pool" not in has:
+        return engine
+    return edits.with_settings(engine, num_gpu_blocks_override=edits.blocks_for(engine, 80) + 2)
