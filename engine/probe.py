@@ -368,12 +368,15 @@ def _keeps_books(module: str) -> bool:
 def _containers(owner: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Collection[Any]]]:
     if path.count(".") > _DEEPEST:  # the free blocks are a linked list
         return
-    for name, value in getattr(owner, "__dict__", {}).items():
+    slots = getattr(owner, "__slots__", ()) if is_connector(type(owner).__module__.replace(".", "/")) else ()
+    for name, value in (getattr(owner, "__dict__", None) or {it: getattr(owner, it, None) for it in slots}).items():
         # A connector's OrderedDict is a cache that evicts its oldest entry.
         is_a_cache = isinstance(value, OrderedDict) and "connector" in path
         if isinstance(value, list | set | dict | deque) and getattr(value, "maxlen", None) is None and not is_a_cache:
             yield f"{path}.{name}", value
         is_several = type(value) is tuple or name == "_connectors"
+        if type(value) is dict and name.endswith("_by_engine"):  # what NIXL keeps of each peer
+            value, is_several = value.values(), True
         for number, part in enumerate(value if is_several else (value,)):
             if _keeps_books(type(part).__module__) and id(part) not in seen:
                 seen.add(id(part))

@@ -10,6 +10,8 @@ from numbers import Integral
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch
 from vllm_trace.replayer.state.run_state import Observer, RunState
+from vllm_trace.traces.scenario.connectors import clients_id, id_on
+from vllm_trace.traces.scenario.schema import ENGINES
 
 FORGETS = Rule("ledger", "An idle engine's bookkeeping does not grow with the requests that it has served")
 
@@ -38,6 +40,8 @@ class Leaks(Observer):
 
     def on_input(self, what: str, request_id: str, progress: object, step: int) -> None:
         self._served.add(request_id)
+        if self.state.transfers.sees_the_peer:
+            self._served |= {id_on(it, clients_id(request_id)) for it in ENGINES}
 
     def on_schedule(self, batch: Batch) -> None:
         self._has_worked = self._has_worked or bool(batch.rows)

@@ -127,6 +127,8 @@ class Router:
         self._routed[send.id], own_id = send, id_on(PREFILLER, send.id)
         self._conditions.routed.add(send.id)
         params = {**self._earlier_turn(send), "do_remote_decode": True, "do_remote_prefill": False}
+        if kept := params.get("remote_num_tokens"):
+            self._conditions.kept_for[send.id] = kept
         params |= {"transfer_id": send.id} if self._pushes else {}
         sampling = {key: it for key, it in (send.sampling or {}).items() if key not in ("min_tokens", "max_tokens")}
         prefill = _with_params(replace(send, id=own_id, max_tokens=1, sampling=sampling), params)

@@ -54,6 +54,8 @@ _OF_AN_OFFLOADER = {
         _ask("a", _A) + _steps(3) + _FORGET + _ask("b", "100-170 7") + _steps(3) + _one_by_one(_A),
         _SAVED + _ask("b", _A) + _steps(2) + _do("abort", id="b") + _ask("c", _B) + _steps(3) + _one_by_one(_B, _A),
         _ask("a", _A, 6) + _steps(3) + _FORGET_ALL + _ask("b", _B) + _steps(3) + _one_by_one(_A, _B, _A),
+        _one_by_one(_A, _B) + _DRAIN + _FORGET + _ask("b", _A) + _ask("c", _B) + _steps(2) + _do("abort", id="c"),
+        _SAVED + _ask("b", _A) + _steps(2) + _do("abort", id="b") + _FORGET_ALL + _steps(2) + _one_by_one(_A, _A),
         _ANSWERED + _one_by_one("100-153 7", "100-131"),
     ),
     "tight-pool": (
@@ -84,7 +86,7 @@ _OF_TWO_ENGINES = {
         _SHORT + _do("step", times=2, on="prefiller") + _do("abort", id="a", on="decoder") + _NEXT,
         _SHORT + _steps(5) + _do("fail") + _steps(2) + _DRAIN + _ask("d", "7", 2, 'on="decoder"') + _NEXT,
         _SHORT + _steps(5) + _do("kill", engine="prefiller") + _steps(3),
-        _SHORT + _steps(5) + _A_BUSY_MINUTE + _NEXT,
+        _SHORT + _steps(5) + _A_BUSY_MINUTE + _LAND + _NEXT,
         _SHORT + _steps(5) + _LAND + _steps(3) + _A_BUSY_MINUTE + _NEXT,
     ),
     "tight-pool": (
@@ -110,7 +112,14 @@ _TOURS = (
     (
         Offloading(),
         _OF_AN_OFFLOADER,
-        (*_FOR_OFFLOADERS, "large-chunks answers", "sliding-window sync-loads answers", "mamba answers", "selective"),
+        (
+            *_FOR_OFFLOADERS,
+            "large-chunks answers",
+            "sync-loads",
+            "sliding-window sync-loads answers",
+            "mamba answers",
+            "selective",
+        ),
     ),
     (SimpleOffloading(), _OF_AN_OFFLOADER, (*_FOR_OFFLOADERS, "lazy")),
     (NixlPull(), _OF_A_PULL, ("", "async drafts clock", "sliding-window chunked", "mamba backoff")),
@@ -127,7 +136,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "tight-pool": {"max_model_len": 80},
 }
 _MODELS: dict[str, dict[str, Any]] = {
-    "sliding-window": {"sliding_window": 24},
+    "sliding-window": {"sliding_window": 18},  # a block, the token itself, and one more
     "small-blocks": {"window_block_size": 8},
     "mamba": {"mamba": True},
     "clock": {"worker_clock_ahead": 60},
@@ -136,12 +145,12 @@ _EXTRA_CONFIGS: dict[str, dict[str, Any]] = {
     "small-tier": {connectors.CAPACITY: 128 * connectors.TOKEN_BYTES},
     "large-chunks": {"block_size": 32},
     "answers": {"offload_prompt_only": False},
-    "sync-loads": {"sync_load_budget_bytes": 4096 * connectors.TOKEN_BYTES},
+    "sync-loads": {"sync_load_budget_bytes": 80 * connectors.TOKEN_BYTES},
     "selective": {"store_threshold": 2, "eviction_policy": "arc"},
     "lazy": {connectors.LAZY: True},
     "backoff": {connectors.BACKOFF: True},
     "idle-limit": {connectors.IDLE_LIMIT: 15},
-    "both-ways": {connectors.BIDIRECTIONAL: True, connectors.DECODERS_LEASE: 90, "kv_recompute_threshold": 8},
+    "both-ways": {connectors.BIDIRECTIONAL: True, connectors.DECODERS_LEASE: 90, connectors.THRESHOLD: 8},
 }
 
 

@@ -20,6 +20,7 @@ from vllm_trace.traces.scenario.connectors import (
     OFFLOADING,
     SETTINGS,
     SIMPLE_OFFLOADING,
+    THRESHOLD,
     TIERING,
     TIERS,
     TIMES,
@@ -102,7 +103,7 @@ def _of_config(config: Any, *, is_a_child: bool = False) -> Iterator[str]:
 
 
 def _of_setting(name: str, key: str, value: Any) -> Iterator[str]:
-    lowest, highest = int(key != "kv_recompute_threshold"), MOST_SECONDS if key in TIMES else MOST_CAPACITY
+    lowest, highest = int(key != THRESHOLD), MOST_SECONDS if key in TIMES else MOST_CAPACITY
     if (kind := SETTINGS[name].get(key)) is None:
         yield f"a scenario can't give {name} the setting {key!r}. It takes {', '.join(SETTINGS[name]) or 'none'}"
     elif type(value) is not kind or (isinstance(value, str) and not re.fullmatch(r"\w+", value)):

@@ -17,7 +17,7 @@ _FILES = {"type": "fs", "root_dir": os.devnull, "n_read_threads": 1, "n_write_th
 EXTRA_CONFIG, CHILDREN = "kv_connector_extra_config", "connectors"
 CAPACITY, LEASE, BIDIRECTIONAL = "cpu_bytes_to_use", "kv_lease_duration", "bidirectional_kv_xfer"
 DECODERS_LEASE, IDLE_LIMIT, BACKOFF = "decoder_kv_blocks_ttl", "engine_ttl", "mamba_checkpoint_backoff"
-LAZY = "lazy_offload"
+LAZY, THRESHOLD = "lazy_offload", "kv_recompute_threshold"
 SELECTIVE = (LAZY, "store_threshold", "store_trigger")
 """With one of these settings, an offloading connector may not save a block as soon as it is computed."""
 TOKEN_BYTES = 128
@@ -32,7 +32,7 @@ _PREFILL_SUFFIX = "-00000001"
 
 TIMES = (LEASE, DECODERS_LEASE, IDLE_LIMIT, "push_registration_timeout")
 _OF_NIXL: dict[str, type] = {
-    **dict.fromkeys([*TIMES, "kv_recompute_threshold"], int),
+    **dict.fromkeys([*TIMES, THRESHOLD], int),
     **dict.fromkeys([BIDIRECTIONAL, BACKOFF], bool),
 }
 SETTINGS: dict[str, dict[str, type]] = {

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from vllm_trace.engine.probe import Probe
 
 _USUAL_LEASE, _USUAL_TIMEOUT, _USUAL_IDLE_LIMIT = 30, 480, 3600
+_USUAL_THRESHOLD = 64
 
 
 class Conditions:
@@ -25,7 +26,12 @@ class Conditions:
         self._shortest_fixed_timeout = min(self.decoders_lease, registration)
         # A heartbeat is due each sixth of the lease, and reaches the worker behind the batches in flight.
         self._longest_gap = 1.1 * self.lease / 6 / max(1, *(it.limits.most_in_flight - 1 for it in engines))
+        threshold = connectors.setting(scenario, connectors.THRESHOLD)
+        self.fewest_to_load: int = max(_USUAL_THRESHOLD if threshold is None else threshold, 1)
+        """A next turn computes fewer tokens than these again."""
         self.routed: set[str] = set()
+        self.kept_for: dict[str, int] = {}
+        """For each next turn, how many of its tokens the decoder keeps."""
         self.taken_over: set[str] = set()
         """The requests that the decoder has loaded and gone on with."""
         self.answers: dict[str, list[int]] = {}

@@ -16,6 +16,7 @@ KEPT = Rule("lifetime", "An engine keeps the blocks that it has offered until th
 AWAITED = Rule("lifetime", "A copy from the other engine writes only blocks that wait for it")
 TRANSFERS_END = Rule("stall", "A transfer between engines ends once its copies have landed and its timeouts are over")
 TAKEN_OVER = Rule("waste", "While nothing fails, the decoder goes on from the KV that the prefiller computed")
+NEXT_TURN = Rule("waste", "While nothing fails, a conversation's next turn loads the KV that the decoder has kept")
 RELEASED = Rule("waste", "While nothing fails, the prefiller frees its blocks as soon as they have been read")
 LAPSES = Rule("waste", "The prefiller frees the blocks that nobody wants when their lease is over")
 READ_ONCE = Rule("waste", "An engine is sent only the blocks that it lacks")
@@ -79,21 +80,25 @@ class HandOver(Observer):
                 self.state.report(TAKEN_OVER.broken_as("its load fails"), request_id, "its load is reported as failed")
 
     def on_schedule(self, batch: Batch) -> None:
-        conditions, state = self._conditions, self.state
-        for request_id, row in batch.rows.items() if self._engine == s.DECODER else ():
-            life = row.track.life
-            if life in self._started or request_id not in conditions.routed:
-                continue
-            self._started.add(life)
+        for request_id, row in batch.rows.items():
+            if row.track.life not in self._started and connectors.clients_id(request_id) in self._conditions.routed:
+                self._started.add(row.track.life)
+                self._judge_the_start(row.track.life, row.start)
+
+    def _judge_the_start(self, life: Life, start: int) -> None:
+        conditions, request_id = self._conditions, connectors.clients_id(life.request_id)
+        # The last token is computed again for its logits, and a drafter may need some before it.
+        due = len(life.prompt) - 1 - self.state.limits.num_speculative_tokens
+        is_due = conditions.is_calm and reads_the_cache(life.submit) and life.prompt and not conditions.backs_off
+        message = f"it starts at position {start} of a prompt of {len(life.prompt)} tokens"
+        if self._engine == s.DECODER:
             conditions.answers[request_id] = life.output
             if life in self._loaded:
                 conditions.taken_over.add(request_id)
-            # The last token is computed again for its logits, and a drafter may need some before it.
-            due = len(life.prompt) - 1 - state.limits.num_speculative_tokens
-            is_plain = reads_the_cache(life.submit) and life.prompt and not conditions.backs_off
-            if conditions.is_calm and is_plain and row.start < due:
-                message = f"it starts at position {row.start} of a prompt of {len(life.prompt)} tokens"
-                state.report(TAKEN_OVER.broken_as("it computes it again"), request_id, message)
+            if is_due and start < due:
+                self.state.report(TAKEN_OVER.broken_as("it computes it again"), request_id, message)
+        elif is_due and min(kept := conditions.kept_for.get(request_id, 0), due) - start >= conditions.fewest_to_load:
+            self.state.report(NEXT_TURN, life.request_id, f"{message}, of which the decoder keeps {kept}")
 
 
 class Leases:

@@ -1,11 +1,15 @@
-"""Check that the chunks of an offloading connector's CPU tier add up, and that none stays pinned."""
+"""Check that the chunks of an offloading connector's CPU tier add up, that none stays pinned, and its limits."""
+
+from collections import Counter
 
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.run_state import Observer, RunState
+from vllm_trace.replayer.state.transfers import Transfer
 from vllm_trace.traces.scenario import connectors
 
 TIER_ADDS_UP = Rule("ledger", "Each chunk of the CPU tier is free, evictable or pinned by a copy")
 WITHIN_THE_TIER = Rule("bounds", "A connector saves blocks only into the memory of its CPU tier")
+SYNC_BUDGET = Rule("bounds", "A step's synchronous loads take no more than sync_load_budget_bytes")
 
 
 class TierLedger(Observer):
@@ -18,6 +22,16 @@ class TierLedger(Observer):
         )
         self._most_pages = use.capacity * blocks_per_chunk if use and connector.name in connectors.OFFLOADERS else None
         self._pages: set[int] = set()
+        self._budget: int | None = connector.setting("sync_load_budget_bytes")
+        self._spent = Counter[int]()
+        """By step."""
+
+    def on_transfer_start(self, transfer: Transfer) -> None:
+        if self._budget and self._most_pages and transfer.direction == "load" and not transfer.asynchronous:
+            self._spent[transfer.step] += len(transfer.span) * connectors.TOKEN_BYTES
+            if (spent := self._spent[transfer.step]) > self._budget:
+                message = f"with its load they take at least {spent:,} bytes, of {self._budget:,}"
+                self.state.report(SYNC_BUDGET, transfer.life.request_id, message)
 
     def on_copy(self, source: int, target: int) -> None:
         if target < 0 <= source and self._most_pages is not None:

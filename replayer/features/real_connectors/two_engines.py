@@ -109,7 +109,7 @@ class NixlPull(_TwoEngines):
         both_ways = {
             connectors.BIDIRECTIONAL: True,
             connectors.DECODERS_LEASE: 3 * _LEASE,  # a drain may have to wait it out
-            "kv_recompute_threshold": rng.choice([0, 0, 8]),
+            connectors.THRESHOLD: rng.choice([0, 0, 8]),
         }
         return super()._extra_config(rng) | (both_ways if rng.random() < 0.25 else {})
 
