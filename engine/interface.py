@@ -209,6 +209,8 @@ class Race(NamedTuple):
 
     first: Access
     second: Access
+    is_a_free: bool = False
+    """The second frees the buffer, so that the next tensor to be allocated may write it."""
 
 
 CopyNumber = tuple[int, int]

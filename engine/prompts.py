@@ -26,6 +26,10 @@ class Mark(NamedTuple):
         return cls(-1 - (checksum >> 16), checksum & 0xFFFF)
 
 
+UNREACHABLE = Mark(-(2**24), 0)
+"""What a kernel reads at an address that is neither on the device nor pinned."""
+
+
 def source_of(identifier: str) -> int:
     return 1 + zlib.crc32(identifier.encode()) % (2**24 - 1)
 

@@ -14,6 +14,7 @@ _COUNTS = {
     "spec_decoding_stats": ("num_draft_tokens", "num_accepted_tokens", "num_verified_tokens"),
 }
 _OF_A_PREFILL = ("num_prompt_tokens", "num_cached_tokens", "num_external_cached_tokens", "num_cache_creation_tokens")
+_NO_EVENTS = Counter[str]()
 
 
 class RequestStatistics(NamedTuple):
@@ -63,7 +64,7 @@ def _statistics(messages: list[Any]) -> Statistics | None:
     requests = [
         RequestStatistics(
             it.request_id,
-            Counter(event.type.name for event in it.events or ()),
+            Counter(event.type.name for event in it.events) if it.events else _NO_EVENTS,
             _fields(getattr(it, "prefill_stats", it), _OF_A_PREFILL),
         )
         for message in messages
@@ -95,4 +96,6 @@ def _totals(value: Any, name: str, totals: Any) -> Any:
 
 
 def _fields(record: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    if record is None:
+        return {}
     return {name: getattr(record, name) for name in names if hasattr(record, name)}

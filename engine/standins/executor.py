@@ -19,7 +19,7 @@ from vllm_trace.engine.standins.blame import is_ours, wants_a_device
 from vllm_trace.engine.standins.link import Link, ReplayedWorker, ours
 from vllm_trace.engine.standins.logprobs import blank_logprobs
 from vllm_trace.engine.tap import capture
-from vllm_trace.traces.events import REWRITTEN, Drafts, ModelOutput
+from vllm_trace.traces.events import REWRITTEN, Action, Drafts, ModelOutput
 
 
 class StandInExecutor(Executor):
@@ -139,8 +139,12 @@ class StandInExecutor(Executor):
         drafts = self.link.world.drafts(own and Drafts(own.req_ids, own.draft_token_ids))
         return drafts and DraftTokenIds(list(drafts.req_ids), [list(it) for it in drafts.draft_token_ids])
 
+    @ours
+    def _arrivals(self, moment: Moment) -> list[Action]:
+        return self.link.world.arrivals(moment)
+
     def let_in(self, moment: Moment) -> None:
-        while actions := ours(self.link.world.arrivals)(moment):
+        while actions := self._arrivals(moment):
             for action in actions:
                 self.link.deliver(action)
 

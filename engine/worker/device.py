@@ -21,10 +21,10 @@ _LAZY_ELEMENTS = 2**20
 @functools.cache
 def install() -> None:
     clocks.install()
+    tensors.install()
     ranks.install()
     memory.as_pinned = functools.partial(tensors.place, on_the_device=False)
     memory.as_seen_by_the_device = tensors.view_for_the_device
-    torch.Tensor.is_pinned, torch.from_numpy = tensors.is_pinned, tensors.from_numpy
     _allocate_lazily()
     # Each runner looks for plugins, which reads every package's metadata and takes a third of a small run.
     with contextlib.suppress(ImportError, AttributeError):

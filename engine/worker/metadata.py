@@ -44,6 +44,6 @@ def faults_in_the_mask(is_padding: Any, num_tokens: int) -> Iterator[tuple[str, 
     if (
         is_padding is not None
         and getattr(envs, "VLLM_MOE_SKIP_PADDING", True)
-        and any(is_padding[:num_tokens].tolist())
+        and any(is_padding.tolist()[:num_tokens])
     ):
         yield "is_padding", "is set for a request's token"

@@ -72,6 +72,10 @@ class _Pooler:
         return outputs
 
 
+def _places(count: int) -> Any:
+    return torch.from_numpy(np.arange(count, dtype=np.float32).reshape(count, 1))
+
+
 class _Inputs(NamedTuple):
     """The runner's own tensors, which it will write again."""
 
@@ -89,6 +93,7 @@ class Model(torch.nn.Module, embeddings.Embedding):
 
     is_pooling_model = True
     last_pass: clocks.Point
+    __setattr__ = object.__setattr__  # it has no parameters, which a Module looks for in each assignment
 
     def __init__(self, vllm_config: Any, kv_cache_config: Any, groups: tuple[KvGroup, ...], facts: Fields) -> None:
         super().__init__()
@@ -166,13 +171,15 @@ class Model(torch.nn.Module, embeddings.Embedding):
         tokens = input_ids if inputs_embeds is None else inputs_embeds
         tokens = tokens if intermediate_tensors is None else intermediate_tensors[_HIDDEN]
         with tensors.unobserved():
-            is_last, count = self._is_last_stage, len(tokens)
-            output = torch.arange(float(count)).unsqueeze(1) if is_last else torch.empty(count, EMBEDDING_WIDTH)
+            is_last, count = self._is_last_stage, tokens.shape[0]
+            output = _places(count) if is_last else torch.empty(count, EMBEDDING_WIDTH)
         tensors.place(output, on_the_device=True)
         self._run(_Inputs(tokens, positions, attention, slots, getattr(context, "is_padding", None), output), None)
         if not is_last:
             return IntermediateTensors({_HIDDEN: output})
         return (output, [output]) if self.has_aux_hidden_states else output
+
+    __call__ = forward  # it has no hooks
 
     def _run(self, given: _Inputs, graph_query_len: int | None) -> None:
         self._given, self._graph_query_len, self.sampled_from = given, graph_query_len, None
@@ -225,28 +232,31 @@ class Model(torch.nn.Module, embeddings.Embedding):
         if not self.checks_metadata or given is None or not given.attention:
             return {}
         common, is_a_graph = given.attention[self._first][0], self._graph_query_len is not None
-        faults = dict(faults_in(common, len(given.tokens), num_rows, is_a_graph=is_a_graph))
+        faults = dict(faults_in(common, given.tokens.shape[0], num_rows, is_a_graph=is_a_graph))
         if num_rows is not None and not faults:
-            faults.update(faults_in_the_mask(given.is_padding, int(common.query_start_loc[-1])))
+            faults.update(faults_in_the_mask(given.is_padding, common.query_start_loc.tolist()[-1]))
         return faults
 
     def slots_written(self, beyond: int = 0) -> list[int]:
         """By the last forward pass, from that place in its batch on."""
         mappings = self._given.slots if self._given else ()
-        return [slot for it in mappings if len(it) > beyond for slot in it[beyond:].tolist() if slot >= 0]
+        return [slot for it in mappings for slot in it.tolist()[beyond:] if slot >= 0]
 
     @ours
     def compute_logits(self, hidden_states: Any) -> Any:
-        places, (ids, positions) = hidden_states.flatten().int().tolist(), self._tokens
+        tensors.launch([hidden_states])
+        with tensors.unobserved():
+            places, (ids, positions) = [int(it) for it in hidden_states.numpy().flat], self._tokens
         if self.sampled_from is None:
             self.sampled_from = places
             if not self.has_sampler:
                 return hidden_states
-        logits = np.full((len(places), self._vocab_size), USUAL_LOGIT, np.float32)
+        logits = np.empty((len(places), self._vocab_size), np.float32)
+        logits.fill(USUAL_LOGIT)
         for row, place in zip(logits, places, strict=True):
             for token, value in model_logits(ids[place], positions[place], self._vocab_size).others.items():
                 row[token] = value
-        tensors.launch([hidden_states], results=[result := torch.from_numpy(logits)])
+        tensors.launch([], results=[result := torch.from_numpy(logits)])
         return result
 
     @property
@@ -258,12 +268,12 @@ class Model(torch.nn.Module, embeddings.Embedding):
         assert self._given is not None
         attention = self._given.attention
         first, rows = attention[self._first][0], len(req_ids)
-        starts, lengths = first.query_start_loc[: rows + 1].tolist(), first.seq_lens[:rows].tolist()
+        starts, lengths = first.query_start_loc.tolist()[: rows + 1], first.seq_lens.tolist()[:rows]
         starts += starts[-1:] * (rows + 1 - len(starts))  # a graph has no more rows than it was captured with
         slots, tables = [list[int]() for _ in attention], [b""] * len(attention)
         for number, group in (it for it in enumerate(self._groups) if it[1].positional):
             common, kernel_block_size = attention[number]
-            slots[number] = common.slot_mapping[: starts[-1]].tolist()
+            slots[number] = common.slot_mapping.tolist()[: starts[-1]]
             split, width = group.block_size // kernel_block_size, -(-max(lengths) // group.block_size)
             table = common.block_table_tensor.numpy()[:rows, : width * split : split]
             tables[number] = (table // split if split > 1 else table).tobytes()

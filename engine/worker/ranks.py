@@ -1,8 +1,6 @@
 """Stand in for the process groups of a worker, and for what pipeline stages send each other."""
 
-import contextlib
 from collections import deque
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -86,13 +84,9 @@ def _group(rank: int, size: int, communicator: _Communicator | None) -> Any:
 _ALONE = _group(0, 1, None)
 
 
-@contextlib.contextmanager
-def as_a_member_of(group: Any) -> Iterator[None]:
-    parallel_state._PP = group
-    try:
-        yield
-    finally:
-        parallel_state._PP = _ALONE
+def join(group: Any) -> None:
+    """Make that the process's place in the pipeline. With None it is alone."""
+    parallel_state._PP = _ALONE if group is None else group
 
 
 def install() -> None:
@@ -105,6 +99,7 @@ def install() -> None:
         group.stream.wait_stream(current_stream())
         with torch.cuda.stream(group.stream):
             group.broadcast(tensor, src)
+        tensor.record_stream(group.stream)  # the process group keeps the tensor alive
         return group.stream.record_event()
 
     torch.distributed.broadcast = broadcast

@@ -1,12 +1,11 @@
 """The base of our wrappers around vLLM's two model runners: feed them batches, and supply their tokens and drafts."""
 
-import contextlib
 import copy
 import dataclasses
 import itertools
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,11 +48,23 @@ class Process:
     tables: list[Any] = dataclasses.field(default_factory=list)
     """The tensors that its kernels reach by their address."""
 
-    @contextlib.contextmanager
-    def running(self, thread: clocks.Host | None = None) -> Iterator[None]:
-        Kernel.tables = self.tables
-        with ranks.as_a_member_of(self.group), running_as(thread or self.host):
-            yield
+    def running(self, thread: clocks.Host | None = None) -> "_Running":
+        return _Running(self, thread or self.host)
+
+
+class _Running(running_as):
+    def __init__(self, process: Process, thread: clocks.Host) -> None:
+        super().__init__(thread)
+        self._process = process
+
+    def __enter__(self) -> None:
+        Kernel.tables = self._process.tables
+        ranks.join(self._process.group)
+        super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        ranks.join(None)
 
 
 class Worker(ABC):
@@ -244,7 +255,10 @@ class Worker(ABC):
             self._next_positions = [row.position + len(it) for row, it in zip(rows, self._chosen, strict=True)]
         tokens = self._chosen
         padded = tokens if width == 1 else [it + [-1] * (width - len(it)) for it in tokens]
-        return torch.tensor(padded, dtype=dtype), list(map(len, tokens))
+        with tensors.unobserved():
+            chosen = torch.tensor(padded, dtype=dtype)
+        tensors.launch([], results=[chosen])
+        return chosen, list(map(len, tokens))
 
     def _as_sampled(self, counts: list[int]) -> list[Sampling]:
         given, places = self.given, self.model.sampled_from

@@ -150,8 +150,9 @@ class Metrics(Observer):
     def _check_request(self, life: Life, stats: "RequestStatistics") -> None:
         """Its events come with its next output, so they are complete whenever it has one."""
         history = self._histories[life]
-        history.reported += stats.events
-        for name in history.events | history.reported:
+        if stats.events:
+            history.reported += stats.events
+        for name in history.events | history.reported if history.events.items() != history.reported.items() else ():
             self._compare(USAGE, life.request_id, f"the count of {name}", history.reported[name], history.events[name])
         if history.prefill and not life.delivered and not history.events["PREEMPTED"]:
             for name, true in history.prefill.items() if stats.prefill else ():

@@ -4,33 +4,39 @@ Each stands for a few exact sources, named by their digests (`Kernel.digest`), a
 tests/replay/test_kernels.py proves each equal to the interpreted kernel, launch by launch.
 """
 
+import ctypes
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+
+_LOWEST = 4096
+"""No tensor has a lower address."""
 
 
 class Launch:
     """A kernel's arguments by name. A tensor is the flat memory from its first element on, as a pointer is."""
 
     def __init__(self, grid: tuple[int, ...], named: dict[str, Any], tables: list[Any]) -> None:
-        self.grid, self._named, self._tables = grid, named, tables
+        self.__dict__ = {name: _memory(it) if isinstance(it, torch.Tensor) else it for name, it in named.items()}
+        self.grid, self._tables = grid, tables
 
-    def __getattr__(self, name: str) -> Any:
-        value = self._named[name]
-        if isinstance(value, torch.Tensor):
-            value = _memory(value)
-        setattr(self, name, value)
-        return value
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def get(self, name: str, default: Any = None) -> Any:
         """An argument that only some of a kernel's sources have."""
-        return getattr(self, name) if name in self._named else default
+        return self.__dict__.get(name, default)
 
     def at(self, address: Any) -> Any:
-        return _memory(next(it for it in self._tables if it.data_ptr() == address))
+        address = int(address)
+        for table in self._tables:
+            if table.data_ptr() == address:
+                return _memory(table)
+        raise IndexError("it reaches an address at which none of the engine's tensors begins")
 
     def bytes_at(self, address: int, size: int) -> Any:
         for table in self._tables:
@@ -40,8 +46,17 @@ class Launch:
 
 
 def _memory(tensor: Any) -> Any:
-    length = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
-    return tensor.as_strided((length,), (1,)).numpy()
+    """The array doesn't keep the tensor alive. That makes it several times quicker to get than `Tensor.numpy`."""
+    storage, whole = tensor.untyped_storage(), _address_space(tensor.dtype)
+    first, misaligned = divmod(storage.data_ptr() - _LOWEST, whole.itemsize)
+    assert not misaligned
+    return whole[first + tensor.storage_offset() : first + storage.nbytes() // whole.itemsize]
+
+
+@functools.cache
+def _address_space(dtype: Any) -> Any:
+    own = torch.empty(0, dtype=dtype).numpy().dtype
+    return np.frombuffer((ctypes.c_char * 2**60).from_address(_LOWEST), own)
 
 
 VERSIONS: dict[str, Callable[[Launch], None]] = {}
@@ -58,8 +73,18 @@ def stands_for(*digests: str, **traits: object) -> Callable[[Callable[..., None]
 def spread(counts: Any) -> tuple[Any, Any]:
     """For rows of these lengths, each element's row and its index in the row."""
     counts = np.maximum(counts, 0)
-    rows = np.repeat(np.arange(len(counts)), counts)
-    return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows]
+    rows = np.arange(len(counts)).repeat(counts)
+    return rows, np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+
+
+def places_in(starts: Any, count: int) -> tuple[Any, Any, Any]:
+    """For the elements of the first rows in a list of cumulative counts: `spread`, and each element's place."""
+    bounds = starts[: count + 1].tolist()
+    if bounds == list(range(count + 1)):  # a batch of decodes, whose elements are its rows
+        return slice(count), 0, slice(count)
+    firsts, lengths = spans(starts, count)
+    rows, within = spread(lengths)
+    return rows, within, firsts[rows] + within
 
 
 def spans(starts: Any, count: int) -> tuple[Any, Any]:
@@ -141,12 +166,11 @@ def _prefill_inputs(k: Launch) -> None:
 @stands_for("930d45316455")  # _prepare_pos_seq_lens_kernel
 def _positions_and_lengths(k: Launch) -> None:
     count = k.grid[0] - 1
-    starts, lengths = spans(k.query_start_loc_ptr, count)
     computed = k.num_computed_tokens_ptr[k.idx_mapping_ptr[:count]]
-    k.seq_lens_ptr[:count] = computed + lengths
+    k.seq_lens_ptr[:count] = computed + spans(k.query_start_loc_ptr, count)[1]
     k.seq_lens_ptr[count : k.max_num_reqs] = 0
-    rows, within = spread(lengths)
-    k.pos_ptr[starts[rows] + within] = computed[rows] + within
+    rows, within, places = places_in(k.query_start_loc_ptr, count)
+    k.pos_ptr[places] = computed[rows] + within
 
 
 @stands_for("97a4ed3acb64", "d13ee2a38c11", spares_the_prompt=False)  # _combine_sampled_and_draft_tokens_kernel
@@ -154,11 +178,15 @@ def _positions_and_lengths(k: Launch) -> None:
 def _sampled_and_drafts(k: Launch, *, spares_the_prompt: bool) -> None:
     count = k.grid[0]
     states, ends, lengths = k.idx_mapping_ptr[:count], k.query_start_loc_ptr[1 : count + 1], k.seq_lens_ptr[:count]
+    prefill, num_sampled = k.prefill_len_ptr[states], k.get("NUM_NEW_SAMPLED_TOKENS", 1)
+    if num_sampled == 1 <= k.BLOCK_SIZE and k.cu_num_logits_ptr[: count + 1].tolist() == list(range(count + 1)):
+        decoding, last = lengths > prefill, ends - 1  # there are no drafts
+        k.logits_indices_ptr[:count] = last
+        k.input_ids_ptr[last[decoding]] = k.last_sampled_tokens_ptr[states[decoding]]
+        return
     first_logits, logits = spans(k.cu_num_logits_ptr, count)
     rows, within = spread(np.minimum(logits, k.BLOCK_SIZE))
     k.logits_indices_ptr[first_logits[rows] + within] = (ends - logits)[rows] + within
-    prefill = k.prefill_len_ptr[states]
-    num_sampled = k.get("NUM_NEW_SAMPLED_TOKENS", 1)
     decoding, drafts = lengths > prefill, logits - num_sampled
     if num_sampled > 0:
         sampled = decoding & (lengths - logits >= prefill) if spares_the_prompt else decoding
@@ -183,7 +211,7 @@ def _gather_block_tables(k: Launch) -> None:
         source = k.at(k.src_block_table_ptrs[group]).reshape(-1, stride)
         target = k.at(k.dst_block_table_ptrs[group]).reshape(-1, stride)
         counts = k.num_blocks_ptr[group * k.num_blocks_stride + states]
-        columns = np.arange(counts.max(initial=0))
+        columns = np.arange(max(counts.tolist(), default=0))
         blocks = source[states, : len(columns)]
         if k.get("MASK_SLIDING_WINDOW") and (reach := k.sliding_window_reach_ptr[group]) > 0:
             behind = np.maximum(k.num_computed_tokens_ptr[states] - reach, 0) // k.block_sizes_ptr[group]
@@ -197,17 +225,19 @@ def _gather_block_tables(k: Launch) -> None:
 def _slot_mappings(k: Launch) -> None:
     assert k.CP_SIZE == 1
     count = k.grid[1] - 1
-    starts, lengths = spans(k.query_start_loc, count)
-    rows, within = spread(lengths)
-    places, states = starts[rows] + within, k.idx_mapping[rows]
+    rows, _, places = places_in(k.query_start_loc, count)
+    states, positions = k.idx_mapping[rows], k.pos[places]
     sizes, enabled = k.get("kernel_block_sizes", k.block_sizes), k.get("slot_mapping_enabled", [True] * k.grid[0])
     for group in range(k.grid[0]):
         slots, size = k.slot_mappings_ptr[group * k.slot_mappings_stride :], int(sizes[group])
         slots[k.get("num_tokens", k.query_start_loc[count]) : k.max_num_tokens] = slots[places] = k.PAD_ID
-        real = (states >= 0) & enabled[group]
-        index, offset = np.divmod(k.pos[places[real]], size)
-        blocks = k.at(k.block_table_ptrs[group])[states[real] * k.block_table_strides[group] + index]
-        slots[places[real]] = blocks * size + offset
+        if enabled[group]:
+            table, first = k.at(k.block_table_ptrs[group]), states * int(k.block_table_strides[group])
+            real = slice(None) if min(states.tolist(), default=0) >= 0 else states >= 0
+            index, offset = np.divmod(positions[real], size)
+            own = slots[places]
+            own[real] = table[first[real] + index] * size + offset
+            slots[places] = own
 
 
 @stands_for("7705ef4522bf", "56279d232624")  # _get_num_sampled_and_rejected_kernel
@@ -222,18 +252,25 @@ def _sampled_and_rejected(k: Launch) -> None:
 
 @stands_for("765df4d6d117", "1b057160b651", "39d5f0f51be4", "20c033236810")  # _post_update_kernel
 def _post_update(k: Launch) -> None:
-    live = np.flatnonzero(k.idx_mapping_ptr[: k.grid[0]] >= 0)
+    (live,) = (k.idx_mapping_ptr[: k.grid[0]] >= 0).nonzero()
     states, counts = k.idx_mapping_ptr[live], k.num_sampled_ptr[live]
     if k.get("draft_tokens_ptr") is not None:
         width, columns = k.num_draft_tokens, np.arange(k.num_draft_tokens)
         k.draft_tokens_out_ptr[states[:, None] * width + columns] = k.draft_tokens_ptr[live[:, None] * width + columns]
-    rows, within = spread(counts)
-    tokens = k.sampled_tokens_ptr[live[rows] * k.sampled_tokens_stride + within]
-    k.all_token_ids_ptr[(states * k.all_token_ids_stride + k.total_len_ptr[states])[rows] + within] = tokens
-    if k.output_bin_counts_ptr is not None:
-        np.add.at(k.output_bin_counts_ptr, states[rows] * k.output_bin_counts_stride + tokens, 1)
-    k.last_sampled_tokens_ptr[states[counts > 0]] = tokens[within == counts[rows] - 1]
-    k.total_len_ptr[states] += np.maximum(counts, 0)
+    if counts.tolist().count(1) == len(counts):  # a batch of decodes
+        tokens = k.last_sampled_tokens_ptr[states] = k.sampled_tokens_ptr[live * k.sampled_tokens_stride]
+        totals = k.total_len_ptr[states]
+        k.all_token_ids_ptr[states * k.all_token_ids_stride + totals], k.total_len_ptr[states] = tokens, totals + 1
+        if k.output_bin_counts_ptr is not None:
+            k.output_bin_counts_ptr[states * k.output_bin_counts_stride + tokens] += 1
+    else:
+        rows, within = spread(counts)
+        tokens = k.sampled_tokens_ptr[live[rows] * k.sampled_tokens_stride + within]
+        k.all_token_ids_ptr[(states * k.all_token_ids_stride + k.total_len_ptr[states])[rows] + within] = tokens
+        if k.output_bin_counts_ptr is not None:
+            np.add.at(k.output_bin_counts_ptr, states[rows] * k.output_bin_counts_stride + tokens, 1)
+        k.last_sampled_tokens_ptr[states[counts > 0]] = tokens[within == counts[rows] - 1]
+        k.total_len_ptr[states] += np.maximum(counts, 0)
     lengths = 0 if k.query_start_loc_ptr is None else spans(k.query_start_loc_ptr, k.grid[0])[1][live]
     k.num_computed_tokens_ptr[states] += lengths - k.num_rejected_ptr[live]
 

@@ -74,19 +74,20 @@ class Kernel:
         return hashlib.sha256(text.encode()).hexdigest()[:12]
 
     @cached_property
-    def written(self) -> set[str]:
+    def written(self) -> list[str]:
         """The arguments through which it writes."""
         helpers = {name: [arg in it.written for arg in it.arg_names] for name, it in self.helpers.items()}
-        return written_arguments(self.tree, helpers)
+        return sorted(written_arguments(self.tree, helpers), key=self.arg_names.index)
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         def launch(*args: Any, **kwargs: Any) -> None:
-            named = dict(zip(self.arg_names, args, strict=False)) | kwargs
+            named = dict(zip(self.arg_names, args, strict=False), **kwargs)
             for name, compute in self.heuristics.items():
                 named[name] = compute(named)
-            given = {name: it for name, it in named.items() if isinstance(it, torch.Tensor)}
+            given = [it for it in named.values() if isinstance(it, torch.Tensor)]
+            written = [it for it in map(named.get, self.written) if isinstance(it, torch.Tensor)]
             run = partial(self.run, grid(named) if callable(grid) else grid, named)
-            tensors.launch(given.values(), [given[name] for name in given if name in self.written], kernel=run)
+            tensors.launch(given, written, kernel=run)
 
         return launch
 

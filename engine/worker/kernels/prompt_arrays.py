@@ -1,11 +1,13 @@
 """NumPy versions of the V2 runner's Triton kernels for M-RoPE positions and prompt embeddings. See `arrays.py`."""
 
-import ctypes
 from typing import Any
 
 import numpy as np
 
+from vllm_trace.engine.prompts import UNREACHABLE
 from vllm_trace.engine.worker.kernels.arrays import Launch, spans, spread, stands_for
+from vllm_trace.engine.worker.order import addresses
+from vllm_trace.engine.worker.order.log import Span
 
 
 @stands_for("15c6dd7e48ac", prefix="mrope_")  # _prepare_mrope_positions_kernel
@@ -26,9 +28,8 @@ def _rope_positions(k: Launch, *, prefix: str) -> None:
 
 
 def _read(address: int, dtype: Any, count: int) -> Any:
-    if address < 2**16:
-        raise IndexError("it reads through a null pointer")
-    return np.frombuffer(ctypes.string_at(address, count * np.dtype(dtype).itemsize), dtype)
+    content = addresses.read(Span(address, address + count * np.dtype(dtype).itemsize))
+    return None if content is None else np.frombuffer(content, dtype)
 
 
 @stands_for("dce1ab3da849")  # _apply_prompt_embeds_kernel
@@ -41,6 +42,10 @@ def _prompt_embeddings(k: Launch) -> None:
         if count <= 0:
             continue
         first, mask = int(k.embeds_ptrs_ptr[state]) + computed * width * target.itemsize, int(k.mask_ptrs_ptr[state])
-        own = np.flatnonzero(_read(mask + computed, np.int8, count) == 0) if mask else np.arange(count)
+        is_token = _read(mask + computed, np.int8, count) if mask else np.zeros(count)
+        own = np.arange(count) if is_token is None else np.flatnonzero(is_token == 0)
         places = (starts[row] + own)[:, None] * k.inputs_embeds_stride + np.arange(width)
-        target[places] = _read(first, target.dtype, count * width).reshape(count, width)[own]
+        if is_token is None or (rows := _read(first, target.dtype, count * width)) is None:
+            target[places[:, :2]] = UNREACHABLE
+        else:
+            target[places] = rows.reshape(count, width)[own]

@@ -9,60 +9,91 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from vllm_trace.engine.interface import Access, CopyNumber, Race
-from vllm_trace.engine.source import relative_to_vllm
+from vllm_trace.engine.interface import CopyNumber, Race
 from vllm_trace.engine.worker.order.clocks import Host, Point, Stream, now
-from vllm_trace.engine.worker.order.lines import Line, calling_line
+from vllm_trace.engine.worker.order.lifetimes import Lifetime
+from vllm_trace.engine.worker.order.lines import Line, access, calling_line
 from vllm_trace.engine.worker.order.log import Span
 
 _R = TypeVar("_R")
-WHOLE = Span(0, 2**64)
+_INVERTED = bytes(reversed(range(256)))
+
+Stamp = tuple[Point, Line]
+"""When and where an access was enqueued."""
+
+
+class DeviceBuffer:
+    __slots__ = ("__weakref__", "_by_stream", "_lifetime", "_owner", "alone", "stamps")
+
+    def __init__(self, owner: Stream) -> None:
+        self._owner = owner
+        self.alone: Stream | None = owner
+        """The stream that has allocated it, for as long as no other has used it. Most buffers stay so."""
+        self.stamps: list[Stamp | None] = [None, None]
+        """That stream's latest read and write."""
+        self._lifetime: Lifetime | None = None
+
+    def shared(self, host: Host) -> Lifetime:
+        """From now on, each access has to be compared with those of the other streams."""
+        if self._lifetime is None:
+            self.alone, self._lifetime = None, Lifetime(host, self._owner)
+            self._by_stream = {self._owner: self.stamps}
+        return self._lifetime
+
+    def enqueue(self, host: Host, stamp: Stamp, is_write: bool) -> None:
+        """An access by the current stream."""
+        stream = host.stream
+        self.shared(host).uses[stream] = (*stamp, is_write)
+        for other, stamps in self._by_stream.items():
+            for wrote in (False, True)[not is_write :] if other is not stream else ():
+                if (theirs := stamps[wrote]) and not (stream.is_after(theirs[0]) or host.is_after(theirs[0])):
+                    _report_of_streams(host, theirs, wrote, stamp[1], is_write)
+        self._by_stream.setdefault(stream, [None, None])[is_write] = stamp
 
 
 class _Enqueued(NamedTuple):
     point: Point
     line: Line
-    copy: CopyNumber | None = None
-    overwritten: bytes | None = None
+    copy: CopyNumber | None
+    overwritten: bytes | None
     """What pinned memory holds until this write lands. None for a kernel's write."""
 
 
-class Buffer:
-    __slots__ = ("enqueued", "is_pinned")
+class PinnedBuffer:
+    __slots__ = ("__weakref__", "_lifetime", "enqueued")
+    alone = None
 
-    def __init__(self, *, is_pinned: bool) -> None:
-        self.is_pinned = is_pinned
+    def __init__(self) -> None:
         self.enqueued: dict[tuple[Stream, bool, Span], _Enqueued] = {}
         """The latest access of each stream, for reading and for writing, to each span."""
+        self._lifetime: Lifetime | None = None
 
-    def enqueue(self, host: Host, line: Line, is_write: bool, span: Span = WHOLE) -> None:
-        """An access by the current stream."""
-        stream = host.stream
-        for (other, wrote, theirs), it in self.enqueued.items():
-            is_unordered = other is not stream and not (stream.is_after(it.point) or host.is_after(it.point))
-            if is_unordered and (wrote or is_write) and theirs.within(span):
-                race = Race(_access(host, other, wrote, it.line), _access(host, stream, is_write, line))
-                host.log.note(race, None)
-        self.enqueued[stream, is_write, span] = _Enqueued(stream.point, line)
-
-    def enqueue_on_pinned(
-        self, host: Host, line: Line, is_write: bool, span: Span, old: bytes | None, tensor: Any
-    ) -> None:
+    def enqueue(self, host: Host, stamp: Stamp, is_write: bool, span: Span, old: bytes | None, tensor: Any) -> None:
         """Call it before the bytes move. `old` is what a copy's target holds till then."""
-        stream, log = host.stream, host.log
-        self.forget_what_has_ended(host)
-        log.land(tensor.untyped_storage())
-        self.enqueue(host, line, is_write, span)
-        point, copy = stream.point, log.next_copy()
-        if not is_write:
-            log.read_late(copy, span)
-        elif old is not None:
-            log.write_late(copy, span, old, tensor, lambda: now.host is not None and now.host.is_after(point))
+        stream, log, (point, line) = host.stream, host.log, stamp
+        if self.enqueued:
+            self.forget_what_has_ended(host)
+        for (other, wrote, theirs), it in self.enqueued.items():
+            if other is not stream and (wrote or is_write) and not stream.is_after(it.point) and theirs.within(span):
+                _report_of_streams(host, (it.point, it.line), wrote, line, is_write)
+        copy = log.next_copy()
+        if log.late:
+            log.land(tensor.untyped_storage())
+            if not is_write:
+                log.read_late(copy, span)
+            elif old is not None and copy in log.late:
+                log.write_late(copy, span, old, tensor, lambda: now.host is not None and now.host.is_after(point))
         self.enqueued[stream, is_write, span] = _Enqueued(point, line, None if is_write and old is None else copy, old)
 
+    def used_by_a_kernel(self, host: Host, stamp: Stamp, is_write: bool) -> None:
+        if self._lifetime is None:
+            self._lifetime = Lifetime(host, None)
+        self._lifetime.uses[host.stream] = (*stamp, is_write)
+
     def forget_what_has_ended(self, host: Host) -> None:
-        for key in [key for key, it in self.enqueued.items() if host.is_after(it.point)]:
-            del self.enqueued[key]
+        for key, it in list(self.enqueued.items()):
+            if host.is_after(it.point):
+                del self.enqueued[key]
 
     def is_busy(self) -> bool:
         """Whether the host, in vLLM's own code, meets a buffer that the device may still use."""
@@ -97,22 +128,21 @@ class Buffer:
 
 def inverted(content: bytes) -> bytes:
     """For memory of which it is only known that it holds something else."""
-    return bytes((~np.frombuffer(content, np.uint8)).tobytes())
+    return content.translate(_INVERTED)
 
 
 def _span_of(array: Any) -> Span:
     return Span.of(array.ctypes.data, array.shape, array.strides, array.itemsize)
 
 
-def _access(host: Host, stream: Stream | None, is_write: bool, line: Line) -> Access:
-    by = "the host" if stream is None else "the main stream" if stream is host.streams[0] else "a side stream"
-    file = line.code.co_filename
-    return Access(by, is_write, relative_to_vllm(file) or file, line.number, line.code.co_name)
+def _report_of_streams(host: Host, earlier: Stamp, wrote: bool, line: Line, is_write: bool) -> None:
+    first = access(host, earlier[0].stream, wrote, earlier[1])
+    host.log.note(Race(first, access(host, host.stream, is_write, line)), None)
 
 
 def _report_of_the_host(stream: Stream, wrote: bool, other: _Enqueued, changes: dict[int, int] | None) -> None:
     """`changes` is None for a read."""
     host = now.host
     assert host is not None
-    race = Race(_access(host, stream, wrote, other.line), _access(host, None, changes is not None, calling_line()))
+    race = Race(access(host, stream, wrote, other.line), access(host, None, changes is not None, calling_line()))
     host.log.note(race, other.copy, changes)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from vllm.utils import torch_utils
 
-from vllm_trace.engine.standins.link import nothing
 from vllm_trace.engine.worker.order.log import RaceLog
 
 Clock = dict["Stream", int]
@@ -45,6 +44,8 @@ class Stream(Timeline):
         super().__init__()
         self.point = Point(self, 1)
         """That of the work which is enqueued now."""
+        self.awaited = 0
+        """The last tick that any host thread has waited for."""
         if now.host is not None:
             now.host.streams.append(self)
 
@@ -102,7 +103,8 @@ class Host(Timeline):
         self.streams: list[Stream] = parent.streams if parent else [Stream()]
         """All of its device's. The first is the main one."""
         self.stream = self.streams[0]
-        self.follow(parent.known if parent else {})
+        if parent:
+            self.known.update(parent.known)
 
 
 class _Now:
@@ -141,6 +143,8 @@ def synchronize(*device: Any) -> None:
 def _wait_for(clock: Clock) -> None:
     if now.host is not None:
         now.host.follow(clock)
+        for stream, tick in clock.items():
+            stream.awaited = max(stream.awaited, tick)
         now.host.log.land()
 
 
@@ -150,4 +154,3 @@ def install() -> None:
     torch.cuda.stream = _using
     for api in (torch.cuda, torch.accelerator):
         api.current_stream, api.set_stream, api.synchronize = current_stream, set_stream, synchronize
-    torch.Tensor.record_stream = nothing

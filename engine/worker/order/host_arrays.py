@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from vllm_trace.engine.worker.order.buffers import Buffer
+from vllm_trace.engine.worker.order.buffers import PinnedBuffer
 
 _WRITES_ITS_FIRST = (np.copyto, np.put, np.putmask, np.place)
 _get, _set = np.ndarray.__getitem__, np.ndarray.__setitem__
@@ -25,7 +25,7 @@ def _reading(method: Any) -> Any:
 
 
 class PinnedArray(np.ndarray):
-    buffer: Buffer
+    buffer: PinnedBuffer
 
     def __array_finalize__(self, source: Any) -> None:
         """Only views get here, since whatever copies is done on a plain array."""
@@ -62,12 +62,12 @@ class PinnedArray(np.ndarray):
         return _call(function, args, kwargs, args[:1] if function in _WRITES_ITS_FIRST else [kwargs.get("out")])
 
 
-_NO_BUFFER = Buffer(is_pinned=True)
+_NO_BUFFER = PinnedBuffer()
 for _name in ("tolist", "item", "copy", "astype", "flatten", "repeat", "take", "nonzero", "cumsum", "argsort"):
     setattr(PinnedArray, _name, _reading(getattr(np.ndarray, _name)))
 
 
-def watched(array: Any, buffer: Buffer) -> PinnedArray:
+def watched(array: Any, buffer: PinnedBuffer) -> PinnedArray:
     view: PinnedArray = array.view(PinnedArray)
     view.buffer = buffer
     return view

@@ -48,7 +48,7 @@ class _Landing(NamedTuple):
 class RaceLog:
     def __init__(self, late: LateCopies) -> None:
         self.races: dict[Race, Sighting] = {}
-        self._late, self._batch, self._copies = late, -1, 0
+        self.late, self._batch, self._copies = late, -1, 0
         self.to_undo: list[Callable[[], None]] = []
         """For when the operation in hand is over."""
         self._landings: list[_Landing] = []
@@ -69,7 +69,7 @@ class RaceLog:
             copies.setdefault(copy, {}).update(changes or {})
 
     def read_late(self, copy: CopyNumber, span: Span) -> None:
-        if changes := self._late.get(copy):
+        if changes := self.late.get(copy):
             content = np.frombuffer(bytearray(before := span.content()), np.uint8)
             if max(changes) < len(content):
                 content[list(changes)] = list(changes.values())
@@ -81,8 +81,7 @@ class RaceLog:
             self._landings.append(_Landing(is_due, span, span.content(), tensor))
             span.put(old)
 
-        if copy in self._late:
-            self.to_undo.append(take_back)
+        self.to_undo.append(take_back)
 
     def end_the_operation(self) -> None:
         while self.to_undo:
@@ -90,6 +89,8 @@ class RaceLog:
 
     def land(self, storage: Any = None) -> None:
         """The late copies that the host has now waited for, and those to a storage that a stream goes on to use."""
+        if not self._landings:
+            return
         for landing in [it for it in self._landings if it.is_due() or it.tensor.untyped_storage() is storage]:
             landing.span.put(landing.content)
             self._landings = [it for it in self._landings if it is not landing]

@@ -4,8 +4,7 @@ Moving a tensor between host and device also makes a real copy. Which operations
 GPU, by tests/gpu_check/waits.py.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from vllm_trace.engine.worker.order import clocks
-from vllm_trace.engine.worker.order.buffers import inverted
+from vllm_trace.engine.worker.order import addresses, clocks
+from vllm_trace.engine.worker.order.buffers import PinnedBuffer, inverted
 from vllm_trace.engine.worker.order.clocks import Host, now
 from vllm_trace.engine.worker.order.host_arrays import watched
 from vllm_trace.engine.worker.order.lines import Line, calling_line
@@ -36,7 +35,7 @@ _Named = dict[str, Any]
 _Handler = Callable[[Any, _Args, _Named], Any]
 
 _TOUCH_NO_ELEMENT = {
-    *("size", "dim", "numel", "stride", "data_ptr", "element_size", "storage_offset", "untyped_storage", "__len__"),
+    *("size", "dim", "numel", "stride", "element_size", "storage_offset", "untyped_storage", "__len__"),
     *("is_contiguous", "view", "unsqueeze", "squeeze", "expand", "unbind", "__get__", "__set__", "_set_grad_enabled"),
 }
 _GIVE_THE_HOST_A_VALUE = {
@@ -45,13 +44,18 @@ _GIVE_THE_HOST_A_VALUE = {
 }
 _NEED_A_SIZE_FROM_THE_DEVICE = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 _TAKE_PYTHON_DATA = {"tensor", "as_tensor", "new_tensor"}
+_TAKE_ONLY_NUMBERS = ("empty", "zeros", "ones", "full", "arange")
 _IN_PLACE = {f"__i{it}__" for it in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "and", "or", "xor")}
 _BASIC_KEYS = (int, slice, type(None), type(...))
+_NO_INDEX = (*_BASIC_KEYS, np.integer)
+_SEQUENCES, _NUMBERS, _DEVICES = (tuple, list), (int, float), (str, torch.device, Tensor)
 _NOTHING: _Named = {}
 
 
 class _Mode(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: _Args = (), kwargs: _Named | None = None) -> Any:
+        if function is _GET_ITEM and type(args[1]) in _BASIC_KEYS:
+            return function(*args)
         try:
             handler = _handlers[function]
         except KeyError:
@@ -64,17 +68,23 @@ class _Mode(TorchFunctionMode):
 
 
 _MODE = _Mode()
+_GET_ITEM = Tensor.__getitem__
 _handlers: dict[Any, _Handler | None] = {}
 
 
-@contextlib.contextmanager
-def running_as(host: Host) -> Iterator[None]:
-    now.host = host
-    clocks.set_stream(host.stream)
-    try:
-        with _MODE:
-            yield
-    finally:
+class running_as:
+    """A context in which this thread runs vLLM's code."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    def __enter__(self) -> None:
+        now.host = self._host
+        clocks.set_stream(self._host.stream)
+        _MODE.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        _MODE.__exit__(*error)
         now.host = None
 
 
@@ -87,7 +97,8 @@ def _handler_of(function: Any) -> _Handler | None:
     if name in _GIVE_THE_HOST_A_VALUE:
         return _read_out
     usual = _change if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) else _compute
-    special = {"to": _move, "cpu": _move, "copy_": _copy, "numpy": _as_an_array}
+    special = {"to": _move, "cpu": _move, "copy_": _copy, "numpy": _as_an_array, "data_ptr": _address_of}
+    special |= dict.fromkeys(_TAKE_ONLY_NUMBERS, _create)
     return {**special, "__getitem__": _get_item, "__setitem__": _set_item}.get(name, usual)
 
 
@@ -95,21 +106,37 @@ def _device_of(function: Any, args: _Args, named: _Named) -> Any:
     return DEVICE if is_on_the_device(args[0]) else function(*args)
 
 
+def _address_of(function: Any, args: _Args, named: _Named) -> Any:
+    addresses.note(args[0])
+    return function(*args)
+
+
 def _tensors_in(*values: Any) -> list[Any]:
     found = []
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, tuple | list) and value and not isinstance(value[0], int | float):
+        elif isinstance(value, _SEQUENCES) and value and not isinstance(value[0], _NUMBERS):
             found += _tensors_in(*value)
     return found
 
 
 def _on_the_device(line: Line, reads: list[Any], writes: list[Any]) -> None:
     """An operand on the host, such as an index, is copied before the call returns."""
-    read_by_the_host(it for it in reads if not is_on_the_device(it))
-    enqueue(line, filter(is_on_the_device, reads), is_write=False)
+    if reads:
+        read_by_the_host(reads)
+        enqueue(line, filter(is_on_the_device, reads), is_write=False)
     enqueue(line, writes, is_write=True)
+
+
+def _create(function: Any, args: _Args, named: _Named) -> Any:
+    """A short way through `_compute`, for a new tensor on the device that is made from numbers alone."""
+    if named.get("device") != DEVICE or _tensors_in(*args, *named.values()):
+        return _compute(function, args, named)
+    result = place(function(*args, **{**named, "device": CPU}), on_the_device=True)
+    if function.__name__ != "empty":
+        enqueue(calling_line(), [result], is_write=True)
+    return result
 
 
 def _wait(line: Line) -> None:
@@ -156,7 +183,8 @@ def _change(function: Any, args: _Args, named: _Named, *, waits: bool = False) -
     """An operation in place, or one with `out`."""
     out = named.get("out")
     targets, operands = _tensors_in(args[0] if out is None else out), _tensors_in(*args[out is None :])
-    operands += _tensors_in(*(it for name, it in named.items() if name != "out"))
+    if named:
+        operands += _tensors_in(*[it for name, it in named.items() if name != "out"])
     if not targets:
         return function(*args, **named)
     if not is_on_the_device(targets[0]):
@@ -185,7 +213,7 @@ def _as_an_array(function: Any, args: _Args, named: _Named) -> Any:
     if is_on_the_device(args[0]):
         return _read_out(function, args, named)
     array, buffer = function(*args, **named), buffer_of(args[0])
-    return array if buffer is None else watched(array, buffer)
+    return watched(array, buffer) if isinstance(buffer, PinnedBuffer) else array
 
 
 def _copy(function: Any, args: _Args, named: _Named) -> Any:
@@ -200,18 +228,19 @@ def _copy(function: Any, args: _Args, named: _Named) -> Any:
 
 def _move(function: Any, args: _Args, named: _Named) -> Any:
     source, *options = args
-    devices = [it for it in (*options, named.get("device")) if isinstance(it, str | torch.device | Tensor)]
+    devices = [it for it in (*options, named.get("device")) if isinstance(it, _DEVICES)]
     if not devices and function.__name__ == "to":
         return _compute(function, args, named)
     to_the_device = any(is_on_the_device(it) if isinstance(it, Tensor) else it == DEVICE for it in devices)
-    args = (source, *(CPU if isinstance(it, torch.device) else it for it in options))
-    named = {name: it for name, it in named.items() if name != "device"}
+    args = (source, *[CPU if isinstance(it, torch.device) else it for it in options])
+    if "device" in named:
+        named = {name: it for name, it in named.items() if name != "device"}
     if to_the_device == is_on_the_device(source):
         return _compute(function, args, named)
     enqueue(line := calling_line(), [source], is_write=False)
     moved = function(*args, **named)
     target = moved.clone() if moved is source else moved
-    non_blocking = any(it is True for it in options) or named.get("non_blocking")
+    non_blocking = named.get("non_blocking") or any(it is True for it in options)
     if to_the_device or non_blocking:  # torch pins the target of such a copy
         place(target, on_the_device=to_the_device)
         enqueue(line, [target], is_write=True, old=None if to_the_device else inverted(span_of(target).content()))
@@ -231,7 +260,7 @@ def _is_basic(key: Any) -> bool:
 
 
 def _parts(key: Any) -> list[Any]:
-    return [it for it in (key if type(key) is tuple else (key,)) if not isinstance(it, (*_BASIC_KEYS, np.integer))]
+    return [it for it in (key if type(key) is tuple else (key,)) if not isinstance(it, _NO_INDEX)]
 
 
 def _is_a_mask(index: Any) -> bool:

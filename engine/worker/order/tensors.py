@@ -3,13 +3,13 @@
 Its storage says so. One that is not marked is pageable.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from vllm_trace.engine.worker.order.buffers import Buffer
-from vllm_trace.engine.worker.order.clocks import now
+from vllm_trace.engine.worker.order.buffers import DeviceBuffer, PinnedBuffer
+from vllm_trace.engine.worker.order.clocks import Stream, current_stream, now
 from vllm_trace.engine.worker.order.host_arrays import PinnedArray
 from vllm_trace.engine.worker.order.lines import Line, calling_line
 from vllm_trace.engine.worker.order.log import Span
@@ -28,20 +28,34 @@ unobserved = torch._C.DisableTorchFunction
 _from_numpy = torch.from_numpy
 
 
+def install() -> None:
+    torch.UntypedStorage.is_on_the_device, torch.UntypedStorage.buffer = False, None
+    torch.Tensor.is_pinned, torch.Tensor.record_stream, torch.from_numpy = is_pinned, record_stream, from_numpy
+
+
 def is_on_the_device(tensor: Any) -> bool:
-    return getattr(tensor.untyped_storage(), "is_on_the_device", False)
+    return tensor.untyped_storage().is_on_the_device  # type: ignore[no-any-return]
 
 
-def buffer_of(tensor: Any) -> Buffer | None:
-    return getattr(tensor.untyped_storage(), "buffer", None)
+def buffer_of(tensor: Any) -> DeviceBuffer | PinnedBuffer | None:
+    return tensor.untyped_storage().buffer  # type: ignore[no-any-return]
 
 
-def place(tensor: _R, buffer: Buffer | None = None, *, on_the_device: bool) -> _R:
+def place(tensor: _R, buffer: DeviceBuffer | PinnedBuffer | None = None, *, on_the_device: bool) -> _R:
     """A new tensor is put on the device, or else pinned."""
     with unobserved():
         storage = tensor.untyped_storage()  # type: ignore[attr-defined]
-    storage.is_on_the_device, storage.buffer = on_the_device, buffer or Buffer(is_pinned=not on_the_device)
+    if on_the_device:
+        storage.is_on_the_device, storage.buffer = True, buffer or DeviceBuffer(current_stream())
+    else:
+        storage.is_on_the_device, storage.buffer = False, buffer or PinnedBuffer()
     return tensor
+
+
+def record_stream(tensor: Any, stream: Stream) -> None:
+    with unobserved():
+        if now.host is not None and isinstance(buffer := buffer_of(tensor), DeviceBuffer):
+            buffer.shared(now.host).recorded.add(stream)
 
 
 def is_pinned(tensor: Any) -> bool:
@@ -63,50 +77,66 @@ def from_numpy(array: Any) -> Any:
 
 def enqueue(line: Line, tensors: Iterable[Any], *, is_write: bool, old: bytes | None = None) -> None:
     """The current stream reads or writes these. Pageable ones are copied at once, and are left out."""
-    assert now.host is not None
+    host = now.host
+    assert host is not None
+    stream = host.stream
+    stamp = stream.point, line
     for tensor in tensors:
-        if (buffer := getattr(tensor.untyped_storage(), "buffer", None)) is not None:
-            if buffer.is_pinned:
-                buffer.enqueue_on_pinned(now.host, line, is_write, span_of(tensor), old, tensor)
-            else:
-                buffer.enqueue(now.host, line, is_write)
+        storage = tensor.untyped_storage()
+        if (buffer := storage.buffer) is None:
+            continue
+        if buffer.alone is stream:
+            buffer.stamps[is_write] = stamp
+        elif type(buffer) is DeviceBuffer:
+            buffer.enqueue(host, stamp, is_write)
+        else:
+            buffer.enqueue(host, stamp, is_write, span_of(tensor), old, tensor)
+            if storage.is_on_the_device:
+                buffer.used_by_a_kernel(host, stamp, is_write)
 
 
 def launch(
     reads: Iterable[Any],
-    writes: Iterable[Any] = (),
-    results: Iterable[Any] = (),
+    writes: Sequence[Any] = (),
+    results: Sequence[Any] = (),
     kernel: Callable[[], None] | None = None,
 ) -> None:
     """For a kernel or its stand-in. `results` are new tensors, which are put on the device."""
     line = calling_line()
     with unobserved():
         enqueue(line, reads, is_write=False)
-        enqueue(line, [*writes, *(place(it, on_the_device=True) for it in results)], is_write=True)
+        if results:
+            writes = [*writes, *[place(it, on_the_device=True) for it in results]]
+        if writes:
+            enqueue(line, writes, is_write=True)
         if kernel is not None:
             kernel()
         end_the_operation()
 
 
 def end_the_operation() -> None:
-    if now.host is not None:
+    if now.host is not None and now.host.log.to_undo:
         now.host.log.end_the_operation()
 
 
 def read_by_the_host(tensors: Iterable[Any]) -> None:
+    """Those that are on the device are left out."""
     for tensor in tensors:
-        if (buffer := buffer_of(tensor)) is not None and buffer.is_pinned and buffer.is_busy():
-            buffer.read_by_the_host(tensor.numpy())
+        storage = tensor.untyped_storage()
+        if not storage.is_on_the_device and storage.buffer is not None and storage.buffer.is_busy():
+            storage.buffer.read_by_the_host(tensor.numpy())
 
 
 def written_by_the_host(tensor: Any, write: Callable[[], _R]) -> _R:
     buffer = buffer_of(tensor)
-    return buffer.written_by_the_host(tensor.numpy(), write) if buffer and buffer.is_busy() else write()
+    if isinstance(buffer, PinnedBuffer) and buffer.is_busy():
+        return buffer.written_by_the_host(tensor.numpy(), write)
+    return write()
 
 
 def span_of(tensor: Any) -> Span:
     start = tensor.data_ptr()
     if tensor.is_contiguous():
-        return Span(start, start + tensor.nbytes)
+        return tuple.__new__(Span, (start, start + tensor.nbytes))
     item = tensor.element_size()
     return Span.of(start, tensor.shape, [it * item for it in tensor.stride()], item)

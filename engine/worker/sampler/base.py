@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, Protocol, TypeVar
 
-import numpy as np
-
 from vllm_trace.engine.interface import Allowed, StandInFailed, anything
 from vllm_trace.engine.scores import MOST_COLUMNS, Draw, Logprobs, SamplerView, Scores
 from vllm_trace.engine.standins.blame import is_ours, wants_a_device
@@ -133,12 +131,10 @@ def split(flat: Sequence[_R], counts: Sequence[int]) -> list[list[_R]]:
 
 
 def scores_of(logits: Any) -> list[Scores]:
-    rows = logits.numpy()
-    usual = rows[:, -1:]
-    numbers, tokens = np.divmod(np.flatnonzero(rows != usual), rows.shape[1])
-    scores = [Scores(it, {}) for it in usual.ravel().tolist()]
-    for number, token, value in zip(numbers.tolist(), tokens.tolist(), rows[numbers, tokens].tolist(), strict=True):
-        scores[number].others[token] = value
+    scores = []
+    for row in logits.numpy():  # one by one, they stay in the processor's cache
+        (tokens,) = (row != row[-1]).nonzero()
+        scores.append(Scores(float(row[-1]), dict(zip(tokens.tolist(), row[tokens].tolist(), strict=True))))
     return scores
 
 

@@ -12,6 +12,7 @@ from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
 
 ORDERED = Rule("order", "Of two accesses to a buffer, one of them a write, one waits for the other")
+KEPT_ALIVE = Rule("order", "No buffer is freed while a stream may use it without the allocator knowing")
 RACE = Rule("warning", "A change brings no new race between the host and a copy, not even a harmless one")
 OWN_WAIT = Rule("waste", "A batch's output does not wait for a later batch")
 STAGES_OVERLAP = Rule("waste", "The first pipeline stage does not wait for a batch that samples nothing")
@@ -26,8 +27,9 @@ class Order(Observer):
         if len(races := self.state.probe.worker_races()) > self._seen:
             for race, sighting in islice(races.items(), self._seen, None):
                 if not sighting.copies:
-                    found = finding_of(ORDERED, race, sighting)
-                    self.state.report(ORDERED.broken_as(found.form), None, found.message, step=found.step)
+                    rule = KEPT_ALIVE if race.is_a_free else ORDERED
+                    found = finding_of(rule, race, sighting)
+                    self.state.report(rule.broken_as(found.form), None, found.message, step=found.step)
             self._seen = len(races)
 
     def on_model_input(self, batch: Batch) -> None:
@@ -43,8 +45,8 @@ class Order(Observer):
 
 
 def finding_of(rule: Rule, race: Race, sighting: Sighting, effect: str = "") -> Finding:
-    first, second = race
-    message = f"{_in_words(first, 'a buffer')}, and with no wait for that {_in_words(second, 'it')}{effect}"
+    second = _in_words(race.second, "it", "frees" if race.is_a_free else None)
+    message = f"{_in_words(race.first, 'a buffer')}, and with no wait for that {second}{effect}"
     return Finding(rule.kind, rule.words, max(sighting.batch, 1), None, message, form=form_of(race))
 
 
@@ -52,6 +54,6 @@ def form_of(race: Race) -> str:
     return f"{race.first.function} and {race.second.function}"
 
 
-def _in_words(access: Access, what: str) -> str:
-    verb = "writes" if access.is_write else "reads"
+def _in_words(access: Access, what: str, verb: str | None = None) -> str:
+    verb = verb or ("writes" if access.is_write else "reads")
     return f"{access.by} {verb} {what} at {access.file}:{access.line} in {access.function}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from vllm_trace.engine.interface import AdapterMapping, ModelInput
-from vllm_trace.engine.prompts import Mark, PromptParts, rope_positions, source_of
+from vllm_trace.engine.prompts import UNREACHABLE, Mark, PromptParts, rope_positions, source_of
 from vllm_trace.replayer.checks.worker.model_input import stage_of
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch, Row
@@ -91,6 +91,8 @@ def _of_embeddings(
 def _in_words(mark: Mark | None, parts: PromptParts, right: Mark | None) -> str:
     if mark is None:
         return "a token's embedding"
+    if mark == UNREACHABLE:
+        return "what lies in memory that is freed or not pinned"
     if mark.source < 0:
         return "its prompt embedding" if mark == right else "another prompt embedding"
     name = next((it.name for it in parts.images if source_of(it.name) == mark.source), None)
