@@ -226,6 +226,26 @@ class Sighting(NamedTuple):
     """Those that took part in it. Empty for a race between streams, which can't be played the other way."""
 
 
+class Duty(enum.Enum):
+    """Something that a model runner owes a part around it."""
+
+    CONNECTOR = enum.auto()
+    DRAFTER = enum.auto()
+    DRAFT_COUNTS = enum.auto()
+    DUMMY_BATCH = enum.auto()
+    DUMMY_ADAPTERS = enum.auto()
+    GRAPH_ADAPTERS = enum.auto()
+    POOLS = enum.auto()
+
+
+class Lapse(NamedTuple):
+    duty: Duty
+    form: str
+    message: str
+    batch: int
+    """The latest that the worker had been given, or 0 at start-up."""
+
+
 class AdapterMapping(NamedTuple):
     """What the runner has told the LoRA layers. 0 stands for no adapter."""
 

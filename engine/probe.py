@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from vllm.v1.core.sched.output import CachedRequestData, NewRequestData, SchedulerOutput
@@ -11,7 +11,7 @@ from vllm.v1.core.sched.request_queue import RequestQueue
 from vllm.v1.engine import EngineCoreOutput
 
 from vllm_trace.engine.connectors.probe import ConnectorProbe
-from vllm_trace.engine.interface import KvGroup, Limits, Race, RequestState, Sighting
+from vllm_trace.engine.interface import KvGroup, Lapse, Limits, Race, RequestState, Sighting
 from vllm_trace.engine.prefix_cache import PrefixCache
 from vllm_trace.engine.prompts import ImageSpan, Mark, PromptParts
 from vllm_trace.engine.replayed_code import is_connector
@@ -265,6 +265,9 @@ class Probe:
 
     def worker_races(self) -> Mapping[Race, Sighting]:
         return {} if self.worker is None else self.worker.log.races
+
+    def worker_lapses(self) -> Sequence[Lapse]:
+        return () if self.worker is None else self.worker.lapses
 
     def images_in_the_worker(self) -> Collection[str]:
         return () if self.worker is None else self.worker.stages[0].cached_images

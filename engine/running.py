@@ -130,12 +130,9 @@ class RunningEngine:
     def add_worker(self, on_input: Callable[[int, ModelInput], None]) -> None:
         """Run vLLM's model runner too. Raises `StandInFailed` if it can't be replayed."""
         facts = {**default_facts(self._core), **(self.header.get("worker") or {})}
-        worker = build_worker(
-            self._core, self._link, self.probe.limits.groups, facts, self.late, is_restored=self.probe.is_restored
-        )
+        kind = {"is_restored": self.probe.is_restored, "is_made_up": self.probe.is_made_up}
+        worker = build_worker(self._core, self._link, self.probe.limits.groups, facts, self.late, **kind)
         worker.on_input = on_input
-        for stage in worker.stages:
-            stage.model.checks_metadata = self.probe.is_made_up
         self._link.worker = self.probe.worker = worker
         self.runner = facts["runner"]
 

@@ -30,7 +30,7 @@ from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario.reader import unknown_word
 from vllm_trace.traces.scenario.schema import ENGINE_DEFAULTS, EOS_TOKEN_ID, PREFILLER, Image, Model, Scenario, Send
 
-_FLAGS_OF_THE_WORKER = ("drafter_sees_images", "late_outputs")
+_FLAGS_OF_THE_WORKER = ("drafter_sees_images", "late_outputs", "warms_up")
 _MOST_KEPT = 16
 _kept: dict[str, tuple[EngineSpec, str]] = {}
 """The latest configs of quick engines, each with its choice of runner. One takes longer to make than a small run."""

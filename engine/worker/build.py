@@ -22,7 +22,14 @@ def default_facts(core: Any) -> Fields:
 
 
 def build_worker(
-    core: Any, link: Link, groups: tuple[KvGroup, ...], facts: Fields, late: LateCopies, *, is_restored: bool
+    core: Any,
+    link: Link,
+    groups: tuple[KvGroup, ...],
+    facts: Fields,
+    late: LateCopies,
+    *,
+    is_restored: bool,
+    is_made_up: bool,
 ) -> "Pipeline":
     runner = next((name for name, cls in RUNNERS.items() if cls == facts["runner"]), None)
     if runner is None:
@@ -34,7 +41,7 @@ def build_worker(
         from vllm_trace.engine.worker.pipeline import Pipeline
         from vllm_trace.engine.worker.runner import Setting
 
-        setting = Setting(core, link, groups, facts, parts_of(core, is_restored=is_restored))
+        setting = Setting(core, link, groups, facts, parts_of(core, is_restored=is_restored), is_made_up)
         if runner == "V1":
             from vllm_trace.engine.worker.v1 import V1Worker
 

@@ -16,7 +16,7 @@ from vllm_trace.engine.worker.order import tensors
 from vllm_trace.traces.errors import Cause
 
 MISCOUNTED = Mark(2**24, 0)
-"""Where the embeddings that a model is given are not as many as the positions that are marked for them."""
+"""Where the embeddings that a model is given don't match the positions that are marked for them."""
 
 
 class Embedding:
@@ -68,9 +68,20 @@ def placed(pieces: Sequence[Any], mask: Any) -> dict[int, Mark]:
     """A model puts the pieces, one after another, where the mask is set."""
     places = [] if mask is None else mask.nonzero().flatten().tolist()
     marks = [Mark(*it) for piece in pieces for it in piece[:, :2].long().tolist()]
-    return (
-        dict(zip(places, marks, strict=True)) if len(marks) == len(places) else dict.fromkeys(places or [0], MISCOUNTED)
-    )
+    if len(marks) != len(places) or _stated_places(pieces) not in (None, places):
+        return dict.fromkeys(places or [0], MISCOUNTED)
+    return dict(zip(places, marks, strict=True))
+
+
+def _stated_places(pieces: Sequence[Any]) -> list[int] | None:
+    """Newer releases also tell a model where each piece goes, and some models go by that."""
+    places: list[int] = []
+    for piece in pieces:
+        if (placement := getattr(piece, "mm_placement", None)) is None:
+            return None
+        start, end, is_embed = placement
+        places += range(start, end) if is_embed is None else (start + is_embed.nonzero().flatten()).tolist()
+    return places
 
 
 class Payloads:

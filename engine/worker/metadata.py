@@ -39,11 +39,18 @@ def faults_in(common: Any, num_tokens: int, num_rows: int | None, *, is_a_graph:
         yield "seq_lens_cpu_upper_bound", f"is {bounds.tolist()}, and seq_lens is {lengths}"
 
 
+def faults_beside_a_graph(built: Any, captured: Any, num_tokens: int, num_rows: int) -> Iterator[tuple[str, str]]:
+    """A backend plans a graph's kernels on the host, from the metadata that is built for this batch."""
+    if built.num_reqs != captured.num_reqs:
+        yield "num_reqs", f"is {built.num_reqs}, and was {captured.num_reqs} when the graph was captured"
+    yield from faults_in(built, num_tokens, num_rows, is_a_graph=False)
+
+
 def faults_in_the_mask(is_padding: Any, num_tokens: int) -> Iterator[tuple[str, str]]:
     """MoE layers skip the tokens that are marked as padding, unless a switch says that they don't."""
-    if (
-        is_padding is not None
-        and getattr(envs, "VLLM_MOE_SKIP_PADDING", True)
-        and any(is_padding.tolist()[:num_tokens])
-    ):
-        yield "is_padding", "is set for a request's token"
+    if is_padding is None:
+        return
+    marks = is_padding.tolist()
+    is_skipped, is_computed = any(marks[:num_tokens]), not all(marks[num_tokens:])
+    if (is_skipped or is_computed) and getattr(envs, "VLLM_MOE_SKIP_PADDING", True):
+        yield "is_padding", "is set for a request's token" if is_skipped else "is not set for the padding"

@@ -18,31 +18,44 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, Atte
 from vllm_trace.engine.interface import KvGroup, ModelInput, StateMark, StateRead
 from vllm_trace.engine.prompts import EMBEDDING_WIDTH
 from vllm_trace.engine.scores import USUAL_LOGIT, model_logits
-from vllm_trace.engine.standins.link import ours
+from vllm_trace.engine.standins.link import nothing, ours
 from vllm_trace.engine.state_groups import state_spec
 from vllm_trace.engine.worker import embeddings
-from vllm_trace.engine.worker.metadata import faults_in, faults_in_the_mask
+from vllm_trace.engine.worker.metadata import faults_beside_a_graph, faults_in, faults_in_the_mask
 from vllm_trace.engine.worker.order import clocks, tensors
 from vllm_trace.traces.events import Fields
 
 _HIDDEN = "hidden_states"
 
 
+class _Built(NamedTuple):
+    common: Any
+    is_for_a_capture: bool
+
+
 class _PassThroughBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
+    built: dict[str, _Built]
+    """The latest metadata, by a group's first layer."""
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+        self.built[self.layer_names[0]] = _Built(common_attn_metadata, False)
+        return common_attn_metadata, self.kv_cache_spec.block_size
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Any:
+        self.built[self.layer_names[0]] = _Built(common_attn_metadata, True)
         return common_attn_metadata, self.kv_cache_spec.block_size
 
 
 class _Layer(AttentionLayerBase):
     impl = None
 
-    def __init__(self, kernel_block_size: int, reorder_batch_threshold: int | None) -> None:
-        builder = type("Builder", (_PassThroughBuilder,), {"reorder_batch_threshold": reorder_batch_threshold})
+    def __init__(self, kernel_block_size: int, reorder_batch_threshold: int | None, built: dict[str, _Built]) -> None:
+        members = {"reorder_batch_threshold": reorder_batch_threshold, "built": built}
+        builder = type("Builder", (_PassThroughBuilder,), members)
         methods = {
             "get_name": lambda: "CUSTOM",
             "get_builder_cls": lambda: builder,
@@ -103,6 +116,12 @@ class Model(torch.nn.Module, embeddings.Embedding):
         self._layers = [group.layer_names[0] for group in kv_cache_config.kv_cache_groups]
         self._given: _Inputs | None = None
         self.batch = 0
+        self._built: dict[str, _Built] = {}
+        self.on_pass: Callable[[], None] = nothing
+        self.adapters: Any = None
+        """The stand-in for the LoRA manager, if there is one."""
+        self.lacks_adapter_kernels = False
+        """The last forward pass was a graph's, and the LoRA layers launched nothing when that was captured."""
         self._state_layers: dict[int, list[Any]] = {}
         """By KV cache group. Only the first of each is run."""
         self._states_read: dict[int, list[StateRead]] = {}
@@ -129,7 +148,8 @@ class Model(torch.nn.Module, embeddings.Embedding):
                 self._state_layers[number] = own
                 layers.update(zip(group.layer_names, own, strict=True))
             else:
-                layers.update(dict.fromkeys(group.layer_names, _Layer(size, facts.get("reorder_batch_threshold"))))
+                layer = _Layer(size, facts.get("reorder_batch_threshold"), self._built)
+                layers.update(dict.fromkeys(group.layer_names, layer))
 
     @property
     def state_tensors(self) -> list[Any]:
@@ -181,7 +201,9 @@ class Model(torch.nn.Module, embeddings.Embedding):
 
     __call__ = forward  # it has no hooks
 
-    def _run(self, given: _Inputs, graph_query_len: int | None) -> None:
+    def _run(self, given: _Inputs, graph_query_len: int | None, *, lacks_adapter_kernels: bool = False) -> None:
+        self.on_pass()
+        self.lacks_adapter_kernels = lacks_adapter_kernels
         self._given, self._graph_query_len, self.sampled_from = given, graph_query_len, None
         self.last_pass = clocks.current_stream().point
         tensors.launch([given.tokens, given.positions, *given.slots], [given.output])
@@ -217,7 +239,12 @@ class Model(torch.nn.Module, embeddings.Embedding):
         assert given is not None
         size, query_len = len(given.tokens), len(given.tokens) // given.attention[self._first][0].num_reqs
         self._graph_sizes[query_len] = max(size, self._graph_sizes.get(query_len, 0))
-        return functools.partial(self._run, given, query_len)
+        has_adapters = self.adapters is not None and any(self.adapters.mapping.tokens)
+        return functools.partial(self._run, given, query_len, lacks_adapter_kernels=not has_adapters)
+
+    @property
+    def has_graphs(self) -> bool:
+        return bool(self._graph_sizes)
 
     def has_put_out(self, tensor: Any) -> bool:
         """Whether that is the last forward pass's output, or a view of it."""
@@ -235,6 +262,11 @@ class Model(torch.nn.Module, embeddings.Embedding):
         faults = dict(faults_in(common, given.tokens.shape[0], num_rows, is_a_graph=is_a_graph))
         if num_rows is not None and not faults:
             faults.update(faults_in_the_mask(given.is_padding, common.query_start_loc.tolist()[-1]))
+            built = self._built.pop(self._layers[self._first], None)
+            if built is not None and built.is_for_a_capture:
+                faults["the metadata"] = "of a real batch is built as for the capture of a graph"
+            elif built is not None and is_a_graph:
+                faults.update(faults_beside_a_graph(built.common, common, given.tokens.shape[0], num_rows))
         return faults
 
     def slots_written(self, beyond: int = 0) -> list[int]:

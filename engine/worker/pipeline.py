@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
-from vllm_trace.engine.interface import Allowed, Inherited, LateCopies, ModelInput, StateMark
+from vllm_trace.engine.interface import Allowed, Duty, Inherited, Lapse, LateCopies, ModelInput, StateMark
 from vllm_trace.engine.worker import device, ranks
 from vllm_trace.engine.worker.order.clocks import Host, Point, Timeline
 from vllm_trace.engine.worker.order.log import RaceLog
@@ -23,14 +23,20 @@ class Pipeline:
         self.failure: Exception | None = None
         self.log = RaceLog(late)
         self._batch = 0
+        self.lapses: list[Lapse] = []
+        self._is_made_up = setting.is_made_up
         self._has_an_output_thread = bool(config.scheduler_config.async_scheduling)
         self._outputs: dict[int, Callable[[], tuple[Any, Host]]] = {}
         self._passes: deque[tuple[int, Point]] = deque(maxlen=_MOST_IN_FLIGHT)
         """The last stage's latest forward passes, by batch."""
         groups = ranks.pipeline_groups(config.parallel_config.pipeline_parallel_size)
-        self.stages = [kind(setting, Process(it, Host(self.log))) for it in groups]
+        self.stages = [kind(setting, Process(it, Host(self.log), self._report)) for it in groups]
         self.last = self.stages[-1]
         self.log.begin(0)
+
+    def _report(self, duty: Duty, form: str, message: str) -> None:
+        if self._is_made_up and not any((it.duty, it.form) == (duty, form) for it in self.lapses):
+            self.lapses.append(Lapse(duty, form, message, self._batch))
 
     def inherit(self, requests: dict[str, Inherited]) -> None:
         for stage in self.stages:
@@ -54,7 +60,8 @@ class Pipeline:
         """The last stage goes first, so that its broadcast is there when the others ask for it."""
         output = self.last.sample(grammar_output, allowed)
         for stage in self.stages[:-1]:
-            stage.sample(grammar_output, allowed)
+            if (own := stage.sample(grammar_output, allowed)) is not None:
+                stage.note_output(self._batch, own, None)
         self._hand_over(output)
 
     def _hand_over(self, output: Any) -> None:
@@ -67,6 +74,8 @@ class Pipeline:
             if isinstance(output, AsyncModelRunnerOutput):
                 with process.running(host):
                     result = output.get_output()
+            if result is not None:
+                self.last.note_output(batch, result, given)
             if given is not None and result is not None:
                 given.output_after = self._latest_pass_before(host)
                 self.last.sampler.note_output(given.sampler, result)

@@ -14,10 +14,11 @@ from vllm.config import set_current_vllm_config
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.sequence import IntermediateTensors
 
-from vllm_trace.engine.interface import Allowed, Inherited, KvGroup, ModelInput, Sampling, anything
+from vllm_trace.engine.interface import Allowed, Duty, Inherited, KvGroup, ModelInput, Sampling, anything
 from vllm_trace.engine.standins.link import Link, ours, replaced
 from vllm_trace.engine.worker import embeddings, ranks
 from vllm_trace.engine.worker.config import Parts, for_one_worker
+from vllm_trace.engine.worker.duties import Report
 from vllm_trace.engine.worker.kernels.launch import Kernel
 from vllm_trace.engine.worker.model import Model
 from vllm_trace.engine.worker.order import clocks, tensors
@@ -36,6 +37,8 @@ class Setting(NamedTuple):
     groups: tuple[KvGroup, ...]
     facts: Fields
     parts: Parts
+    is_made_up: bool
+    """The run is a scenario."""
 
 
 @dataclasses.dataclass
@@ -45,6 +48,7 @@ class Process:
     group: Any
     """Its place in the pipeline, as a GroupCoordinator."""
     host: clocks.Host
+    report: Report
     tables: list[Any] = dataclasses.field(default_factory=list)
     """The tensors that its kernels reach by their address."""
 
@@ -72,7 +76,8 @@ class Worker(ABC):
     drops_drafts = picks_graphs_by_shape = False
 
     def __init__(self, setting: Setting, process: Process) -> None:
-        core, self._link, groups, self._facts, self._parts = setting
+        core, self._link, groups, self._facts, self._parts, self._is_made_up = setting
+        self._has_a_connector = core.scheduler.connector is not None
         self.process, kv_cache_config = process, core.scheduler.kv_cache_config
         state_block_size = next((it.block_size for it in groups if not it.positional), None)
         self.config = for_one_worker(core.vllm_config, state_block_size, self._parts)
@@ -92,6 +97,7 @@ class Worker(ABC):
         sees = replaced(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", lambda *args: self._parts.encoder)
         with set_current_vllm_config(self.config), sees, process.running():
             self.model = Model(self.config, kv_cache_config, groups, self._facts)
+            self.model.checks_metadata = self._is_made_up
             self.runner = self._build(kv_cache_config)
             clocks.synchronize()
 
@@ -99,7 +105,8 @@ class Worker(ABC):
         if self.config.lora_config is not None:
             from vllm_trace.engine.worker.adapters import AdapterManager  # few runs need vLLM's LoRA modules
 
-            runner.lora_manager, runner.load_lora_model = AdapterManager(), lambda model, *args: model
+            self.model.adapters = AdapterManager(self.config.lora_config.max_loras, self.process.report)
+            runner.lora_manager, runner.load_lora_model = self.model.adapters, lambda model, *args: model
 
     @property
     def _drafter_sees_images(self) -> bool:
@@ -147,6 +154,8 @@ class Worker(ABC):
             scheduler_output = self._introducing(scheduler_output)
         scheduler_output = self._payloads.put_into(scheduler_output)
         self.sampler.begin(scheduler_output)
+        if self.model.adapters is not None:
+            self.model.adapters.serves_requests = True
         self.model.has_sampler, self._chosen = self.sampler.is_on, None
         with self.process.running():
             received = sent and IntermediateTensors({name: it.received() for name, it in sent.items()})
@@ -168,12 +177,22 @@ class Worker(ABC):
     def execute_dummy(self) -> None:
         """As a worker does for a data-parallel rank that has nothing to run."""
         drafter, self.given = self.config.speculative_config, None
-        self.model.batch = 0
         with self.process.running():
-            self.runner._dummy_run(1 + (drafter.num_speculative_tokens if drafter else 0), uniform_decode=True)
-        self._stray_slots += self.model.slots_written()
-        self._dummy_faults |= {f"a dummy batch's {name}": it for name, it in self.model.metadata_faults(None).items()}
+            self._run_a_dummy(1 + (drafter.num_speculative_tokens if drafter else 0), uniform_decode=True)
+
+    def _run_a_dummy(self, num_tokens: int, **how: Any) -> None:
+        self.model.batch = 0
+        if self.model.adapters is not None:
+            self.model.adapters.serves_requests = False
+        self.runner._dummy_run(num_tokens, **how)
+        with tensors.unobserved():
+            self._stray_slots += self.model.slots_written()
+            faults = self.model.metadata_faults(None)
+        self._dummy_faults |= {f"a dummy batch's {name}": it for name, it in faults.items()}
         self.model.forget()
+
+    def note_output(self, batch: int, output: Any, given: ModelInput | None) -> None:  # noqa: B027 (few runs need it)
+        """A ModelRunnerOutput of this stage, before the engine gets it."""
 
     @ours
     def _introducing(self, scheduler_output: Any) -> Any:
@@ -215,7 +234,10 @@ class Worker(ABC):
                 self.given.stray_slots["a dummy batch"], self._stray_slots = self._stray_slots, []
             self.given.metadata_faults |= self._dummy_faults
             if self.config.lora_config is not None:
-                self.given.adapters = self.runner.lora_manager.mapping
+                self.given.adapters = mapping = self.runner.lora_manager.mapping
+                if any(mapping.tokens) and self.model.lacks_adapter_kernels:
+                    message = f"batch {self._batch} runs in a graph that was captured with no adapter active"
+                    self.process.report(Duty.GRAPH_ADAPTERS, "", message)
 
     def sample(self, grammar_output: Any, allowed: Allowed | None) -> Any:
         self._allowed = allowed or anything

@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import functools
 import inspect
-import pkgutil
 from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
@@ -17,12 +16,15 @@ from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from vllm_trace.engine.cpu import host
-from vllm_trace.engine.interface import Inherited, Sampling
-from vllm_trace.engine.standins.link import replaced
+from vllm_trace.engine.interface import Allowed, Duty, Inherited, ModelInput, Sampling
+from vllm_trace.engine.standins.link import ours, replaced
 from vllm_trace.engine.standins.moved import standing_in
+from vllm_trace.engine.worker.duties import dummies, pools
+from vllm_trace.engine.worker.duties.connector import DRAFTER, FORWARD, ConnectorCalls
+from vllm_trace.engine.worker.duties.drafter import Speculator, draft_count_faults
 from vllm_trace.engine.worker.embeddings import prompt_embeddings
 from vllm_trace.engine.worker.graphs import capture_graphs
-from vllm_trace.engine.worker.order.tensors import DEVICE
+from vllm_trace.engine.worker.order.tensors import DEVICE, unobserved
 from vllm_trace.engine.worker.passive import Passive, Unavailable
 from vllm_trace.engine.worker.runner import Worker
 from vllm_trace.engine.worker.sampler.v2 import V2Sampler
@@ -33,29 +35,6 @@ _EMPTY_SAMPLER_OUTPUT = {
     field.name: None if "None" in str(field.type) else Unavailable(f"SamplerOutput.{field.name}")
     for field in dataclasses.fields(SamplerOutput)
 }
-
-
-class _Speculator(Passive):
-    draft_logits, num_query_per_req, num_extra_query_per_req = None, 1, 0
-
-    def __init__(self, worker: Worker, *, sees_images: bool) -> None:
-        super().__init__(*_speculator_classes(), supports_mm_inputs=sees_images)
-        self._worker, self.model = worker, torch.nn.Module()
-
-    def propose(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._worker.row_ids:  # a dummy batch
-            return None
-        if "mm_inputs" in kwargs:
-            self._worker.note_images_for_the_drafter(kwargs["mm_inputs"])
-        return torch.tensor(self._worker.propose(self._worker.runner.num_speculative_steps), dtype=torch.int64)
-
-
-@functools.cache
-def _speculator_classes() -> list[type]:
-    """Those that the runner names, which are the base classes. Early releases have only EAGLE's."""
-    if named := [it for name, it in vars(model_runner).items() if name.endswith("Speculator")]:
-        return named
-    return [pkgutil.resolve_name("vllm.v1.worker.gpu.spec_decode.eagle.speculator:EagleSpeculator")]
 
 
 @functools.cache
@@ -98,6 +77,7 @@ class _Sampler(Passive):
 
 class V2Worker(Worker):
     _sampled: Any = None
+    _connector: ConnectorCalls | None = None
     _previous_rows: list[str]
     _latest_rows: list[str]
     _introduced: list[tuple[Any, list[int]]]
@@ -116,9 +96,48 @@ class V2Worker(Worker):
         self._previous_rows, self._latest_rows, self._introduced = [], [], []
         if self.model.state_tensors:
             self._index_states_as_on_a_gpu(runner)
+        if self._is_made_up and self._has_a_connector:
+            self._connector = ConnectorCalls(runner, self.process.report)
+            self.model.on_pass = functools.partial(self._connector.note, FORWARD)
+        if self._facts.get("warms_up"):
+            self._run_a_dummy(runner.max_num_tokens)
         if self.config.compilation_config.cudagraph_mode:
             capture_graphs(runner, self.model, [model_runner, cudagraph_utils])
+            if runner.speculator is not None and self.model.has_graphs:
+                runner.speculator.check_its_graphs()
+        if self._facts.get("warms_up"):
+            self._run_a_dummy(runner.max_num_reqs)
         return runner
+
+    def _run_a_dummy(self, num_tokens: int, **how: Any) -> None:
+        runner, batches, adapters = self.runner, [], self.model.adapters
+        execute_model = runner.execute_model
+
+        def execute_and_note(*args: Any, **kwargs: Any) -> Any:
+            output = execute_model(*args, **kwargs)
+            batches.append(getattr(runner.execute_model_state, "input_batch", None))
+            return output
+
+        if how.get("uniform_decode") and "num_active_loras" in inspect.signature(runner._dummy_run).parameters:
+            how["num_active_loras"] = 0
+        if adapters is not None:
+            adapters.forget_the_mapping()
+        if self._connector is not None:
+            self._connector.begin(0)
+        try:
+            with replaced(runner, "execute_model", execute_and_note):
+                super()._run_a_dummy(num_tokens, **how)
+        finally:
+            if self._connector is not None:
+                self._connector.end_a_dummy()
+        asked = dummies.Asked(num_tokens, how.get("is_profile", False))
+        for batch in filter(None, batches):
+            with unobserved():
+                faults = list(dummies.faults_in(batch, asked, self.config))
+            if adapters is not None:
+                faults += dummies.faults_in_the_adapters(adapters.mapping, batch, asked, adapters.max_loras)
+            for name, fault in faults:
+                self.process.report(Duty.DUMMY_BATCH, name, f"its {name} {fault}")
 
     def _index_states_as_on_a_gpu(self, runner: Any) -> None:
         """Where a builder's device is CUDA, it lets the runner find all groups' state slots with one kernel."""
@@ -130,10 +149,22 @@ class V2Worker(Worker):
 
     def _load(self, kv_cache_config: Any, left_out: tuple[str, ...]) -> Any:
         samplers = {name: getattr(model_runner, name) for name in left_out if hasattr(model_runner, name)}
+        memory, init_model_state = pools.Pools(self.process.report), getattr(model_runner, "init_model_state", None)
+
+        def load_weights(**options: Any) -> Any:
+            memory.allocate("the model", pools.WEIGHTS)
+            return self.model
+
+        def make_the_state(*args: Any, **kwargs: Any) -> Any:
+            memory.allocate("the model's state", pools.RUNTIME)
+            return init_model_state and init_model_state(*args, **kwargs)
+
+        speculator = functools.partial(Speculator, self, self.process.report, sees_images=self._drafter_sees_images)
         stand_ins = {
+            **({"init_model_state": make_the_state} if init_model_state else {}),
             **{name: functools.partial(_Sampler, real_class) for name, real_class in samplers.items()},
-            "init_speculator": lambda *args, **kwargs: _Speculator(self, sees_images=self._drafter_sees_images),
-            "get_model_loader": lambda config: SimpleNamespace(load_model=lambda **options: self.model),
+            "init_speculator": lambda *args, **kwargs: speculator(),
+            "get_model_loader": lambda config: SimpleNamespace(load_model=load_weights),
             "init_kv_cache": lambda *args, **kwargs: {},
             # It would collect garbage twice, which takes longer than a small run.
             "DeviceMemoryProfiler": lambda: contextlib.nullcontext(SimpleNamespace(consumed_memory=0)),
@@ -142,10 +173,12 @@ class V2Worker(Worker):
         with contextlib.ExitStack() as stack:
             for name, stand_in in stand_ins.items():
                 stack.enter_context(standing_in(model_runner, name, stand_in))
-            runner = model_runner.GPUModelRunner(self.config, DEVICE)
+            runner = self.runner = model_runner.GPUModelRunner(self.config, DEVICE)
             runner.use_aux_hidden_state_outputs = False
             self._give_a_lora_manager(runner)
-            runner.load_model()
+            memory.load_model(runner)
+            if self._facts.get("warms_up"):
+                self._run_a_dummy(runner.max_num_tokens, skip_attn=True, is_profile=True)
             runner.initialize_kv_cache(kv_cache_config)
         if left_out and runner.sampler is not None:
             # Nothing reads these counts, so all requests share one row.
@@ -154,14 +187,53 @@ class V2Worker(Worker):
         return runner
 
     def _execute(self, scheduler_output: Any, intermediate_tensors: Any) -> Any:
+        runner, self._scheduled = self.runner, scheduler_output
         model_runner.copy_kv_cache_blocks_inplace = self.model.copy_blocks
-        if not self._introduced:
-            return self.runner.execute_model(scheduler_output, intermediate_tensors)
-        with replaced(self.runner, "add_requests", functools.partial(self._add_requests, self.runner.add_requests)):
-            return self.runner.execute_model(scheduler_output, intermediate_tensors)
+        if self._connector is not None:
+            self._connector.begin(self._batch)
+        if self._introduced:
+            with replaced(runner, "add_requests", functools.partial(self._add_requests, runner.add_requests)):
+                output = runner.execute_model(scheduler_output, intermediate_tensors)
+        else:
+            output = runner.execute_model(scheduler_output, intermediate_tensors)
+        if runner.speculator is not None:
+            runner.speculator.check_its_requests(scheduler_output, self.held)
+        if not scheduler_output.total_num_scheduled_tokens:
+            self._end_the_step()
+        return output
 
     def _pooled(self, output: Any) -> Any:
-        return self.runner.pool() if self.runner.is_pooling_model and output is None else output
+        if self.runner.is_pooling_model and output is None:
+            output = self.runner.pool()
+            self._end_the_step()
+        return output
+
+    def sample(self, grammar_output: Any, allowed: Allowed | None) -> Any:
+        output = super().sample(grammar_output, allowed)
+        self._end_the_step()
+        return output
+
+    def _end_the_step(self) -> None:
+        if self._connector is not None:
+            self._connector.end(self._scheduled)
+
+    def draft(self, inputs: dict[str, Any]) -> Any:
+        """In place of the speculator's `propose`."""
+        if not self.row_ids:  # a dummy batch
+            return None
+        if self._connector is not None:
+            self._connector.note(DRAFTER)
+        if "mm_inputs" in inputs:
+            self.note_images_for_the_drafter(inputs["mm_inputs"])
+        return torch.tensor(self.propose(self.runner.num_speculative_steps), dtype=torch.int64)
+
+    @ours
+    def note_output(self, batch: int, output: Any, given: ModelInput | None) -> None:
+        if self._connector is not None:
+            self._connector.take_its_report(batch, output)
+        if given is not None and given.sampled_from and len(given.sampled_from) > len(given.req_ids):
+            for name, message in draft_count_faults(output, given):
+                self.process.report(Duty.DRAFT_COUNTS, name, f"in batch {batch}, {message}")
 
     def _introduce(self, request: Inherited, cached: Any, row: int, drafts: list[int]) -> None:
         data = NewRequestData.from_request(request.request, request.tables, request.tokens)

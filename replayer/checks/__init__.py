@@ -13,6 +13,7 @@ from vllm_trace.replayer.checks.metrics import Metrics
 from vllm_trace.replayer.checks.stall import Stall
 from vllm_trace.replayer.checks.turns import Admission, Turns, Victims
 from vllm_trace.replayer.checks.waste import waste_checks
+from vllm_trace.replayer.checks.worker.duties import Duties
 from vllm_trace.replayer.checks.worker.model_input import ModelInputs
 from vllm_trace.replayer.checks.worker.order import Order
 from vllm_trace.replayer.checks.worker.prompts import Prompts
@@ -28,5 +29,5 @@ def all_checks(state: RunState, content: Content, ledger: Ledger) -> list[Observ
     if state.probe.is_predictable:
         progress += [Settings(state), Victims(state), *([Metrics(state)] if state.probe.collects_stats else [])]
     progress += connector_checks(state)
-    worker = [Order(state), ModelInputs(state), Prompts(state)]
+    worker = [Order(state), ModelInputs(state), Prompts(state), Duties(state)]
     return [*causes, Bounds(state), *worker, content, *blocks, ledger, *progress, Heuristics(state)]

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.features.base import Feature
@@ -10,6 +11,7 @@ from vllm_trace.replayer.state.run_state import Observer
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.scenario import schema as s
+from vllm_trace.traces.scenario.edits import with_model
 from vllm_trace.traces.scenario.removers import no_actions, no_settings
 
 NO_STRAY_KV = Rule("content", "A token that belongs to no request writes no KV")
@@ -48,7 +50,11 @@ class Padding(Feature):
     ingredients = {
         "CUDA graphs": no_settings("enforce_eager", "compilation_config"),
         "a dummy batch": no_actions(lambda it: isinstance(it, s.Utility) and it.method == calls.DUMMY_BATCH),
+        "the runner's warm-up": lambda it: with_model(it, warms_up=False),
     }
+
+    def generate_model(self, rng: random.Random, model: s.Model) -> s.Model:
+        return replace(model, warms_up=rng.random() < 0.5)
 
     def generate_settings(self, rng: random.Random) -> ev.Fields:
         sizes = rng.choice([[4], [2, 8], [1, 4, 16], [20]])

@@ -14,23 +14,24 @@ from vllm_trace.traces import calls
 from vllm_trace.traces.scenario import schema as s
 
 _STOPS = (
-    "async images mrope lora padding logprobs",
+    "async images mrope lora padding warm-up logprobs",
     "async late-outputs drafts structured sampling logprobs connector",
     "drafts structured images padding lora",
-    "async late-outputs embeddings padding tight-pool",
+    "async late-outputs embeddings padding warm-up tight-pool",
     "async embeddings images mrope drafts connector",
-    "async pipeline drafts structured padding connector",
+    "async pipeline drafts structured padding warm-up connector",
     "async late-outputs pipeline images mrope embeddings lora tight-pool",
     "async pipeline three-stages mamba drafts",
     "pipeline padding sampling sliding-window",
-    "async mamba padding drafts",
+    "async mamba padding warm-up drafts",
     "async mamba gdn padding drafts no-cache",
     "mamba gdn padding images connector",
     "async mamba state-checkpoints tight-pool logprobs",
     "async sliding-window drafts tight-pool padding",
     "async pooling connector",
+    "async pipeline pooling connector",
     "async long-prompt images mrope sliding-window",
-    "padding lora tight-length",
+    "padding warm-up lora tight-length connector",
 )
 """The features of each. Those that `trace fuzz` doesn't name are variants of one that it does."""
 _LONG = 17_000
@@ -82,6 +83,7 @@ def _model(has: Collection[str], runner: str | None) -> s.Model:
         mrope="mrope" in has,
         drafter_sees_images="images" in has and "drafts" in has,
         late_outputs="late-outputs" in has,
+        warms_up="warm-up" in has,
         wrong_draft_every=5 if "drafts" in has else None,
         runner=runner,
     )
