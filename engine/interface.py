@@ -1,7 +1,7 @@
 """The plain, typed records through which the replayer sees an engine. Importing this doesn't import vLLM."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -236,6 +236,7 @@ class Duty(enum.Enum):
     DUMMY_ADAPTERS = enum.auto()
     GRAPH_ADAPTERS = enum.auto()
     POOLS = enum.auto()
+    RECEIVES = enum.auto()
 
 
 class Lapse(NamedTuple):
@@ -291,11 +292,15 @@ class ModelInput:
     embedded: dict[int, Mark] | None = None
     """If the model takes embeddings, those that are no token's, by their place in the batch."""
     embedded_for_the_drafter: dict[int, Mark] | None = None
+    held_embeddings: Collection[str] = ()
+    """The requests whose prompt embeddings outlive this batch, in a runner that frees them after the prefill."""
     rope_positions: list[tuple[int, ...]] | None = None
     """Each token's, under M-RoPE."""
     adapters: AdapterMapping | None = None
     earlier_stages: list["ModelInput"] = field(default_factory=list)
     """What the pipeline stages before the last received."""
+    is_broadcast_by_choice: bool = False
+    """Its sampled tokens went to the earlier stages, from a runner that means to send only those which are needed."""
     started_after: int = 0
     """The latest batch that the last stage had to compute before the first stage could begin this one."""
     output_after: int = 0

@@ -246,6 +246,10 @@ class Model(torch.nn.Module, embeddings.Embedding):
     def has_graphs(self) -> bool:
         return bool(self._graph_sizes)
 
+    def has_passed_over_a_graph(self, query_len: int) -> bool:
+        """For a last forward pass that had one row, of so many tokens."""
+        return self._graph_query_len is None and query_len in self._graph_sizes
+
     def has_put_out(self, tensor: Any) -> bool:
         """Whether that is the last forward pass's output, or a view of it."""
         return self._given is not None and tensor.untyped_storage() is self._given.output.untyped_storage()

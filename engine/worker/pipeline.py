@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from vllm.v1.outputs import AsyncModelRunnerOutput
 
 from vllm_trace.engine.interface import Allowed, Duty, Inherited, Lapse, LateCopies, ModelInput, StateMark
 from vllm_trace.engine.worker import device, ranks
-from vllm_trace.engine.worker.order.clocks import Host, Point, Timeline
+from vllm_trace.engine.worker.order.clocks import Host, Point, Timeline, current_stream
 from vllm_trace.engine.worker.order.log import RaceLog
 from vllm_trace.engine.worker.runner import Process, Setting, Worker
 
@@ -32,7 +33,21 @@ class Pipeline:
         groups = ranks.pipeline_groups(config.parallel_config.pipeline_parallel_size)
         self.stages = [kind(setting, Process(it, Host(self.log), self._report)) for it in groups]
         self.last = self.stages[-1]
+        for stage, group in zip(self.stages, groups, strict=True):
+            is_last = stage is self.last
+            group.device_group.on_broadcast = self._note_a_send if is_last else partial(self._check_a_receive, stage)
         self.log.begin(0)
+
+    def _note_a_send(self) -> None:
+        if self.last.given is not None:
+            self.last.given.is_broadcast_by_choice = self.last.spares_broadcasts
+
+    def _check_a_receive(self, stage: Worker) -> None:
+        """NCCL's kernel holds a part of the device until the last stage sends, which slows a forward pass."""
+        stream, own = current_stream(), stage.model.last_pass
+        if not (own.stream is stream or stream.is_after(own) or stage.process.host.is_after(own)):
+            rank = self.stages.index(stage)
+            self._report(Duty.RECEIVES, "", f"in stage {rank}, a side stream receives with no wait for the main stream")
 
     def _report(self, duty: Duty, form: str, message: str) -> None:
         if self._is_made_up and not any((it.duty, it.form) == (duty, form) for it in self.lapses):

@@ -1,12 +1,14 @@
 """Stand in for the process groups of a worker, and for what pipeline stages send each other."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed import parallel_state
 
 from vllm_trace.engine.interface import Hung
+from vllm_trace.engine.standins.link import nothing
 from vllm_trace.engine.worker.order import tensors
 from vllm_trace.engine.worker.order.clocks import Clock, Event, Stream, current_stream
 from vllm_trace.engine.worker.order.tensors import DEVICE
@@ -41,8 +43,10 @@ class _Communicator:
     def __init__(self, rank: int, inboxes: list[deque[Sent]]) -> None:
         self._rank, self._inboxes = rank, inboxes
         self.stream: Stream | None = None
+        self.on_broadcast: Callable[[], None] = nothing
 
     def broadcast(self, tensor: Any, source: int) -> None:
+        self.on_broadcast()
         if source == self._rank:
             sent = Sent.of(tensor)
             for inbox in (it for rank, it in enumerate(self._inboxes) if rank != source):

@@ -73,7 +73,7 @@ class _Running(running_as):
 
 class Worker(ABC):
     sampler: FollowedSampler
-    drops_drafts = picks_graphs_by_shape = False
+    drops_drafts = picks_graphs_by_shape = spares_broadcasts = False
 
     def __init__(self, setting: Setting, process: Process) -> None:
         core, self._link, groups, self._facts, self._parts, self._is_made_up = setting
@@ -134,6 +134,11 @@ class Worker(ABC):
     @abstractmethod
     def cached_images(self) -> Collection[str]:
         """The identifiers in its encoder cache."""
+
+    @property
+    def held_embeddings(self) -> Collection[str]:
+        """The ids whose prompt embeddings it holds, if it is a runner that frees them after the prefill."""
+        return ()
 
     def view_of(self, request_id: str, tokens: slice) -> dict[str, Any]:
         """With Mamba state, also the slot in each group that the latest batch started from, and what that held."""
@@ -230,6 +235,7 @@ class Worker(ABC):
         if self.given is not None:
             self.given.proposed, self.given.may_drop_drafts = self.proposed, self.drops_drafts
             self.given.picks_graphs_by_shape = self.picks_graphs_by_shape
+            self.given.held_embeddings = self.held_embeddings
             if self._stray_slots:
                 self.given.stray_slots["a dummy batch"], self._stray_slots = self._stray_slots, []
             self.given.metadata_faults |= self._dummy_faults

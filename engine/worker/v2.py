@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu import cudagraph_utils, model_runner
-from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
+from vllm.v1.worker.gpu.input_batch import InputBatch, get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from vllm_trace.engine.cpu import host
@@ -76,6 +76,7 @@ class _Sampler(Passive):
 
 
 class V2Worker(Worker):
+    spares_broadcasts = "max_seq_len_np" in InputBatch.__dataclass_fields__
     _sampled: Any = None
     _connector: ConnectorCalls | None = None
     _previous_rows: list[str]
@@ -134,6 +135,8 @@ class V2Worker(Worker):
         for batch in filter(None, batches):
             with unobserved():
                 faults = list(dummies.faults_in(batch, asked, self.config))
+            if how.get("uniform_decode") and self.model.has_passed_over_a_graph(num_tokens):
+                faults.append(("forward pass", "is eager, though a graph fits it"))
             if adapters is not None:
                 faults += dummies.faults_in_the_adapters(adapters.mapping, batch, asked, adapters.max_loras)
             for name, fault in faults:
@@ -269,6 +272,13 @@ class V2Worker(Worker):
     @property
     def cached_images(self) -> Collection[str]:
         return list(getattr(self.runner.encoder_cache, "encoder_outputs", ()))
+
+    @property
+    def held_embeddings(self) -> Collection[str]:
+        state: Any = getattr(getattr(self.runner, "model_state", None), "prompt_embeds_state", None)
+        # A later stage never applies them, and keeps them until the request ends.
+        is_freeing = getattr(state, "free_after_prefill", False) and self.process.group.is_first_rank
+        return list(state.tensors) if is_freeing else ()
 
     def _sample(self, sampler: V2Sampler, hidden_states: Any, input_batch: Any, grammar_output: Any) -> Any:
         self._sampled = input_batch

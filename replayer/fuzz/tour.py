@@ -126,4 +126,6 @@ def _script(has: Collection[str]) -> tuple[s.Line, ...]:
         s.Step(2),
         s.Cancel("i"),
         submit("j", 900, 3, 4),
+        s.Drain(),
+        submit("k", 100, 35, 1),
     )

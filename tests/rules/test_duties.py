@@ -101,6 +101,22 @@ FAULTS = {
         *(order.KEPT_ALIVE, EMBEDDED, ASYNC + LATE, EMBEDDINGS),
         without("self.last_apply_event.record()"),
     ),
+    "a receive does not wait for the stage's own work": (
+        *(RULES[Duty.RECEIVES], PLAIN, f"{ASYNC}pipeline_parallel_size = 2", STAGES),
+        ("self.broadcast_stream.wait_stream(self.main_stream)\n            received", "received"),
+    ),
+    "a request's only token is broadcast": (
+        *(order.NEEDED, '{do="submit", id="a", prompt="100-103", max_tokens=1}', f"{ASYNC}pipeline_parallel_size = 2"),
+        *(STAGES, without("need_sampled_mask &= ~finished_prefill")),
+    ),
+    "prompt embeddings outlive the prefill": (
+        *(prompts.FREES_EMBEDDINGS, EMBEDDED, ASYNC, EMBEDDINGS),
+        without("self.remove_request(input_batch.req_ids[i])"),
+    ),
+    "an idle rank's batch misses its graph": (
+        *(RULES[Duty.DUMMY_BATCH], PLAIN, ASYNC + GRAPHS, V2_RUNNER),
+        ("need_eager=is_profile or", "need_eager=dummy_run or"),
+    ),
     "prompt embeddings are not pinned": (
         *(prompts.OWN_EMBEDDING, EMBEDDED, ASYNC, EMBEDDINGS),
         ("x.is_pinned() and ", ""),

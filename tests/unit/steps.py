@@ -100,6 +100,9 @@ class Readings:
     def prompt_parts(self, request_id):
         return self.parts[request_id]
 
+    def worker_lapses(self):
+        return ()
+
     def worker_races(self):
         return {}
 

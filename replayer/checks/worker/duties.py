@@ -8,10 +8,11 @@ RULES = {
     Duty.CONNECTOR: Rule("order", "A step calls the worker's connector once and in order, and returns its report"),
     Duty.DRAFTER: Rule("mirror", "The drafter is told of each request's start and end, and gets its CUDA graphs"),
     Duty.DRAFT_COUNTS: Rule("metrics", "The worker reports as many verified drafts as the model computed"),
-    Duty.DUMMY_BATCH: Rule("mirror", "A dummy batch agrees with itself, and has the size that was asked for"),
+    Duty.DUMMY_BATCH: Rule("mirror", "A dummy batch agrees with itself, and has the size and the graph that are due"),
     Duty.DUMMY_ADAPTERS: Rule("content", "Dummy LoRA adapters serve all dummy batches, and no others"),
     Duty.GRAPH_ADAPTERS: Rule("content", "A batch with LoRA adapters runs only in a graph that was captured with some"),
     Duty.POOLS: Rule("lifetime", "The weights and the runner's state are allocated in their own memory pools"),
+    Duty.RECEIVES: Rule("waste", "A pipeline stage receives sampled tokens only once its own forward pass is over"),
 }
 
 

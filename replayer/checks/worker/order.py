@@ -7,15 +7,17 @@ from itertools import islice
 
 from vllm_trace.engine.interface import Access, Race, Sighting
 from vllm_trace.replayer.failure import Finding, Rule
-from vllm_trace.replayer.state.batches import Batch
+from vllm_trace.replayer.state.batches import Batch, Row
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.requests import max_tokens_of
 
 ORDERED = Rule("order", "Of two accesses to a buffer, one of them a write, one waits for the other")
 KEPT_ALIVE = Rule("order", "No buffer is freed while a stream may use it without the allocator knowing")
 RACE = Rule("warning", "A change brings no new race between the host and a copy, not even a harmless one")
 OWN_WAIT = Rule("waste", "A batch's output does not wait for a later batch")
 STAGES_OVERLAP = Rule("waste", "The first pipeline stage does not wait for a batch that samples nothing")
+NEEDED = Rule("waste", "The last pipeline stage broadcasts a batch's tokens only if a request goes on from one")
 
 
 class Order(Observer):
@@ -42,6 +44,16 @@ class Order(Observer):
         if batch.given is not None and batch.given.output_after > batch.step:
             message = f"that of batch {batch.step} is ready only when batch {batch.given.output_after} is computed"
             self.state.report(OWN_WAIT, None, message, step=batch.step)
+        is_broadcast = batch.given is not None and batch.given.is_broadcast_by_choice
+        if is_broadcast and self.state.probe.is_predictable and all(map(_needs_no_token, batch.rows.values())):
+            message = f"each row of batch {batch.step} is in the middle of its prompt, or ends with its first token"
+            self.state.report(NEEDED, None, message, step=batch.step)
+
+
+def _needs_no_token(row: Row) -> bool:
+    submit = row.track.life.submit
+    is_the_only = max_tokens_of(submit) == 1 and row.start < row.context.sent and not row.track.life.resumable
+    return is_the_only or not row.samples
 
 
 def finding_of(rule: Rule, race: Race, sighting: Sighting, effect: str = "") -> Finding:

@@ -15,6 +15,7 @@ OWN_EMBEDDING = Rule("content", "Each position gets the embedding of its own tok
 DRAFTERS_EMBEDDING = Rule("content", "The drafter gets the image embeddings of the positions one after the model's")
 OWN_ROPE = Rule("content", "Under M-RoPE, each token gets the positions that its prompt's images give it")
 OWN_ADAPTER = Rule("content", "Each token and each row of logits is computed with its request's LoRA adapter")
+FREES_EMBEDDINGS = Rule("waste", "A worker that frees prompt embeddings does so with the prompt's last chunk")
 
 _Fault = tuple[Rule, str]
 _PLAIN = PromptParts()
@@ -66,6 +67,8 @@ def _faults(given: ModelInput, row: Row, parts: PromptParts, places: range, logi
         if places[-1] not in drafters and any(it.start == end for it in parts.images):
             due.pop(end, None)
         yield from _of_embeddings(DRAFTERS_EMBEDDING, drafters, due, parts, start + 1, places)
+    if parts.rows and row.samples and row.track.life.request_id in given.held_embeddings:
+        yield FREES_EMBEDDINGS, "its prompt is computed, and the worker still holds its embeddings"
     if given.rope_positions is not None:
         end -= len(row.drafts) * (start < row.context.sent)  # those that pad a prefill are always rejected
         pairs = zip(
