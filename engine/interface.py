@@ -1,7 +1,7 @@
 """The plain, typed records through which the replayer sees an engine. Importing this doesn't import vLLM."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -212,6 +212,8 @@ class Race(NamedTuple):
 
     first: Access
     second: Access
+    is_a_free: bool = False
+    """The second frees the buffer, so that the next tensor to be allocated may write it."""
 
 
 CopyNumber = tuple[int, int]
@@ -225,6 +227,27 @@ class Sighting(NamedTuple):
     """The first in which a race was seen."""
     copies: LateCopies
     """Those that took part in it. Empty for a race between streams, which can't be played the other way."""
+
+
+class Duty(enum.Enum):
+    """Something that a model runner owes a part around it."""
+
+    CONNECTOR = enum.auto()
+    DRAFTER = enum.auto()
+    DRAFT_COUNTS = enum.auto()
+    DUMMY_BATCH = enum.auto()
+    DUMMY_ADAPTERS = enum.auto()
+    GRAPH_ADAPTERS = enum.auto()
+    POOLS = enum.auto()
+    RECEIVES = enum.auto()
+
+
+class Lapse(NamedTuple):
+    duty: Duty
+    form: str
+    message: str
+    batch: int
+    """The latest that the worker had been given, or 0 at start-up."""
 
 
 class AdapterMapping(NamedTuple):
@@ -272,11 +295,15 @@ class ModelInput:
     embedded: dict[int, Mark] | None = None
     """If the model takes embeddings, those that are no token's, by their place in the batch."""
     embedded_for_the_drafter: dict[int, Mark] | None = None
+    held_embeddings: Collection[str] = ()
+    """The requests whose prompt embeddings outlive this batch, in a runner that frees them after the prefill."""
     rope_positions: list[tuple[int, ...]] | None = None
     """Each token's, under M-RoPE."""
     adapters: AdapterMapping | None = None
     earlier_stages: list["ModelInput"] = field(default_factory=list)
     """What the pipeline stages before the last received."""
+    is_broadcast_by_choice: bool = False
+    """Its sampled tokens went to the earlier stages, from a runner that means to send only those which are needed."""
     started_after: int = 0
     """The latest batch that the last stage had to compute before the first stage could begin this one."""
     output_after: int = 0

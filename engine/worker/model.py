@@ -18,31 +18,44 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, Atte
 from vllm_trace.engine.interface import KvGroup, ModelInput, StateMark, StateRead
 from vllm_trace.engine.prompts import EMBEDDING_WIDTH
 from vllm_trace.engine.scores import USUAL_LOGIT, model_logits
-from vllm_trace.engine.standins.link import ours
+from vllm_trace.engine.standins.link import nothing, ours
 from vllm_trace.engine.state_groups import state_spec
 from vllm_trace.engine.worker import embeddings
-from vllm_trace.engine.worker.metadata import faults_in, faults_in_the_mask
+from vllm_trace.engine.worker.metadata import faults_beside_a_graph, faults_in, faults_in_the_mask
 from vllm_trace.engine.worker.order import clocks, tensors
 from vllm_trace.traces.events import Fields
 
 _HIDDEN = "hidden_states"
 
 
+class _Built(NamedTuple):
+    common: Any
+    is_for_a_capture: bool
+
+
 class _PassThroughBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.ALWAYS
+    built: dict[str, _Built]
+    """The latest metadata, by a group's first layer."""
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+        self.built[self.layer_names[0]] = _Built(common_attn_metadata, False)
+        return common_attn_metadata, self.kv_cache_spec.block_size
+
+    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Any:
+        self.built[self.layer_names[0]] = _Built(common_attn_metadata, True)
         return common_attn_metadata, self.kv_cache_spec.block_size
 
 
 class _Layer(AttentionLayerBase):
     impl = None
 
-    def __init__(self, kernel_block_size: int, reorder_batch_threshold: int | None) -> None:
-        builder = type("Builder", (_PassThroughBuilder,), {"reorder_batch_threshold": reorder_batch_threshold})
+    def __init__(self, kernel_block_size: int, reorder_batch_threshold: int | None, built: dict[str, _Built]) -> None:
+        members = {"reorder_batch_threshold": reorder_batch_threshold, "built": built}
+        builder = type("Builder", (_PassThroughBuilder,), members)
         methods = {
             "get_name": lambda: "CUSTOM",
             "get_builder_cls": lambda: builder,
@@ -72,6 +85,10 @@ class _Pooler:
         return outputs
 
 
+def _places(count: int) -> Any:
+    return torch.from_numpy(np.arange(count, dtype=np.float32).reshape(count, 1))
+
+
 class _Inputs(NamedTuple):
     """The runner's own tensors, which it will write again."""
 
@@ -89,6 +106,7 @@ class Model(torch.nn.Module, embeddings.Embedding):
 
     is_pooling_model = True
     last_pass: clocks.Point
+    __setattr__ = object.__setattr__  # it has no parameters, which a Module looks for in each assignment
 
     def __init__(self, vllm_config: Any, kv_cache_config: Any, groups: tuple[KvGroup, ...], facts: Fields) -> None:
         super().__init__()
@@ -98,6 +116,12 @@ class Model(torch.nn.Module, embeddings.Embedding):
         self._layers = [group.layer_names[0] for group in kv_cache_config.kv_cache_groups]
         self._given: _Inputs | None = None
         self.batch = 0
+        self._built: dict[str, _Built] = {}
+        self.on_pass: Callable[[], None] = nothing
+        self.adapters: Any = None
+        """The stand-in for the LoRA manager, if there is one."""
+        self.lacks_adapter_kernels = False
+        """The last forward pass was a graph's, and the LoRA layers launched nothing when that was captured."""
         self._state_layers: dict[int, list[Any]] = {}
         """By KV cache group. Only the first of each is run."""
         self._states_read: dict[int, list[StateRead]] = {}
@@ -124,7 +148,8 @@ class Model(torch.nn.Module, embeddings.Embedding):
                 self._state_layers[number] = own
                 layers.update(zip(group.layer_names, own, strict=True))
             else:
-                layers.update(dict.fromkeys(group.layer_names, _Layer(size, facts.get("reorder_batch_threshold"))))
+                layer = _Layer(size, facts.get("reorder_batch_threshold"), self._built)
+                layers.update(dict.fromkeys(group.layer_names, layer))
 
     @property
     def state_tensors(self) -> list[Any]:
@@ -166,15 +191,19 @@ class Model(torch.nn.Module, embeddings.Embedding):
         tokens = input_ids if inputs_embeds is None else inputs_embeds
         tokens = tokens if intermediate_tensors is None else intermediate_tensors[_HIDDEN]
         with tensors.unobserved():
-            is_last, count = self._is_last_stage, len(tokens)
-            output = torch.arange(float(count)).unsqueeze(1) if is_last else torch.empty(count, EMBEDDING_WIDTH)
+            is_last, count = self._is_last_stage, tokens.shape[0]
+            output = _places(count) if is_last else torch.empty(count, EMBEDDING_WIDTH)
         tensors.place(output, on_the_device=True)
         self._run(_Inputs(tokens, positions, attention, slots, getattr(context, "is_padding", None), output), None)
         if not is_last:
             return IntermediateTensors({_HIDDEN: output})
         return (output, [output]) if self.has_aux_hidden_states else output
 
-    def _run(self, given: _Inputs, graph_query_len: int | None) -> None:
+    __call__ = forward  # it has no hooks
+
+    def _run(self, given: _Inputs, graph_query_len: int | None, *, lacks_adapter_kernels: bool = False) -> None:
+        self.on_pass()
+        self.lacks_adapter_kernels = lacks_adapter_kernels
         self._given, self._graph_query_len, self.sampled_from = given, graph_query_len, None
         self.last_pass = clocks.current_stream().point
         tensors.launch([given.tokens, given.positions, *given.slots], [given.output])
@@ -210,7 +239,16 @@ class Model(torch.nn.Module, embeddings.Embedding):
         assert given is not None
         size, query_len = len(given.tokens), len(given.tokens) // given.attention[self._first][0].num_reqs
         self._graph_sizes[query_len] = max(size, self._graph_sizes.get(query_len, 0))
-        return functools.partial(self._run, given, query_len)
+        has_adapters = self.adapters is not None and any(self.adapters.mapping.tokens)
+        return functools.partial(self._run, given, query_len, lacks_adapter_kernels=not has_adapters)
+
+    @property
+    def has_graphs(self) -> bool:
+        return bool(self._graph_sizes)
+
+    def has_passed_over_a_graph(self, query_len: int) -> bool:
+        """For a last forward pass that had one row, of so many tokens."""
+        return self._graph_query_len is None and query_len in self._graph_sizes
 
     def has_put_out(self, tensor: Any) -> bool:
         """Whether that is the last forward pass's output, or a view of it."""
@@ -225,28 +263,36 @@ class Model(torch.nn.Module, embeddings.Embedding):
         if not self.checks_metadata or given is None or not given.attention:
             return {}
         common, is_a_graph = given.attention[self._first][0], self._graph_query_len is not None
-        faults = dict(faults_in(common, len(given.tokens), num_rows, is_a_graph=is_a_graph))
+        faults = dict(faults_in(common, given.tokens.shape[0], num_rows, is_a_graph=is_a_graph))
         if num_rows is not None and not faults:
-            faults.update(faults_in_the_mask(given.is_padding, int(common.query_start_loc[-1])))
+            faults.update(faults_in_the_mask(given.is_padding, common.query_start_loc.tolist()[-1]))
+            built = self._built.pop(self._layers[self._first], None)
+            if built is not None and built.is_for_a_capture:
+                faults["the metadata"] = "of a real batch is built as for the capture of a graph"
+            elif built is not None and is_a_graph:
+                faults.update(faults_beside_a_graph(built.common, common, given.tokens.shape[0], num_rows))
         return faults
 
     def slots_written(self, beyond: int = 0) -> list[int]:
         """By the last forward pass, from that place in its batch on."""
         mappings = self._given.slots if self._given else ()
-        return [slot for it in mappings if len(it) > beyond for slot in it[beyond:].tolist() if slot >= 0]
+        return [slot for it in mappings for slot in it.tolist()[beyond:] if slot >= 0]
 
     @ours
     def compute_logits(self, hidden_states: Any) -> Any:
-        places, (ids, positions) = hidden_states.flatten().int().tolist(), self._tokens
+        tensors.launch([hidden_states])
+        with tensors.unobserved():
+            places, (ids, positions) = [int(it) for it in hidden_states.numpy().flat], self._tokens
         if self.sampled_from is None:
             self.sampled_from = places
             if not self.has_sampler:
                 return hidden_states
-        logits = np.full((len(places), self._vocab_size), USUAL_LOGIT, np.float32)
+        logits = np.empty((len(places), self._vocab_size), np.float32)
+        logits.fill(USUAL_LOGIT)
         for row, place in zip(logits, places, strict=True):
             for token, value in model_logits(ids[place], positions[place], self._vocab_size).others.items():
                 row[token] = value
-        tensors.launch([hidden_states], results=[result := torch.from_numpy(logits)])
+        tensors.launch([], results=[result := torch.from_numpy(logits)])
         return result
 
     @property
@@ -258,12 +304,12 @@ class Model(torch.nn.Module, embeddings.Embedding):
         assert self._given is not None
         attention = self._given.attention
         first, rows = attention[self._first][0], len(req_ids)
-        starts, lengths = first.query_start_loc[: rows + 1].tolist(), first.seq_lens[:rows].tolist()
+        starts, lengths = first.query_start_loc.tolist()[: rows + 1], first.seq_lens.tolist()[:rows]
         starts += starts[-1:] * (rows + 1 - len(starts))  # a graph has no more rows than it was captured with
         slots, tables = [list[int]() for _ in attention], [b""] * len(attention)
         for number, group in (it for it in enumerate(self._groups) if it[1].positional):
             common, kernel_block_size = attention[number]
-            slots[number] = common.slot_mapping[: starts[-1]].tolist()
+            slots[number] = common.slot_mapping.tolist()[: starts[-1]]
             split, width = group.block_size // kernel_block_size, -(-max(lengths) // group.block_size)
             table = common.block_table_tensor.numpy()[:rows, : width * split : split]
             tables[number] = (table // split if split > 1 else table).tobytes()

@@ -1,14 +1,14 @@
 """Stand in for the process groups of a worker, and for what pipeline stages send each other."""
 
-import contextlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed import parallel_state
 
 from vllm_trace.engine.interface import Hung
+from vllm_trace.engine.standins.link import nothing
 from vllm_trace.engine.worker.order import tensors
 from vllm_trace.engine.worker.order.clocks import Clock, Event, Stream, current_stream
 from vllm_trace.engine.worker.order.tensors import DEVICE
@@ -43,8 +43,10 @@ class _Communicator:
     def __init__(self, rank: int, inboxes: list[deque[Sent]]) -> None:
         self._rank, self._inboxes = rank, inboxes
         self.stream: Stream | None = None
+        self.on_broadcast: Callable[[], None] = nothing
 
     def broadcast(self, tensor: Any, source: int) -> None:
+        self.on_broadcast()
         if source == self._rank:
             sent = Sent.of(tensor)
             for inbox in (it for rank, it in enumerate(self._inboxes) if rank != source):
@@ -86,13 +88,9 @@ def _group(rank: int, size: int, communicator: _Communicator | None) -> Any:
 _ALONE = _group(0, 1, None)
 
 
-@contextlib.contextmanager
-def as_a_member_of(group: Any) -> Iterator[None]:
-    parallel_state._PP = group
-    try:
-        yield
-    finally:
-        parallel_state._PP = _ALONE
+def join(group: Any) -> None:
+    """Make that the process's place in the pipeline. With None it is alone."""
+    parallel_state._PP = _ALONE if group is None else group
 
 
 def install() -> None:
@@ -105,6 +103,7 @@ def install() -> None:
         group.stream.wait_stream(current_stream())
         with torch.cuda.stream(group.stream):
             group.broadcast(tensor, src)
+        tensor.record_stream(group.stream)  # the process group keeps the tensor alive
         return group.stream.record_event()
 
     torch.distributed.broadcast = broadcast
