@@ -1,6 +1,7 @@
 """The course of `trace check`: the user's inputs, the bundled scenarios, a search, and then the cures."""
 
 import contextlib
+import itertools
 import random
 import shlex
 import tempfile
@@ -34,6 +35,7 @@ from vllm_trace.traces.scenario.schema import Scenario
 MINUTES = 3.0
 _CURING_SECONDS = 45
 """After so long, no further cure is looked into."""
+_TOURED_AT_ONCE = 24
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,10 @@ class _Course:
         for given in self._wanted.inputs:
             self._judge_input(given)
         self._progress("Running the bundled scenarios")
-        search.take([*bundled(pair), *toured(pair, source, random.Random(self._seed))])
+        search.take(list(bundled(pair)))
+        with contextlib.closing(toured(pair, source, random.Random(self._seed))) as tour:
+            while not search.new and (part := list(itertools.islice(tour, _TOURED_AT_ONCE))):
+                search.take(part)
         if not search.cases:
             self._doubts.others.append("No scenario can be run on the changed code.")
         elif not self._new and pair.change.files:

@@ -1,7 +1,8 @@
 """Run the bundled scenarios and the user's inputs on both sides."""
 
+import contextlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
 from vllm_trace.engine.replayed_code import is_connector, is_of_the_v2_runner, needs_a_runner
@@ -41,7 +42,7 @@ def bundled(pair: Pair) -> Iterator[Compared]:
     yield from pair.each(without_the_worker, PlayOptions(lenient=True), clean_too=True)
 
 
-def toured(pair: Pair, source: Source, rng: random.Random) -> Iterator[Compared]:
+def toured(pair: Pair, source: Source, rng: random.Random) -> Generator[Compared, None, None]:
     """The tour of each runner and of each connector whose code has changed. The search learns from them."""
     files = [it for it in pair.change.files if needs_a_runner(it) or is_of_the_v2_runner(it)]
     runners = dict.fromkeys("V2" if is_of_the_v2_runner(it) else None for it in sorted(files))
@@ -54,10 +55,11 @@ def _learned(
 ) -> Iterator[Compared]:
     """A connector's tour is long, so the base runs only those of its scenarios that go wrong."""
     results = pair.each([scenario for scenario, _ in stops], PlayOptions(worker), clean_too=worker)
-    for (scenario, generator), compared in zip(stops, results, strict=True):
-        if compared.changed.obstacle is None and not is_large(scenario):
-            source.learn(Batch([scenario], compared.rules, generator), compared.changed)
-        yield compared
+    with contextlib.closing(results):
+        for (scenario, generator), compared in zip(stops, results, strict=True):
+            if compared.changed.obstacle is None and not is_large(scenario):
+                source.learn(Batch([scenario], compared.rules, generator), compared.changed)
+            yield compared
 
 
 class InputOnBothSides:

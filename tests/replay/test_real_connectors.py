@@ -18,7 +18,7 @@ from tests.support import (
     scenario,
 )
 from vllm_trace.replayer.checks import content
-from vllm_trace.replayer.checks.connectors import metrics, offloaded, tier
+from vllm_trace.replayer.checks.connectors import evictions, metrics, offloaded, tier
 from vllm_trace.replayer.checks.leaks import FORGETS
 from vllm_trace.replayer.checks.stall import PATIENCE, RESTS, STUCK
 from vllm_trace.replayer.features import kv_connector
@@ -164,6 +164,22 @@ FAULTS = {
     "an evicted chunk is not used again": (
         *(tier.WITHIN_THE_TIER, one_by_one("100-164", "200-232"), FOUR_CHUNKS, TIER),
         ("min(len(keys), self._num_chunks - self._num_allocated_chunks)", "len(keys)"),
+    ),
+    "a chunk that was just loaded is evicted first": (
+        *(offloaded.LOADED_AGAIN, one_by_one("100-132", "200-232", "100-132", "300-332", "100-132"), FOUR_CHUNKS, TIER),
+        ("self._record_request_cache_access(keys, req_context, reused_keys=keys)", "pass"),
+    ),
+    "synchronous loads exceed their budget": (
+        *(tier.SYNC_BUDGET, LATE, engine(OFFLOADING, "sync_load_budget_bytes=4096"), f"{SIDES}scheduler.py"),
+        ("self._current_batch_sync_load_bytes + num_bytes > budget", "False"),
+    ),
+    "an evicted chunk that nobody loaded counts as used": (
+        *(evictions.CHUNKS_ARE_COUNTED, one_by_one("100-164", "200-232"), FOUR_CHUNKS, TIER),
+        ('"true" if chunk.ever_used else "false"', '"true"'),
+    ),
+    "a chunk's age is the time of day": (
+        *(metrics.DURATIONS, LATE, engine(OFFLOADING), TIER),
+        ("at - chunk.ready_time", "at"),
     ),
     "bytes are counted twice": (
         *(metrics.TRAFFIC, LATE, engine(OFFLOADING), f"{SIDES}scheduler.py"),

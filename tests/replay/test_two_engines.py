@@ -153,6 +153,33 @@ FAULTS = {
         *(metrics.TRAFFIC, FIRST + SECOND, engines(), f"{SIDES}base_worker.py"),
         ("self.xfer_stats.record_transfer(res)", "pass"),
     ),
+    "a heartbeat does not renew the lease": (
+        hand_over.KEPT,
+        FIRST + '{do="step", times=5},' + '{do="wait", seconds=5}, {do="step"},' * 8 + '{do="land"},',
+        *(engines(), f"{SIDES}base_worker.py"),
+        ("max(old, new_expiry)", "old"),
+    ),
+    "heartbeats go on for a request that has ended": (
+        *(FORGETS, FIRST + SECOND, engines(), f"{SIDES}base_scheduler.py"),
+        ("info.req_ids.discard(remote_id)", "pass"),
+    ),
+    "a next turn is computed again": (
+        hand_over.NEXT_TURN,
+        '{do="submit", id="a", prompt="100-119", max_tokens=5, says="120-124"},'
+        + '{do="step", times=4}, {do="land"},' * 2
+        + '{do="step", times=8}, {do="submit", id="b", prompt="100-140", max_tokens=2},',
+        engines(more=", kv_connector_extra_config={bidirectional_kv_xfer=true, kv_recompute_threshold=8}"),
+        f"{SIDES}pull_scheduler.py",
+        ("count < self.kv_recompute_threshold", "count <= self.kv_recompute_threshold"),
+    ),
+    "a transfer that lands is counted as failed": (
+        *(metrics.NO_FAILURES, FIRST, engines(), f"{SIDES}base_worker.py"),
+        ("self.xfer_stats.record_transfer(res)", "self.xfer_stats.record_failed_transfer()"),
+    ),
+    "a failed transfer is not counted": (
+        *(metrics.TRAFFIC, MISHAPS["the read fails"] + SECOND, RECOMPUTES, f"{SIDES}base_worker.py"),
+        ("self.xfer_stats.record_failed_transfer()", "pass"),
+    ),
     "a lease is cut short": (
         *(hand_over.KEPT, PREFILLED, engines(), f"{SIDES}base_worker.py"),
         ("if now >= expires and", "if now + 60 >= expires and"),

@@ -1,13 +1,27 @@
-"""The scenarios with which `trace check` begins a change to the model runner."""
+"""The scenarios with which `trace check` begins a change to the model runner or to a KV connector."""
 
 import random
 
 import pytest
 
-from tests.support import NEWEST, make_patch
+from tests.support import NEWEST, SCHEDULER, in_matrix, make_patch
+from vllm_trace.replayer.cases.records import PLAY_ALL, PlayOptions
+from vllm_trace.replayer.checks.connectors import offloaded
 from vllm_trace.replayer.checks.worker import order
+from vllm_trace.replayer.fuzz.connector_tour import connector_tour
 from vllm_trace.replayer.fuzz.tour import tour
+from vllm_trace.traces.scenario.connectors import NIXL, NIXL_PUSH, OFFLOADING, SIMPLE_OFFLOADING
+from vllm_trace.traces.scenario.reader import parse_scenario
 from vllm_trace.traces.scenario.writer import scenario_text
+
+CONNECTORS, SIMPLE = "vllm/distributed/kv_transfer/kv_connector/v1/", "vllm/v1/simple_kv_offload/manager.py"
+TOURED = {
+    SIMPLE: {SIMPLE_OFFLOADING},
+    f"{CONNECTORS}offloading/scheduler.py": {OFFLOADING},
+    f"{CONNECTORS}nixl/push_worker.py": {NIXL_PUSH},
+    f"{CONNECTORS}nixl/base_worker.py": {NIXL, NIXL_PUSH},
+    SCHEDULER: set(),
+}
 
 
 def test_each_is_clean_with_the_worker(session, tmp_path):
@@ -22,3 +36,26 @@ def test_a_fault_that_needs_drafts_with_a_grammar_is_found_without_a_search(sess
     patch = make_patch(tmp_path, NEWEST, "vllm/v1/worker/gpu/spec_decode/utils.py", ("copy.wait()", "pass"))
     done = session.check(vllm=NEWEST, patches=[patch], seed=1, minutes=0.001, output=tmp_path / "out", jobs=1)
     assert [it.first_finding.rule for it in done.new] == [order.ORDERED.words]
+
+
+@pytest.mark.parametrize("file", TOURED)
+def test_only_the_connectors_that_run_a_file_are_toured_with_scenarios_that_can_be_saved(tmp_path, file):
+    scenarios = [it for it, _ in connector_tour([file], random.Random(0))]
+    assert {it.connector for it in scenarios} == TOURED[file]
+    for it in scenarios:
+        assert parse_scenario(scenario_text(it), tmp_path).engine == it.engine
+
+
+@pytest.mark.parametrize("every", [23, in_matrix(1)])
+def test_the_tour_of_the_offloaders_is_clean(session, every):
+    for scenario, _ in list(connector_tour(list(TOURED)[:2], random.Random(0)))[::every]:
+        (played,) = session.engines.get(NEWEST).call(PLAY_ALL, [scenario], PlayOptions())
+        assert (played.obstacle, played.failure) == (None, None), scenario_text(scenario)
+
+
+@pytest.mark.matrix
+def test_a_fault_that_needs_a_hit_inside_a_mamba_block_is_found_without_a_search(session, tmp_path):
+    edit = "boundary_tokens // self.hash_block_size - 1", "boundary_tokens // self.hash_block_size - 2"
+    patch = make_patch(tmp_path, NEWEST, SIMPLE, edit)
+    done = session.check(vllm=NEWEST, patches=[patch], seed=1, minutes=0.001, output=tmp_path / "out", jobs=1)
+    assert [it.first_finding.rule for it in done.new] == [offloaded.LOADED_AGAIN.words]
