@@ -32,7 +32,7 @@ _REFUSALS = (ValueError, NotImplementedError, AssertionError)
 
 
 def scenario_engines(scenario: Scenario, stack: ExitStack, *, quick: bool = False) -> list[RunningEngine]:
-    """One, or a decoder and its prefiller. The stack ends their connectors' threads.
+    """One, or a decoder and its prefiller. The stack ends their connectors' threads, and a frontend's tasks.
 
     A `quick` engine may share its config with others, and its run can't be saved.
     """
@@ -42,6 +42,8 @@ def scenario_engines(scenario: Scenario, stack: ExitStack, *, quick: bool = Fals
         if cluster is not None:
             _give_a_machine(link, cluster, connectors.names(scenario), name)
         core, header = scenario_core(scenario, link, quick=quick)
+        if link.frontend is not None:
+            stack.callback(link.frontend.close)
         return RunningEngine(core, link, header)
 
     names = ENGINES if connectors.has_two_engines(scenario) else (None,)

@@ -164,6 +164,7 @@ class Setup:
     """A recorded engine's kv_transfer_config, if both sides of that connector can run with the stand-in model."""
     names_read: tuple[str, ...] = ()
     """Every name that the recorded engine's code mentions. A request's other fields meant nothing to it."""
+    frontend: bool = False
 
 
 class StateMark(NamedTuple):

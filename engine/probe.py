@@ -88,6 +88,11 @@ class Probe:
         return self.is_made_up and self.limits.autoregressive and not (self.is_restored or self.has_own_scheduler)
 
     @property
+    def frontend(self) -> Any:
+        """The `Frontend` of `engine/frontend/`, if the scenario asks for one."""
+        return self._core.model_executor.link.frontend
+
+    @property
     def has_connector(self) -> bool:
         return self._scheduler.connector is not None
 

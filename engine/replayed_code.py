@@ -57,6 +57,12 @@ _CONNECTORS = (
     "vllm/distributed/kv_transfer/kv_connector/utils.py",
     "vllm/v1/simple_kv_offload/",
 )
+FRONTEND = (
+    *(f"vllm/v1/engine/{it}.py" for it in ("async_llm", "input_processor", "output_processor", "detokenizer")),
+    *(f"vllm/v1/engine/{it}.py" for it in ("logprobs", "parallel_sampling")),
+    *("vllm/outputs.py", "vllm/v1/metrics/stats.py", "vllm/v1/metrics/loggers.py"),
+)
+"""What a scenario with `frontend = true` runs besides the core."""
 
 
 def is_worker(file: str) -> bool:

@@ -175,7 +175,10 @@ class RunningEngine:
             self._tap.report_crash(error)
             raise Crashed(ours=is_ours(error, unanswered=self._link.unanswered)) from error
         if self.probe.has_loop:
-            self._core.output_queue.queue.clear()
+            outputs = self._core.output_queue.queue
+            if (frontend := self._link.frontend) is not None:
+                frontend.unread += [it for _, it in outputs if it.utility_output is None]
+            outputs.clear()
 
     def _enter(self, move: Move) -> None:
         if isinstance(move, ev.Turn):

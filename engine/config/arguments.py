@@ -56,13 +56,16 @@ def configure(setup: Setup, place: str) -> EngineSpec:
         with replaced(vllm.config.vllm, "HAS_TRITON", setup.runner == "V2"):
             config = EngineArgs(model=folder, distributed_executor_backend="mp", **settings).create_engine_config()
         tokenizer = _tokenizer(config) if setup.tokenizer else None
+        renderer = _renderer(config) if setup.frontend else None
     if caches_mamba and getattr(config.cache_config, "mamba_cache_mode", None) == "none":
         config.cache_config.mamba_cache_mode = "align"  # some releases leave this to the real model's class
     if any(setup.encoder_budget):
         sees = {"supports_multimodal_inputs": property(lambda self: True)}
         config.model_config.__class__ = subclass_with(type(config.model_config), sees)
     answers = worker_answers(setup.layers, config)
-    return EngineSpec(config, encoder_budget=setup.encoder_budget, worker_answers=answers, tokenizer=tokenizer)
+    return EngineSpec(
+        config, encoder_budget=setup.encoder_budget, worker_answers=answers, tokenizer=tokenizer, renderer=renderer
+    )
 
 
 def check_settings(settings: dict[str, Any], place: str) -> None:
@@ -86,6 +89,12 @@ def _tokenizer(config: Any) -> Any:
     from vllm.v1.structured_output import cached_tokenizer_from_config
 
     return cached_tokenizer_from_config(model_config=config.model_config)
+
+
+def _renderer(config: Any) -> Any:
+    from vllm.renderers import renderer_from_config
+
+    return renderer_from_config(config)
 
 
 def _check_settings(table: Any, valid: list[str] | None, place: str) -> None:

@@ -34,6 +34,8 @@ class EngineSpec:
     encoder_budget: tuple[int, ...] = (0, 0)
     """Tokens that the encoder may compute in a step, and that its cache holds. The model's processor would say."""
     tokenizer: Any = None
+    renderer: Any = None
+    """For a frontend. It is made with the config, while the stand-in model's folder still has the tokenizer."""
     header: Fields = field(default_factory=dict)
     """That of the recording. It is empty for a scenario."""
     worker_answers: dict[str, Any] = field(default_factory=dict)

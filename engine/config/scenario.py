@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ import vllm
 from vllm import PoolingParams, SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.sampling_params import RepetitionDetectionParams, StructuredOutputsParams
+from vllm.sampling_params import RepetitionDetectionParams, RequestOutputKind, StructuredOutputsParams
 from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
 
 from vllm_trace.engine.config.arguments import ARGUMENTS, RUNNER_SWITCH, configure
@@ -28,7 +29,17 @@ from vllm_trace.traces.errors import InputError, Unsupported
 from vllm_trace.traces.events import QUEUE, Fields, Submit
 from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario.reader import unknown_word
-from vllm_trace.traces.scenario.schema import ENGINE_DEFAULTS, EOS_TOKEN_ID, PREFILLER, Image, Model, Scenario, Send
+from vllm_trace.traces.scenario.schema import (
+    DELTA,
+    ENGINE_DEFAULTS,
+    EOS_TOKEN_ID,
+    OUTPUT_KINDS,
+    PREFILLER,
+    Image,
+    Model,
+    Scenario,
+    Send,
+)
 
 _FLAGS_OF_THE_WORKER = ("drafter_sees_images", "late_outputs", "warms_up")
 _MOST_KEPT = 16
@@ -51,6 +62,10 @@ def scenario_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tup
     if own := user_code.scheduler_class(async_scheduling=bool(scheduling.async_scheduling)):
         scheduling.scheduler_cls = own
     core, folder = build_core(spec, link), spec.config.model_config.model
+    if scenario.frontend:
+        from vllm_trace.engine.frontend.server import Frontend  # it takes long to import, and few runs need it
+
+        link.frontend = Frontend(spec.config, spec.renderer)
     header: Fields = {} if quick else json.loads(json.dumps(describe(core)).replace(folder, "stand-in"))
     worker: Fields = {"reorder_batch_threshold": model.reorder_batch_threshold}
     worker |= {name: True for name in _FLAGS_OF_THE_WORKER if getattr(model, name)}
@@ -99,7 +114,9 @@ def _setup_of(scenario: Scenario, name: str | None) -> Setup:
         settings,
         model.vocab_size,
         (*layers, *[states] * model.mamba),
-        tokenizer="reasoning_parser" in settings
+        frontend=scenario.frontend,
+        tokenizer=scenario.frontend
+        or "reasoning_parser" in settings
         or any("structured_outputs" in (send.sampling or {}) for send in sends),
         encoder_budget=(max(*lengths, settings["max_num_batched_tokens"]) if lengths else 0,) * 2,
         mrope=model.mrope,
@@ -140,7 +157,7 @@ def submit_for(send: Send, arrival_time: float) -> Submit:
     if send.salt is not None:
         fields["cache_salt"] = send.salt
     if send.lora is not None:
-        fields["lora_request"] = freeze(LoRARequest(send.lora, zlib.crc32(send.lora.encode()) % 2**30 + 1, "stand-in"))
+        fields["lora_request"] = freeze(adapter_of(send))
     if send.images:
         fields["mm_features"] = freeze([_feature(send, it) for it in sorted(send.images, key=lambda it: it.at)])
     if send.pooling:
@@ -153,6 +170,10 @@ def submit_for(send: Send, arrival_time: float) -> Submit:
     return Submit(send.id, None if send.embeddings else list(send.prompt), QUEUE, False, fields)
 
 
+def adapter_of(send: Send) -> Any:
+    return None if send.lora is None else LoRARequest(send.lora, zlib.crc32(send.lora.encode()) % 2**30 + 1, "stand-in")
+
+
 def _feature(send: Send, image: Image) -> Any:
     if image.at + image.length > len(send.prompt):
         raise InputError(f"{send.place}: the image {image.name!r} ends beyond the prompt. Shorten it.")
@@ -160,19 +181,31 @@ def _feature(send: Send, image: Image) -> Any:
     return MultiModalFeatureSpec(data={}, modality="image", identifier=image.name, mm_position=place)
 
 
-def _sampling_params(send: Send) -> Any:
+def client_params(send: Send) -> Any:
+    """The SamplingParams that the API server would give the frontend. By default the client asks for a stream."""
+    return _sampling_params(replace(send, sampling={"output_kind": DELTA, **(send.sampling or {})}), for_the_core=False)
+
+
+def _sampling_params(send: Send, *, for_the_core: bool = True) -> Any:
     place = f"{send.place or 'a generated request'}: sampling"
     given = _known(send.sampling or {}, SamplingParams, place)
+    if isinstance(kind := given.get("output_kind"), str) or not for_the_core:
+        if kind not in OUTPUT_KINDS:
+            raise unknown_word(place, "output_kind", kind, OUTPUT_KINDS)
+        given["output_kind"] = RequestOutputKind[str(kind).upper()]
     try:
         if "structured_outputs" in given:
             grammar = _known(given["structured_outputs"], StructuredOutputsParams, f"{place}.structured_outputs")
             given["structured_outputs"] = StructuredOutputsParams(**grammar)
-            given["structured_outputs"]._backend = "xgrammar"
         if "repetition_detection" in given:
             pattern = _known(given["repetition_detection"], RepetitionDetectionParams, f"{place}.repetition_detection")
             given["repetition_detection"] = RepetitionDetectionParams(**pattern)
         params = SamplingParams(**{"max_tokens": send.max_tokens, **given})
         with_token_ids(params)
+        if not for_the_core:
+            return params
+        if params.structured_outputs:
+            params.structured_outputs._backend = "xgrammar"
         if params.structured_outputs and params.structured_outputs.choice:
             validate_xgrammar_grammar(params)  # turns the choices into a grammar
     except Exception as error:

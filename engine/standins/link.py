@@ -53,6 +53,8 @@ class Link:
     def __init__(self) -> None:
         self.machine: Any = None
         """The `Machine` of `engine/connectors/`, if the engine runs a real connector."""
+        self.frontend: Any = None
+        """The `Frontend` of `engine/frontend/`, if a scenario asks for one."""
         self.reruns_the_connector = False
         """Only its scheduler's side runs, as a recording configured it."""
         self.tap: TapState | None = None

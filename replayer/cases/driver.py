@@ -5,7 +5,7 @@ played, so the script that comes out does the same under an ordinary replay.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from vllm_trace.engine.interface import Move
 from vllm_trace.replayer.drivers.scripted import ScriptedDriver, SubmitFor
@@ -31,6 +31,8 @@ class CaseDriver(ScriptedDriver):
 
     def _is_open(self, request_id: str) -> bool:
         """As the frontend sees it: what it has sent counts at once, also while that is still on its way."""
+        if self._clients:
+            return self._clients.is_open(request_id)
         if request_id not in self._takes_updates or request_id in self._aborted:
             return False
         on_its_way = any(it.id == request_id and it.do == "submit" for it in self._on_their_way.values())
@@ -77,13 +79,15 @@ class CaseDriver(ScriptedDriver):
     def completions(self, batch: int) -> tuple[list[Completion], ev.Fields]:
         """A report waits until the workers can know of its transfer."""
         pending, later = self.state.transfers.pending, []
-        reports = {(it.direction, it.request_id): it for it in self._reports if it.request_id in self._takes_updates}
+        named: Callable[[str], str] = self._clients.id_in_the_scenario if self._clients else str
+        known = (it for it in self._reports if named(it.request_id) in self._takes_updates)
+        reports = {(it.direction, it.request_id): it for it in known}
         self._reports = []
         for key, report in reports.items():
             if self._lenient or (key in pending and pending[key].step <= batch):
                 self._reports.append(report)
                 name = "saved" if report.direction == "save" else "failed" if report.failed else "loaded"
-                self.played.add_to_this_turn(s.KvDone(**{name: (report.request_id,)}))
+                self.played.add_to_this_turn(s.KvDone(**{name: (named(report.request_id),)}))
             elif key in pending and not self.is_draining:
                 later.append(report)
         due = super().completions(batch)

@@ -6,9 +6,11 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
+from vllm_trace.engine.frontend.records import Aborted
 from vllm_trace.engine.interface import FAILING, LANDING, Deliver, Moment, Move
 from vllm_trace.replayer.checks.stall import LOST
 from vllm_trace.replayer.drivers.answers import answer_under_a_grammar
+from vllm_trace.replayer.drivers.clients import Clients
 from vllm_trace.replayer.drivers.model import StandInModel, TokenScript
 from vllm_trace.replayer.drivers.simulated import SimulatedDriver
 from vllm_trace.replayer.drivers.waiting import EmptyTurns
@@ -51,12 +53,21 @@ class ScriptedDriver(SimulatedDriver):
         self._reported: Counter[tuple[str, str]] = Counter()
         self._asked: Counter[tuple[str, LifeKey]] = Counter()
         self._empty_turns = EmptyTurns(scenario.name)
+        self._clients = Clients(state, state.probe.frontend) if scenario.frontend else None
         # Inside a step, a line that vLLM refuses would look like a failure of our stand-ins.
         for line in (it for step in scenario.script if isinstance(step, s.Step) for it in step.during):
             if isinstance(line, s.Send):
                 submit_for(line, 0.0)
 
     def moves(self) -> Iterator[Move]:
+        for move in self._moves_of_the_script():
+            yield move
+            while actions := self._from_the_frontend(in_step=False):
+                yield Deliver(actions)
+        if self._clients:
+            self._clients.finish()
+
+    def _moves_of_the_script(self) -> Iterator[Move]:
         for line in self._scenario.script:
             yield from self.play(line)
         yield from self.drain()
@@ -76,12 +87,17 @@ class ScriptedDriver(SimulatedDriver):
             case _:
                 yield Deliver(self._actions(line, in_step=False))
 
+    def drain(self) -> Iterator[Move]:
+        if self._clients and self._clients.held:
+            yield Deliver(self._actions(s.Hold(), in_step=False))
+        yield from super().drain()
+
     def after_event(self, step: int, event: ev.Event) -> None:
         """Only now is it known whether a submit has begun a new request, or continues one with the same id."""
         if not isinstance(event, ev.Submit):
             return
         send = self._on_their_way.pop(event.fields["arrival_time"])
-        life = self.state.lives.latest[send.id]
+        life = self.state.lives.latest[event.request_id]
         if life.key not in self._sends:
             self._sends[life.key] = send
             says = answer_under_a_grammar(send, life, self.state.probe) or send.says
@@ -89,25 +105,42 @@ class ScriptedDriver(SimulatedDriver):
 
     def _actions(self, line: s.Arriving, *, in_step: bool) -> list[ev.Action]:
         match line:
+            case s.Send() | s.Cancel() | s.Hold() if self._clients:
+                self._clients.play(line)
+                return self._from_the_frontend(in_step=in_step)
             case s.Send():
-                self._arrivals += 1
-                # What the model and the connector need of it; a workload's prompts would add up.
-                self._on_their_way[float(self._arrivals)] = replace(line, prompt=())
-                return [self._submit_for(line, float(self._arrivals))]
+                return [self._submit_for(line, self._arrival_time(line))]
             case s.Cancel():
-                # vLLM's input thread puts an abort in both queues. Between steps the second finds nothing to do.
-                queues = [ev.ABORTS, ev.QUEUE] if in_step else [ev.QUEUE]
-                return [ev.Abort([line.id], via, in_step) for via in queues]
+                return _aborts([line.id], in_step=in_step)
             case s.Utility():
                 return [ev.Call(line.method, ev.QUEUE, {"args": list(line.args)})]
             case s.Land() | s.Fail():
                 due = self._copies.setdefault(LANDING if isinstance(line, s.Land) else FAILING, set())
                 due.update([line.copies] if line.copies else s.DIRECTIONS)
             case s.KvDone():
-                loads = dict.fromkeys(line.loaded + line.failed)
-                self._reports += [Completion("load", it, it in line.failed) for it in loads]
-                self._reports += [Completion("save", it) for it in line.saved]
+                loads, named = dict.fromkeys(line.loaded + line.failed), self._id_in_the_core
+                self._reports += [Completion("load", named(it), it in line.failed) for it in loads]
+                self._reports += [Completion("save", named(it)) for it in line.saved]
         return []
+
+    def _id_in_the_core(self, request_id: str) -> str:
+        return self._clients.id_in_the_core(request_id) if self._clients else request_id
+
+    def _arrival_time(self, send: s.Send) -> float:
+        self._arrivals += 1
+        # What the model and the connector need of it; a workload's prompts would add up.
+        self._on_their_way[float(self._arrivals)] = replace(send, prompt=())
+        return float(self._arrivals)
+
+    def _from_the_frontend(self, *, in_step: bool) -> list[ev.Action]:
+        actions: list[ev.Action] = []
+        for it in self._clients.exchange() if self._clients else ():
+            if isinstance(it, Aborted):
+                actions += _aborts(it.request_ids, in_step=in_step)
+            else:
+                time = self._arrival_time(it.send)
+                actions.append(it.submit._replace(fields={**it.submit.fields, "arrival_time": time}))
+        return actions
 
     def _step(self, line: s.Step) -> Iterator[Move]:
         self._during = list(line.during)
@@ -147,7 +180,10 @@ class ScriptedDriver(SimulatedDriver):
     def _expect(self, line: s.Expect) -> None:
         for request_id in line.finished:
             life = self.state.lives.latest.get(request_id)
-            if life is None or not life.ended:
+            if self._clients:
+                if self._clients.is_open(request_id):
+                    self.state.report(EXPECTED, self._id_in_the_core(request_id), "its stream is still open")
+            elif life is None or not life.ended:
                 self.state.report(EXPECTED, request_id, f"it is still {self.state.progress_of(request_id)}")
 
     def arrivals(self, moment: Moment) -> list[ev.Action]:
@@ -178,3 +214,8 @@ class ScriptedDriver(SimulatedDriver):
         if (delay := feature.delay(name, send)) is not None:
             self._empty_turns.delays[name, life.key] = delay - asked
         return feature.scripted_answer(name, args, send, asked, self.state)
+
+
+def _aborts(request_ids: list[str], *, in_step: bool) -> list[ev.Action]:
+    """vLLM's input thread puts an abort in both queues. Between steps the second finds nothing to do."""
+    return [ev.Abort(request_ids, via, in_step) for via in ([ev.ABORTS, ev.QUEUE] if in_step else [ev.QUEUE])]

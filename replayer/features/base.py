@@ -54,6 +54,7 @@ class Exercise(NamedTuple):
     """An input uses the feature if the name of one of its answers or utility calls begins with one of these."""
     connector: str | None = None
     """The real KV connector that it runs, which not every release has."""
+    frontend: bool = False
 
 
 class StockValues(NamedTuple):
@@ -68,6 +69,8 @@ class Feature:
     """As `trace fuzz --without` takes it."""
     share = 0.0
     """Of the generated engines that have it."""
+    is_on_request = False
+    """A search uses it only if it is named, or if it runs a changed file."""
     is_a_connector = False
     """An engine has at most one of the real ones."""
     files: tuple[str, ...] = ()

@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm_trace.replayer.features import FEATURES
 from vllm_trace.replayer.features.base import Feature
+from vllm_trace.replayer.features.frontend import Frontend
 from vllm_trace.replayer.features.tuning import Tuning, tuned
 from vllm_trace.traces.scenario import edits as edit
 from vllm_trace.traces.scenario import schema as s
@@ -22,7 +23,7 @@ SHARES = {
     "tight-budget": 0.4,
     "tight-length": 0.4,
     "shared-prefixes": 0.7,
-    **{it.name: it.share for it in FEATURES if it.share},
+    **{it.name: it.share for it in FEATURES if it.share or it.is_on_request},
     "pooling": 0.04,
     "sliding-window": 0.1,
     "mamba": 0.15,
@@ -172,13 +173,15 @@ def random_generator(
 
     `lacking` are settings that this vLLM doesn't have, and `fixed` take the place of those that are made up.
     """
-    shares = {name: max(share, 0.85) if name in like else share for name, share in SHARES.items()}
+    shares = {name: max(share, 0.85) if name in like else share for name, share in SHARES.items() if share}
     features = {name for name, share in shares.items() if rng.random() < share and name in allowed}
     if given:
         features = {*features, *given} - {"pooling"}
     if wanted is not None:
         features -= {it.name for it in FEATURES if wanted in it.excludes} | {"pooling"}
         features.add(wanted)
+        for feature in (it for it in FEATURES if it.name == wanted and it.is_on_request):
+            features = features.union(set(feature.brings).intersection(allowed)).difference(feature.excludes)
     features -= _NOT_WHEN_POOLING if "pooling" in features else set()
     if real := [it for it in FEATURES if it.is_a_connector and it.name in features]:
         chosen = next((it for it in real if it.name == wanted), None) or rng.choice(real)
@@ -230,7 +233,9 @@ def random_generator(
         settings.pop("long_prefill_token_threshold", None)
         settings["max_num_batched_tokens"] = settings.get("max_model_len")
     settings |= fixed
-    engine = edit.with_settings(s.Scenario("a generated case", (), model=model), **settings)
+    engine = edit.with_settings(
+        s.Scenario("a generated case", (), model=model, frontend=has(Frontend.name)), **settings
+    )
     if has(Tuning.name):
         engine = tuned(engine, rng, lacking)
     if has("tight-pool"):

@@ -46,7 +46,7 @@ class Behaviour:
     transfers: frozenset[tuple[str, LifeKey]] = frozenset()
     """The loads and saves that were started."""
     inputs: frozenset[str] = frozenset()
-    """The kinds of input that it got: the names of calls, answers and a real connector, and `resumable`."""
+    """The kinds of input that it got: the names of calls, answers and a real connector, `resumable` and `frontend`."""
     features: frozenset[str] = frozenset()
     """Each completes the sentence "The engine ..."."""
     endings: dict[LifeKey, tuple[str | None, int]] = field(default_factory=dict)
@@ -165,7 +165,8 @@ class BehaviourObserver(Observer):
         required = ((call, life) for call in _REQUIRED.values() for life in lives)
         due = ((call.name, life.key) for call, life in required if call.is_due(life, life.key in self._scheduled))
         behaviour.not_asked = frozenset(due) - behaviour.asked
-        behaviour.inputs = frozenset([*self._answers, *self._numbers, *("resumable" for it in lives if it.resumable)])
+        others = ["resumable" for it in lives if it.resumable] + ["frontend"] * bool(state.probe.frontend)
+        behaviour.inputs = frozenset([*self._answers, *self._numbers, *others])
         behaviour.features, behaviour.output_fields = frozenset(self._features), state.probe.output_fields
         compared = (it for it in lives if not it.resumable and it.finish_reason != "abort")
         behaviour.endings = {it.key: (it.finish_reason, it.delivered) for it in compared}

@@ -69,6 +69,8 @@ def lengths(scenario: s.Scenario) -> list[int]:
             latest[send.id] = len(totals)
             totals.append(0)
         totals[latest[send.id]] += (len(send.prompt) + send.max_tokens) * (send.do != "close")
+        if scenario.frontend and send.do == "submit":
+            totals += [totals[-1]] * ((send.sampling or {}).get("n", 1) - 1)
     return totals
 
 

@@ -1,6 +1,7 @@
 """Read a scenario file. Every mistake is reported with its place and, for a typo, the nearest valid word."""
 
 import difflib
+import itertools
 import re
 import tomllib
 from collections import deque
@@ -11,9 +12,10 @@ from typing import Any, get_args
 from vllm_trace.traces import limits
 from vllm_trace.traces.calls import SCHEDULING_CALLS
 from vllm_trace.traces.errors import InputError
-from vllm_trace.traces.scenario import connector_problems, connectors
+from vllm_trace.traces.scenario import connector_problems, connectors, frontend_problems
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.sizes import check_sizes, too_many
+from vllm_trace.traces.scenario.text_tokens import tokens_of
 from vllm_trace.traces.scenario.workload import Arrival, read_workload
 from vllm_trace.traces.text import read_text
 
@@ -58,7 +60,9 @@ def _ids(value: Any, place: str) -> tuple[str, ...]:
 
 
 def _tokens(value: Any, place: str) -> tuple[int, ...]:
-    """Ids and ranges in a string, as in "100-107 7"; or a list of ids."""
+    """Ids and ranges in a string, as in "100-107 7"; a list of ids; or a table with `text`."""
+    if isinstance(value, dict):
+        value = list(tokens_of(_read_table(value, {"text": _text}, place)["text"]))
     words = map(str, value) if isinstance(value, list) else str(value).replace(",", " ").split()
     tokens: list[int] = []
     for word in words:
@@ -132,6 +136,7 @@ _SPECIAL: dict[str, dict[str, _Reader]] = {
     "fail": {"copies": _one_of("kind of copies", (*s.DIRECTIONS, s.LOOKUPS))},
     "network": {"notifications": _one_of("way to deliver them", s.DELIVERIES)},
     "kill": {"engine": _BY_TYPE[s.On]},
+    "hold": {"queues": lambda value, place: tuple(_one_of("queue", s.QUEUES)(it, place) for it in _list(value, place))},
 }
 _KEYS: dict[str, Mapping[str, _Reader]] = {
     "submit": _SUBMIT,
@@ -141,9 +146,10 @@ _KEYS: dict[str, Mapping[str, _Reader]] = {
     "load": {"file": _text, "requests": _at_least(1)},
 }
 _REQUIRED: tuple[str, ...] = ("id", "prompt", "method", "file", "finished", "script", "name", "at", "length")
-_REQUIRED += ("seconds", "notifications")
-_ARRIVING = ("submit", "update", "close", "abort", "call", "kv_done", "land", "fail", "wait", "network", "kill")
+_REQUIRED += ("seconds", "notifications", "text")
+_ARRIVING = ("submit", "update", "close", "abort", "call", "kv_done", "land", "fail", "wait", "network", "kill", "hold")
 _TOP = {"title": _text, "vllm": _text, "script": _list, "engine": _table, "model": _table, s.PREFILLER: _table}
+_TOP["frontend"] = _flag
 _MODEL = _keys(s.Model, vocab_size=_at_least(512), runner=_runner)
 
 
@@ -247,8 +253,9 @@ def parse_scenario(text: str, path: Path) -> s.Scenario:
     if excess := limits.excessive_setting(document):
         raise InputError(f"{path}: {excess}. Lower it.")
     for table in ("engine", "model", s.PREFILLER):
-        if isinstance(document.get(table), dict) and "script" in document[table]:
-            raise InputError(f"{path}: `script` stands inside [{table}]. Move it above the first [table].")
+        for key in ("script", "frontend"):
+            if isinstance(document.get(table), dict) and key in document[table]:
+                raise InputError(f"{path}: `{key}` stands inside [{table}]. Move it above the first [table].")
     top = _read_table(document, _TOP, str(path))
     reader = _Script(path, text)
     scenario = s.Scenario(
@@ -259,6 +266,7 @@ def parse_scenario(text: str, path: Path) -> s.Scenario:
         engine=top.get("engine", {}),
         model=s.Model(**_read_table(top.get("model", {}), _MODEL, f"{path}, [model]")),
         prefiller=top.get(s.PREFILLER, {}),
+        frontend=top.get("frontend", False),
     )
     check_requests(scenario)
     check_sizes(scenario)
@@ -270,7 +278,9 @@ def check_requests(scenario: s.Scenario) -> None:
     sends = scenario.sends()
     if not sends and not any(isinstance(line, s.Load) for line in scenario.script):
         raise InputError(f"{scenario.name}: the script submits no request, so there is nothing to run.")
-    if problem := next(connector_problems.problems(scenario), None):
+    if problem := next(
+        itertools.chain(connector_problems.problems(scenario), frontend_problems.problems(scenario)), None
+    ):
         raise InputError(f"{scenario.name}: {problem}.")
     if not scenario.model.mamba and (scenario.model.mamba_type or scenario.model.mamba_checkpoint_alignment):
         raise InputError(f"{scenario.name}, [model]: it describes Mamba state, and has none. Add `mamba = true`.")

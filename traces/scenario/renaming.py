@@ -1,5 +1,6 @@
 """Replace a scenario's tokens and names, so that it can be shared. Lengths, shared prefixes and stops are kept."""
 
+import bisect
 import itertools
 import string
 from collections import defaultdict
@@ -9,6 +10,7 @@ from typing import Any
 
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.edits import with_actions, with_ids, with_sends
+from vllm_trace.traces.scenario.text_tokens import FIRST_WORD, spelling
 
 _ROUND = 100
 """Runs of new tokens start at multiples of this."""
@@ -24,7 +26,7 @@ def renamed(scenario: s.Scenario, avoid: Set[int]) -> s.Scenario:
     """A new token depends only on where its text parts from others. None is in `avoid`, if the vocabulary has room."""
     ids, images, words = (defaultdict[str, str](_names().__next__) for _ in range(3))
     names = {key: defaultdict[str, str](_names().__next__) for key in s.options_of(s.Name)}
-    texts = _Texts(scenario.model.vocab_size, avoid)
+    texts = _Texts(scenario.model.vocab_size, avoid, has_text=scenario.frontend)
 
     def change(send: s.Send) -> s.Send:
         keys: dict[str, Any] = {key: new[old] for key, new in names.items() if (old := getattr(send, key))}
@@ -55,7 +57,20 @@ def _harmless(sampling: dict[str, Any]) -> dict[str, Any]:
         kept["seed"] = 1
     if "structured_outputs" in sampling:
         kept["structured_outputs"] = sampling["structured_outputs"]
+    if sampling.get("output_kind") in s.OUTPUT_KINDS:
+        kept["output_kind"] = sampling["output_kind"]
     return kept
+
+
+def _stop_strings(old: Sequence[Any], said: Sequence[int], says: Sequence[int]) -> list[str]:
+    """Each spans the same tokens of the new answer as it did of the old. One that was never said never is."""
+    ends = list(itertools.accumulate(len(spelling(it)) for it in said))
+    text, new = b"".join(map(spelling, said)), []
+    for stop in (str(it).encode(errors="replace") for it in old):
+        start = text.find(stop)
+        spanned = says[bisect.bisect(ends, start) : bisect.bisect_left(ends, start + len(stop)) + 1]
+        new.append((b"".join(map(spelling, spanned)).decode(errors="replace") if start >= 0 else "") or "never")
+    return new
 
 
 def _names() -> Iterator[str]:
@@ -72,9 +87,10 @@ class _Node:
 
 
 class _Texts:
-    def __init__(self, vocab_size: int, avoid: Set[int]) -> None:
-        self._vocab_size, self._avoid = vocab_size, avoid
-        self._root, self._next_start = _Node(), _ROUND
+    def __init__(self, vocab_size: int, avoid: Set[int], *, has_text: bool) -> None:
+        """With `has_text` the new tokens are words, since a run of bytes is seldom whole characters."""
+        self._vocab_size, self._avoid, self._has_text = vocab_size, avoid, has_text
+        self._root, self._next_start = _Node(), -(-FIRST_WORD // _ROUND) * _ROUND if has_text else _ROUND
         self._sessions: dict[str, _Node] = {}
         """Where each one's next update goes on."""
 
@@ -91,6 +107,8 @@ class _Texts:
         said = () if "structured_outputs" in sampling else send.says
         answer = self._walk(prompt[-1], said, 0)
         says = [s.EOS_TOKEN_ID if old in stops else new.token for old, new in zip(said, answer, strict=True)]
+        if self._has_text and (strings := (send.sampling or {}).get("stop")):
+            sampling["stop"] = _stop_strings([strings] if isinstance(strings, str) else strings, said, says)
         if send.resumable or send.do == "update":
             # An update follows its turn's tokens, all but the last. Made-up ones are shared with nobody.
             turn = says.index(s.EOS_TOKEN_ID) + 1 if s.EOS_TOKEN_ID in says[: send.max_tokens] else send.max_tokens

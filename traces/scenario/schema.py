@@ -105,6 +105,7 @@ def options_of(*kinds: object) -> list[str]:
 class Cancel:
     id: str
     on: On = None
+    by_the_server: bool = False
 
 
 @dataclass(frozen=True)
@@ -154,8 +155,19 @@ class Kill:
     engine: str
 
 
+REQUESTS, OUTPUTS, READS = QUEUES = ("requests", "outputs", "reads")
+"""From the frontend to the core, from the core to the frontend, and from the frontend to its clients."""
+DELTA, CUMULATIVE, FINAL_ONLY = OUTPUT_KINDS = ("delta", "cumulative", "final_only")
+
+
+@dataclass(frozen=True)
+class Hold:
+    queues: tuple[str, ...] = ()
+    """Those of `QUEUES` that deliver nothing from now on."""
+
+
 BetweenEngines = Wait | Network | Kill
-Arriving = Send | Cancel | Utility | KvDone | Land | Fail | BetweenEngines
+Arriving = Send | Cancel | Utility | KvDone | Land | Fail | Hold | BetweenEngines
 
 
 @dataclass(frozen=True)
@@ -192,6 +204,7 @@ VERBS: dict[str, Any] = {
     "wait": Wait,
     "network": Network,
     "kill": Kill,
+    "hold": Hold,
     "call": Utility,
     "drain": Drain,
     "expect": Expect,
@@ -229,6 +242,7 @@ class Scenario:
     model: Model = Model()
     prefiller: dict[str, Any] = field(default_factory=dict)
     """The settings in which it differs from the decoder, whose own are `engine`."""
+    frontend: bool = False
 
     def actions(self) -> list[Line]:
         """Every line, and every action during a step."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vllm_trace.traces.scenario import schema as s
+from vllm_trace.traces.scenario.text_tokens import text_of
 from vllm_trace.traces.text import printable
 
 _VERBS = {record: verb for verb, record in s.VERBS.items()}
@@ -14,7 +15,7 @@ _VERBS = {record: verb for verb, record in s.VERBS.items()}
 
 def scenario_text(scenario: s.Scenario, comments: Sequence[str] = ()) -> str:
     """It can't hold a `Load`, which has lost its file's name."""
-    top = {"title": scenario.title, "vllm": scenario.vllm}
+    top = {"title": scenario.title, "vllm": scenario.vllm, "frontend": scenario.frontend}
     lines = [f"{key} = {_value(it)}" for key, it in top.items() if it]
     lines += [f"# {printable(comment)}" for comment in comments]
     lines += ["script = [", *(f"  {_value(line)}," for line in scenario.script), "]"]
@@ -36,11 +37,13 @@ def _chosen(record: Any) -> dict[str, Any]:
 def _table(record: Any) -> dict[str, Any]:
     if not isinstance(record, s.Send):
         return {**({"do": _VERBS[type(record)]} if type(record) in _VERBS else {}), **_chosen(record)}
-    table = {"do": record.do, "id": record.id}
+    table: dict[str, Any] = {"do": record.do, "id": record.id}
     if record.do == "close":
         return table
     table |= {"prompt": "", **_chosen(record)}
-    return table | {key: " ".join(_ranges(tokens)) for key in ("prompt", "says") if (tokens := getattr(record, key))}
+    table |= {key: " ".join(_ranges(tokens)) for key in ("prompt", "says") if (tokens := getattr(record, key))}
+    said = text_of(record.says) if "stop" in (record.sampling or {}) else None
+    return table | ({"says": {"text": said}} if said else {})
 
 
 def _ranges(tokens: Sequence[int]) -> Iterator[str]:
