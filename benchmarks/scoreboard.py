@@ -34,6 +34,7 @@ PARTS = {
     "offloading": "Bugs of the offloading connectors",
     "stores": "Bugs of the connectors to stores",
     "two-engines": "Bugs between a prefiller and a decoder",
+    "frontend": "Bugs of the frontend",
 }
 
 INTRODUCTION = """\
@@ -41,9 +42,9 @@ INTRODUCTION = """\
 
 {counted} of {total} bookkeeping bugs that vLLM has fixed are reproduced by a [scenario](scenarios.md), with no GPU.
 
-The bugs come from a sample of 93 merged fixes. These are the ones in the engine core, the model runner and
-[the KV connectors](connectors.md). The others need data-parallel ranks, threads or the
-frontend. The sorting and the summaries are model-labelled. Each scenario was written with its fix in view, so the
+The bugs come from a sample of 93 merged fixes. These are the ones in the engine core, the model runner,
+[the KV connectors](connectors.md) and [the frontend](frontend.md). The others need data-parallel ranks or
+threads. The sorting and the summaries are model-labelled. Each scenario was written with its fix in view, so the
 board shows what the [checks](checks.md) can see, and not what a search finds unaided.
 
 A bug counts when its scenario fails on the last release before the fix, in the reported way, and no longer fails in

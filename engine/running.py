@@ -177,7 +177,7 @@ class RunningEngine:
         if self.probe.has_loop:
             outputs = self._core.output_queue.queue
             if (frontend := self._link.frontend) is not None:
-                frontend.unread += [it for _, it in outputs if it.utility_output is None]
+                frontend.unread += [it for _, it in outputs]
             outputs.clear()
 
     def _enter(self, move: Move) -> None:
@@ -199,8 +199,8 @@ class RunningEngine:
             self._call_directly(action)
         elif isinstance(action, ev.Abort) and action.via == ev.ABORTS:
             self._core.aborts_queue.put_nowait(list(action.req_ids))
-        else:
-            self._core.input_queue.put_nowait(self._client_request(action))
+        elif (request := self._client_request(action))[1] is not None:
+            self._core.input_queue.put_nowait(request)
 
     def _turn(self, via: str) -> None:
         if via not in ((ev.LOOP, *_STEPS) if self.probe.has_loop else _STEPS):
@@ -240,11 +240,17 @@ class RunningEngine:
 
     @ours
     def _preprocess(self, submit: ev.Submit) -> Any:
-        """In a server a failure here only rejects the request, so it can't be told as the engine's."""
+        """In a server a failure here only rejects the request, so it can't be told as the engine's.
+
+        None if a frontend has been told of that.
+        """
+        request = None
         try:
-            return self._core.preprocess_add_request(engine_core_request(submit))
+            return self._core.preprocess_add_request(request := engine_core_request(submit))
         except Exception as error:
             if is_ours(error):
                 raise
+            if request is not None and (frontend := self._link.frontend) is not None:
+                return frontend.turned_away(self._core, request, error)
             why = f"it turns the request {submit.request_id!r} away with {type(error).__name__}: {error}"
             raise StandInFailed(why, Cause.UNSUPPORTED) from error

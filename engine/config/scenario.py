@@ -65,7 +65,7 @@ def scenario_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tup
     if scenario.frontend:
         from vllm_trace.engine.frontend.server import Frontend  # it takes long to import, and few runs need it
 
-        link.frontend = Frontend(spec.config, spec.renderer)
+        link.frontend = Frontend(spec, core)
     header: Fields = {} if quick else json.loads(json.dumps(describe(core)).replace(folder, "stand-in"))
     worker: Fields = {"reorder_batch_threshold": model.reorder_batch_threshold}
     worker |= {name: True for name in _FLAGS_OF_THE_WORKER if getattr(model, name)}

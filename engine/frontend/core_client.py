@@ -6,10 +6,17 @@ from types import SimpleNamespace
 from typing import Any
 
 from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.engine.core_client import AsyncMPClient
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-from vllm_trace.engine.frontend.records import Aborted, News, Taken
+from vllm_trace.engine.frontend.records import Aborted, Called, News, Taken
+from vllm_trace.engine.interface import Replayed
 from vllm_trace.engine.standins.link import nothing, ours
+from vllm_trace.traces.calls import SCHEDULING_CALLS
+
+
+class CallFailed(Replayed):
+    """The core has answered a utility call with an error."""
 
 
 class CoreClient:
@@ -21,10 +28,31 @@ class CoreClient:
         self.resources = SimpleNamespace(engine_dead=False, stop_requested=False)
         self._encoder, self._decoder = MsgpackEncoder(), MsgpackDecoder(EngineCoreOutputs)
         self._outputs = asyncio.Queue[Any]()
+        self._calls: list[asyncio.Future[Any]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        """The real client's own methods for the utility calls."""
+        if name.removesuffix("_async") in SCHEDULING_CALLS and hasattr(AsyncMPClient, name):
+            return getattr(AsyncMPClient, name).__get__(self)
+        raise AttributeError(name, name=name, obj=self)
 
     def put(self, outputs: Any) -> None:
         """The frontend changes what it gets, so it gets a copy, as from a socket."""
-        self._outputs.put_nowait(self._decoder.decode(self._encoder.encode(outputs)))
+        if (reply := outputs.utility_output) is None:
+            self._outputs.put_nowait(self._decoder.decode(self._encoder.encode(outputs)))
+        elif reply.failure_message is None:
+            self._calls[reply.call_id - 1].set_result(reply.result.result)
+        else:
+            self._calls[reply.call_id - 1].set_exception(CallFailed(reply.failure_message))
+
+    async def call_utility_async(self, method: str, *args: Any) -> Any:
+        """The engine numbers the calls from 1, as they reach it."""
+        self._calls.append(reply := asyncio.get_running_loop().create_future())
+        self._tell(Called(method, list(args)))
+        return await reply
+
+    async def call_utility_all_async(self, method: str, *args: Any) -> list[Any]:
+        return [await self.call_utility_async(method, *args)]
 
     async def get_output_async(self) -> Any:
         outputs = await self._outputs.get()

@@ -4,7 +4,7 @@ A client has a number, since clients may use one request id in turn. Each of its
 the core, under an id that the frontend makes up.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm_trace.traces.events import Submit
 
@@ -21,6 +21,22 @@ class Aborted(NamedTuple):
     """The frontend has put an abort into that queue."""
 
     request_ids: list[str]
+
+
+class Called(NamedTuple):
+    """The frontend has put a utility call into that queue."""
+
+    method: str
+    args: list[Any]
+
+
+class TurnedAway(NamedTuple):
+    """The core's input thread has raised over a request, and has answered it with an error."""
+
+    request_id: str
+    message: str
+    can_be_sent_again: bool
+    """The core has told the frontend what its mirror of the image cache is wrong about."""
 
 
 class Taken(NamedTuple):
@@ -79,4 +95,4 @@ class Logged(NamedTuple):
     """The finish reason and the number of prompt tokens of each finished request."""
 
 
-News = Sent | Aborted | Taken | Read | Closed | Threw | Logged
+News = Sent | Aborted | Called | TurnedAway | Taken | Read | Closed | Threw | Logged

@@ -3,36 +3,46 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import traceback
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.v1.engine import async_llm, input_processor
 
+from vllm_trace.engine.config.core import EngineSpec
 from vllm_trace.engine.config.scenario import adapter_of, client_params
-from vllm_trace.engine.frontend.core_client import CoreClient
+from vllm_trace.engine.frontend.core_client import CallFailed, CoreClient
+from vllm_trace.engine.frontend.images import connect_the_caches, processed
 from vllm_trace.engine.frontend.logger import Logger
 from vllm_trace.engine.frontend.loop import SteppedLoop
-from vllm_trace.engine.frontend.records import Closed, News, Piece, Read, Sent, Threw
+from vllm_trace.engine.frontend.records import Closed, News, Piece, Read, Sent, Threw, TurnedAway
 from vllm_trace.engine.interface import Halt, Hung, StandInFailed
 from vllm_trace.engine.source import relative_to_vllm
 from vllm_trace.engine.standins.blame import is_a_lack_of_ours
 from vllm_trace.engine.standins.link import nothing, ours, replaced, subclass_with
 from vllm_trace.engine.tap import capture
 from vllm_trace.engine.tap.answers import wrap
+from vllm_trace.traces import calls
 from vllm_trace.traces.errors import Cause
 from vllm_trace.traces.events import QUEUE
-from vllm_trace.traces.scenario.schema import Send
+from vllm_trace.traces.scenario.schema import Send, Utility
 
 _CLIENT = contextvars.ContextVar[int]("client")
 _REFUSALS = ("ValueError", "VLLMValidationError")
+_METHODS = {calls.PAUSE: "pause_generation", calls.RESUME: "resume_generation"}
+"""The frontend's names for those of the core's calls that it names otherwise."""
 _DEEPEST = 4
 
 
 class Frontend:
-    def __init__(self, config: Any, renderer: Any) -> None:
+    def __init__(self, spec: EngineSpec, core: Any) -> None:
+        config, renderer, images = spec.config, spec.renderer, spec.encoder_budget[1]
+        if images:
+            connect_the_caches(renderer, core)
         self._loop, self._news = SteppedLoop(), list[News]()
         self._core = CoreClient(self._on_request, self._news.append)
         self._tokenizer, self._may_read = renderer.tokenizer, asyncio.Event()
@@ -48,7 +58,11 @@ class Frontend:
         self.unread: list[Any] = []
         """The core's outputs that are still in the queue."""
         client = SimpleNamespace(make_async_mp_client=lambda **options: self._core)
+        processor = SimpleNamespace(info=SimpleNamespace(skip_prompt_length_check=False))
+        budget = SimpleNamespace(encoder_cache_size=images, processor=processor, reset_cache=nothing)
         with (
+            replaced(input_processor, "MultiModalBudget", lambda *args: budget),
+            replaced(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", lambda *args: bool(images)),
             replaced(async_llm, "EngineCoreClient", client),
             replaced(async_llm, "renderer_from_config", lambda *args: renderer),
             replaced(async_llm, "load_stat_logger_plugin_factories", list),
@@ -71,7 +85,7 @@ class Frontend:
         """Returns the new client's number."""
         number, context = len(self._tasks), contextvars.copy_context()
         context.run(_CLIENT.set, number)
-        prompt: Any = _prompt(send)
+        prompt: Any = None if send.resumable else self._prompt(send)
         if send.resumable:
             self._inputs[number] = asyncio.Queue()
             prompt = self._streamed(send, self._inputs[number])
@@ -89,7 +103,24 @@ class Frontend:
 
     def abort(self, request_id: str) -> None:
         """As the server does when it is asked to cancel a response. The client stays, and gets the end."""
-        self._loop.create_task(self._abort(request_id))
+        self._loop.create_task(self._attempt(lambda: self._llm.abort(request_id)))
+
+    def call(self, line: Utility) -> None:
+        """Through the frontend's own method for that call, if it has one."""
+        method = getattr(self._llm, _METHODS.get(line.method, line.method), None)
+        if method is None:
+            make = functools.partial(self._core.call_utility_async, line.method, *line.args)
+        elif method == self._llm.pause_generation:
+            make = functools.partial(method, **dict(zip(("mode", "clear_cache"), line.args, strict=False)))
+        else:
+            make = functools.partial(method, *line.args)
+        self._loop.create_task(self._attempt(make))
+
+    def turned_away(self, core: Any, request: Any, error: Exception) -> None:
+        """Do as the core's input thread does when it can't take a request."""
+        is_a_miss = type(error).__name__ == "MultiModalCacheMissError" and hasattr(core, "_handle_mm_cache_miss")
+        core._handle_mm_cache_miss(request, error) if is_a_miss else core._handle_request_preproc_error(request)
+        self._news.append(TurnedAway(request.request_id, f"{type(error).__name__}: {error}"[:300], is_a_miss))
 
     def let_clients_read(self, may: bool) -> None:
         self._may_read.set() if may else self._may_read.clear()
@@ -124,9 +155,9 @@ class Frontend:
         self._loop.close()
 
     async def _streamed(self, send: Send, later: asyncio.Queue[Send]) -> AsyncGenerator[Any, None]:
-        yield async_llm.StreamingInput(_prompt(send))
+        yield async_llm.StreamingInput(self._prompt(send))
         while (update := await later.get()).do != "close":
-            yield async_llm.StreamingInput(_prompt(update), client_params(update))
+            yield async_llm.StreamingInput(self._prompt(update), client_params(update))
 
     async def _read(self, client: int, send: Send, stream: AsyncGenerator[Any, None]) -> None:
         try:
@@ -143,9 +174,16 @@ class Frontend:
         else:
             self._news.append(Closed(client, with_an_error=False))
 
-    async def _abort(self, request_id: str) -> None:
+    def _prompt(self, send: Send) -> dict[str, Any]:
+        """As the renderer leaves it."""
+        salt = {} if send.salt is None else {"cache_salt": send.salt}
+        images = processed(send, self._llm.renderer) if send.images else {}
+        return {"type": "token", "prompt_token_ids": list(send.prompt), **salt, **images}
+
+    async def _attempt(self, make: Callable[[], Awaitable[Any]]) -> None:
         try:
-            await self._llm.abort(request_id)
+            with contextlib.suppress(CallFailed):
+                await make()
         except (Exception, Halt, Hung) as error:
             self._note(error)
 
@@ -166,12 +204,6 @@ class Frontend:
             request_id=request.request_id, prompt_token_ids=list(request.prompt_token_ids), max_tokens=params.max_tokens
         )
         self._news.append(Sent(client, own.index(request.request_id), capture.submit(known, request, QUEUE, False)))
-
-
-def _prompt(send: Send) -> dict[str, Any]:
-    """As the renderer leaves it."""
-    salt = {} if send.salt is None else {"cache_salt": send.salt}
-    return {"type": "token", "prompt_token_ids": list(send.prompt), **salt}
 
 
 def _as_read(client: int, output: Any) -> Read:

@@ -36,8 +36,10 @@ class Clients:
         self._choices: dict[str, tuple[Stream, Choice]] = {}
         """By the id in the core."""
         self._books = Books(state, self._streams)
-        self._to_the_core: list[Arrival | r.Aborted] = []
+        self._to_the_core: list[Arrival | r.Aborted | r.Called] = []
         self.held: Collection[str] = ()
+        self.turned_away: set[str] = set()
+        """The ids that the core's input thread has refused."""
         self._has_died = False
 
     def is_open(self, request_id: str) -> bool:
@@ -50,12 +52,14 @@ class Clients:
     def id_in_the_scenario(self, request_id: str) -> str:
         return self._choices[request_id][0].send.id if request_id in self._choices else request_id
 
-    def play(self, line: s.Send | s.Cancel | s.Hold) -> None:
+    def play(self, line: s.Send | s.Cancel | s.Hold | s.Utility) -> None:
         frontend = self._frontend
         match line:
             case s.Hold():
                 self.held = line.queues
                 frontend.let_clients_read(s.READS not in self.held)
+            case s.Utility():
+                frontend.call(line)
             case s.Send(do="submit"):
                 number = self._latest[line.id] = frontend.connect(line)
                 skips = (line.sampling or {}).get("skip_special_tokens", True)
@@ -80,7 +84,7 @@ class Clients:
             for choice in stream.choices:
                 choice.answer.end("abort")
 
-    def exchange(self) -> list[Arrival | r.Aborted]:
+    def exchange(self) -> list[Arrival | r.Aborted | r.Called]:
         """Let the frontend take the core's outputs. Returns what reaches the core now."""
         if self._frontend.unread and s.OUTPUTS not in self.held:
             self._frontend.deliver_outputs()
@@ -113,6 +117,11 @@ class Clients:
             case r.Aborted():
                 self._books.aborted.update(news.request_ids)
                 self._to_the_core.append(news)
+            case r.Called():
+                self._to_the_core.append(news)
+            case r.TurnedAway():
+                self.turned_away.add(news.request_id)
+                self._books.on_a_refusal(news)
             case r.Taken() if news.request_id in self._choices:
                 stream, choice = self._choices[news.request_id]
                 stream.take(choice, news)

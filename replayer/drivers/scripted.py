@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
-from vllm_trace.engine.frontend.records import Aborted
+from vllm_trace.engine.frontend.records import Aborted, Called
 from vllm_trace.engine.interface import FAILING, LANDING, Deliver, Moment, Move
 from vllm_trace.replayer.checks.stall import LOST
 from vllm_trace.replayer.drivers.answers import answer_under_a_grammar
@@ -72,7 +72,8 @@ class ScriptedDriver(SimulatedDriver):
             yield from self.play(line)
         yield from self.drain()
         for send in self._on_their_way.values() if not self.state.probe.has_work else ():
-            self.state.report(LOST.broken_as("it is dropped"), send.id, f"the engine never took its {send.do}")
+            if not (self._clients and send.id in self._clients.turned_away):
+                self.state.report(LOST.broken_as("it is dropped"), send.id, f"the engine never took its {send.do}")
 
     def play(self, line: s.Line) -> Iterator[Move]:
         match line:
@@ -105,7 +106,7 @@ class ScriptedDriver(SimulatedDriver):
 
     def _actions(self, line: s.Arriving, *, in_step: bool) -> list[ev.Action]:
         match line:
-            case s.Send() | s.Cancel() | s.Hold() if self._clients:
+            case s.Send() | s.Cancel() | s.Hold() | s.Utility() if self._clients:
                 self._clients.play(line)
                 return self._from_the_frontend(in_step=in_step)
             case s.Send():
@@ -137,6 +138,8 @@ class ScriptedDriver(SimulatedDriver):
         for it in self._clients.exchange() if self._clients else ():
             if isinstance(it, Aborted):
                 actions += _aborts(it.request_ids, in_step=in_step)
+            elif isinstance(it, Called):
+                actions.append(ev.Call(it.method, ev.QUEUE, {"args": it.args}))
             else:
                 time = self._arrival_time(it.send)
                 actions.append(it.submit._replace(fields={**it.submit.fields, "arrival_time": time}))

@@ -35,7 +35,7 @@ def _core_alone(scenario: s.Scenario) -> s.Scenario:
 
 class Frontend(Feature):
     name, is_on_request, files = "frontend", True, FRONTEND
-    excludes = ("pooling", "images", "embeddings", "nixl", "nixl-push")
+    excludes = ("pooling", "embeddings", "nixl", "nixl-push")
     brings = ("aborts",)
     exercise = Exercise("clients of the frontend", _CLIENTS, (name,), frontend=True)
     ingredients = {

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.connectors import has_two_engines
 
-_NOT_RUN = ("pooling", "images", "embeddings", "reasoning_ended")
+_NOT_RUN = ("pooling", "embeddings", "reasoning_ended")
 _MOST_CHOICES = 64
 
 

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from vllm_trace.engine.frontend.records import Logged, Threw
+from vllm_trace.engine.frontend.records import Logged, Threw, TurnedAway
 from vllm_trace.replayer.checks.frontend.streams import Stream
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.run_state import RunState
 
 RAISES_NOTHING = Rule("ledger", "The frontend raises no exception over a request that it has accepted")
+ACCEPTED = Rule("ledger", "The core takes each request that the frontend has accepted")
 ABORTS = Rule("lifetime", "A request that the frontend ends is aborted in the core")
 FORGETS = Rule("ledger", "The frontend keeps nothing of a request whose stream has ended")
 STREAM_ENDS = Rule("stall", "A client's stream ends once the core has nothing more for it")
@@ -27,6 +28,10 @@ class Books:
         form = f"{threw.type} in {threw.function}"
         self._state.report(RAISES_NOTHING.broken_as(form), None, f"it raises {form}: {threw.message}")
 
+    def on_a_refusal(self, refusal: TurnedAway) -> None:
+        if not refusal.can_be_sent_again:
+            self._state.report(ACCEPTED, refusal.request_id, f"the core's input thread raises {refusal.message}")
+
     def on_statistics(self, logged: Logged) -> None:
         for name, count in (it for it in logged.counts if it[1] < 0):
             self._state.report(NOT_NEGATIVE.broken_as(name), None, f"{name} is {count}")
@@ -36,12 +41,8 @@ class Books:
     def check_the_aborts(self, stream: Stream) -> None:
         """When the frontend is at rest."""
         for choice in stream.choices if not stream.send.resumable else ():
-            answer, is_over = choice.answer, stream.has_left or choice.end
-            if (
-                choice.request_id
-                and is_over
-                and not (answer.has_ended_in_the_core or choice.request_id in self.aborted)
-            ):
+            is_settled = choice.answer.has_ended_in_the_core or choice.request_id in self.aborted
+            if choice.request_id and (stream.has_left or choice.end) and not is_settled:
                 why = "its client has left" if stream.has_left else "its stream has ended"
                 self._state.report(ABORTS, choice.request_id, f"{why}, and the core is not told")
 
