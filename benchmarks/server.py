@@ -61,7 +61,7 @@ class Server:
             "num_gpu_blocks_override": 60000 if workload else 16000,
         }
         engine |= {"kv_transfer_config": {}, "max_num_seqs": running + 1} if connector else {}
-        self.core, self.header = scenario_core(Scenario("", (), engine=engine, model=Model(TOKENS.stop)), Link())
+        self.core, self.header, _ = scenario_core(Scenario("", (), engine=engine, model=Model(TOKENS.stop)), Link())
         self.core.model_executor.execute_model = self._execute
         self.core.model_executor.sample_tokens = lambda *args, **kwargs: self._batch
         self._running, self._requests, self._dice = running, requests(workload, answers), random.Random(1)

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 from unittest import mock
@@ -41,9 +41,11 @@ def scenario_engines(scenario: Scenario, stack: ExitStack, *, quick: bool = Fals
     def build(name: str | None, link: Link) -> RunningEngine:
         if cluster is not None:
             _give_a_machine(link, cluster, connectors.names(scenario), name)
-        core, header = scenario_core(scenario, link, quick=quick)
-        if link.frontend is not None:
-            stack.callback(link.frontend.close)
+        core, header, spec = scenario_core(scenario, link, quick=quick)
+        if scenario.frontend:
+            from vllm_trace.engine.frontend.server import Frontend  # it takes long to import, and few runs need it
+
+            link.frontend = stack.enter_context(closing(Frontend(spec, core)))
         return RunningEngine(core, link, header)
 
     names = ENGINES if connectors.has_two_engines(scenario) else (None,)

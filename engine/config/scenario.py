@@ -47,8 +47,8 @@ _kept: dict[str, tuple[EngineSpec, str]] = {}
 """The latest configs of quick engines, each with its choice of runner. One takes longer to make than a small run."""
 
 
-def scenario_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tuple[Any, Fields]:
-    """Returns the engine and its header. A `quick` one may share its config with others, and can't be saved."""
+def scenario_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tuple[Any, Fields, EngineSpec]:
+    """Returns the engine, its header and its spec. A `quick` one may share that with others, and can't be saved."""
     name = link.machine and link.machine.name
     setup, model = _setup_of(scenario, name), scenario.model
     place = f"{scenario.name}, [{PREFILLER if name == PREFILLER and scenario.prefiller else 'engine'}]"
@@ -62,10 +62,6 @@ def scenario_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tup
     if own := user_code.scheduler_class(async_scheduling=bool(scheduling.async_scheduling)):
         scheduling.scheduler_cls = own
     core, folder = build_core(spec, link), spec.config.model_config.model
-    if scenario.frontend:
-        from vllm_trace.engine.frontend.server import Frontend  # it takes long to import, and few runs need it
-
-        link.frontend = Frontend(spec, core)
     header: Fields = {} if quick else json.loads(json.dumps(describe(core)).replace(folder, "stand-in"))
     worker: Fields = {"reorder_batch_threshold": model.reorder_batch_threshold}
     worker |= {name: True for name in _FLAGS_OF_THE_WORKER if getattr(model, name)}
@@ -74,7 +70,7 @@ def scenario_core(scenario: Scenario, link: Link, *, quick: bool = False) -> tup
             raise InputError(f"{scenario.name}, [model]: kernel_block_size must divide each block size.")
         worker["kernel_block_sizes"] = [size] * len(core.scheduler.kv_cache_config.kv_cache_groups)
     switches = {RUNNER_SWITCH: os.environ[RUNNER_SWITCH]}
-    return core, {**header, "environment": switches, "title": scenario.title, "worker": worker}
+    return core, {**header, "environment": switches, "title": scenario.title, "worker": worker}, spec
 
 
 def _kept_spec(setup: Setup, place: str) -> EngineSpec:

@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm.config.multimodal import MultiModalConfig
 from vllm.multimodal import cache
-from vllm.multimodal.inputs import PlaceholderRange
+from vllm.multimodal.inputs import MultiModalKwargsItem, PlaceholderRange
 
 from vllm_trace.engine.standins.link import nothing, subclass_with
 from vllm_trace.traces.scenario.schema import Send
@@ -23,6 +23,7 @@ def connect_the_caches(renderer: Any, core: Any) -> None:
     receiver = getattr(module, "LruKeyReplicatedReceiverCache", None) or module.MultiModalReceiverCache
     model = SimpleNamespace(get_multimodal_config=MultiModalConfig)
     core.mm_receiver_cache, renderer._mm_processor_cache = receiver(model), mirror(model)
+    core.mm_receiver_cache._cache.getsizeof = lambda item: 1  # vLLM can't measure an empty one
     if "mm_processor_cache" not in vars(type(renderer)):
         own = {"mm_processor_cache": property(lambda it: it._mm_processor_cache)}
         renderer.__class__ = subclass_with(type(renderer), own)
@@ -32,10 +33,10 @@ def processed(send: Send, renderer: Any) -> dict[str, Any]:
     """The keys of a rendered prompt that has these images."""
     images, mirror = sorted(send.images, key=lambda it: it.at), renderer.mm_processor_cache
     getattr(renderer, "_drain_mm_cache_invalidations", nothing)()
-    items = [mirror.get_and_update_item(({}, []), it.name)[0] for it in images]
+    sent = [mirror.get_and_update_item((MultiModalKwargsItem.dummy(), []), it.name)[0] for it in images]
     return {
         "type": "multimodal",
-        "mm_kwargs": {"image": items},
+        "mm_kwargs": {"image": [None if it is None else {} for it in sent]},
         "mm_hashes": {"image": [it.name for it in images]},
         "mm_placeholders": {"image": [PlaceholderRange(offset=it.at, length=it.length) for it in images]},
     }

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_trace.engine.frontend import records as r
-from vllm_trace.replayer.checks.frontend.books import Books
-from vllm_trace.replayer.checks.frontend.streams import Choice, Stream
+from vllm_trace.replayer.features.frontend.books import Books
+from vllm_trace.replayer.features.frontend.streams import Choice, Stream
 from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.scenario import schema as s

@@ -7,7 +7,7 @@ that records answers of the outside world has a module of the same name in `engi
 from vllm_trace.replayer.features.base import Feature
 from vllm_trace.replayer.features.cache_reset import CacheReset
 from vllm_trace.replayer.features.ec_connector import EcConnector
-from vllm_trace.replayer.features.frontend import Frontend
+from vllm_trace.replayer.features.frontend.feature import Frontend
 from vllm_trace.replayer.features.images import Images
 from vllm_trace.replayer.features.isolation import Adapters, Embeddings, Salts
 from vllm_trace.replayer.features.kv_connector import KvConnector

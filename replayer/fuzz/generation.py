@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm_trace.replayer.features import FEATURES
 from vllm_trace.replayer.features.base import Feature
-from vllm_trace.replayer.features.frontend import Frontend
+from vllm_trace.replayer.features.frontend.feature import Frontend
 from vllm_trace.replayer.features.tuning import Tuning, tuned
 from vllm_trace.traces.scenario import edits as edit
 from vllm_trace.traces.scenario import schema as s

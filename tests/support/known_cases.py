@@ -45,6 +45,7 @@ HISTORY = {
 ON_ONE_RELEASE = {
     "43226-with-lmcache": ("lifetime, _update_from_kv_xfer_finished", True),
     "abort-waits-for-a-handshake": ("waste", True),
+    "aborted-choices-keep-their-parent": ("ledger", True),
     "drains-never-end": ("stall", True),
     "first-stage-gets-no-token": ("content", True),
     "image-prompt-never-fits": ("stall", True),

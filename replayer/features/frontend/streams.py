@@ -3,15 +3,15 @@
 from dataclasses import dataclass, field
 
 from vllm_trace.engine.frontend.records import Piece, Read, Taken
-from vllm_trace.replayer.checks.frontend.answer import UNFINISHED, Answer, Decode
 from vllm_trace.replayer.failure import Rule
+from vllm_trace.replayer.features.frontend.answer import UNFINISHED, Answer, Decode
 from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.traces.scenario.schema import CUMULATIVE, DELTA, FINAL_ONLY, Send
 
 TEXT = Rule("content", "A client's text is that of its tokens, cut at the first stop string")
 TOKENS = Rule("content", "A client gets its own request's tokens from the frontend, each with its logprobs if it asked")
 HIDES_STOPS = Rule("content", "A stream shows no part of a stop string")
-ENDS_ONCE = Rule("content", "A stream and each of its choices end exactly once, with the right reason")
+ENDS_ONCE = Rule("ends", "A stream and each of its choices end exactly once, with the right reason")
 STREAMS = Rule("waste", "A stream holds back no more text than could become a stop string")
 PROMPT_COUNTS = Rule("metrics", "A client is told its prompt's length, and no more cached tokens than that")
 TEXT_IS_UNCHECKED = Rule("warning", "A client's text is checked")

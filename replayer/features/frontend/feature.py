@@ -1,4 +1,4 @@
-"""vLLM's own frontend: stop strings, several choices, disconnects and late queues. `drivers/clients.py` plays them."""
+"""Generate and reduce what clients do: stop strings, several choices, aborts by the server, and late queues."""
 
 import random
 from collections.abc import Sequence

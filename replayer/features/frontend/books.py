@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from vllm_trace.engine.frontend.records import Logged, Threw, TurnedAway
-from vllm_trace.replayer.checks.frontend.streams import Stream
 from vllm_trace.replayer.failure import Rule
+from vllm_trace.replayer.features.frontend.streams import Stream
 from vllm_trace.replayer.state.run_state import RunState
 
 RAISES_NOTHING = Rule("ledger", "The frontend raises no exception over a request that it has accepted")
@@ -47,7 +47,7 @@ class Books:
                 self._state.report(ABORTS, choice.request_id, f"{why}, and the core is not told")
 
     def check_the_end(self, kept: Iterable[tuple[str, str]]) -> None:
-        """After the last drain. `kept` has the ids of ended streams that the frontend still has, each with its place."""
+        """After the last drain. `kept` are the ended ids that the frontend still has, each with its place."""
         state = self._state
         for stream in self._streams:
             in_the_core = [it.request_id for it in stream.choices if it.request_id in state.lives.open]
