@@ -59,20 +59,25 @@ def main() -> None:
         opened = vllm_trace.open_trace(trace)
         write_a_tokenizer(tokenizer := Path(folder, "tokenizer.json"), opened.header["vocab_size"])
         _, found = trace_json("show", trace, "--slowest", 1, "--tokenizer", tokenizer)
-        words = " ".join(found["requests"][0]["output_text"].split()[5:7])
+        slowest = found["requests"][0]
+        words = slowest["output_text"].split()[5:7]
+        find = (TRACE, "show", trace, "--tokenizer", tokenizer, "--find")
         read = "import sys, pyarrow\nfor it in sys.argv[1:]: pyarrow.ipc.open_file(it).read_all()"
         commands = {
             "pyarrow reads every column": lambda: cost(sys.executable, "-c", read, *trace.glob("*/*.arrow")),
-            "`--find`": lambda: cost(TRACE, "show", trace, "--find", words, "--tokenizer", tokenizer),
+            "`--find`": lambda: cost(*find, " ".join(words)),
+            "`--find`, listing 100 requests from all over the trace": lambda: cost(*find, f" {words[0]} "),
             "`--slowest 10`": lambda: cost(TRACE, "show", trace, "--slowest", 10),
             "`--stats`": lambda: cost(TRACE, "show", trace, "--stats"),
             "`view --overview`": lambda: overview(trace),
+            "`--request`": lambda: cost(TRACE, "show", trace, "--request", slowest["id"], "--no-state"),
+            "`--step`": lambda: cost(TRACE, "show", trace, "--step", options.steps // 2, "--no-state"),
         }
         rounds = [[it() for it in commands.values()] for _ in range(REPEATS)]
     print_row("Command", "Seconds", "Against the first", "Peak memory", is_header=True)
     for number, name in enumerate(commands):
         seconds, ratio = median(it[number][0] for it in rounds), median(it[number][0] / it[0][0] for it in rounds)
-        print_row(name, f"{seconds:.1f}", f"{ratio:.1f}x", f"{max(it[number][1] for it in rounds) / 1e3:.0f} MB")
+        print_row(name, f"{seconds:.2f}", f"{ratio:.1f}x", f"{max(it[number][1] for it in rounds) / 1e3:.0f} MB")
 
 
 if __name__ == "__main__":

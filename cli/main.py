@@ -1,5 +1,6 @@
 """The `trace` command. Errors become one line and an exit code here, and nowhere else."""
 
+import gc
 import io
 import os
 import pkgutil
@@ -33,6 +34,7 @@ def trace() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(50_000, 20, 20)  # imports and readers make a great many objects, and little garbage
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an id need not fit the terminal's encoding
     if _wants_json():

@@ -13,7 +13,7 @@ from vllm_trace.replayer.results import Result
 from vllm_trace.replayer.shrink.start import InputRun
 from vllm_trace.replayer.vllm_test.trial import failure_of
 from vllm_trace.replayer.vllm_test.writer import Story, text_of_a_test
-from vllm_trace.traces.activity.run import Run
+from vllm_trace.traces.activity.run import clock_of
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.limits import TEXT_BYTES
@@ -60,7 +60,7 @@ def as_a_timeline(source: Trace | Scenario, output: Path, replay: Callable[[Path
             trace = Trace(Path(folder, "run"))
             marks = [(it.step, it.request, it.kind, it.rule) for it in result.findings]
         with new_file(output) as file:
-            write_timeline(file, trace.events(), marks, Run(trace).clock.started)
+            write_timeline(file, trace.events(), marks, clock_of(trace).started)
     reason = "Open it at https://ui.perfetto.dev, which reads it in your browser."
     return Exported(str(output), trace.truncation is None, f"{trace.truncation or ''} {reason}".strip())
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import stat
 import zipfile
 from pathlib import Path
@@ -34,9 +33,6 @@ SETTINGS = {
 }
 """The limits of the settings by which vLLM or a stand-in allocates memory."""
 
-_FRAME_MAGICS = (rb"\x28\xb5\x2f\xfd", rb"\x04\x22\x4d\x18", rb"\x2a\x4d\x18")
-"""Of zstd, of LZ4, and the last three bytes of a frame that both skip."""
-
 
 class Damaged(Exception):
     """A file ends early, fails its checksum, holds something else than it should, or is past a limit."""
@@ -52,21 +48,18 @@ def step_seconds() -> float:
 
 def read_file(path: Path | zipfile.Path, most: int = -1) -> bytes:
     """A regular file's contents within the size limit, or with `most` only its beginning."""
-    if isinstance(path, Path) and not stat.S_ISREG(os.stat(path).st_mode):
-        raise Damaged("is no regular file")
+    expected = FILE_BYTES
+    if isinstance(path, Path):
+        if not stat.S_ISREG((status := os.stat(path)).st_mode):
+            raise Damaged("is no regular file")
+        expected = min(status.st_size, FILE_BYTES)  # `read` allocates all that it is asked for
     with path.open("rb") as file:
-        data: bytes = file.read(FILE_BYTES + 1 if most < 0 else most)
+        data: bytes = file.read(expected + 1 if most < 0 else most)
+        if most < 0 and len(data) > expected:
+            data += file.read(FILE_BYTES + 1 - len(data))
     if len(data) > FILE_BYTES:
         raise Damaged(f"is larger than the limit of {FILE_BYTES >> 20} MiB")
     return data
-
-
-def check_compressed_buffers(data: bytes) -> None:
-    """Refuse a decompression bomb. Each Arrow buffer begins with its unpacked length; absurd ones are false matches."""
-    starts = (it.end() - 4 for magic in _FRAME_MAGICS for it in re.finditer(magic, data))
-    lengths = [size for start in starts if (size := int.from_bytes(data[start - 8 : start], "little")) < 2**40]
-    if max(lengths, default=0) > FILE_BYTES or sum(lengths) > UNPACKED_BYTES:
-        raise Damaged("unpacks to more than the limit")
 
 
 def is_too_deep(data: Any) -> bool:

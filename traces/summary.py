@@ -1,7 +1,7 @@
 """Summarise a trace, one of its steps or one of its requests, for `trace show`. None of this needs an engine."""
 
 import difflib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,6 +15,8 @@ from vllm_trace.traces.raised import Raised
 from vllm_trace.traces.requests import Life, Lives, max_tokens_of
 
 Ending = Literal["clean", "crashed", "killed", "recording"]
+_MOST_COMPARED = 2000
+"""Of so many requests, the ids are compared with one that is not found."""
 
 
 @dataclass
@@ -135,13 +137,22 @@ def find_step(trace: Trace, step: int) -> StepEvents:
 def find_request(trace: Trace, request_id: str) -> RequestHistory:
     """The last request with this id: the engine's own, or one that the API client saw or sent."""
     external_ids = _external_ids(trace)
-    *siblings, own = _engine_ids(trace, external_ids, request_id)
+    *siblings, own = engine_ids(trace, external_ids, request_id)
+    return history_of(trace.events(), own, external_ids[own], request_id, siblings)
+
+
+def history_of(
+    events: Iterable[ev.Stamped], own: str, external_id: str | None, asked_for: str, siblings: list[str]
+) -> RequestHistory:
+    """Of the last request with the engine's id `own`, which the user has `asked_for` by that id or by a client's."""
     history = History(own)
-    for _, step, event in by_step(trace.events()):
+    for _, step, event in by_step(events):
         history.add(step, event)
+    if not history.found:
+        raise InputError(f"the steps of request {own!r} have been dropped from the trace, or are damaged.")
     for life, it in history.found.items():
-        external = life.submit.fields.get("external_req_id") or external_ids[own]
-        it.client_id = external and response_id(external, request_id)
+        external = life.submit.fields.get("external_req_id") or external_id
+        it.client_id = external and response_id(external, asked_for)
     *earlier, latest = history.found.values()
     latest.earlier = earlier
     latest.siblings = siblings
@@ -224,16 +235,20 @@ def _external_ids(trace: Trace) -> dict[str, str | None]:
     return found
 
 
-def _engine_ids(trace: Trace, external_ids: dict[str, str | None], wanted: str) -> list[str]:
+def engine_ids(trace: Trace, external_ids: dict[str, str | None], wanted: str) -> list[str]:
     """The requests that an id stands for: several if the client sent several prompts, n > 1, or the id again."""
     if wanted in external_ids:
         return [wanted]
-    names = {own: names_of(external or external_id_of(own)) for own, external in external_ids.items()}
-    ranks = {own: it.index(wanted) for own, it in names.items() if wanted in it}
-    if ranks:
+
+    def names(own: str) -> tuple[str, ...]:
+        return names_of(external_ids[own] or external_id_of(own))
+
+    holding = [own for own, external in external_ids.items() if wanted in (external or own)]  # as each name does
+    if ranks := {own: it.index(wanted) for own in holding if wanted in (it := names(own))}:
         surest = min(ranks.values())
         return [own for own, rank in ranks.items() if rank == surest]
-    known = {*external_ids, *(name for it in names.values() for name in it[:2])}
-    nearest = difflib.get_close_matches(wanted, known, n=1)
+    compared = [*list(external_ids)[-_MOST_COMPARED:], *holding[-_MOST_COMPARED:]]
+    nearest = difflib.get_close_matches(wanted, {it for own in compared for it in (own, *names(own)[:2])}, n=1)
+    nearest = nearest or (holding[-1:] if wanted else [])
     advice = f"Did you mean {nearest[0]!r}?" if nearest else f"`trace show {trace.path} --json` lists the ids."
     raise InputError(f"{trace.path} has no request {wanted!r}. {advice}")

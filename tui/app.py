@@ -66,7 +66,6 @@ class TraceApp(App[int]):
 
     def on_ready(self) -> None:
         gc.freeze()  # else a collection stalls one move in twenty
-        gc.set_threshold(50_000, 20, 20)
         self._once_shown()
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:

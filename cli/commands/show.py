@@ -50,7 +50,6 @@ def show(source: str, other: str | None, state: bool | None, as_json: bool, **gi
       trace show run --slowest 5
     """
     from vllm_trace.traces.inputs import open_trace
-    from vllm_trace.traces.summary import summarize
 
     asked = [name for name in _QUESTIONS if given[name] is not None]
     if len(asked) > 1:
@@ -72,7 +71,7 @@ def show(source: str, other: str | None, state: bool | None, as_json: bool, **gi
         _one_thing(trace, source, given, state, as_json=as_json)
     if trace.damage is None:
         return 0
-    output.error(str(summarize(trace).truncated))
+    output.error(str(trace.truncation))
     return InputError.exit_code
 
 

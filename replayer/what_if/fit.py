@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_trace.replayer.drivers.pace import Pace, terms
-from vllm_trace.traces.activity.run import NEVER, Run
+from vllm_trace.replayer.what_if.shapes import ShapedRun
+from vllm_trace.traces.activity.lives import NEVER
 from vllm_trace.traces.activity.segment import Array
 from vllm_trace.traces.errors import CannotJudge
 
@@ -20,25 +21,25 @@ class Fit(NamedTuple):
     """The mean absolute error on steps that a fit to the others has not seen, as a share of their mean time."""
 
 
-def fit(run: Run) -> Fit:
+def fit(run: ShapedRun) -> Fit:
     """If the launch blocks, a batch's output is applied only after the next has run. The better fit tells which."""
-    batches = run.batches
-    real = np.flatnonzero((batches.tokens > 0) & (run.landed_us < NEVER))
+    load, batches = run.load, run.shapes
+    real = np.flatnonzero((batches.tokens > 0) & (load.landed_us < NEVER))
     if not len(real):
         raise CannotJudge("the recording has no batch that ended, so nothing says how long one takes.")
     shapes = batches.tokens[real], batches.requests[real], batches.context[real], batches.attention[real]
     table = np.stack(terms(*shapes, np.minimum), axis=1)
-    launched, landed = batches.time_us[real], run.landed_us[real]
-    outputs = np.sort(run.landed_us)
+    launched, landed = load.batches.time_us[real], load.landed_us[real]
+    outputs = np.sort(load.landed_us)
     until_the_next_event = (
         np.minimum(np.append(launched[1:], NEVER), outputs[np.searchsorted(outputs, launched)]) - launched
     )
     pauses = launched - np.append(0, outputs)[np.searchsorted(outputs, launched, side="right")]
-    continues = (batches.context[real] > 0) & (pauses < run.step_us[real])
+    continues = (batches.context[real] > 0) & (pauses < load.step_us[real])
     between = float(np.mean(pauses[continues])) if continues.any() else 0.0
-    fits = [_fit(table.astype(float), it.astype(float)) for it in (run.step_us[real], until_the_next_event)]
+    fits = [_fit(table.astype(float), it.astype(float)) for it in (load.step_us[real], until_the_next_event)]
     overlaps = bool((launched[1:] < landed[:-1]).any())
-    is_whole = until_the_next_event.sum() > 0.9 * run.step_us[real].sum()
+    is_whole = until_the_next_event.sum() > 0.9 * load.step_us[real].sum()
     blocks = overlaps and is_whole and (fits[1][1] or 0) < (fits[0][1] or 0)
     weights, error = fits[int(blocks)]
     return Fit(Pace(tuple(weights.tolist()), between, bool(blocks), run.clock.started), len(real), error)

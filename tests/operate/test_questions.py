@@ -1,6 +1,7 @@
 """The answers that are read by whole columns equal those of a plain walk over the events, and name the right cause."""
 
 import json
+import random
 import shutil
 
 import pytest
@@ -10,19 +11,25 @@ from tests.operate.served import as_if_served, everything, served, with_words
 from tests.support import TESTS, assert_refused, case, trace, trace_json
 from tests.support.random_scenarios import random_scenario
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.activity.run import Run
+from vllm_trace.traces.activity.queries import request_by_id, step_with_its_time, with_text
+from vllm_trace.traces.activity.run import Run, clock_of
+from vllm_trace.traces.activity.tokenizer import Tokenizer
+from vllm_trace.traces.format.reader import Trace
 
 
 def assert_the_columns_agree_with_the_events(opened):
     run, summary = Run(opened), vllm_trace.summarize(opened)
-    assert (len(run.batches.step), len(run.preemptions)) == (summary.steps, summary.preemptions)
-    assert run.requests.generated_tokens.sum() == summary.generated_tokens
+    assert (len(run.load.batches.step), len(run.preemptions)) == (summary.steps, summary.preemptions)
+    assert run.load.generated_tokens.sum() == summary.generated_tokens
+    assert clock_of(opened) == run.clock
     found = {(it.id, it.use): it for it in everything(opened)}
     assert len(found) == len(run.requests.ids) > 0
     for number, (request_id, use) in enumerate(zip(run.requests.ids, run.requests.uses, strict=True)):
         latest = vllm_trace.find_request(opened, request_id)
         plain, quick = [*latest.earlier, latest][use], found[request_id, use]
         assert (quick.prompt_token_ids, quick.output_token_ids) == (plain.prompt_token_ids, plain.output_token_ids)
+        by_id = request_by_id(opened, request_id)
+        assert [it.history for it in (*by_id.earlier, by_id)] == [it.history for it in (*latest.earlier, latest)]
         assert quick.finish_reason == plain.finish_reason == run.requests.finish_reasons[number]
 
 
@@ -50,10 +57,19 @@ def test_the_load_in_each_step_is_the_schedulers_own(session, tmp_path):
             for request_id, tables in zip(event.req_ids, event.block_ids, strict=True):
                 held.setdefault(request_id, set()).update(*tables or ())
             used.append((len(held), len(set().union(*held.values()))))
-    assert list(zip(run.count_at_each_step(*run.running[1:]), run.blocks_used, strict=True)) == used
+    assert list(zip(run.load.count_at_each_step(*run.running[1:]), run.load.blocks_used, strict=True)) == used
     stats = vllm_trace.stats(opened, points=5)
     assert sum(stats.series["preemptions"].values) == stats.figures.preemptions == len(run.preemptions) > 0
     assert max(stats.series["kv_use"].values) == 1
+
+
+def test_a_trace_that_begins_at_a_checkpoint_knows_who_was_running():
+    rest = vllm_trace.open_trace(TESTS / "samples/from-a-checkpoint-2.zip")
+    scheduled = [len(it.req_ids) for _, _, it in rest.events() if isinstance(it, ev.Schedule)]
+    run = Run(rest)
+    running, waiting = (run.load.count_at_each_step(*it[1:]).tolist() for it in (run.running, run.waiting))
+    assert running[0] == scheduled[0] == 4 and not any(waiting)
+    assert {(it.seconds.queued, *it.held_back_by) for it in everything(rest)} == {(None,)}, "their past is not known"
 
 
 A = '{do="submit", id="a", prompt="100-139", max_tokens=6}, {do="step"}, '
@@ -107,6 +123,72 @@ def test_text_is_found_across_tokens_segments_and_shared_prefixes(words, text, i
     assert [it.id for it in found.requests] == ids
 
 
+def test_the_search_finds_what_decoding_each_request_finds(session, tmp_path):
+    """With a byte-level vocabulary, in which a character may be spread over tokens. Ids from 16 on have no text."""
+    pieces = ["a", "b", "A", "ab", "ba", "Ġa", "aab", "Ġ", "Ã", "©", "Ã©", "©a", "bÃ", "æ", "Ĺ¥", "æĹ¥"]
+    decoder = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    model = {"type": "BPE", "vocab": {it: n for n, it in enumerate(pieces)}, "merges": []}
+    file, dice = tmp_path / "tokenizer.json", random.Random(0)
+    file.write_text(json.dumps({"version": "1.0", "added_tokens": [], "decoder": decoder, "model": model}))
+
+    def tokens(count):
+        return " ".join(map(str, dice.choices(range(3, 18), k=count)))
+
+    shared = [tokens(32), tokens(32)]
+    script = [
+        f'{{do="submit", id="r{n % 5}", prompt="{" ".join(shared[: n % 3])} {tokens(5)}", says="{tokens(9)}", '
+        f'max_tokens=9}}, {{do="step", times=3}}'
+        for n in range(9)
+    ]
+    opened, tokenizer = served(session, tmp_path, ", ".join(script), events_a_segment=3), Tokenizer(file)
+    number = {it: n for n, it in enumerate(zip(*Run(opened).requests[:2], strict=True))}
+    texts = [
+        (number[it.id, it.use], tokenizer.text(own).lower())
+        for it in everything(opened)
+        for own in (it.prompt_token_ids, it.output_token_ids)
+    ]
+    for _, text in texts:
+        start = max(len(text) - dice.choice([4, 9, 14, 70]), 0)
+        wanted = text[start : start + dice.choice([2, 8, 20, 99])].strip("\ufffd") or "é"
+        assert with_text(opened, tokenizer, wanted)[1] == sorted({n for n, it in texts if wanted in it}), wanted
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The columns of each segment that is read by columns, and None for each that is read event by event."""
+    made, columns, events = [], Trace.columns, Trace._read
+    monkeypatch.setattr(Trace, "columns", lambda *args: made.append(set(args[2])) or columns(*args))
+    monkeypatch.setattr(Trace, "_read", lambda *args, **more: made.append(None) or events(*args, **more))
+    return made
+
+
+def test_a_request_takes_one_pass_and_the_slowest_need_no_tokens(words, reads):
+    opened = vllm_trace.open_trace(words[0])
+    reads.clear()
+    assert request_by_id(opened, "stops").finish_reason == "abort"
+    assert len(reads) == len(opened.segment_numbers()) and None not in reads
+    reads.clear()
+    assert [it.id for it in vllm_trace.find_requests(opened, slowest=1).requests] == ["b"]
+    assert set().union(*reads).isdisjoint({"token_ids", "prompt_token_ids", "block_ids"})
+
+
+def test_the_time_of_a_step_or_a_timeline_takes_only_the_submits(session, words, reads, tmp_path):
+    opened = vllm_trace.open_trace(words[0])
+    time = step_with_its_time(opened, 5).time
+    session.export(opened, tmp_path / "it.json", to="perfetto")
+    assert set().union(*filter(None, reads)) == {"step", "time_us", "kind", "request_id", "fields"}
+    assert time == Run(opened).time_of(5) is not None
+
+
+def test_a_preemption_counts_in_a_segment_that_never_schedules_the_request(session, tmp_path):
+    script = ", ".join(f'{{do="submit", id="{n}", prompt="{n}00-{n}29", max_tokens=8}}' for n in (1, 2))
+    tables = "[engine]\nmax_model_len = 64\nnum_gpu_blocks_override = 5"
+    cut = served(session, tmp_path, script, tables, events_a_segment=1)
+    whole = as_if_served(tmp_path / "replayed", tmp_path / "whole")
+    assert vllm_trace.stats(cut) == vllm_trace.stats(whole) and vllm_trace.stats(cut).figures.preemptions == 1
+    assert vllm_trace.find_requests(cut, slowest=1) == vllm_trace.find_requests(whole, slowest=1)
+
+
 def test_a_stop_string_is_told_from_a_disconnect_only_by_the_text(words):
     def causes(*options):
         return {
@@ -135,6 +217,8 @@ def test_a_request_has_its_text_its_time_and_its_parameters_and_text_stays_text(
         ("14:00:35", ["b"]),
         ("2026-03-01T12:00:35Z", ["b"]),
         ("2026-03-01 13:00:35+01:00", ["b"]),
+        ("20260301T120035Z", ["b"]),
+        ("03-01 14:00:35", ["b"]),
         ("14:00", ["a", "b", "stops", "hangs up"]),
     ],
 )
@@ -146,6 +230,7 @@ def test_the_timeline_begins_at_a_requests_arrival(session, words, tmp_path):
     session.export(words[0], tmp_path / "it.json", to="perfetto")
     slices = json.loads((tmp_path / "it.json").read_text())["traceEvents"]
     assert round(max(it["dur"] for it in slices if it["name"] == "on its way to the scheduler"), -3) == 560_000
+    assert [it["args"] for it in slices if it["ph"] == "C"][-1] == {"tokens": 0}
 
 
 def test_a_saved_replay_has_no_wall_clock(session, tmp_path):
@@ -160,6 +245,7 @@ def test_a_damaged_trace_is_answered_as_far_as_it_goes_and_exits_2(words, tmp_pa
     harm(tmp_path / "run/engine-0/000003.arrow")
     done = trace("show", tmp_path / "run", "--slowest", 1)
     assert (done.returncode, "truncated" in done.stderr, "ended by" in done.stdout) == (2, True, True), done.stderr
+    assert vllm_trace.summarize(vllm_trace.open_trace(tmp_path / "run")).truncated in done.stderr, "with its step"
 
 
 def test_a_question_that_cannot_be_answered_says_why(words, tmp_path):

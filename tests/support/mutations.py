@@ -11,13 +11,13 @@ from pathlib import Path
 import vllm_trace
 from tests.support import TESTS, write_trace
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.activity.queries import request_by_id, step_with_its_time
 from vllm_trace.traces.format import layout, spools
 from vllm_trace.traces.format.archive import write_zip
 from vllm_trace.traces.format.checkpoints import pack_checkpoint
 from vllm_trace.traces.format.seek import Steps
 from vllm_trace.traces.inputs import EXAMPLES
 from vllm_trace.traces.scenario.reader import read_scenario
-from vllm_trace.traces.summary import find_step
 
 SEEDS = [*sorted(TESTS.glob("samples/*.zip")), EXAMPLES / "43226.zip"]
 ODD = [None, -1, 2**62, 1.5, True, "", "x", [], [[]], [None], {}, {"$": "x"}, {"fields": 1}, ["x"], [-7]]
@@ -86,8 +86,10 @@ def read_in_every_way(path):
     trace.crash(), steps.at(steps.last)
     for request_id in summary.requests[:2]:
         vllm_trace.find_request(trace, request_id)
+    for request_id in summary.requests[:1]:
+        request_by_id(trace, request_id)
     vllm_trace.stats(trace), vllm_trace.find_requests(trace, slowest=2)
-    find_step(trace, 2)
+    step_with_its_time(trace, 2)
 
 
 def fault_with(seed):

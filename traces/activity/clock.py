@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_trace.traces.activity.segment import Array
+from vllm_trace.traces.activity.segment import Array, Submits
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.events import HAS_REPLAY_TIMES, Fields
 
 _PLAUSIBLE = (1e9, 1e11)
-_SLACK_SECONDS = 60
-_PRECISIONS = {r":\d\d[.,]\d": 0.001, r":\d\d:\d\d": 1, r"\d:\d\d": 60, r"[T ]\d\d": 3600, "": 86400}
+_SLACK_SECONDS, _DAY = 60, 86400
+_PRECISIONS = {r"\d\d[.,]\d": 0.001, r":\d\d:\d\d|T\d{6}": 1, r"\d:\d\d|T\d{4}": 60, r"[T ]\d\d": 3600, "": _DAY}
 """How many seconds a time stands for, by its smallest part."""
 
 
@@ -21,8 +21,9 @@ class Clock(NamedTuple):
     """The Unix time at which `time_us` was 0. None for a trace that no server recorded."""
 
     @classmethod
-    def of(cls, header: Fields, arrival_times: Array, submit_us: Array, is_inherited: Array) -> "Clock":
+    def of(cls, header: Fields, submits: Submits) -> "Clock":
         """The frontend stamps each request with the wall clock. The quickest is taken to reach the engine at once."""
+        arrival_times, submit_us, is_inherited = submits.arrival_time, submits.time_us, submits.is_inherited
         starts = arrival_times - submit_us / 1e6
         started = float(starts.max(initial=0))
         # Older saved replays are not marked. A replay is the quicker, so its requests seem to come before its start.
@@ -65,6 +66,10 @@ class Clock(NamedTuple):
 
 
 def _moment(text: str, latest: float) -> float:
+    if re.match(r"\d\d-\d\d \d", text):  # as in vLLM's log, without the year
+        year = dt.datetime.fromtimestamp(latest).year
+        moment = dt.datetime.fromisoformat(f"{year}-{text}")
+        return (moment if moment.timestamp() <= latest + _DAY else moment.replace(year=year - 1)).timestamp()
     if text[2:3] != ":":
         return dt.datetime.fromisoformat(text).timestamp()
     time = dt.time.fromisoformat(text)

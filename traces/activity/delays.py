@@ -5,12 +5,15 @@ and the answers of its connector and its grammars.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.activity.run import Run, Stays
+from vllm_trace.traces.activity.lives import Stays
+from vllm_trace.traces.activity.load import Load
+from vllm_trace.traces.activity.run import Run
 from vllm_trace.traces.summary import dig
 
 FRONTEND, BATCH = "the frontend", "a running batch"
@@ -30,8 +33,9 @@ class Delay:
 class Delays:
     """Follows one request from its submit on."""
 
-    def __init__(self, run: Run, number: int) -> None:
-        self._run, self._number, self._id = run, number, run.requests.ids[number]
+    def __init__(self, run: Run, number: int, load: Callable[[], Load]) -> None:
+        """`load` reads more of the trace, and is called only if KV blocks may have been lacking."""
+        self._run, self._number, self._id, self._load = run, number, run.requests.ids[number], load
         span = int(run.requests.submit_step[number]), min(int(run.requests.end_step[number]), run.last_step)
         self._running, self._waiting = run.running.within(*span), run.waiting.within(*span)
         self._own_waits = Stays(*(it[self._waiting.request == number] for it in self._waiting))
@@ -42,7 +46,7 @@ class Delays:
         self._outside: str | None = None
         is_busy = len(self._running.within(span[0], span[0]).request)
         self._now: tuple[str | None, int, int] = (
-            BATCH if is_busy else FRONTEND,
+            None if run.requests.is_inherited[number] else BATCH if is_busy else FRONTEND,
             span[0],
             run.requests.arrival_us[number],
         )
@@ -85,15 +89,16 @@ class Delays:
 
     def _lacks_blocks(self, step: int) -> bool:
         """It does, or the oldest waiting request does, which no other may pass."""
-        run, waiting = self._run, self._waiting.within(step, step)
+        run, load, waiting = self._run, self._load(), self._waiting.within(step, step)
         first = [self._number, int(waiting.request.min())]
         was_preempted = waiting.first[np.isin(waiting.request, first)].max() > run.requests.submit_step[first].max() + 1
-        tokens = (run.requests.prompt_tokens[first] + run.requests.generated_tokens[first] * was_preempted).max() + 1
+        tokens = (load.prompt_tokens[first] + load.generated_tokens[first] * was_preempted).max() + 1
         groups = dig(run.trace.header, "kv_cache_config", "fields", "kv_cache_groups")
         needed = np.ceil(tokens / run.setting("scheduler.block_size")) * (
             len(groups) if isinstance(groups, list) else 1
         )
-        return bool(needed > run.num_blocks - run.blocks_used[min(run.index_of(step), len(run.blocks_used) - 1)])
+        used = load.blocks_used[min(load.index_of(step), len(load.blocks_used) - 1)] if len(load.blocks_used) else 0
+        return bool(needed > run.num_blocks - used)
 
     def ended(self, time_us: int) -> list[Delay]:
         """The longest first."""
@@ -109,8 +114,9 @@ class Delays:
         (steps, spent), stays, requests = np.array(self._spent[reason]).T, self._running, self._run.requests
         until = np.append(0, np.cumsum(spent))
         shares = until[np.searchsorted(steps, stays.last, side="right")] - until[np.searchsorted(steps, stays.first)]
-        sizes = (requests.prompt_tokens + requests.generated_tokens)[stays.request] if reason == BLOCKS else 1
+        if reason == BLOCKS:
+            shares *= self._load().prompt_tokens[stays.request] + self._load().generated_tokens[stays.request]
         held: Counter[int] = Counter()
-        for number, share in zip(stays.request.tolist(), (shares * sizes).tolist(), strict=True):
+        for number, share in zip(stays.request.tolist(), shares.tolist(), strict=True):
             held[number] += share * (number != self._number)
         return [requests.ids[it] for it, share in held.most_common(_MOST_HOLDERS) if share]

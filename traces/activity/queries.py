@@ -4,14 +4,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vllm_trace.traces import events as ev
+from vllm_trace.traces.activity.by_id import run_with_a_request
+from vllm_trace.traces.activity.lives import NEVER
 from vllm_trace.traces.activity.requests import Request, describe
-from vllm_trace.traces.activity.run import NEVER, Run
+from vllm_trace.traces.activity.run import Run, clock_of
 from vllm_trace.traces.activity.search import TextSearch
 from vllm_trace.traces.activity.stats import Stats, stats_of
 from vllm_trace.traces.activity.tokenizer import NEEDED, Tokenizer, tokenizer_for
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.format.reader import Trace
-from vllm_trace.traces.summary import StepEvents, find_request, find_step
+from vllm_trace.traces.format.seek import Steps
+from vllm_trace.traces.summary import StepEvents, find_step
 
 
 @dataclass(frozen=True)
@@ -51,12 +55,17 @@ def with_text(trace: Trace, tokenizer: Tokenizer | None, text: str) -> tuple[Run
     if tokenizer is None:
         raise InputError(f"the text of {trace.path} needs its model's tokenizer, which is not here. {NEEDED}")
     run = Run(trace, search := TextSearch(trace, tokenizer, text))
-    return run, search.found()
+    return run, search.found(run.answers)
+
+
+def span_of(run: Run, time: str) -> tuple[float, float]:
+    """As `time_us`. A request may have arrived before the trace's first event."""
+    return run.clock.span(time, min(run.began_us, int(run.requests.arrival_us.min(initial=NEVER))), run.last_us)
 
 
 def at_a_time(run: Run, time: str) -> list[int]:
     """Those that were in the server then, waiting or running."""
-    low, high = run.clock.span(time, min(run.began_us, int(run.requests.arrival_us.min(initial=NEVER))), run.last_us)
+    low, high = span_of(run, time)
     return list(np.flatnonzero((run.requests.arrival_us < high) & (run.requests.end_us >= low)).tolist())
 
 
@@ -68,7 +77,7 @@ def by_latency(run: Run) -> list[int]:
 
 def request_by_id(trace: Trace, request_id: str, tokenizer: str | None = None) -> Request:
     """What `find_request` gives, with its text and its times. One that the engine turned away has neither."""
-    own, found, run = tokenizer_for(trace, tokenizer), find_request(trace, request_id), Run(trace)
+    own, (run, found) = tokenizer_for(trace, tokenizer), run_with_a_request(trace, request_id)
     numbers = [number for number, it in enumerate(run.requests.ids) if it == found.id]
     described = iter(describe(run, numbers, own))
     requests = []
@@ -80,11 +89,15 @@ def request_by_id(trace: Trace, request_id: str, tokenizer: str | None = None) -
 
 
 def step_with_its_time(trace: Trace, step: int) -> StepEvents:
-    found = find_step(trace, step)
-    found.time = Run(trace).time_of(step)
+    """The time of a step that crashed before it was scheduled is that of the next, or else the trace's last."""
+    found, time_us = find_step(trace, step), 0
+    for made, time_us, event in Steps(trace).between(step - 1, NEVER):  # noqa: B007
+        if made >= step and isinstance(event, ev.Schedule):
+            break
+    found.time = clock_of(trace).iso(time_us)
     return found
 
 
 def stats(trace: Trace, points: int = 60) -> Stats:
     """As `trace show --stats`."""
-    return stats_of(Run(trace), points)
+    return stats_of(Run(trace, with_load=True), points)

@@ -1,13 +1,15 @@
 """Say of a request what it was asked and answered, where its time went, and why it ended."""
 
+import functools
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.activity.delays import GRAMMAR, TRANSFER, Delay, Delays
+from vllm_trace.traces.activity.load import Load
 from vllm_trace.traces.activity.run import Run
 from vllm_trace.traces.activity.tokenizer import Tokenizer
 from vllm_trace.traces.format.reader import Trace
@@ -22,10 +24,10 @@ _LATE_STEPS = 4
 
 @dataclass
 class Seconds:
-    """From its arrival at the server. None stands for what has not happened."""
+    """From its arrival at the server. None stands for what has not happened, or did before the trace's checkpoint."""
 
     total: float
-    queued: float
+    queued: float | None
     to_first_token: float | None
     preempted: float
     between_tokens: float | None
@@ -50,7 +52,8 @@ class Request(RequestHistory):
 
 def describe(run: Run, numbers: Sequence[int], tokenizer: Tokenizer | None) -> list[Request]:
     """Only the steps in which these requests lived are read again."""
-    steps, followers = Steps(run.trace), {number: _Follower(run, number) for number in numbers}
+    load = functools.cache(lambda: run.load_beside(numbers))
+    steps, followers = Steps(run.trace), {number: _Follower(run, number, load) for number in numbers}
     for group in _overlapping(list(followers.values())):
         low, high = group[0].first, max(it.last for it in group)
         openings = (it for it in run.openings if low <= it.step <= high)
@@ -73,12 +76,12 @@ def _overlapping(followers: list["_Follower"]) -> Iterator[list["_Follower"]]:
 
 
 class _Follower:
-    def __init__(self, run: Run, number: int) -> None:
+    def __init__(self, run: Run, number: int, load: Callable[[], Load]) -> None:
         requests = run.requests
         self._run, self._number, self._id = run, number, requests.ids[number]
         self.first, self.last = int(requests.submit_step[number]), int(requests.end_step[number]) + _LATE_STEPS
         self._submit_us, self._end_us = requests.submit_us[number], min(int(requests.end_us[number]), run.last_us)
-        self._history, self._delays = History(self._id), Delays(run, number)
+        self._history, self._delays = History(self._id), Delays(run, number, load)
         self._times: dict[str, list[int]] = {"scheduled": [], "preempted": [], "delivered": []}
 
     def on_event(self, made: int, step: int, time_us: int, event: ev.Event) -> None:
@@ -98,12 +101,15 @@ class _Follower:
         if tokenizer is not None:
             request.prompt_text, request.output_text = tokenizer.text(life.prompt), tokenizer.text(life.output)
         request.held_back_by = self._delays.ended(self._end_us)
-        request.arrived, request.seconds = run.clock.iso(run.requests.arrival_us[self._number]), self._seconds(request)
+        request.arrived, request.seconds = (
+            run.clock.iso(run.requests.arrival_us[self._number]),
+            self._seconds(request, life.submit),
+        )
         request.ended_by, request.sampling = _ended_by(request, life.submit, run.trace), _sampling(life.submit)
         request.use = run.requests.uses[self._number]
         return request
 
-    def _seconds(self, request: Request) -> Seconds:
+    def _seconds(self, request: Request, submit: ev.Submit) -> Seconds:
         arrival, delivered = int(self._run.requests.arrival_us[self._number]), self._times["delivered"]
         scheduled, delays = (
             [*self._times["scheduled"], self._end_us],
@@ -111,12 +117,14 @@ class _Follower:
         )
         away = sum(next((then for then in scheduled if then > it), it) - it for it in self._times["preempted"])
         gaps = [(later - it) / 1e6 for it, later in itertools.pairwise(delivered)]
+        earlier = submit.fields.get(ev.INHERITED)
+        tokens = len(request.output_token_ids) - (earlier or 0)
         return Seconds(
             total=(self._end_us - arrival) / 1e6,
-            queued=(scheduled[0] - arrival) / 1e6,
-            to_first_token=(delivered[0] - arrival) / 1e6 if delivered else None,
+            queued=(scheduled[0] - arrival) / 1e6 if earlier is None else None,
+            to_first_token=(delivered[0] - arrival) / 1e6 if delivered and not earlier else None,
             preempted=away / 1e6,
-            between_tokens=round(sum(gaps) / max(len(request.output_token_ids) - 1, 1), 6) if gaps else None,
+            between_tokens=round(sum(gaps) / max(tokens - 1, 1), 6) if gaps else None,
             longest_between_tokens=max(gaps, default=None),
             transfer=delays.get(TRANSFER, 0.0),
             grammar=delays.get(GRAMMAR, 0.0),

@@ -1,27 +1,36 @@
-"""Add a trace's segments up to arrays: one entry for each request, for each step, and for each stay in a queue."""
+"""Add a trace's segments up to arrays: one entry for each request, for each step, and for each stay in a queue.
 
-import contextlib
-import gc
+Only the columns that a question needs are read. Those of the load are read when they are first needed, unless the
+caller says that they will be.
+"""
+
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import pyarrow as pa
 
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.activity import segment as s
+from vllm_trace.traces.activity import lives, load
 from vllm_trace.traces.activity.clock import Clock
-from vllm_trace.traces.activity.reading import segments
-from vllm_trace.traces.activity.segment import Array, Batches, Segment
+from vllm_trace.traces.activity.lives import NEVER, Happenings
+from vllm_trace.traces.activity.load import Load, Work
+from vllm_trace.traces.activity.reading import read_again, read_all
+from vllm_trace.traces.activity.segment import ID_COLUMNS, Array, Segment, Submits, joined
 from vllm_trace.traces.format.reader import Trace
 
-NEVER = 2**62
-"""The step and the time of what has not happened."""
+_OF_SUBMITS = ("step", "time_us", "kind", "request_id", "fields")
+_COLUMNS = (*_OF_SUBMITS, *ID_COLUMNS, *lives.COLUMNS)
+_OF_THE_LOAD = ("step", "time_us", "kind", *ID_COLUMNS, *load.COLUMNS)
 
-OnSegment = Callable[[Segment, Array, list[int]], None]
-"""Gets the number of the request in each slot, or -1, and the numbers of those that have ended in the segment."""
+
+class Question(Protocol):
+    """Takes something more from each segment in the same pass, on several threads."""
+
+    columns: tuple[str, ...]
+
+    def take(self, segment: Segment) -> Any: ...
 
 
 class Requests(NamedTuple):
@@ -34,201 +43,125 @@ class Requests(NamedTuple):
     submit_step: Array
     submit_us: Array
     arrival_us: Array
-    first_token_us: Array
     end_step: Array
     end_us: Array
-    prompt_tokens: Array
-    cached_tokens: Array
-    """-1 until it is scheduled."""
-    generated_tokens: Array
     is_inherited: Array
 
 
-class Stays(NamedTuple):
-    """Stretches for which requests were running, or waiting, as the scheduler made the steps `first` to `last`."""
+class _Part(NamedTuple):
+    """What is kept of a segment."""
 
-    request: Array
-    first: Array
-    last: Array
-
-    def within(self, first: int, last: int) -> "Stays":
-        inside = (self.first <= last) & (self.last >= first)
-        return Stays(*(it[inside] for it in self))
-
-
-@dataclass(slots=True)
-class _Request:
-    number: int
-    id: str
-    use: int
-    submit: s.Submitted
-    submit_step: int
-    submit_us: int
-    prompt_tokens: int
-    since: int
-    """The first step of its present stay."""
-    is_running: bool = False
-    is_idle: bool = False
-    """A streaming session between two turns."""
-    updates: int = 0
-    finish_reason: str | None = None
-    end_step: int = NEVER
-    end_us: int = NEVER
+    ids: Any
+    submit_codes: Array
+    submits: Submits
+    happenings: Happenings
+    as_resumed: Happenings
+    """The same, for when reading resumes at its checkpoint."""
+    batch_steps: Array
+    batch_times: Array
+    crashes: Array
+    ends: list[tuple[int, int]]
+    """The step and the time of its first and its last event, if it has any."""
+    work: Work | None
+    answer: Any
 
 
-@dataclass
-class _Follower:
-    """Follows the few events that begin or end a request or a stay."""
-
-    requests: list[_Request] = field(default_factory=list)
-    latest: dict[str, _Request] = field(default_factory=dict)
-    stays: tuple[list[int], list[int]] = field(default_factory=lambda: ([], []))
-    """Of waiting and of running requests: each one's request, first step and last step."""
-    preemptions: list[int] = field(default_factory=list)
-    ended: list[int] = field(default_factory=list)
-
-    def follow(self, segment: Segment) -> Array:
-        """Returns the number of the request in each slot."""
-        slots = list(map(self.latest.get, segment.ids))
-        submits = zip(segment.submit_codes.tolist(), segment.submits, segment.prompt_lengths.tolist(), strict=True)
-        reasons = segment.reasons
-        for what, slot, step, time_us, detail in segment.happenings:
-            if what == s.SUBMIT:
-                code, submit, length = next(submits)
-                slots.append(self._submit(segment.ids[code], submit, length, step, time_us))
-            elif what == s.RESUME:
-                for it in [it for it in self.latest.values() if it.end_step == NEVER]:
-                    self._end(it, None, step, time_us)
-            elif (request := slots[slot]) is None or request.end_step != NEVER:
-                continue
-            elif what in (s.ADMIT, s.PREEMPT):
-                self._move(request, step, is_running=what == s.ADMIT)
-                if what == s.PREEMPT:
-                    self.preemptions.append(step)
-            elif what == s.FINISH:
-                self._finish(request, reasons[detail], step, time_us)
-            elif what == s.ABORT:
-                self._end(request, "abort", step, time_us)
-            elif request.submit.resumable and request.finish_reason and step > request.submit_step + 1:
-                self._end(request, request.finish_reason, step, time_us)
-        return np.array([-1 if it is None else it.number for it in slots], int)
-
-    def _submit(self, request_id: str, submit: s.Submitted, length: int, step: int, time_us: int) -> _Request:
-        known = self.latest.get(request_id)
-        if known is None or known.end_step != NEVER:
-            use = known.use + 1 if known else 0
-            known = _Request(len(self.requests), request_id, use, submit, step, time_us, length, step + 1)
-            self.requests.append(known)
-            self.latest[request_id] = known
-            if submit.abort_immediately:
-                self._end(known, "abort", step, time_us)
-        elif known.is_idle and not submit.resumable:
-            self._end(known, known.finish_reason, step, time_us)
-        elif known.is_idle:
-            known.is_idle, known.since = False, step + 1
-        elif submit.resumable:
-            known.updates += 1
-        return known
-
-    def _finish(self, request: _Request, reason: str, step: int, time_us: int) -> None:
-        if not request.submit.resumable or reason in ("abort", "error"):
-            self._end(request, reason, step, time_us)
-        else:
-            self._move(request, step + 1, is_running=False)
-            request.finish_reason, request.is_idle = reason, not request.updates
-            request.updates = max(request.updates - 1, 0)
-
-    def _move(self, request: _Request, step: int, *, is_running: bool) -> None:
-        if not request.is_idle and request.since < step:
-            self.stays[request.is_running].extend((request.number, request.since, step - 1))
-        request.since, request.is_running, request.is_idle = step, is_running, False
-
-    def _end(self, request: _Request, reason: str | None, step: int, time_us: int) -> None:
-        self._move(request, step + 1, is_running=False)
-        request.finish_reason, request.end_step, request.end_us = reason, step, time_us
-        self.ended.append(request.number)
-
-    def close(self, step: int) -> None:
-        for request in (it for it in self.requests if it.end_step == NEVER):
-            self._move(request, step + 1, is_running=False)
-            request.finish_reason = None
-
-
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """A pass makes a great many objects, and no garbage with cycles."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+def _part_of(segment: Segment, question: Question | None) -> _Part:
+    """A segment that is not read as stored has every column. It may yet change, so its work is taken now."""
+    batches, events = segment.rows(ev.Schedule), lives.happenings_in(segment)
+    return _Part(
+        segment.ids,
+        segment.submit_codes,
+        segment.submits(),
+        events,
+        joined([lives.running_from_the_start(segment, events), events]) if segment.has_a_checkpoint else events,
+        segment.step[batches],
+        segment.time_us[batches],
+        segment.step[segment.rows(ev.Crash)],
+        [(int(segment.step[it]), int(segment.time_us[it])) for it in (0, -1) if len(segment.step)],
+        load.work_in(segment) if segment.has(load.COLUMNS) else None,
+        question and question.take(segment),
+    )
 
 
 class Run:
     """One pass over a trace."""
 
-    @_without_collecting()
-    def __init__(self, trace: Trace, on_segment: OnSegment | None = None) -> None:
-        self.trace, follower = trace, _Follower()
+    def __init__(self, trace: Trace, question: Question | None = None, *, with_load: bool = False) -> None:
+        self.trace = trace
         self.openings: list[ev.Stamped] = []
         """The made-up events with which it begins, or resumes, at checkpoints."""
-        self.crashes: list[int] = []
+        columns = [*_COLUMNS, *(load.COLUMNS if with_load else ()), *(question.columns if question else ())]
+        read = list(read_all(trace, columns, lambda it: _part_of(it, question), self.openings))
+        self._numbers, parts = [it for it, _ in read], [it for _, it in read]
+        self._work, self._ends = [it.work for it in parts], [it.ends for it in parts]
+        self._load: Load | None = None
+        ends = [it for part in parts for it in part.ends] or [(0, 0)]
+        self.began_us = min((it.ends[0][1] for it in parts if it.ends), default=NEVER)
+        self.last_step, self.last_us = ends[-1]
+        self.crashes: list[int] = np.concatenate([it.crashes for it in parts]).tolist()
         """The step of each."""
-        self.began_us, self.last_us, self.last_step = NEVER, 0, 0
-        parts: dict[str, list[tuple[Array, ...]]] = {
-            it: [] for it in ("batches", "landings", "starts", "blocks", "tokens")
-        }
-        for it in segments(trace, self.openings, with_tokens=on_segment is not None):
-            numbers = follower.follow(it)
-            if on_segment is not None:
-                on_segment(it, numbers, follower.ended)
-            follower.ended = []
-            self.crashes += it.crashes
-            parts["batches"].append(it.batches)
-            parts["landings"].append(it.landings)
-            parts["starts"].append((numbers[it.starts[0]], it.starts[1]))
-            parts["blocks"].append((numbers[it.blocks[0]], *it.blocks[1:]))
-            parts["tokens"].append((numbers, np.bincount(it.token_slots, minlength=len(numbers)), it.first_token_us))
-            if len(it.step):
-                self.began_us = min(self.began_us, int(it.time_us[0]))
-                self.last_us, self.last_step = int(it.time_us[-1]), int(it.step[-1])
-        follower.close(self.last_step)
-        whole = {name: [np.concatenate(it) for it in zip(*own, strict=True)] for name, own in parts.items()}
-        self.batches, self._landings, self._blocks = Batches(*whole["batches"]), whole["landings"], whole["blocks"]
-        self.waiting, self.running = (Stays(*np.array(it, int).reshape(-1, 3).T) for it in follower.stays)
-        self.preemptions = np.array(follower.preemptions, int)
-        """The step of each."""
-        self._take_requests(follower.requests, whole["starts"], whole["tokens"])
+        self._batch_steps = np.concatenate([it.batch_steps for it in parts])
+        self._batch_times = np.concatenate([it.batch_times for it in parts])
+        self._follow(parts)
+        self.answers: list[tuple[Any, Array]] = list(zip([it.answer for it in parts], self._in_slots, strict=True))
+        """What the question took from each segment, with the number of the request in each of its slots, or -1."""
 
-    def _take_requests(self, requests: list[_Request], starts: list[Array], tokens: list[Array]) -> None:
-        def column(name: str) -> Array:
-            return np.array([getattr(it, name) for it in requests], int)
-
-        submit_us, walls = column("submit_us"), np.array([it.submit.arrival_time for it in requests], float)
-        is_inherited = np.array([it.submit.inherited_tokens is not None for it in requests], bool)
-        self.clock = Clock.of(self.trace.header, walls, submit_us, is_inherited)
-        # The last entry of each takes what belongs to no request. Of several values for one, the last is kept.
-        cached, first_token = np.full(len(requests) + 1, -1), np.full(len(requests) + 1, NEVER)
-        cached[starts[0][::-1]] = starts[1][::-1]
-        numbers, counts, times = (it[tokens[1] > 0] for it in tokens)
-        np.minimum.at(first_token, numbers, times)
+    def _follow(self, parts: Sequence[_Part]) -> None:
+        ids = pa.concat_arrays([it.ids.cast(pa.large_string()) for it in parts]).dictionary_encode()
+        codes, in_slots = _submits_in_slots(parts, ids.indices.to_numpy(), len(ids.dictionary))
+        taken = zip(parts, [0, *self._numbers], strict=False)
+        events = [it.happenings if number_before else it.as_resumed for it, number_before in taken]
+        events = [it._replace(whom=own[it.whom]) for it, own in zip(events, in_slots, strict=True)]
+        submits: Submits = joined([it.submits for it in parts])
+        found = lives.follow(joined(events), submits, codes, self.last_step)
+        self.waiting, self.running, self.preemptions = found.waiting, found.running, found.preemptions
+        numbers = np.append(found.request_of_submit, -1)
+        self._in_slots = [numbers[it[:-1]] for it in in_slots]
+        first = Submits(*(it[found.submit] for it in submits))
+        self.clock = Clock.of(self.trace.header, first)
         self.requests = Requests(
-            [it.id for it in requests],
-            [it.use for it in requests],
-            [it.finish_reason for it in requests],
-            column("submit_step"),
-            submit_us,
-            self.clock.arrivals(walls, submit_us),
-            first_token[:-1],
-            column("end_step"),
-            column("end_us"),
-            column("prompt_tokens"),
-            cached[:-1],
-            np.bincount(numbers + 1, counts, len(requests) + 1)[1:].astype(int),
-            is_inherited,
+            ids.dictionary.take(codes[found.submit]).to_numpy(zero_copy_only=False).tolist(),
+            found.use.tolist(),
+            found.finish_reason.tolist(),
+            first.step,
+            first.time_us,
+            self.clock.arrivals(first.arrival_time, first.time_us),
+            found.end_step,
+            found.end_us,
+            first.is_inherited,
         )
+
+    @property
+    def load(self) -> Load:
+        self._load = self._load or self._load_of(range(len(self._work)))
+        return self._load
+
+    def load_beside(self, numbers: Sequence[int]) -> Load:
+        """A load that is whole for these requests, and for all that lived at the same time as one of them."""
+        if self._load is not None:
+            return self._load
+        first, last, spans = self.requests.submit_step, self.requests.end_step, set()
+        for number in numbers:
+            is_beside = (first <= last[number]) & (last >= first[number] - 1)
+            spans.add((first[is_beside].min(initial=NEVER), last[is_beside].max(initial=0) + 1))
+        chosen = (
+            n
+            for n, ends in enumerate(self._ends)
+            if not ends or any(low <= ends[1][0] and ends[0][0] <= high for low, high in spans)
+        )
+        return self._load_of(list(chosen))
+
+    def _load_of(self, chosen: Sequence[int]) -> Load:
+        def take(segment: Segment) -> tuple[Work, int]:
+            return load.work_in(segment), segment.num_slots
+
+        unread = [it for it in chosen if self._work[it] is None]
+        again = read_again(self.trace, [self._numbers[it] for it in unread], _OF_THE_LOAD, take)
+        for index, read in zip(unread, again, strict=True):
+            self._work[index] = read[0] if read and read[1] == len(self._in_slots[index]) else None
+        parts = [(work, self._in_slots[it]) for it in chosen if (work := self._work[it]) is not None]
+        return Load(parts, self.running, len(self.requests.ids))
 
     def setting(self, name: str) -> float:
         """One of the header's `settings`. Infinite if the trace lacks it."""
@@ -241,54 +174,39 @@ class Run:
         """Without the null block."""
         return max(self.setting("block_pool.num_gpu_blocks") - 1, 1)
 
-    def index_of(self, steps: Array | int) -> Array:
-        """Where these steps stand in `batches`, or else the next that does."""
-        return np.asarray(np.searchsorted(self.batches.step, steps))
-
     def time_of(self, step: int) -> str | None:
         """When it was scheduled, on the wall clock."""
-        return self.clock.iso(np.append(self.batches.time_us, self.last_us)[self.index_of(step)])
+        index = self._batch_steps.searchsorted(step)
+        return self.clock.iso(self._batch_times[index] if index < len(self._batch_times) else self.last_us)
 
     def step_at(self, time_us: float) -> int:
         """The last that was scheduled by then."""
-        return int(np.append(1, self.batches.step)[np.searchsorted(self.batches.time_us, time_us, side="right")])
+        index = self._batch_times.searchsorted(time_us, side="right")
+        return int(self._batch_steps[index - 1]) if index else 1
 
-    def count_at_each_step(self, first: Array, last: Array) -> Array:
-        """How many of these stretches of steps hold each of `batches`."""
-        size = len(self.batches.step) + 1
-        changes = np.bincount(self.index_of(first), minlength=size) - np.bincount(
-            self.index_of(last + 1), minlength=size
-        )
-        return np.cumsum(changes[:-1])
 
-    @cached_property
-    def landed_us(self) -> Array:
-        """When each batch's output was applied."""
-        batches, times = self._landings
-        landed, places = np.full(len(self.batches.step) + 1, NEVER), self.index_of(batches)
-        is_known = np.append(self.batches.step, -1)[places] == batches
-        landed[places[is_known]] = times[is_known]
-        return landed[:-1]
+def _submits_in_slots(parts: Sequence[_Part], codes: Array, num_codes: int) -> tuple[Array, list[Array]]:
+    """`codes` numbers the parts' ids. Gives each submit's, and for each part the latest submit in each slot.
 
-    @cached_property
-    def step_us(self) -> Array:
-        """How long each batch kept the engine from its next output. 0 if it is empty or never landed."""
-        real = np.flatnonzero((self.batches.tokens > 0) & (self.landed_us < NEVER))
-        landed, spent = self.landed_us[real], np.zeros(len(self.batches.step), int)
-        spent[real] = landed - np.maximum(self.batches.time_us[real], np.append(0, landed[:-1]))
-        return np.maximum(spent, 0)
+    An id that was never submitted has -1, and so has one slot past the last, for what concerns no request.
+    """
+    latest, of_submits, in_slots, made = np.full(num_codes, -1), [], [], 0
+    for part, own in zip(parts, np.split(codes, np.cumsum([len(it.ids) for it in parts[:-1]], dtype=int)), strict=True):
+        new = np.arange(made, made := made + len(part.submit_codes))
+        in_slots.append(np.concatenate([latest[own], new, [-1]]))
+        of_submits.append(own[part.submit_codes])
+        latest[of_submits[-1]] = new
+    return np.concatenate(of_submits), in_slots
 
-    @cached_property
-    def blocks_used(self) -> Array:
-        """In each step. A block counts from when a request gets it until that one ends or is preempted."""
-        requests, steps, blocks = self._blocks
-        scale = self.last_step + 2
-        order = np.argsort(keys := self.running.request * scale + self.running.first, kind="stable")
-        stay = np.append(order, -1)[np.searchsorted(keys[order], requests * scale + steps, side="right") - 1]
-        is_held = (blocks > 0) & (requests >= 0) & (np.append(self.running.request, -1)[stay] == requests)
-        # On one axis, block after block, so that a running maximum joins the stretches of a shared block.
-        base = blocks[is_held].astype(np.int64) * scale
-        order = np.argsort(first := base + steps[is_held])
-        first, last = first[order], np.maximum.accumulate((base + self.running.last[stay[is_held]])[order])
-        begins = np.append(True, first[1:] > last[:-1])[: len(first)]
-        return self.count_at_each_step(np.sort(first[begins] % scale), np.sort(last[np.roll(begins, -1)] % scale))
+
+def clock_of(trace: Trace) -> Clock:
+    """The clock of its `Run`, from the submits alone if each of them begins a request."""
+    if trace.header.get(ev.HAS_REPLAY_TIMES):
+        return Clock(None)
+
+    def take(segment: Segment) -> tuple[Submits, Any]:
+        return segment.submits(), segment.table["request_id"].take(segment.submit_rows).cast(pa.large_string())
+
+    submits, ids = zip(*(it for _, it in read_all(trace, _OF_SUBMITS, take, [])), strict=True)
+    every = pa.concat_arrays(ids)
+    return Clock.of(trace.header, joined(submits)) if len(every.unique()) == len(every) else Run(trace).clock

@@ -1,93 +1,153 @@
 """Find the requests whose prompt or answer holds a text, whatever its case.
 
-Decoding every request would take too long. So each token is decoded once, and Arrow joins and searches the pieces.
+Decoding every request would take too long. So each token of the vocabulary is decoded once, to its *piece*. The text
+lies within one piece, or in a *chain* of neighbours: each but the last ends with the text's beginning or lies inside
+it, and each but the first begins with its end or lies inside it. Token ids show the chains, and only those are joined
+and searched. A piece with part of a character may be any of this, so a chain that has one is decoded as a whole.
 """
 
-import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from vllm_trace.traces import events as ev
 from vllm_trace.traces import limits
-from vllm_trace.traces.activity.segment import Array, Segment
+from vllm_trace.traces.activity.segment import Array, Segment, joined, stretches
 from vllm_trace.traces.activity.tokenizer import Tokenizer
 from vllm_trace.traces.format.reader import Trace
 
 _PART_OF_A_CHARACTER = "\ufffd"
 _TOKENS_AT_ONCE = 2**22
+_LEADS, _FOLLOWS, _HOLDS, _IS_PARTIAL = 1, 2, 4, 8
+"""What a piece may be in a chain, and whether it holds the whole text or part of a character."""
+
+
+class _Excerpts(NamedTuple):
+    """What counts of some stretches of tokens: their chains, and the two ends, where one may meet another stretch."""
+
+    owner: Array
+    token: Array
+    is_next: Array
+    """Nothing was left out before it."""
+
+
+class _Taken(NamedTuple):
+    found: Array
+    """Slots."""
+    answers: _Excerpts
+    """By slot. An answer may go on in the next segment."""
 
 
 class TextSearch:
-    """Give it each segment of a `Run`, and then ask for `found`."""
+    """A `Question` for a `Run`, whose `answers` then go to `found`."""
+
+    columns: tuple[str, ...] = ("token_ids", "num_token_ids", "prompt_token_ids", "shared_prompt")
 
     def __init__(self, trace: Trace, tokenizer: Tokenizer, wanted: str) -> None:
         self._trace, self._tokenizer, self._wanted = trace, tokenizer, wanted.lower()
-        self._pieces = np.full(tokenizer.size + 1, b"", object)
-        """The last is for ids that the tokenizer lacks."""
-        self._is_decoded = np.arange(tokenizer.size + 1) == tokenizer.size
-        self._table = pa.array(self._pieces, pa.large_binary())
-        self._found: set[int] = set()
-        self._open = np.zeros(0, int), np.zeros(0, int)
-        """The tokens of the answers that go on, each with its request."""
+        pieces = [*map(str.lower, tokenizer.pieces()), ""]  # the last for ids that it lacks
+        self._pieces = pa.array(pieces, pa.large_string())
+        self._roles = _roles(self._pieces, self._wanted)
 
-    def __call__(self, segment: Segment, requests: Array, ended: list[int]) -> None:
-        self._search_prompts(segment, requests[len(segment.ids) :])
-        new = requests[segment.token_slots], segment.tokens
-        owners, tokens = (np.concatenate(it) for it in zip(self._open, new, strict=True))
-        is_over = np.isin(owners, ended)
-        self._search_answers(owners[is_over], tokens[is_over])
-        self._open = owners[~is_over], tokens[~is_over]
+    def take(self, segment: Segment) -> _Taken:
+        slots, column = segment.delivered().slots, segment.lists("token_ids")
+        tokens = column.values.to_numpy()[column.are_in(segment.rows(ev.Output))]
+        if len(tokens) != len(slots):
+            raise ValueError("an event's tokens don't add up")
+        order = slots.astype(np.min_scalar_type(segment.num_slots)).argsort(kind="stable")  # a radix sort if small
+        found, answers = self._excerpts(tokens.take(order), np.bincount(slots, minlength=segment.num_slots))
+        return _Taken(np.concatenate([found, len(segment.ids) + self._in_prompts(segment)]), answers)
 
-    def found(self) -> list[int]:
-        self._search_answers(*self._open)
-        return sorted(self._found - {-1})
+    def found(self, parts: Sequence[tuple[_Taken, Array]]) -> list[int]:
+        answers: _Excerpts = joined([it.answers._replace(owner=numbers[it.answers.owner]) for it, numbers in parts])
+        order = answers.owner.argsort(kind="stable")
+        found = [numbers[it.found] for it, numbers in parts] + [self._search(_Excerpts(*(it[order] for it in answers)))]
+        return sorted(set(np.concatenate(found).tolist()) - {-1})
 
-    def _search_prompts(self, segment: Segment, requests: Array) -> None:
-        """A prompt's beginning may be stored with an earlier one."""
-        is_whole = segment.run_spans[:, 0] == segment.run_spans[:, 1]
-        starts = np.append(segment.own_spans[:, 0], len(segment.own_tokens))
-        self._search(np.where(is_whole, requests, -1), segment.own_tokens, starts)
-        shared = np.flatnonzero(~is_whole & (segment.prompt_lengths <= limits.PROMPT_TOKENS))
-        rounds = np.cumsum(segment.prompt_lengths[shared]) // _TOKENS_AT_ONCE
-        for chosen in np.split(shared, np.flatnonzero(np.diff(rounds)) + 1) if len(shared) else ():
-            prompts = [self._prompt(segment, it) for it in chosen]
-            self._search(requests[chosen], np.concatenate(prompts), np.cumsum([0, *map(len, prompts)]))
+    def _in_prompts(self, segment: Segment) -> Array:
+        """The submits whose prompt holds the text."""
+        lengths = segment.prompt_lengths
+        if segment.lists("shared_prompt").values.to_numpy().min(initial=0) < 0:
+            raise ValueError("a shared prompt is malformed")
+        submits = (lengths <= limits.PROMPT_TOKENS).nonzero()[0]
+        rounds = np.split(submits, np.diff(lengths[submits].cumsum() // _TOKENS_AT_ONCE).nonzero()[0] + 1)
+        return np.concatenate([it[self._in_these_prompts(segment, segment.submit_rows[it])] for it in rounds])
 
-    def _prompt(self, segment: Segment, submit: int) -> Array:
-        runs = segment.runs[slice(*segment.run_spans[submit])].tolist()
-        parts = [
-            np.asarray(self._trace.prompts.tokens_of(number))[start : start + size] for number, start, size in runs
-        ]
-        return np.concatenate([*parts, segment.own_tokens[slice(*segment.own_spans[submit])]]).astype(int)
+    def _in_these_prompts(self, segment: Segment, rows: Array) -> Array:
+        """A prompt is some runs of earlier prompts, and then its own tokens. A run that many share is read once."""
+        own, shared = segment.lists("prompt_token_ids"), segment.lists("shared_prompt")
+        counts, known = shared.lengths[rows], dict[tuple[int, ...], int]()
+        runs = shared.values.to_numpy()[stretches(shared.offsets[rows], counts)].reshape(-1, 3).tolist()
+        of_runs = np.array([known.setdefault(it, len(known)) for it in map(tuple, runs)], int)
+        tokens = [self._run_of_tokens(*it) for it in known]
+        lengths = np.concatenate([np.array(list(map(len, tokens)), int), own.lengths[rows]])
+        every = own.values.to_numpy()
+        tokens.append(every if own.lengths[rows].sum() == len(every) else every[own.are_in(rows)])
+        found, excerpts = self._excerpts(np.concatenate(tokens), lengths)
 
-    def _search_answers(self, owners: Array, tokens: Array) -> None:
-        near = owners - owners.min(initial=2**62)
-        order = np.argsort(near.astype(np.min_scalar_type(near.max(initial=0))), kind="stable")  # a radix sort if small
-        starts = np.flatnonzero(np.diff(owners[order], prepend=-2))
-        self._search(owners[order[starts]], tokens[order], np.append(starts, len(tokens)))
+        prompt = np.arange(len(rows)).repeat(counts // 3 + 1)
+        stretch = np.insert(of_runs, (counts // 3).cumsum(), len(known) + np.arange(len(rows)))
+        bounds = excerpts.owner.searchsorted(np.arange(len(lengths) + 1))
+        places = stretches(bounds[stretch], sizes := np.diff(bounds)[stretch])
+        chains = _Excerpts(prompt.repeat(sizes), excerpts.token[places], excerpts.is_next[places])
+        return np.concatenate([prompt[np.bincount(found, minlength=len(lengths))[stretch] > 0], self._search(chains)])
 
-    def _search(self, requests: Array, tokens: Array, starts: Array) -> None:
-        """Request n has `tokens[starts[n] : starts[n + 1]]`."""
-        known = np.where((tokens >= 0) & (tokens < self._tokenizer.size), tokens, self._tokenizer.size)
-        pieces = self._decoded(known).take(known)
-        _, ends, text = pieces.buffers()
-        offsets = pa.py_buffer(np.frombuffer(ends, np.int64)[starts])
-        texts = pa.Array.from_buffers(pa.large_binary(), len(requests), [None, offsets, text])
-        self._found.update(requests[_holds(texts, self._wanted)].tolist())
-        if not self._wanted.isascii():  # a character may be spread over several tokens
-            unsure = np.flatnonzero(_holds(texts, _PART_OF_A_CHARACTER))
-            whole = (self._tokenizer.text(tokens[starts[it] : starts[it + 1]].tolist()) for it in unsure)
-            self._found.update(
-                itertools.compress(requests[unsure].tolist(), (self._wanted in it.lower() for it in whole))
-            )
+    def _run_of_tokens(self, segment: int, start: int, length: int) -> Array:
+        """Of a segment that is lost, none."""
+        tokens = self._trace.prompts.tokens_of(segment)[start : start + length]
+        return tokens.to_numpy() if len(tokens) else np.zeros(0, np.int32)
 
-    def _decoded(self, tokens: Array) -> pa.Array:
-        if len(new := np.unique(tokens[~self._is_decoded[tokens]])):
-            self._pieces[new] = [it.lower().encode() for it in self._tokenizer.pieces(new.tolist())]
-            self._is_decoded[new], self._table = True, pa.array(self._pieces, pa.large_binary())
-        return self._table
+    def _excerpts(self, tokens: Array, lengths: Array) -> tuple[Array, _Excerpts]:
+        """Of stretches that are laid end to end. Also gives those in which one piece holds the text."""
+        size = self._tokenizer.size
+        if tokens.min(initial=0) < 0 or tokens.max(initial=0) > size:
+            tokens = np.where((tokens < 0) | (tokens > size), size, tokens)
+        roles, ends = self._roles.take(tokens), lengths.cumsum()
+        is_linked = (roles[:-1] & (roles[1:] >> 1) & _LEADS).view(bool)
+        is_kept = roles >= _IS_PARTIAL
+        is_kept[:-1] |= is_linked
+        is_kept[1:] |= is_linked
+        firsts = (ends - lengths)[lengths > 0]
+        is_kept[firsts] = is_kept[firsts - 1] = True
+        kept, holding = is_kept.nonzero()[0], ((roles & _HOLDS) > 0).nonzero()[0]
+        excerpts = _Excerpts(ends.searchsorted(kept, side="right"), tokens[kept], is_kept[kept - 1])
+        return np.diff(holding.searchsorted(ends), prepend=0).nonzero()[0], excerpts
+
+    def _search(self, excerpts: _Excerpts) -> Array:
+        """The owners whose excerpts hold the text. Those of each lie together, in order."""
+        owners, tokens, is_next = excerpts
+        starts = np.append(((np.diff(owners, prepend=-2) != 0) | ~is_next).nonzero()[0], len(tokens))
+        texts = pc.binary_join(pa.LargeListArray.from_arrays(starts, self._pieces.take(tokens)), _NOTHING)
+        holds = _where(pc.match_substring(texts, _encoded(self._wanted)))
+        partial = starts.searchsorted((self._roles[tokens] >= _IS_PARTIAL).nonzero()[0], side="right") - 1
+        for it in set(partial.tolist()):
+            holds[it] |= self._wanted in self._tokenizer.piece(tokens[starts[it] : starts[it + 1]].tolist()).lower()
+        return owners[starts[:-1][holds]]
 
 
-def _holds(texts: pa.Array, wanted: str) -> Array:
-    return np.asarray(pc.match_substring(texts, wanted.encode(errors="replace")).to_numpy(zero_copy_only=False))
+_NOTHING = pa.scalar("", pa.large_string())
+
+
+def _roles(pieces: Any, wanted: str) -> Array:
+    """The roles of each piece."""
+    sizes = range(1, min(len(wanted) - 1, pc.max(pc.utf8_length(pieces)).as_py()) + 1)
+    leads = np.fromiter(map(wanted.__contains__, pieces.to_numpy(zero_copy_only=False)), bool, len(pieces))
+    follows = leads.copy()
+    for size in sizes:
+        leads |= _where(pc.ends_with(pieces, _encoded(wanted[:size])))
+        follows |= _where(pc.starts_with(pieces, _encoded(wanted[-size:])))
+    roles = leads * _LEADS + follows * _FOLLOWS + _where(pc.match_substring(pieces, _encoded(wanted))) * _HOLDS
+    if not wanted.isascii():
+        roles |= _where(pc.match_substring(pieces, _PART_OF_A_CHARACTER)) * (_LEADS | _FOLLOWS | _IS_PARTIAL)
+    return roles.astype(np.uint8)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="replace")
+
+
+def _where(mask: Any) -> Array:
+    return mask.to_numpy(zero_copy_only=False, writable=True)

@@ -1,6 +1,7 @@
 """Turn a trace's tokens into text. Only a `tokenizer.json` is read, which is data, so no model's code ever runs."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,21 @@ class Tokenizer:
         """Ids that it lacks, such as a broken engine's -1, are left out."""
         return str(self._own.decode([it for it in tokens if 0 <= it < self.size], skip_special_tokens=False))
 
-    def pieces(self, tokens: Sequence[int]) -> list[str]:
-        """What each adds to a text. Alone, a token may lose its leading space."""
-        before = list(self._own.encode("a", add_special_tokens=False).ids)
-        length, decode = len(self.text(before)), self._own.decode
-        return [decode([*before, it], skip_special_tokens=False)[length:] for it in tokens]
+    def piece(self, tokens: Sequence[int]) -> str:
+        """What they add to a text. Alone, the first may lose its leading space."""
+        before, length = self._lead
+        return self.text([*before, *tokens])[length:]
+
+    def pieces(self) -> list[str]:
+        """The `piece` of each token of the vocabulary."""
+        (before, length), decode = self._lead, self._own.decode
+        return [decode([*before, it], skip_special_tokens=False)[length:] for it in range(self.size)]
+
+    @cached_property
+    def _lead(self) -> tuple[list[int], int]:
+        """The tokens of a short text, and its length."""
+        tokens = list(self._own.encode("a", add_special_tokens=False).ids)
+        return tokens, len(self.text(tokens))
 
 
 def tokenizer_for(trace: Trace, name: str | None = None) -> Tokenizer | None:

@@ -163,7 +163,7 @@ class Trace:
                     yield latest
                 expected = number + 1
             except Damaged as error:
-                self._damaged(str(error), latest)
+                self.note_damage(str(error), latest)
         if last is None:
             yield from self.ending(latest, expected)
 
@@ -171,19 +171,20 @@ class Trace:
         """That is damage, unless their window is being dropped. Its marker is the last of it to go."""
         unstarted = set(self.segment_numbers(layout.WINDOW)) - set(self.segment_numbers(layout.CHECKPOINT))
         if not any(it in numbers for it in unstarted):
-            self._damaged(f"{self.stream}/{layout.segment_name(numbers.start, layout.PACKED)} is missing", latest)
+            self.note_damage(f"{self.stream}/{layout.segment_name(numbers.start, layout.PACKED)} is missing", latest)
 
     def ending(self, latest: Stamped | None, expected: int) -> Iterator[Stamped]:
         """Note it as damage if the segment `expected` should be there. Yields a gap if the recorder gave up."""
         if self._cut:
             self.damage = None
-            self._damaged("the zip file is cut short", latest)
+            self.note_damage("the zip file is cut short", latest)
         elif _sealed_count(self._folder) >= expected:
-            self._damaged(f"{self.stream}/{layout.segment_name(expected, layout.PACKED)} is missing", latest)
+            self.note_damage(f"{self.stream}/{layout.segment_name(expected, layout.PACKED)} is missing", latest)
         if (self._folder / layout.INCOMPLETE).exists():
             yield (latest or Stamped(0, 0, ev.End()))._replace(event=ev.Gap("the recorder could not write to the disk"))
 
-    def _damaged(self, how: str, latest: Stamped | None) -> None:
+    def note_damage(self, how: str, latest: Stamped | None) -> None:
+        """`latest` is the last event before it. Only the first damage is kept."""
         if self.damage is None:
             self.damage, self._last_whole_step = how, latest.step if latest else 0
 
@@ -205,16 +206,18 @@ class Trace:
             return SpooledRows(b"")
         return PackedRows(data, self.prompts.join) if is_packed else SpooledRows(data, earlier)
 
-    def columns(self, number: int, names: Sequence[str], *, as_stored: bool) -> Any:
-        """A segment as one record batch. `as_stored` is quick, but raises `Damaged` unless it is whole and packed."""
-        if as_stored:
-            return stored_columns(self._file(number, layout.PACKED), names)
+    def columns(self, number: int, names: Sequence[str]) -> Any:
+        """These columns of a segment, as one record batch. Raises `Damaged` unless it is whole and packed."""
+        return stored_columns(self._file(number, layout.PACKED), names)
+
+    def salvaged_columns(self, number: int) -> tuple[Any, str | None]:
+        """All columns of a segment in any form, as far as it can be read event by event, and any damage."""
         events: list[Stamped] = []
         try:
             events.extend(self._read(number, is_last=number == self.segment_numbers()[-1]))
         except Damaged as error:
-            self._damaged(str(error), events[-1] if events else None)
-        return columns_of(events)
+            return columns_of(events), str(error)
+        return columns_of(events), None
 
     def _until_damage(self, number: int) -> Iterator[Stamped]:
         with contextlib.suppress(Damaged):

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from vllm_trace.traces import limits
@@ -23,6 +24,8 @@ _CHECKSUM = re.compile(rb"crc32=[0-9a-f]{8}")
 _BLANK = b"crc32=00000000"
 """The schema's metadata holds the checksum of the file as it is with this in that place."""
 _SCHEMA_BYTES = 8192
+_FRAME_ENDS = (b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"\x2a\x4d\x18")
+"""How the first four bytes of a frame end: of zstd, of LZ4, and of one that both skip."""
 
 
 def pack(number: int, events: Sequence[Stamped], prompts: PromptIndex) -> bytes:
@@ -64,10 +67,37 @@ def _verify(data: bytes) -> bool:
         raise Damaged("is cut short" if _FILE_MAGIC.startswith(data) else "is not an Arrow file")
     whole = len(data) > len(_FILE_MAGIC) and data.endswith(_FILE_MAGIC[:6])
     found = _CHECKSUM.search(data, 0, _SCHEMA_BYTES) or _CHECKSUM.search(data, max(len(data) - _SCHEMA_BYTES, 0))
-    if whole and found and zlib.crc32(_with_checksum(data, found[0], _BLANK)) != int(found[0][-8:], 16):
+    if whole and found and _checksum(data, found[0]) != int(found[0][-8:], 16):
         raise Damaged("fails its checksum")
-    limits.check_compressed_buffers(data)
+    _check_compressed_buffers(data)
     return whole
+
+
+def _checksum(data: bytes, stated: bytes) -> int:
+    """That of `_with_checksum(data, stated, _BLANK)`, without a copy of the file."""
+    checksum, start, view = 0, 0, memoryview(data)
+    for place in sorted({data.find(stated), data.rfind(stated)}):
+        checksum, start = zlib.crc32(_BLANK, zlib.crc32(view[start:place], checksum)), place + len(stated)
+    return zlib.crc32(view[start:], checksum)
+
+
+def _check_compressed_buffers(data: bytes) -> None:
+    """Refuse a decompression bomb. Each Arrow buffer begins with its unpacked length; absurd ones are false matches."""
+    octets, pairs = np.frombuffer(data, np.uint8), np.frombuffer(data, "<u2", len(data) // 2)
+    # Of a frame's last three bytes, two are a pair at an even place. Pairs are compared the quickest.
+    is_near = np.zeros(len(pairs), bool)
+    for pair in {it[-3:][at : at + 2] for it in _FRAME_ENDS for at in (0, 1)}:
+        is_near |= pairs == int.from_bytes(pair, "little")
+    near, starts = (2 * is_near.nonzero()[0][:, None] + (1, 2)).ravel(), []
+    for magic in _FRAME_ENDS:
+        ends = near[(near >= 11) & (near < len(octets))]
+        for back, byte in enumerate(reversed(magic)):
+            ends = ends[octets[ends - back] == byte]
+        starts.append(ends - 3)
+    lengths = octets[np.concatenate(starts)[:, None] + np.arange(-8, 0)].view("<u8")
+    lengths = lengths[lengths < 2**40]
+    if lengths.max(initial=0) > limits.FILE_BYTES or lengths.sum() > limits.UNPACKED_BYTES:
+        raise Damaged("unpacks to more than the limit")
 
 
 def _batches(data: bytes, **options: Any) -> Any:
@@ -93,7 +123,9 @@ def stored_columns(data: bytes, names: Sequence[str]) -> Any:
     if not _verify(data):
         raise Damaged("is cut short")
     try:
-        options = pa.ipc.IpcReadOptions(included_fields=list(map(SCHEMA.get_field_index, names)), use_threads=False)
+        options = pa.ipc.IpcReadOptions(
+            included_fields=sorted({*map(SCHEMA.get_field_index, names)}), use_threads=False
+        )
         table = pa.ipc.open_file(data, options=options).read_all()
         if not table.schema.equals(pa.schema(it for it in SCHEMA if it.name in names)):
             raise Damaged("has other columns")

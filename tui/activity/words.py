@@ -44,7 +44,9 @@ def facts_of(request: "Request", wanted: str | None = None, *, is_brief: bool = 
     tokens = f"{count(len(request.output_token_ids), 'token')} for a prompt of {len(request.prompt_token_ids):,}"
     rows += [("arrived", request.arrived)] if request.arrived else []
     rows.append(("ended by", f"{request.ended_by or 'nothing yet'}, after {duration(seconds.total)} and {tokens}"))
-    times = [f"queued {duration(seconds.queued)}"]
+    times = [
+        "it came before the trace's checkpoint" if seconds.queued is None else f"queued {duration(seconds.queued)}"
+    ]
     if seconds.to_first_token is not None:
         times.append(f"first token after {duration(seconds.to_first_token)}")
     if seconds.between_tokens is not None:
