@@ -34,7 +34,7 @@ from vllm_trace.traces.scenario.schema import Model, Send
 if TYPE_CHECKING:
     from vllm_trace.engine.connectors.outside.machine import Machine
 
-_STEPS = ("step", "step_with_batch_queue")
+_STEPS = ("step", "step_with_batch_queue", ev.OWN_STEP)
 
 
 class _ListenerSink:

@@ -9,7 +9,7 @@ from vllm_trace.replayer.failure import Failure, Finding, Signature
 from vllm_trace.traces.raised import Raised
 
 Outcome = Literal["clean", "failed", "unknown"]
-Verdict = Literal["reproduced", "different-failure", "fixed", "inconclusive"]
+Verdict = Literal["reproduced", "different-failure", "fixed", "avoided", "inconclusive"]
 
 EXIT_CODES: dict[Outcome, int] = {"clean": 0, "failed": 1, "unknown": 125}
 

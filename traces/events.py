@@ -22,6 +22,8 @@ DIRECT = "direct"  # a method call on the EngineCore
 
 LOOP = "loop"
 """A turn of EngineCoreProc's busy loop. Other turns carry the name of the method that was called."""
+OWN_STEP = "step_fn"
+"""Never recorded. A driver asks with it for the step method that the engine has chosen for its settings."""
 
 
 class Start(NamedTuple):

@@ -55,7 +55,9 @@ def print_stats(stats: Stats, source: str) -> None:
 
 def print_what_if(answer: "WhatIf") -> None:
     if answer.avoids_the_failure:
-        line("On this traffic, the settings avoid the failure. The bug is still there, and other traffic may reach it.")
+        line("With these settings, this traffic avoids the failure. Other traffic may still reach the same bug.")
+    elif answer.avoids_the_failure is not None:
+        line("The engine still fails under these settings.")
     line()
     print_figures([answer.recorded, answer.predicted], ("", "recorded", "predicted"))
     error = answer.step_time_error

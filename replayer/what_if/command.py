@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,13 +15,15 @@ from vllm_trace.replayer.compare.course import final_verdict, run_candidate
 from vllm_trace.replayer.compare.inputs import RecordingReplay
 from vllm_trace.replayer.compare.outcomes import Baseline, result_against, result_alone
 from vllm_trace.replayer.compare.runs import CompletedJob, run_on
-from vllm_trace.replayer.compare.verdict import control_holds
 from vllm_trace.replayer.drivers.pace import Pace
 from vllm_trace.replayer.pool.engines import Engine
 from vllm_trace.replayer.protocol import Effects, Job, Recording
 from vllm_trace.replayer.results import Result
+from vllm_trace.replayer.what_if.avoidance import judged_as_a_setting
 from vllm_trace.replayer.what_if.fit import fit
 from vllm_trace.replayer.what_if.settings import require_a_prediction, with_settings
+from vllm_trace.replayer.what_if.shapes import ShapedRun
+from vllm_trace.traces import events as ev
 from vllm_trace.traces.activity.requests import DISCONNECT, EITHER, describe
 from vllm_trace.traces.activity.run import Run
 from vllm_trace.traces.activity.stats import Figures, figures_of
@@ -45,7 +48,7 @@ class WhatIf:
     """On steps that the model of step times was not fitted to. None if there are too few."""
     caveats: tuple[str, ...]
     avoids_the_failure: bool | None
-    """Nothing fails, at the recorded times or when led into the recorded race. None if that wasn't tried."""
+    """False if anything still fails. None if the recording has no failure, or the verdict is `inconclusive`."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def what_if(
     replay: RecordingReplay, trace: Trace, name: EngineName, settings: Mapping[str, Any], tokenizer: str | None
 ) -> WhatIfResult:
     require_a_prediction(settings)
-    engine, recorded = replay.start(name), Run(trace)
+    engine, recorded = replay.start(name), ShapedRun(trace)
     engine.call("engine.config.arguments:check_settings", dict(settings), "--set")
     _require_room(recorded, settings)
     exact = replay.exact_run(replay.baseline_name(name))
@@ -67,7 +70,8 @@ def what_if(
     if plan.setup is None:
         raise CannotJudge(f"the recorded engine can't be built with other settings: {plan.why_no_setup}.")
     control = replace(exact.job.input, plan=plan, carried=True, real_connector=False)
-    changed = replace(control, plan=replace(plan, setup=with_settings(plan.setup, settings)))
+    turn_via = ev.LOOP if plan.turn_via == ev.LOOP else ev.OWN_STEP  # the recorded method may not fit the settings
+    changed = replace(control, plan=replace(plan, setup=with_settings(plan.setup, settings), turn_via=turn_via))
 
     fitted, (disconnects, unsure) = fit(recorded), _disconnects(recorded, tokenizer)
     with _saved(replay.options.effects.output) as folder:
@@ -76,7 +80,7 @@ def what_if(
         timed = run_on(engine, job, "Simulating")
         if timed.run.obstacle is not None:
             raise CannotJudge(timed.run.obstacle.message)
-        predicted = Run(Trace(folder))
+        predicted = ShapedRun(Trace(folder))
     differing = {key for key, it in settings.items() if {**plan.setup.settings, **plan.setup.tuning}.get(key) != it}
     caveats = [*_about_the_model(engine, differing, recorded, predicted), *timed.run.caveats]
     if unsure:
@@ -88,30 +92,35 @@ def what_if(
     if timed.run.raised is not None:
         caveats.append("the simulated engine crashed, so the figures cover only the requests that had ended by then")
     then, now = map(figures_of, (recorded, predicted), _in_both(recorded, predicted, exact.run.first_step))
-    result, avoids = _outcome(replay, exact, timed, control, changed)
+    result = _outcome(replay, exact, timed, control, changed, predicted.trace.header["batch_queue_size"])
+    avoids = None if result.verdict in (None, "inconclusive") else result.outcome == "clean"
     answer = WhatIf(dict(settings), then, now, fitted.steps, fitted.error, tuple(caveats), avoids)
     return WhatIfResult(**{**vars(result), "warnings": (*result.warnings, *replay.notes(exact))}, what_if=answer)
 
 
 def _outcome(
-    replay: RecordingReplay, exact: CompletedJob, timed: CompletedJob, control: Recording, changed: Recording
-) -> tuple[Result, bool | None]:
+    replay: RecordingReplay,
+    exact: CompletedJob,
+    timed: CompletedJob,
+    control: Recording,
+    changed: Recording,
+    queue_size: int,
+) -> Result:
     """Other timing alone makes most races go away. So a recorded failure is judged by a guided run, as a patch is."""
     bisect, done = replay.options.bisect, timed
     if exact.run.failure is None:
-        return replace(result_alone(timed, bisect=bisect), exact=None, diverged_at=None, divergence=None), None
+        return replace(result_alone(timed, bisect=bisect), exact=None, diverged_at=None, divergence=None)
     job = replace(exact.job, input=control).collecting(plan=False)
     baseline = Baseline(replace(job, input=changed), run_on(exact.engine, job, "Running the control"), exact)
     if timed.run.failure is None or timed.run.signature != exact.run.signature:
         done, baseline = run_candidate(replay, timed.engine, baseline, Effects())
         done = timed if timed.run.failure and not done.run.failure else done
-    judgement = final_verdict(replay, done, baseline)
-    was_tried = control_holds(baseline.control.run, exact.run) and done.run.obstacle is None
-    return result_against(done, baseline, judgement, bisect=bisect), done.run.failure is None if was_tried else None
+    judgement = judged_as_a_setting(final_verdict(replay, done, baseline), done, baseline, queue_size)
+    return result_against(done, baseline, judgement, bisect=bisect)
 
 
 def _require_room(recorded: Run, settings: Mapping[str, Any]) -> None:
-    longest, limit = int(recorded.requests.prompt_tokens.max(initial=0)), settings.get("max_model_len")
+    longest, limit = int(recorded.load.prompt_tokens.max(initial=0)), settings.get("max_model_len")
     if isinstance(limit, int) and longest >= limit:
         raise InputError(
             f"--set max_model_len={limit}: the server would refuse a prompt of {longest:,} tokens. Set more."
@@ -146,15 +155,18 @@ def _in_both(recorded: Run, predicted: Run, first_step: int) -> list[Any]:
     """For each run, a mask of the requests that came during the replayed part and ended in both."""
     runs = recorded.requests, predicted.requests
     is_new = (runs[0].submit_step >= first_step - 1) & ~runs[0].is_inherited, ~runs[1].is_inherited
-    ended = [
-        {it for it, reason, counts in zip(run.ids, run.finish_reasons, new, strict=True) if reason and counts}
-        for run, new in zip(runs, is_new, strict=True)
-    ]
-    both = ended[0] & ended[1]
-    return [np.array([it in both for it in run.ids], bool) & new for run, new in zip(runs, is_new, strict=True)]
+    ended: list[dict[tuple[str, int], int]] = [{}, {}]
+    for run, new, own in zip(runs, is_new, ended, strict=True):
+        uses: Counter[str] = Counter()
+        for number in np.flatnonzero(new).tolist():
+            uses[request_id := run.ids[number]] += 1
+            if run.finish_reasons[number]:
+                own[request_id, uses[request_id]] = number
+    both = ended[0].keys() & ended[1].keys()
+    return [np.isin(np.arange(len(new)), [own[it] for it in both]) for new, own in zip(is_new, ended, strict=True)]
 
 
-def _about_the_model(engine: Engine, differing: set[str], recorded: Run, predicted: Run) -> Iterator[str]:
+def _about_the_model(engine: Engine, differing: set[str], recorded: ShapedRun, predicted: ShapedRun) -> Iterator[str]:
     if recorded.clock.started is None:
         yield "no server recorded this trace, so its times are a replay's, and say nothing about a device"
     known = {*engine.call("engine.config.arguments:keys_of", "scheduler_config"), *_ONLY_FOR_THE_SCHEDULER}
@@ -162,10 +174,11 @@ def _about_the_model(engine: Engine, differing: set[str], recorded: Run, predict
         yield f"{', '.join(costly)} may change what a step costs, which the recording can't show"
     if recorded.setting("scheduler.use_pp") == 1:
         yield "pipeline stages overlap their batches, and the simulated device computes one at a time"
-    was_run, total = recorded.step_us > 0, max(predicted.step_us.sum(), 1)
+    was_run, total = recorded.load.step_us > 0, max(predicted.load.step_us.sum(), 1)
     for name in ("requests", "tokens") if was_run.any() else ():
-        then, now = getattr(recorded.batches, name)[was_run], getattr(predicted.batches, name)
-        share = predicted.step_us[(now > then.max()) | (now < then.min())].sum() / total
+        then, now = getattr(recorded.shapes, name)[was_run], getattr(predicted.shapes, name)
+        share = predicted.load.step_us[(now > then.max()) | (now < then.min())].sum() / total
         if share > _BEYOND:
-            seen = f"the recorded steps had {then.min():,} to {then.max():,} {name}"
+            span = f"{then.min():,}" + f" to {then.max():,}" * bool(then.min() < then.max())
+            seen = f"the recorded steps had {span} {name}"
             yield f"{share:.0%} of the predicted time is in steps beyond what was recorded: {seen}"

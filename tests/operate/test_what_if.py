@@ -5,6 +5,8 @@ import pytest
 import vllm_trace
 from tests.operate.served import everything, served
 from tests.support import assert_refused, case, trace, trace_json
+from vllm_trace.replayer.what_if import command
+from vllm_trace.replayer.what_if.avoidance import judged_as_a_setting
 from vllm_trace.replayer.what_if.settings import parse_settings
 
 FOUR = ", ".join(f'{{do="submit", id="r{n}", prompt="100-131 {n}", max_tokens=10}}' for n in range(4))
@@ -62,11 +64,26 @@ def test_a_load_takes_as_long_as_it_did(session, tmp_path):
     assert then > 6 and now == pytest.approx(then, abs=1.1)
 
 
-def test_a_setting_that_leaves_the_race_reproduces_and_one_that_takes_it_away_is_no_fix(session):
-    kept = session.what_if("example:42492", {"max_num_seqs": 4})
-    assert (kept.verdict, kept.what_if.avoids_the_failure) == ("reproduced", False)
-    gone = session.what_if("example:42492", {"async_scheduling": False})
-    assert (gone.verdict, gone.failure, gone.what_if.avoids_the_failure) == ("inconclusive", None, True)
+@pytest.mark.parametrize(
+    ("example", "settings", "answer", "words"),
+    [
+        ("42492", {"max_num_seqs": 4}, ("reproduced", 1, False), "As in the baseline"),
+        ("42492", {"async_scheduling": False}, ("avoided", 0, True), "submit of 'a' came with 1 batch in flight"),
+    ],
+)
+def test_a_setting_avoids_a_failure_only_if_it_rules_out_the_race(session, example, settings, answer, words):
+    result = session.what_if(f"example:{example}", settings)
+    assert (result.verdict, result.exit_code, result.what_if.avoids_the_failure) == answer, result.reason
+    assert words in result.reason
+    assert result.what_if.recorded.requests == result.what_if.predicted.requests, "each use of an id counts by itself"
+
+
+def test_a_race_that_is_missed_and_not_ruled_out_stays_inconclusive(session, monkeypatch):
+    """The same runs are judged as if the engine could still have a batch in flight between two steps."""
+    monkeypatch.setattr(command, "judged_as_a_setting", lambda *args: judged_as_a_setting(*args[:-1], 2))
+    result = session.what_if("example:42492", {"async_scheduling": False})
+    assert (result.verdict, result.exit_code, result.what_if.avoids_the_failure) == ("inconclusive", 125, None)
+    assert "may only have moved it" in result.reason
 
 
 def test_a_scenario_is_run_with_the_settings(session):

@@ -123,6 +123,7 @@ def test_the_founding_bugs_are_recorded_and_come_back(session, story):
         "lifetime",
         "a",
     )
+    assert session.what_if(story("reused_id"), {"async_scheduling": False}).verdict == "avoided"
     fixes = {"0.17.1": ("reused_id", "example:42492-fix"), "0.20.1": ("late_transfer", "example:43226-fix")}
     if reused.vllm in fixes:
         name, fix = fixes[reused.vllm]
