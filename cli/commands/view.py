@@ -40,28 +40,35 @@ def view(source: str, other: str | None, vllm: str | None, step: int | None, no_
       trace view example:42492 --patch example:42492-fix
     """
     os.environ.setdefault("TEXTUAL_FPS", "240")  # read on import; a move waits for the next frame
-    from vllm_trace.cli.commands.debugger import debug
     from vllm_trace.replayer.journal.reading import Journal
     from vllm_trace.replayer.journal.subject import Subject
     from vllm_trace.tui.activity.access import Activity
-    from vllm_trace.tui.app import TraceApp
     from vllm_trace.tui.position import Position
-    from vllm_trace.tui.screen import OTHER_ENGINE
 
     patches, overview, tokenizer = given.pop("patches"), given.pop("overview"), given.pop("tokenizer")
     subjects = [Subject(source, **given, follows=True)]
     if other or vllm or patches:
         subjects.append(replace(subjects[0], source=other or source, vllm=vllm, patches=patches))
-    streams, found = _joined(source, other) if other and not (vllm or patches or given["stream"]) else ([], [])
-    if found:
-        subjects = [replace(it, stream=stream) for it, stream in zip(subjects, streams, strict=True)]
     with contextlib.ExitStack() as stack:
-        journals = [stack.enter_context(contextlib.closing(Journal(it, replays=not no_replay))) for it in subjects]
+
+        def opened(subject: Subject) -> Journal:
+            return stack.enter_context(contextlib.closing(Journal(subject, replays=not no_replay)))
+
+        journals = list(map(opened, subjects))
         if no_replay and any(journal.trace is None for journal in journals):
             raise click.UsageError("--no-replay doesn't go with a scenario, --patch or --vllm, which have to be run.")
         if not (sys.stdin.isatty() and sys.stdout.isatty()):
             raise InputError(f"`trace view` needs a terminal. `trace show {source} --step N` prints a step as text.")
+        streams, found = _joined(*(it.trace for it in journals)) if other and not given["stream"] else ({}, [])
+        for index, stream in streams.items():
+            journals[index] = opened(replace(subjects[index], stream=stream))
         activities = {it: Activity(it, _named(tokenizer, it.trace)) for it in journals}
+        if overview:
+            activities[journals[0]].read_ahead()
+        from vllm_trace.cli.commands.debugger import debug  # only now, so that the trace is read meanwhile
+        from vllm_trace.tui.app import TraceApp
+        from vllm_trace.tui.screen import OTHER_ENGINE
+
         positions = [Position([it], step) for it in journals] if found else [Position(journals, step)]
         for it in found:
             positions[it.source.side].counterparts[it.source.id] = (
@@ -100,19 +107,13 @@ def _named(tokenizer: str | None, trace: "Trace | None") -> "Tokenizer | None":
     return tokenizer_for(trace, tokenizer)
 
 
-def _joined(source: str, other: str) -> tuple[list[str], list["HandOver"]]:
-    """The streams of two recordings, and their hand-overs."""
-    from vllm_trace.traces.format.reader import Trace
+def _joined(one: "Trace | None", two: "Trace | None") -> tuple[dict[int, str], list["HandOver"]]:
+    """The hand-overs of two recordings. If they are in other streams than those that are open, also each side's."""
+    if not (one and two and one.header.get("connector") and two.header.get("connector")):
+        return {}, []
     from vllm_trace.traces.hand_overs import hand_overs, open_both
-    from vllm_trace.traces.inputs import open_input
 
-    one, two = open_input(source), open_input(other)
-    if not (
-        isinstance(one, Trace)
-        and isinstance(two, Trace)
-        and one.header.get("connector")
-        and two.header.get("connector")
-    ):
-        return [], []
     traces = open_both(one, two)
-    return [it.stream for it in traces], hand_overs(*traces)
+    found = hand_overs(*traces)
+    pairs = enumerate(zip((one, two), traces, strict=True))
+    return {side: it.stream for side, (given, it) in pairs if found and it.stream != given.stream}, found

@@ -3,9 +3,14 @@
 import pytest
 
 import vllm_trace
-from tests.operate.served import with_words
+from tests.operate.served import NOON, with_words
+from tests.support import TRACE, altered
+from tests.support.terminal import Terminal
 from tests.support.viewing import LARGE, SMALL, press, until, viewing, words_on
+from vllm_trace.cli.commands.view import view
+from vllm_trace.traces import events as ev
 from vllm_trace.traces.activity.tokenizer import tokenizer_for
+from vllm_trace.traces.format.reader import Trace
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +52,33 @@ async def test_the_search_takes_text_a_time_or_the_slowest(session, words, quest
     async with viewing(session, words[0], tokenizer=words[1]) as pilot:
         await press(pilot, "/", [question], "enter")
         assert (pilot.app.viewer.position.step, pilot.app.viewer.position.life) == (step, (request_id, 0))
+
+
+async def test_the_search_takes_a_time_before_the_first_event_if_a_request_had_arrived(session, words, tmp_path):
+    def earlier(submit):
+        return submit._replace(fields={**submit.fields, "arrival_time": NOON - 5})
+
+    altered(words[0], tmp_path / "run", lambda it: isinstance(it.event, ev.Submit), earlier)
+    time = "2026-03-01T11:59:57Z"
+    assert [it.id for it in vllm_trace.find_requests(vllm_trace.open_trace(tmp_path / "run"), at=time).requests] == [
+        "a"
+    ]
+    async with viewing(session, tmp_path / "run") as pilot:
+        await press(pilot, "/", [f"at {time}"], "enter")
+        assert (pilot.app.viewer.position.step, pilot.app.viewer.position.life) == (1, ("a", 0))
+
+
+def test_each_of_two_inputs_is_opened_once(words, monkeypatch):
+    opened, original = [], Trace.__init__
+    monkeypatch.setattr(Trace, "__init__", lambda *args: opened.append(args[1]) or original(*args))
+    with pytest.raises(vllm_trace.InputError, match="needs a terminal"):
+        view.main([str(words[0]), "example:42492", "--no-replay"], standalone_mode=False)
+    assert [it.name for it in opened] == ["run", "42492.zip"]
+
+
+def test_the_command_opens_on_the_overview(words):
+    with Terminal([TRACE, "view", words[0], "--overview", "--no-replay"]) as terminal:
+        terminal.wait_for("4 requests · latency", 60)
 
 
 async def test_a_step_has_its_time_and_a_request_its_text_which_stays_text(session, words):

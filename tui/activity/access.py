@@ -1,6 +1,8 @@
 """The viewer's access to a run's times and text. They take a pass over the trace, so they are read when needed."""
 
+import contextlib
 import re
+import sys
 import threading
 from typing import TYPE_CHECKING
 
@@ -19,6 +21,8 @@ if TYPE_CHECKING:  # NumPy would delay the first screen
 
 QUESTION = re.compile(r"(?:--)?(find|at|slowest)(?:\s+(.*))?", re.DOTALL)
 _MOST_LISTED = 400
+_SWITCH_SECONDS = 1e-4
+"""A pass takes the GIL back after each call of NumPy or Arrow. By default a busy thread makes it wait 5 ms."""
 
 
 class Activity:
@@ -45,8 +49,23 @@ class Activity:
 
         with self._reading:
             if self._run is None or self._journal.is_recording:
-                self._run = Run(self._trace())
+                usual = sys.getswitchinterval()
+                sys.setswitchinterval(_SWITCH_SECONDS)
+                try:
+                    self._run = Run(self._trace(), with_load=True)
+                finally:
+                    sys.setswitchinterval(usual)
             return self._run
+
+    def read_ahead(self) -> None:
+        """Read the run in the background, while the viewer starts."""
+
+        def read() -> None:
+            with contextlib.suppress(Exception):  # whoever needs the run meets the error again, and reports it
+                self.run()
+
+        if self._journal.trace is not None and not self._journal.is_recording:
+            threading.Thread(target=read, daemon=True).start()
 
     def time_of(self, step: int) -> str:
         """The time of day, once the run has been read."""
@@ -78,7 +97,7 @@ class Activity:
             run, numbers = queries.with_text(self._trace(), self.tokenizer(), argument.strip("\"'"))
         elif question == "at":
             numbers = queries.at_a_time(run := self.run(), argument)
-            step = run.step_at(run.clock.span(argument, run.began_us, run.last_us)[0])
+            step = run.step_at(queries.span_of(run, argument)[0])
         elif re.fullmatch("[0-9]{0,9}", argument):
             numbers = queries.by_latency(run := self.run())[: min(int(argument or 10), _MOST_LISTED)]
         else:
