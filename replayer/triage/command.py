@@ -27,7 +27,7 @@ from vllm_trace.replayer.results import EXIT_CODES, JsonReport
 from vllm_trace.replayer.triage.engines import LikeTheLog
 from vllm_trace.replayer.triage.known import KnownBug, KnownCrash, known_like
 from vllm_trace.replayer.triage.log import Log, read_log
-from vllm_trace.replayer.triage.place import as_a_change, context_of, innermost, locate, runs_in_a_replay
+from vllm_trace.replayer.triage.place import Sources, as_a_change, context_of, innermost, locate, runs_in_a_replay
 from vllm_trace.replayer.triage.search import Search
 from vllm_trace.replayer.triage.tracebacks import Traceback
 from vllm_trace.traces.errors import CannotJudge
@@ -165,9 +165,9 @@ def _search(
     progress: Progress,
 ) -> Triaged:
     assert log.traceback is not None
-    source = engines.get(name).installed.source
+    source = Sources(engines.get(name).installed.source)
     place = locate(log.traceback, source, str(name))
-    text = (source / place.file).read_text()
+    text = "\n".join(source.lines(place.file))
     change, target = as_a_change(place, text), Target(name, measured=frozenset([place.file]))
     words = context_of(place, log.traceback.frames, source)
     with open_pool(wanted.jobs, None, progress, engines) as pool:

@@ -63,11 +63,34 @@ class Place:
         )
 
 
-def locate(crash: Traceback, source: Path, release: str) -> Place:
+class Sources:
+    """The source of one vLLM. Its files are listed once, and each is parsed once."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._files = sorted(str(it.relative_to(root)) for it in (root / "vllm").rglob("*.py"))
+        self._functions: dict[str, list[ast.FunctionDef]] = {}
+        self._lines: dict[str, list[str]] = {}
+
+    def lines(self, file: str) -> list[str]:
+        if file not in self._lines:
+            self._lines[file] = (self._root / file).read_text().split("\n")
+        return self._lines[file]
+
+    def functions(self, frame: Frame) -> Iterator[tuple[str, ast.FunctionDef]]:
+        """Those that the frame may mean, each with its file."""
+        for file in (it for it in self._files if is_in(it, frame)):
+            if file not in self._functions:
+                tree = ast.parse("\n".join(self.lines(file)))
+                self._functions[file] = [it for it in ast.walk(tree) if isinstance(it, ast.FunctionDef)]
+            yield from ((file, it) for it in self._functions[file] if it.name == frame.function)
+
+
+def locate(crash: Traceback, source: Sources, release: str) -> Place:
     """The logged build may have other line numbers, so the line's text counts first. Raises `CannotJudge`."""
     frame = innermost(crash.frames)
     assert frame is not None
-    spans = [(file, it) for file, lines, function in _functions(frame, source) for it in _spans(function, frame, lines)]
+    spans = [(file, it) for file, own in source.functions(frame) for it in _spans(own, frame, source.lines(file))]
     if not spans:
         what = f"the line `{frame.source}`" if frame.source else f"line {frame.line}" if frame.line else "any line"
         advice = "The server ran other code. Name its release or checkout with --vllm."
@@ -97,9 +120,9 @@ def _own_lines(statement: ast.stmt) -> range:
     )
 
 
-def context_of(place: Place, frames: Sequence[Frame], source: Path) -> str:
+def context_of(place: Place, frames: Sequence[Frame], source: Sources) -> str:
     """The failing statement, and in each of the last frames the conditions under which it leads there."""
-    lines = (source / place.file).read_text().split("\n")
+    lines = source.lines(place.file)
     words = [place.file, *lines[place.lines.start - 1 : place.lines.stop - 1]]
     words += [f"{it.file} {it.function}" for it in frames]
     own = Frame(place.file, 0, place.function, "")
@@ -109,21 +132,12 @@ def context_of(place: Place, frames: Sequence[Frame], source: Path) -> str:
     return " ".join(words)
 
 
-def _conditions(frame: Frame, source: Path, leads_there: Callable[[Any], bool]) -> Iterator[str]:
-    for _, _, function in _functions(frame, source):
+def _conditions(frame: Frame, source: Sources, leads_there: Callable[[Any], bool]) -> Iterator[str]:
+    for _, function in source.functions(frame):
         for branch in (it for it in ast.walk(function) if isinstance(it, ast.If)):
             inside = (it for statement in branch.body for it in ast.walk(statement) if hasattr(it, "lineno"))
             if any(map(leads_there, inside)):
                 yield ast.unparse(branch.test)
-
-
-def _functions(frame: Frame, source: Path) -> Iterator[tuple[str, list[str], ast.FunctionDef]]:
-    """Those that the frame may mean, each with its file and that file's lines."""
-    files = sorted(str(it.relative_to(source)) for it in (source / "vllm").rglob("*.py"))
-    for file in (it for it in files if is_in(it, frame)):
-        text = (source / file).read_text()
-        own = (it for it in ast.walk(ast.parse(text)) if isinstance(it, ast.FunctionDef))
-        yield from ((file, text.split("\n"), it) for it in own if it.name == frame.function)
 
 
 def as_a_change(place: Place, text: str) -> Change:

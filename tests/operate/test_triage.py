@@ -1,9 +1,13 @@
 """`trace triage` finds a scenario that fails where a log does, on real releases."""
 
+import ast
+
 import pytest
 
-from tests.support import case
+from tests.support import case, source_of
 from vllm_trace.replayer.triage.known import all_known
+from vllm_trace.replayer.triage.log import read_log
+from vllm_trace.replayer.triage.place import Sources, context_of, locate
 from vllm_trace.traces.scenario.reader import read_scenario
 
 
@@ -54,6 +58,16 @@ def test_a_line_that_the_release_lacks_is_said_to_be_other_code(session, crash):
     done = session.triage(log_of(crash).replace("assert req_id in self.requests", "assert plugin.agrees"))
     assert (done.exit_code, done.cases) == (125, 0)
     assert "does not have the line `assert plugin.agrees`" in done.reason
+
+
+def test_a_file_is_parsed_once_however_many_frames_are_in_it(crash, monkeypatch):
+    parsed, parse, logged = [], ast.parse, read_log(log_of(crash)).traceback
+    with monkeypatch.context() as patched:
+        patched.setattr(ast, "parse", lambda text: parsed.append(text) or parse(text))
+        place = locate(logged, source := Sources(source_of(crash.vllm)), crash.vllm)
+        assert "kv_connector_output" in context_of(place, logged.frames, source)
+    files = [it.file for it in logged.frames[-4:]]
+    assert len(parsed) == len(set(files)) < len(files)
 
 
 @pytest.mark.matrix
