@@ -87,17 +87,19 @@ class _Timeline:
         if self._started is not None and isinstance(arrival_time, float):
             track.phase, track.details = "on its way to the scheduler", {"first_step": self._step}
             track.since = min(max(int((arrival_time - self._started) * 1e6), 0), self._now)
+            if track.since == self._now:
+                track.phase = None  # Perfetto would nest a slice of no length inside the next
             self._change(track, None)
 
     def _schedule(self, event: ev.Schedule) -> None:
         self._add_findings_through(self._step - 1)
-        tokens = sum(event.num_scheduled_tokens)
+        tokens, was_idle = sum(event.num_scheduled_tokens), self._steps.phase == "empty steps"
         self._change(self._steps, None if event.req_ids else "empty steps")
         if event.req_ids:
             self._change(self._steps, f"step {self._step}")
             self._steps.details.update(requests=len(event.req_ids), tokens=tokens)
-            counter = {"ph": "C", "pid": _ENGINE, "name": "Scheduled", "ts": self._now, "args": {"tokens": tokens}}
-            self.out.append(counter)
+        if event.req_ids or not was_idle:
+            self._count(tokens)
         for request_id in event.preempted_req_ids:
             self._enter(request_id, "preempted")
         prefilling = self._prefills.in_batch(event)
@@ -105,6 +107,10 @@ class _Timeline:
             track = self._enter(request_id, "prefill" if request_id in prefilling else "decode")
             if track is not None:
                 track.details.update(last_step=self._step, tokens=track.details.get("tokens", 0) + count)
+
+    def _count(self, tokens: int) -> None:
+        """Perfetto draws a counter at its value until the next."""
+        self.out.append({"ph": "C", "pid": _ENGINE, "name": "Scheduled", "ts": self._now, "args": {"tokens": tokens}})
 
     def _model_output(self, event: ev.ModelOutput) -> None:
         for request_id in event.finished_recving:
@@ -154,6 +160,7 @@ class _Timeline:
     def end(self) -> None:
         self._now += 1
         self._add_findings_through(self._step + 1)
+        self._count(0)
         for track in (self._steps, *self._tracks.values()):
             self._change(track, None)
 
@@ -178,7 +185,9 @@ def write_timeline(file: IO[str], events: Iterable[ev.Stamped], marks: Sequence[
         else:
             timeline.add(stamped)
         for entry in timeline.out:
-            file.write(separator + json.dumps(entry, separators=(",", ":")))
+            # Perfetto shows a \u escape in a name as it is written, and may hang on one of an emoji.
+            text = json.dumps(entry, separators=(",", ":"), ensure_ascii=False)
+            file.write(separator + text.encode(errors="replace").decode())
             separator = ",\n"
         timeline.out.clear()
     file.write("\n]}\n")
