@@ -59,7 +59,8 @@ def view(source: str, other: str | None, vllm: str | None, step: int | None, no_
             raise click.UsageError("--no-replay doesn't go with a scenario, --patch or --vllm, which have to be run.")
         if not (sys.stdin.isatty() and sys.stdout.isatty()):
             raise InputError(f"`trace view` needs a terminal. `trace show {source} --step N` prints a step as text.")
-        streams, found = _joined(*(it.trace for it in journals)) if other and not given["stream"] else ({}, [])
+        recordings = (it.trace if it.trace and it.folder not in it.trace.path.parents else None for it in journals)
+        streams, found = _joined(*recordings) if other and not given["stream"] else ({}, [])
         for index, stream in streams.items():
             journals[index] = opened(replace(subjects[index], stream=stream))
         activities = {it: Activity(it, _named(tokenizer, it.trace)) for it in journals}
