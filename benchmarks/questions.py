@@ -37,14 +37,15 @@ def cost(*command: object) -> tuple[float, int]:
     return time.monotonic() - began, usage.ru_maxrss
 
 
-def overview(trace: Path) -> tuple[float, int]:
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache,
-        Terminal([TRACE, "view", trace, "--overview", "--no-replay"], SIZE, {"VLLMTRACE_CACHE": cache}) as terminal,
-    ):
-        seconds = terminal.wait_for("Running requests:")
-        (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{terminal.process.pid}/status").read_text())
-        return seconds, int(peak)
+def overview(trace: Path, times: int) -> tuple[float, int]:
+    """Of the last of so many times, with a cache that is empty at first."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        for _ in range(times):
+            command = [TRACE, "view", trace, "--overview", "--no-replay"]
+            with Terminal(command, SIZE, {"VLLMTRACE_CACHE": cache}) as terminal:
+                seconds = terminal.wait_for("Running requests:")
+                (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{terminal.process.pid}/status").read_text())
+    return seconds, int(peak)
 
 
 def main() -> None:
@@ -69,7 +70,8 @@ def main() -> None:
             "`--find`, listing 100 requests from all over the trace": lambda: cost(*find, f" {words[0]} "),
             "`--slowest 10`": lambda: cost(TRACE, "show", trace, "--slowest", 10),
             "`--stats`": lambda: cost(TRACE, "show", trace, "--stats"),
-            "`view --overview`": lambda: overview(trace),
+            "`view --overview`": lambda: overview(trace, 1),
+            "`view --overview` again": lambda: overview(trace, 2),
             "`--request`": lambda: cost(TRACE, "show", trace, "--request", slowest["id"], "--no-state"),
             "`--step`": lambda: cost(TRACE, "show", trace, "--step", options.steps // 2, "--no-state"),
         }

@@ -274,12 +274,11 @@ class Viewer(Screen[None]):
             self.redraw(str(error))
 
     def action_overview(self) -> None:
-        from vllm_trace.traces.activity.stats import stats_of
         from vllm_trace.tui.activity.overview import Overview
 
         position = self.position
         try:
-            stats = stats_of(self._activity.run(), self.app.size.width, [step for step, _ in position.failures()])
+            stats = self._activity.stats(self.app.size.width, [step for step, _ in position.failures()])
             if not stats.seconds:
                 raise InputError("The run has no step yet.")
             self.app.push_screen(Overview(stats, position.step, lambda step: self._go((step, None))))

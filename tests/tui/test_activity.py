@@ -1,5 +1,8 @@
 """The viewer's overview, its search by text, time and latency, and a request's text."""
 
+import contextlib
+import shutil
+
 import pytest
 
 import vllm_trace
@@ -8,9 +11,12 @@ from tests.support import TRACE, altered
 from tests.support.terminal import Terminal
 from tests.support.viewing import LARGE, SMALL, press, until, viewing, words_on
 from vllm_trace.cli.commands.view import view
+from vllm_trace.replayer.journal.reading import Journal
+from vllm_trace.replayer.journal.subject import Subject
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.activity.tokenizer import tokenizer_for
 from vllm_trace.traces.format.reader import Trace
+from vllm_trace.tui.activity.access import Activity
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +80,23 @@ def test_each_of_two_inputs_is_opened_once(words, monkeypatch):
     with pytest.raises(vllm_trace.InputError, match="needs a terminal"):
         view.main([str(words[0]), "example:42492", "--no-replay"], standalone_mode=False)
     assert [it.name for it in opened] == ["run", "42492.zip"]
+
+
+def test_the_overview_is_kept_until_the_trace_changes(words, tmp_path, monkeypatch):
+    def overview():
+        with contextlib.closing(Journal(Subject(str(tmp_path / "run")), replays=False)) as journal:
+            return Activity(journal).stats(20, [3]), journal.folder / "overview.json"
+
+    monkeypatch.setenv("VLLMTRACE_CACHE", str(tmp_path / "cache"))
+    shutil.copytree(words[0], tmp_path / "run")
+    first, file = overview()
+    with monkeypatch.context() as patched:
+        patched.delattr(Trace, "columns")
+        assert overview()[0] == first
+    file.write_text("[1")
+    assert overview()[0] == first
+    max((tmp_path / "run/engine-0").glob("*.arrow")).unlink()
+    assert overview()[0].seconds != first.seconds
 
 
 def test_the_command_opens_on_the_overview(words):

@@ -116,12 +116,13 @@ def stats_of(run: Run, points: int = 60, findings: Sequence[int] | None = None) 
     requests, at = admitted[0][is_new], run.running.first[admitted[1][is_new]]
     hits, prompts = (each_step(at, tokens[requests]) for tokens in (load.cached_tokens, load.prompt_tokens))
     shares = [
-        round(hit / asked, 4) if asked else None for hit, asked in zip(totals(hits), totals(prompts), strict=True)
+        float(round(hit / asked, 4)) if asked else None
+        for hit, asked in zip(totals(hits), totals(prompts), strict=True)
     ]
     series = {
         "running": peaks(load.count_at_each_step(*run.running[1:]), lasts=True),
         "waiting": peaks(load.count_at_each_step(*run.waiting[1:]), lasts=True),
-        "cache_hit_rate": Series([it and float(it) for it in shares], peaks(prompts).steps),
+        "cache_hit_rate": Series(shares, peaks(prompts).steps),
         "preemptions": counted(run.preemptions),
         "step_seconds": peaks(load.step_us / 1e6, lasts=True),
         "findings": counted(np.array(findings, int)),

@@ -4,11 +4,13 @@ import contextlib
 import re
 import sys
 import threading
+import time
 from typing import TYPE_CHECKING
 
 from vllm_trace.replayer.journal.reading import Journal
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.events import HAS_REPLAY_TIMES
+from vllm_trace.traces.format.layout import write_atomically
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.requests import LifeKey
 from vllm_trace.tui.position import Choice
@@ -17,10 +19,12 @@ from vllm_trace.tui.text import joined, name_of
 if TYPE_CHECKING:  # NumPy would delay the first screen
     from vllm_trace.traces.activity.requests import Request
     from vllm_trace.traces.activity.run import Run
+    from vllm_trace.traces.activity.stats import Stats
     from vllm_trace.traces.activity.tokenizer import Tokenizer
 
 QUESTION = re.compile(r"(?:--)?(find|at|slowest)(?:\s+(.*))?", re.DOTALL)
 _MOST_LISTED = 400
+_OVERVIEW = "overview.json"
 _SWITCH_SECONDS = 1e-4
 """A pass takes the GIL back after each call of NumPy or Arrow. By default a busy thread makes it wait 5 ms."""
 
@@ -64,8 +68,25 @@ class Activity:
             with contextlib.suppress(Exception):  # whoever needs the run meets the error again, and reports it
                 self.run()
 
-        if self._journal.trace is not None and not self._journal.is_recording:
+        journal = self._journal
+        if journal.trace is not None and not journal.is_recording and not (journal.folder / _OVERVIEW).exists():
             threading.Thread(target=read, daemon=True).start()
+
+    def stats(self, points: int, findings: list[int]) -> "Stats":
+        """The latest are kept in the journal's folder, which is another one once the trace has changed."""
+        import msgspec
+
+        from vllm_trace.traces.activity.stats import Stats, stats_of
+
+        file, key = self._journal.folder / _OVERVIEW, repr((points, findings, time.tzname, time.timezone))
+        if self._journal.is_recording:
+            return stats_of(self.run(), points, findings)
+        with contextlib.suppress(OSError, KeyError, msgspec.MsgspecError):
+            return msgspec.json.decode(file.read_bytes(), type=dict[str, Stats])[key]
+        stats = stats_of(self.run(), points, findings)
+        with contextlib.suppress(OSError):
+            write_atomically(file, msgspec.json.encode({key: stats}))
+        return stats
 
     def time_of(self, step: int) -> str:
         """The time of day, once the run has been read."""
