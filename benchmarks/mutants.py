@@ -21,6 +21,7 @@ import vllm_trace
 from vllm_trace.engine.line_probes import number_of
 from vllm_trace.engine.provision.changes import Change
 from vllm_trace.engine.provision.releases import TESTED
+from vllm_trace.engine.replayed_code import FRONTEND
 from vllm_trace.replayer.cases.records import PLAY_ALL
 from vllm_trace.replayer.fuzz.command import made_up_cases
 from vllm_trace.replayer.fuzz.generation import ON_REQUEST, SHARES
@@ -127,12 +128,14 @@ def main() -> None:
     parser.add_argument("--rewrites", action="store_true", help="keep behaviour instead, and count false alarms")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--connectors", action="store_true", help="plant them in the offloading and NIXL files instead")
+    where.add_argument("--frontend", action="store_true", help="plant them in the frontend instead")
     where.add_argument(
         "--runners", action="store_true", help="plant them in the model runner alone, and drop waits too"
     )
     options = parser.parse_args()
     patterns, having = (CONNECTORS, CONNECTOR_FEATURES) if options.connectors else (FILES, ())
     patterns, having = (RUNNERS, RUNNER_FEATURES) if options.runners else (patterns, having)
+    patterns, having = (FRONTEND, ("frontend",)) if options.frontend else (patterns, having)
     options.folder.mkdir(parents=True, exist_ok=True)
     with vllm_trace.Session() as session:
         source = session.engines.get(options.release).installed.source

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from vllm_trace.engine.provision.changes import Change
-from vllm_trace.engine.replayed_code import is_connector, is_of_the_v2_runner, needs_a_runner
+from vllm_trace.engine.replayed_code import FRONTEND, is_connector, is_of_the_v2_runner, needs_a_runner
 from vllm_trace.replayer.cases.coverage import kind_of, of_its_own_kind
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
 from vllm_trace.replayer.features import FEATURES
@@ -68,9 +68,9 @@ class CoverageGuided:
         """Each new engine has one of the `wanted` features. With none, most have one that runs the changed files."""
         for_the_change = [it.name for it in FEATURES if it.runs_one_of(change.files)]
         self._wanted = list(wanted) or [it for it in for_the_change if it in features]
-        # A change may touch other files too, which engines without a connector reach sooner.
-        self._is_for_a_connector = bool(change.files) and all(map(is_connector, change.files))
-        self._wanted_share = 1 if wanted or self._is_for_a_connector else _WANTED_SHARE
+        # A change may touch other files too, which plainer engines reach sooner.
+        self._is_beside_the_core = bool(change.files) and all(is_connector(it) or it in FRONTEND for it in change.files)
+        self._wanted_share = 1 if wanted or self._is_beside_the_core else _WANTED_SHARE
         self._rng, self._features, self._worker, self._has_two_runners = rng, features, worker, has_two_runners
         self._lacking = lacking
         self._is_for_a_runner = bool(change.files) and all(map(needs_a_runner, change.files))
@@ -137,7 +137,7 @@ class CoverageGuided:
         parent, states = _Parent(played, batch.generator), played.states | self._unusual_lines(played)
         self._aim.learn(parent, played, worker=batch.rules.worker)
         is_new = any(it not in self._reached_by for it in states)
-        if is_new and self._worker is None and not (batch.rules.worker or self._is_for_a_connector):
+        if is_new and self._worker is None and not (batch.rules.worker or self._is_beside_the_core):
             self._for_the_worker.setdefault(batch.generator, []).append(played.scenario)
         weight = 1 if played.signature is None else _WEIGHT_OF_A_FAILURE
         self._visits.update(dict.fromkeys([*states, *map(kind_of, states)], weight))

@@ -77,7 +77,7 @@ FAULTS = {
         ("self.aggregate = output_kind == RequestOutputKind.DELTA", "self.aggregate = False"),
     ),
     "the first choice ends the stream": (
-        *(streams.ENDS_ONCE, TWO, ON, CHOICES),
+        *(streams.ENDS_ONCE, TWO.replace("logprobs=1", 'stop=["b"]'), ON, CHOICES),
         ("finished = not self.child_requests", "finished = completion_output.finished()"),
     ),
     "a stop string aborts nothing": (
