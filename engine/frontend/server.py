@@ -33,6 +33,7 @@ from vllm_trace.traces.scenario.schema import Send, Utility
 
 _CLIENT = contextvars.ContextVar[int]("client")
 _REFUSALS = ("ValueError", "VLLMValidationError")
+_FROM_THE_CORE = {"GenerationError", "EngineDeadError"}
 _METHODS = {calls.PAUSE: "pause_generation", calls.RESUME: "resume_generation"}
 """The frontend's names for those of the core's calls that it names otherwise."""
 _DEEPEST = 4
@@ -168,7 +169,8 @@ class Frontend:
         except (Exception, Halt, Hung) as error:
             cause = error.__cause__ if type(error).__name__ == "EngineGenerateError" and error.__cause__ else error
             if client not in self._choices and type(cause).__name__ in _REFUSALS:
-                cause = StandInFailed(f"its frontend refuses {send.id!r}: {cause}".rstrip("."), Cause.UNSUPPORTED)
+                why = " ".join(str(cause).split()).rstrip(".")
+                cause = StandInFailed(f"its frontend refuses {send.id!r}: {why}", Cause.UNSUPPORTED)
             self._note(cause)
             self._news.append(Closed(client, with_an_error=True))
         else:
@@ -193,7 +195,7 @@ class Frontend:
 
     def _note(self, error: BaseException) -> None:
         """The core may end a request with an error, which the frontend then raises for that client."""
-        if error not in self._errors and type(error).__name__ not in ("GenerationError", "EngineDeadError"):
+        if error not in self._errors and not _FROM_THE_CORE & {it.__name__ for it in type(error).__mro__}:
             self._errors.append(error)
 
     def _on_request(self, request: Any) -> None:

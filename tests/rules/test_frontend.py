@@ -50,6 +50,14 @@ def test_a_stop_string_and_a_disconnect_reach_the_core_as_aborts(session, tmp_pa
     assert session.replay(tmp_path / "run").exact
 
 
+@pytest.mark.parametrize("release", [NEWEST, pytest.param("0.33.0", marks=pytest.mark.matrix)])
+def test_an_error_with_which_the_core_ends_a_request_is_no_fault_of_the_frontend(session, tmp_path, release):
+    pause = '{do="call", method="pause_scheduler", args=["abort", false]}, {do="step"},'
+    script = pause + STOPS + '{do="step"}, {do="call", method="resume_scheduler"},'
+    result = session.replay(scenario(tmp_path, release, script, ON), worker=False)
+    assert result.outcome == "clean", result.reason
+
+
 def test_while_outputs_are_held_the_core_goes_on_past_a_stop_string(session, tmp_path):
     lengths = []
     for number, hold in enumerate(["", '{do="hold", queues=["outputs"]}, {do="step", times=14},']):

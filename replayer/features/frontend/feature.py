@@ -45,7 +45,8 @@ class Frontend(Feature):
     }
 
     def generate_settings(self, rng: random.Random) -> ev.Fields:
-        return {"stream_interval": rng.choice([2, 3])} if rng.random() < 0.2 else {}
+        interval = {"stream_interval": rng.choice([2, 3])} if rng.random() < 0.2 else {}
+        return {"max_logprobs": -1, **interval}  # or the frontend refuses requests that the core's search makes
 
     def generate_keys(self, rng: random.Random, send: s.Send, engine: s.Scenario) -> ev.Fields:
         """Its stop strings are parts of what it says, or differ from one in their last character."""
