@@ -90,6 +90,15 @@ def test_a_store_gives_the_prompt_back_and_a_failed_load_is_computed_again(sessi
         assert batches == [[71], [computed]]
 
 
+def test_a_load_may_fail_when_its_store_is_emptied_under_it(session, tmp_path):
+    script = """{do="submit", id="a", prompt="100-115", max_tokens=1}, {do="drain"},
+    {do="call", method="reset_prefix_cache"},
+    {do="submit", id="b", prompt="100-116", max_tokens=1}, {do="submit", id="c", prompt="100-116", max_tokens=1},
+    {do="step"}, {do="call", method="reset_prefix_cache", args=[false, true]},"""
+    result = session.replay(scenario(tmp_path, NEWEST, script, engine(MOONCAKE_STORE)), worker=False)
+    assert result.outcome == "clean", result.reason
+
+
 def test_43226_comes_from_the_real_lmcache_connector(session):
     result = session.replay("example:43226-with-lmcache")
     assert (result.vllm, result.failure.summary) == ("0.20.1", "AssertionError in _update_from_kv_xfer_finished")

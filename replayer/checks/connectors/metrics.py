@@ -68,7 +68,7 @@ class ConnectorMetrics(Observer):
             self._uses.append(use)
 
     def on_event(self, event: ev.Event) -> None:
-        """The copies of a cache that is reset may go uncounted."""
+        """The copies of a cache that is reset may go uncounted, or fail."""
         if isinstance(event, ev.Call) and event.name not in calls.CHORES:
             self._was_upset |= bool(self.state.probe.has_work)
 
@@ -81,7 +81,7 @@ class ConnectorMetrics(Observer):
             return
         self._note_the_tier()
         for name, _, value in stats.of_the_connector:
-            if name.startswith(_OF_TROUBLE) and value and not self._connector.has_had_trouble:
+            if name.startswith(_OF_TROUBLE) and value and not (self._was_upset or self._connector.has_had_trouble):
                 self.state.report(NO_FAILURES.broken_as(name), None, f"it counts {value:g} in {name}")
             elif name.endswith("_seconds") and not 0 <= value <= self._connector.seconds + 1e-6:
                 message = f"{name} is reported as {value:g}, {self._connector.seconds:g} s into the run"
