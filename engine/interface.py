@@ -238,6 +238,7 @@ class Duty(enum.Enum):
     DRAFT_COUNTS = enum.auto()
     DUMMY_BATCH = enum.auto()
     DUMMY_ADAPTERS = enum.auto()
+    GRAPHS = enum.auto()
     GRAPH_ADAPTERS = enum.auto()
     POOLS = enum.auto()
     RECEIVES = enum.auto()
@@ -287,6 +288,8 @@ class ModelInput:
     """Those written for no request since the batch before, by what wrote them."""
     metadata_faults: dict[str, str] = field(default_factory=dict)
     """What is wrong with the attention metadata, by field."""
+    is_prefilling: Sequence[bool] = ()
+    """What the attention metadata says of each row, if it does and is checked."""
     states: dict[int, list[StateRead]] = field(default_factory=dict)
     """For each KV cache group of Mamba state."""
     drafter_writes: list[list[tuple[int, int]]] = field(default_factory=list)

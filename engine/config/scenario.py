@@ -41,7 +41,7 @@ from vllm_trace.traces.scenario.schema import (
     Send,
 )
 
-_FLAGS_OF_THE_WORKER = ("drafter_sees_images", "late_outputs", "warms_up")
+_FLAGS_OF_THE_WORKER = ("drafter_sees_images", "late_outputs", "warms_up", "reuses_memory")
 _MOST_KEPT = 16
 _kept: dict[str, tuple[EngineSpec, str]] = {}
 """The latest configs of quick engines, each with its choice of runner. One takes longer to make than a small run."""

@@ -239,8 +239,8 @@ class Model(torch.nn.Module, embeddings.Embedding):
         assert given is not None
         size, query_len = len(given.tokens), len(given.tokens) // given.attention[self._first][0].num_reqs
         self._graph_sizes[query_len] = max(size, self._graph_sizes.get(query_len, 0))
-        has_adapters = self.adapters is not None and any(self.adapters.mapping.tokens)
-        return functools.partial(self._run, given, query_len, lacks_adapter_kernels=not has_adapters)
+        is_bare = self.adapters is not None and set(self.adapters.mapping.tokens) == {0}
+        return functools.partial(self._run, given, query_len, lacks_adapter_kernels=is_bare)
 
     @property
     def has_graphs(self) -> bool:
@@ -315,6 +315,8 @@ class Model(torch.nn.Module, embeddings.Embedding):
             tables[number] = (table // split if split > 1 else table).tobytes()
         taken = ModelInput(list(req_ids), starts, lengths, *self._tokens, slots, tables, states=self._states_read)
         taken.graph_query_len, taken.metadata_faults = self._graph_query_len, self.metadata_faults(rows)
+        if self.checks_metadata and self._graph_query_len is None and getattr(first, "is_prefilling", None) is not None:
+            taken.is_prefilling = first.is_prefilling.tolist()
         if self._graph_sizes and starts == [row * starts[1] for row in range(rows + 1)]:
             taken.fits_a_graph = starts[-1] <= self._graph_sizes.get(starts[1], 0)
         if self._given.tokens.dim() > 1:

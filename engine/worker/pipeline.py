@@ -22,7 +22,7 @@ class Pipeline:
         self.facts, self.parts, config = setting.facts, setting.parts, setting.core.vllm_config
         self.on_input: Callable[[int, ModelInput], None] = lambda batch, given: None
         self.failure: Exception | None = None
-        self.log = RaceLog(late)
+        self.log = RaceLog(late, judges_frees=bool(self.facts.get("reuses_memory")))
         self._batch = 0
         self.lapses: list[Lapse] = []
         self._is_made_up = setting.is_made_up

@@ -85,6 +85,9 @@ class V2Worker(Worker):
 
     def _build(self, kv_cache_config: Any) -> Any:
         self.sampler = sampler = V2Sampler(self)
+        if self._is_made_up and self._has_a_connector:
+            self._connector = ConnectorCalls(self.process.report)
+            self.model.on_pass = functools.partial(self._connector.note, FORWARD)
         load = functools.partial(self._load, kv_cache_config)
         runner = sampler.attempt(lambda: load(()), lambda: load(_SAMPLERS))
         if runner.sampler is not None:
@@ -97,13 +100,12 @@ class V2Worker(Worker):
         self._previous_rows, self._latest_rows, self._introduced = [], [], []
         if self.model.state_tensors:
             self._index_states_as_on_a_gpu(runner)
-        if self._is_made_up and self._has_a_connector:
-            self._connector = ConnectorCalls(runner, self.process.report)
-            self.model.on_pass = functools.partial(self._connector.note, FORWARD)
         if self._facts.get("warms_up"):
             self._run_a_dummy(runner.max_num_tokens)
         if self.config.compilation_config.cudagraph_mode:
             capture_graphs(runner, self.model, [model_runner, cudagraph_utils])
+            if not self.model.has_graphs and getattr(runner.cudagraph_manager, "needs_capture", bool)():
+                self.process.report(Duty.GRAPHS, "", "its graph manager has sizes to capture, and none was")
             if runner.speculator is not None and self.model.has_graphs:
                 runner.speculator.check_its_graphs()
         if self._facts.get("warms_up"):
@@ -137,7 +139,7 @@ class V2Worker(Worker):
                 faults = list(dummies.faults_in(batch, asked, self.config))
             if how.get("uniform_decode") and self.model.has_passed_over_a_graph(num_tokens):
                 faults.append(("forward pass", "is eager, though a graph fits it"))
-            if adapters is not None:
+            if adapters is not None and self._facts.get("warms_up"):
                 faults += dummies.faults_in_the_adapters(adapters.mapping, batch, asked, adapters.max_loras)
             for name, fault in faults:
                 self.process.report(Duty.DUMMY_BATCH, name, f"its {name} {fault}")
@@ -182,7 +184,8 @@ class V2Worker(Worker):
             memory.load_model(runner)
             if self._facts.get("warms_up"):
                 self._run_a_dummy(runner.max_num_tokens, skip_attn=True, is_profile=True)
-            runner.initialize_kv_cache(kv_cache_config)
+            with self._connector.offered() if self._connector else contextlib.nullcontext():
+                runner.initialize_kv_cache(kv_cache_config)
         if left_out and runner.sampler is not None:
             # Nothing reads these counts, so all requests share one row.
             counts = torch.zeros(runner.vocab_size, dtype=torch.int32).expand(runner.max_num_reqs, -1)
@@ -223,6 +226,8 @@ class V2Worker(Worker):
     def draft(self, inputs: dict[str, Any]) -> Any:
         """In place of the speculator's `propose`."""
         if not self.row_ids:  # a dummy batch
+            if (count := inputs.get("num_speculative_tokens")) not in (None, self.runner.num_speculative_steps):
+                self.process.report(Duty.DUMMY_BATCH, "drafts", f"its drafter is asked for {count} drafts, not for all")
             return None
         if self._connector is not None:
             self._connector.note(DRAFTER)

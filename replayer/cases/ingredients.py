@@ -81,6 +81,7 @@ _RIGHT_DRAFTS = all_of(no_options("drafts"), _model(wrong_draft_every=None))
 INGREDIENTS: dict[str, Remover] = {
     "async scheduling": lambda it: no_settings("async_scheduling")(it) if it.setting("async_scheduling") else it,
     "outputs that are taken late": _model(late_outputs=False),
+    "the reuse of freed memory": _model(reuses_memory=False),
     "drafts": all_of(no_settings("speculative_config"), _RIGHT_DRAFTS),
     "rejected or missing drafts": _RIGHT_DRAFTS,
     "streaming input": all_of(_NO_UPDATES, no_options("resumable")),

@@ -31,10 +31,20 @@ class _EncoderCache(Observer):
         self._held: dict[str, int] = {}
         """The length of each image."""
         self._knows_all = state.probe.is_made_up
+        self._is_reset = False
 
     def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.Call) and event.name not in calls.CHORES:
             self._knows_all = False  # a call may empty the cache, and no SchedulerOutput says so
+        if isinstance(event, ev.Call) and event.name == "reset_encoder_cache":
+            self._is_reset = True
+
+    def on_rest(self, *, crashed: bool) -> None:
+        is_reset, self._is_reset = self._is_reset, False
+        state = self.state
+        is_judged = is_reset and state.probe.is_made_up and state.probe.worker_lives and not state.lives.open
+        if is_judged and (kept := state.probe.images_in_the_worker()):
+            state.report(DROPPED.broken_as("a reset"), None, f"after a reset it still has those of {min(kept)!r}")
 
     def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
         life = self.state.lives.latest.get(request_id)

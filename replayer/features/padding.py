@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import replace
+from itertools import compress
 
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.features.base import Feature
@@ -29,6 +29,10 @@ class _Padding(Observer):
             self.state.report(NO_STRAY_KV.broken_as(source), None, message, step=batch.step)
         for name, fault in given.metadata_faults.items():
             self.state.report(WELL_FORMED.broken_as(name), None, f"{name} {fault}", step=batch.step)
+        for request_id in compress(given.req_ids, given.is_prefilling):
+            if (own := batch.rows.get(request_id)) and own.start >= own.context.sent:
+                message = f"is_prefilling is set for its row in batch {batch.step}, which is a decode"
+                self.state.report(WELL_FORMED.broken_as("is_prefilling"), request_id, message, step=batch.step)
         is_eager = given.fits_a_graph and given.graph_query_len is None and self.state.probe.is_predictable
         if is_eager and all(row.start >= row.context.sent for row in batch.rows.values()):
             self.state.report(USES_ITS_GRAPH, None, f"batch {batch.step} runs eagerly", step=batch.step)
@@ -52,9 +56,6 @@ class Padding(Feature):
         "a dummy batch": no_actions(lambda it: isinstance(it, s.Utility) and it.method == calls.DUMMY_BATCH),
         "the runner's warm-up": lambda it: with_model(it, warms_up=False),
     }
-
-    def generate_model(self, rng: random.Random, model: s.Model) -> s.Model:
-        return replace(model, warms_up=rng.random() < 0.5)
 
     def generate_settings(self, rng: random.Random) -> ev.Fields:
         sizes = rng.choice([[4], [2, 8], [1, 4, 16], [20]])

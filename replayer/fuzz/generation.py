@@ -32,6 +32,8 @@ SHARES = {
 """What share of the generated engines have each feature. A few at a time go deeper than all at once."""
 ON_REQUEST = "reused-ids"
 """vLLM's own frontend makes ids unique, so only code that drives the core itself can reuse one."""
+STRICT_KEYS = ("reuses_memory", "warms_up")
+"""Of [model]. Releases with the V1 runner break their rules so often that other failures would get buried."""
 
 VOCABULARY, _TEXT = 1000, 100
 """A text is a run of ids from a multiple of `_TEXT`. Prompts and answers that follow one text share its blocks."""
@@ -200,6 +202,8 @@ def random_generator(
             model = replace(model, mamba_checkpoint_alignment=rng.choice([1, 4]))
     settings: dict[str, Any] = {"async_scheduling": has("async")}
     model = replace(model, late_outputs=has("async") and rng.random() < 0.5)
+    if set(STRICT_KEYS).isdisjoint(lacking):
+        model = replace(model, reuses_memory=True, warms_up=has("padding") and rng.random() < 0.5)
     if has("drafts"):
         method = rng.choice(["draft_model", "eagle", "ngram_gpu" if has("async") else "ngram"])
         lookup = {"prompt_lookup_max": 2} if method.startswith("ngram") else {}

@@ -12,7 +12,7 @@ from vllm_trace.replayer.cases.coverage import kind_of, of_its_own_kind
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
 from vllm_trace.replayer.features import FEATURES
 from vllm_trace.replayer.fuzz.aim import Aim
-from vllm_trace.replayer.fuzz.generation import SHARES, CaseGenerator, random_generator
+from vllm_trace.replayer.fuzz.generation import SHARES, STRICT_KEYS, CaseGenerator, random_generator
 from vllm_trace.replayer.fuzz.mutation import moved_in_time, tightened, varied
 from vllm_trace.traces.scenario.schema import Scenario
 
@@ -72,7 +72,7 @@ class CoverageGuided:
         self._is_beside_the_core = bool(change.files) and all(is_connector(it) or it in FRONTEND for it in change.files)
         self._wanted_share = 1 if wanted or self._is_beside_the_core else _WANTED_SHARE
         self._rng, self._features, self._worker, self._has_two_runners = rng, features, worker, has_two_runners
-        self._lacking = lacking
+        self._lacking = [*lacking, *STRICT_KEYS * has_two_runners]
         self._is_for_a_runner = bool(change.files) and all(map(needs_a_runner, change.files))
         self._v2_share = 1 if change.files and all(map(is_of_the_v2_runner, change.files)) else _V2_SHARE
         self._aim = Aim[_Parent](rng, change)

@@ -25,6 +25,7 @@ _STOPS = (
     "pipeline padding sampling sliding-window",
     "async mamba padding warm-up drafts",
     "async mamba gdn padding drafts no-cache",
+    "mamba drafts right-drafts",
     "mamba gdn padding images connector",
     "async mamba state-checkpoints tight-pool logprobs",
     "async sliding-window drafts tight-pool padding",
@@ -34,6 +35,8 @@ _STOPS = (
     "padding warm-up lora tight-length connector",
 )
 """The features of each. Those that `trace fuzz` doesn't name are variants of one that it does."""
+_BUDGET = 30
+"""Tokens in a step."""
 _LONG = 17_000
 """Tokens. The runner's kernels take a request's tokens, and its blocks, in pieces of 1,024."""
 
@@ -68,7 +71,11 @@ def _settings(has: Collection[str]) -> dict[str, Any]:
         "tight-length": {"max_model_len": 48, "max_num_batched_tokens": 256},
         "long-prompt": {"max_model_len": _LONG + 8, "max_num_batched_tokens": _LONG + 64},
     }
-    settings: dict[str, Any] = {"async_scheduling": "async" in has, "max_num_batched_tokens": 30, "max_num_seqs": 4}
+    settings: dict[str, Any] = {
+        "async_scheduling": "async" in has,
+        "max_num_batched_tokens": _BUDGET,
+        "max_num_seqs": 4,
+    }
     settings["num_gpu_blocks_override"] = _LONG // 4 if "long-prompt" in has else 128
     return settings | {name: it for feature in has for name, it in by_feature.get(feature, {}).items()}
 
@@ -83,8 +90,9 @@ def _model(has: Collection[str], runner: str | None) -> s.Model:
         mrope="mrope" in has,
         drafter_sees_images="images" in has and "drafts" in has,
         late_outputs="late-outputs" in has,
+        reuses_memory=True,
         warms_up="warm-up" in has,
-        wrong_draft_every=5 if "drafts" in has else None,
+        wrong_draft_every=5 if "drafts" in has and "right-drafts" not in has else None,
         runner=runner,
     )
 
@@ -104,11 +112,12 @@ def _script(has: Collection[str]) -> tuple[s.Line, ...]:
     penalties = {"sampling": {"temperature": 0.5, "seed": 1, "frequency_penalty": 0.25, "repetition_penalty": 1.25}}
     logprobs = {"sampling": {"logprobs": 1, "prompt_logprobs": 1}}
     embedded, adapter = {"embeddings": "x"}, {"lora": "x"}
+    chat = submit("b", 100, 40, 12, images=pictures, lora=adapter, sampling=penalties, connector={"kv_save": True})
     idle = [s.Utility(calls.DUMMY_BATCH)] * ("padding" in has)
     return (
         *[submit("long", 700, _LONG, 2)] * ("long-prompt" in has),
         submit("a", 200, 5, 30, structured=grammar, embeddings=embedded),
-        submit("b", 100, 40, 8, images=pictures, lora=adapter, sampling=penalties, connector={"kv_save": True}),
+        chat if chat.pooling else replace(chat, says=tuple(range(140, 152))),
         s.Step(4),
         submit("c", 300, 35, 1, embeddings=embedded, lora={"lora": "y"}),
         submit("d", 400, 14, 12, images={"images": (s.Image("z8", 5, 8),)}, logprobs=logprobs, structured=grammar),
@@ -121,11 +130,15 @@ def _script(has: Collection[str]) -> tuple[s.Line, ...]:
         submit("g", 600, 20, 3, connector={"kv_load": 16}),
         s.Drain(),
         *idle,
+        *[submit("next-turn", 100, 54, 2, images=pictures, lora=adapter)] * ("tight-length" not in has),
         submit("h", 800, 20, 3, connector={"kv_load": 16, "kv_load_sync": True}, lora=adapter),
         submit("i", 300, 44, 2, embeddings=embedded),
         s.Step(2),
         s.Cancel("i"),
         submit("j", 900, 3, 4),
+        s.Drain(),
+        *[s.Utility("reset_encoder_cache")] * ("images" in has),
+        submit("l", 50, 36, 2, images={"images": (s.Image("w2", _BUDGET, 2),)}),
         s.Drain(),
         submit("k", 100, 35, 1),
     )

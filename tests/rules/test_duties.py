@@ -6,7 +6,7 @@ from tests.support import V2_RUNNER, assert_the_fault_breaks_its_rule, in_ci
 from vllm_trace.engine.interface import Duty
 from vllm_trace.replayer.checks.worker import order, prompts
 from vllm_trace.replayer.checks.worker.duties import RULES
-from vllm_trace.replayer.features import padding
+from vllm_trace.replayer.features import images, padding
 
 BATCH, STAGES, EMBEDDINGS, ENCODER, OUTPUT, ADAPTERS = (
     f"vllm/v1/worker/gpu/{it}.py"
@@ -32,7 +32,7 @@ DRAFTS = ASYNC + 'speculative_config = {method="eagle", num_speculative_tokens=2
 GRAPHS = """enforce_eager = false
 compilation_config = {mode=0, cudagraph_mode="FULL_DECODE_ONLY", cudagraph_capture_sizes=[6]}
 """
-WARM, LATE = "[model]\nwarms_up = true", "[model]\nlate_outputs = true"
+WARM, REUSE = "[model]\nwarms_up = true", "[model]\nreuses_memory = true\nlate_outputs = true"
 FOR_A_CAPTURE = "batch_desc.cg_mode == CUDAGraphMode.FULL,\n            )\n\n        input_ids"
 
 
@@ -94,11 +94,11 @@ FAULTS = {
         without("is_padding[num_tokens:].fill_(True)"),
     ),
     "tokens are freed while they are broadcast": (
-        *(order.KEPT_ALIVE, PLAIN, f"{DRAFTS}pipeline_parallel_size = 2", STAGES),
+        *(order.KEPT_ALIVE, PLAIN, f"{DRAFTS}pipeline_parallel_size = 2\n{REUSE}", STAGES),
         without("draft_tokens.record_stream(self.broadcast_stream)"),
     ),
     "prompt embeddings are freed while a kernel reads them": (
-        *(order.KEPT_ALIVE, EMBEDDED, ASYNC + LATE, EMBEDDINGS),
+        *(order.KEPT_ALIVE, EMBEDDED, ASYNC + REUSE, EMBEDDINGS),
         without("self.last_apply_event.record()"),
     ),
     "a receive does not wait for the stage's own work": (
@@ -116,6 +116,18 @@ FAULTS = {
     "an idle rank's batch misses its graph": (
         *(RULES[Duty.DUMMY_BATCH], PLAIN, ASYNC + GRAPHS, V2_RUNNER),
         ("need_eager=is_profile or", "need_eager=dummy_run or"),
+    ),
+    "no graph is captured": (
+        *(RULES[Duty.GRAPHS], PLAIN, ASYNC + GRAPHS, V2_RUNNER),
+        ("if not capture_encoder and not capture_decoder:", "if not capture_encoder:"),
+    ),
+    "decodes pass for prefills": (
+        *(padding.WELL_FORMED, PLAIN, ASYNC, V2_RUNNER),
+        ("num_computed_prefill_tokens_np < prefill_len_np", "num_computed_prefill_tokens_np <= prefill_len_np"),
+    ),
+    "a reset leaves the worker's images": (
+        *(images.DROPPED, PICTURED + '{do="drain"}, {do="call", method="reset_encoder_cache"}', ASYNC, V2_RUNNER),
+        without("self.encoder_cache.reset_encoder_cache()"),
     ),
     "prompt embeddings are not pinned": (
         *(prompts.OWN_EMBEDDING, EMBEDDED, ASYNC, EMBEDDINGS),

@@ -224,6 +224,7 @@ class Model:
     drafter_sees_images: bool = False
     late_outputs: bool = False
     warms_up: bool = False
+    reuses_memory: bool = False
     wrong_draft_every: Positive | None = None
     reorder_batch_threshold: Recorded | None = None
     kernel_block_size: Positive | None = None

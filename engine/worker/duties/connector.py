@@ -4,7 +4,6 @@ The connector that moves blocks is run apart from the runner, in `engine/connect
 """
 
 import functools
-import inspect
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -31,7 +30,7 @@ _REPORTED = ("finished_sending", "finished_recving", *_ANSWERS.values())
 
 
 class ConnectorCalls:
-    def __init__(self, runner: Any, report: Report) -> None:
+    def __init__(self, report: Report) -> None:
         self._report, self._batch = report, 0
         self._calls: list[str] = []
         self._told_of: set[str] = set()
@@ -40,15 +39,11 @@ class ConnectorCalls:
         members |= dict.fromkeys(_ANSWERS, self._answer)
         members |= {"__init__": nothing, _COLLECT: self._collect}
         members |= dict.fromkeys(["requires_kv_delivery", "has_unordered_loads", "supports_transfer_polling"], False)
-        offered = {
-            "vllm_config": runner.vllm_config,
-            "kv_cache_config": runner.kv_cache_config,
-            "kv_caches_dict": {},
-            "output_copy_stream": runner.output_copy_stream,
-        }
-        taken = inspect.signature(ActiveKVConnector).parameters
-        with replaced(kv_transfer_state, "_KV_CONNECTOR_AGENT", type("Listener", (KVConnectorBase_V1,), members)()):
-            runner.kv_connector = ActiveKVConnector(**{name: it for name, it in offered.items() if name in taken})
+        self._listener = type("Listener", (KVConnectorBase_V1,), members)()
+
+    def offered(self) -> Any:
+        """A context in which the runner finds this connector, as a worker's process has one."""
+        return replaced(kv_transfer_state, "_KV_CONNECTOR_AGENT", self._listener)
 
     def _noting(self, name: str) -> Any:
         return lambda *args, **kwargs: self.note(name)

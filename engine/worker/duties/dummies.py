@@ -1,5 +1,6 @@
 """Find what is wrong with the InputBatch of the V2 runner's dummy run, which the drafter and sampler get too."""
 
+import inspect
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -35,7 +36,8 @@ def faults_in(batch: Any, asked: Asked, config: Any) -> Iterator[_Fault]:
         yield "query_start_loc", f"is {starts}, for {batch.num_reqs_after_padding} rows and {batch.num_tokens} tokens"
     yield from _of_its_size(counts, asked, config)
     # MoE layers skip padding, and would then take less memory.
-    if (is_padding := getattr(batch, "is_padding", None)) is not None and asked.is_a_profile in is_padding.tolist():
+    can_choose = "is_padding" in inspect.signature(batch.make_dummy).parameters
+    if can_choose and asked.is_a_profile in batch.is_padding.tolist():
         yield "is_padding", "is set in a profile run" if asked.is_a_profile else "is not set for each of its tokens"
 
 

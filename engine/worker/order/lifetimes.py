@@ -23,7 +23,7 @@ class Lifetime:
 
     def __del__(self) -> None:
         host = now.host
-        if host is None or host.log is not self._log:
+        if host is None or host.log is not self._log or not self._log.judges_frees:
             return
         for stream, (point, line, is_write) in self.uses.items():
             # Of threads that share a tensor, any may be the last to drop it. So the wait of any of them counts.

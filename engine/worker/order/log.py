@@ -46,7 +46,8 @@ class _Landing(NamedTuple):
 
 
 class RaceLog:
-    def __init__(self, late: LateCopies) -> None:
+    def __init__(self, late: LateCopies, *, judges_frees: bool = False) -> None:
+        self.judges_frees = judges_frees
         self.races: dict[Race, Sighting] = {}
         self.late, self._batch, self._copies = late, -1, 0
         self.to_undo: list[Callable[[], None]] = []

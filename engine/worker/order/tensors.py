@@ -91,7 +91,7 @@ def enqueue(line: Line, tensors: Iterable[Any], *, is_write: bool, old: bytes | 
             buffer.enqueue(host, stamp, is_write)
         else:
             buffer.enqueue(host, stamp, is_write, span_of(tensor), old, tensor)
-            if storage.is_on_the_device:
+            if storage.is_on_the_device and host.log.judges_frees:
                 buffer.used_by_a_kernel(host, stamp, is_write)
 
 

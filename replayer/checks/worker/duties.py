@@ -10,6 +10,7 @@ RULES = {
     Duty.DRAFT_COUNTS: Rule("metrics", "The worker reports as many verified drafts as the model computed"),
     Duty.DUMMY_BATCH: Rule("mirror", "A dummy batch agrees with itself, and has the size and the graph that are due"),
     Duty.DUMMY_ADAPTERS: Rule("content", "Dummy LoRA adapters serve all dummy batches, and no others"),
+    Duty.GRAPHS: Rule("waste", "A runner that is configured for CUDA graphs captures some"),
     Duty.GRAPH_ADAPTERS: Rule("content", "A batch with LoRA adapters runs only in a graph that was captured with some"),
     Duty.POOLS: Rule("lifetime", "The weights and the runner's state are allocated in their own memory pools"),
     Duty.RECEIVES: Rule("waste", "A pipeline stage receives sampled tokens only once its own forward pass is over"),
