@@ -32,8 +32,6 @@ SHARES = {
 """What share of the generated engines have each feature. A few at a time go deeper than all at once."""
 ON_REQUEST = "reused-ids"
 """vLLM's own frontend makes ids unique, so only code that drives the core itself can reuse one."""
-STRICT_KEYS = ("reuses_memory", "warms_up")
-"""Of [model]. Releases with the V1 runner break their rules so often that other failures would get buried."""
 
 VOCABULARY, _TEXT = 1000, 100
 """A text is a run of ids from a multiple of `_TEXT`. Prompts and answers that follow one text share its blocks."""
@@ -170,10 +168,13 @@ def random_generator(
     wanted: str | None = None,
     given: Collection[str] = (),
     fixed: Mapping[str, Any] | None = None,
+    *,
+    is_strict: bool = False,
 ) -> CaseGenerator:
     """It has the `wanted` feature, those that are `given` and go with it, and most of those in `like`.
 
     `lacking` are settings that this vLLM doesn't have, and `fixed` take the place of those that are made up.
+    With `is_strict`, the runner's freeing of memory and its warm-up are judged too.
     """
     shares = {name: max(share, 0.85) if name in like else share for name, share in SHARES.items() if share}
     features = {name for name, share in shares.items() if rng.random() < share and name in allowed}
@@ -202,7 +203,7 @@ def random_generator(
             model = replace(model, mamba_checkpoint_alignment=rng.choice([1, 4]))
     settings: dict[str, Any] = {"async_scheduling": has("async")}
     model = replace(model, late_outputs=has("async") and rng.random() < 0.5)
-    if set(STRICT_KEYS).isdisjoint(lacking):
+    if is_strict:
         model = replace(model, reuses_memory=True, warms_up=has("padding") and rng.random() < 0.5)
     if has("drafts"):
         method = rng.choice(["draft_model", "eagle", "ngram_gpu" if has("async") else "ngram"])

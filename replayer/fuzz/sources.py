@@ -12,7 +12,7 @@ from vllm_trace.replayer.cases.coverage import kind_of, of_its_own_kind
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
 from vllm_trace.replayer.features import FEATURES
 from vllm_trace.replayer.fuzz.aim import Aim
-from vllm_trace.replayer.fuzz.generation import SHARES, STRICT_KEYS, CaseGenerator, random_generator
+from vllm_trace.replayer.fuzz.generation import SHARES, CaseGenerator, random_generator
 from vllm_trace.replayer.fuzz.mutation import moved_in_time, tightened, varied
 from vllm_trace.traces.scenario.schema import Scenario
 
@@ -72,7 +72,7 @@ class CoverageGuided:
         self._is_beside_the_core = bool(change.files) and all(is_connector(it) or it in FRONTEND for it in change.files)
         self._wanted_share = 1 if wanted or self._is_beside_the_core else _WANTED_SHARE
         self._rng, self._features, self._worker, self._has_two_runners = rng, features, worker, has_two_runners
-        self._lacking = [*lacking, *STRICT_KEYS * has_two_runners]
+        self._lacking = lacking
         self._is_for_a_runner = bool(change.files) and all(map(needs_a_runner, change.files))
         self._v2_share = 1 if change.files and all(map(is_of_the_v2_runner, change.files)) else _V2_SHARE
         self._aim = Aim[_Parent](rng, change)
@@ -115,7 +115,9 @@ class CoverageGuided:
     def new_generator(self, runner: str | None, like: Collection[str]) -> CaseGenerator:
         is_wanted = self._wanted and self._rng.random() < self._wanted_share
         wanted = self._rng.choice(self._wanted) if is_wanted else None
-        return random_generator(self._rng, self._features, runner, like, self._lacking, wanted)
+        # Releases with the V1 runner break the strict rules so often that other failures would get buried.
+        is_strict = not self._has_two_runners
+        return random_generator(self._rng, self._features, runner, like, self._lacking, wanted, is_strict=is_strict)
 
     def _engine_near(self, parent: _Parent, *, is_aimed: bool) -> tuple[CaseGenerator, Scenario | None]:
         """The parent's engine or a similar one, with the script to vary. Other features get new scripts."""
