@@ -47,16 +47,17 @@ class Launch:
 
 def _memory(tensor: Any) -> Any:
     """The array doesn't keep the tensor alive. That makes it several times quicker to get than `Tensor.numpy`."""
-    storage, whole = tensor.untyped_storage(), _address_space(tensor.dtype)
-    first, misaligned = divmod(storage.data_ptr() - _LOWEST, whole.itemsize)
+    storage, (whole, item) = tensor.untyped_storage(), _address_space(tensor.dtype)
+    first, misaligned = divmod(storage.data_ptr() - _LOWEST, item)
     assert not misaligned
-    return whole[first + tensor.storage_offset() : first + storage.nbytes() // whole.itemsize]
+    return whole[first + tensor.storage_offset() : first + storage.nbytes() // item]
 
 
 @functools.cache
-def _address_space(dtype: Any) -> Any:
+def _address_space(dtype: Any) -> tuple[Any, int]:
+    """All memory as one array of that type, and the size of an element."""
     own = torch.empty(0, dtype=dtype).numpy().dtype
-    return np.frombuffer((ctypes.c_char * 2**60).from_address(_LOWEST), own)
+    return np.frombuffer((ctypes.c_char * 2**60).from_address(_LOWEST), own), own.itemsize
 
 
 VERSIONS: dict[str, Callable[[Launch], None]] = {}
@@ -211,12 +212,13 @@ def _gather_block_tables(k: Launch) -> None:
         source = k.at(k.src_block_table_ptrs[group]).reshape(-1, stride)
         target = k.at(k.dst_block_table_ptrs[group]).reshape(-1, stride)
         counts = k.num_blocks_ptr[group * k.num_blocks_stride + states]
-        columns = np.arange(max(counts.tolist(), default=0))
+        columns = np.arange(max(lengths := counts.tolist(), default=0))
         blocks = source[states, : len(columns)]
         if k.get("MASK_SLIDING_WINDOW") and (reach := k.sliding_window_reach_ptr[group]) > 0:
             behind = np.maximum(k.num_computed_tokens_ptr[states] - reach, 0) // k.block_sizes_ptr[group]
             blocks[columns < behind[:, None]] = 0
-        np.copyto(target[: len(states), : len(columns)], blocks, where=columns < counts[:, None])
+        is_filled = min(lengths, default=0) == len(columns) or columns < counts[:, None]
+        np.copyto(target[: len(states), : len(columns)], blocks, where=is_filled)
         target[len(states) : k.grid[1]] = 0
 
 
@@ -246,8 +248,9 @@ def _sampled_and_rejected(k: Launch) -> None:
     if k.get("IS_SINGLE_TOKEN"):
         k.num_sampled_ptr[:count] = 1
     past_prefill = k.seq_lens_ptr[:count] >= k.prefill_len_ptr[k.idx_mapping_ptr[:count]]
-    k.num_sampled_ptr[:count] *= past_prefill
-    k.num_rejected_ptr[:count] = (spans(k.cu_num_logits_ptr, count)[1] - k.num_sampled_ptr[:count]) * past_prefill
+    sampled = k.num_sampled_ptr[:count]
+    sampled *= past_prefill
+    k.num_rejected_ptr[:count] = (spans(k.cu_num_logits_ptr, count)[1] - sampled) * past_prefill
 
 
 @stands_for("765df4d6d117", "1b057160b651", "39d5f0f51be4", "20c033236810")  # _post_update_kernel

@@ -98,7 +98,7 @@ def _handler_of(function: Any) -> _Handler | None:
         return _read_out
     usual = _change if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) else _compute
     special = {"to": _move, "cpu": _move, "copy_": _copy, "numpy": _as_an_array, "data_ptr": _address_of}
-    special |= dict.fromkeys(_TAKE_ONLY_NUMBERS, _create)
+    special |= dict.fromkeys(_TAKE_ONLY_NUMBERS, _create) | dict.fromkeys(["new_empty", "empty_like"], _allocate_alike)
     return {**special, "__getitem__": _get_item, "__setitem__": _set_item}.get(name, usual)
 
 
@@ -130,13 +130,27 @@ def _on_the_device(line: Line, reads: list[Any], writes: list[Any]) -> None:
 
 
 def _create(function: Any, args: _Args, named: _Named) -> Any:
-    """A short way through `_compute`, for a new tensor on the device that is made from numbers alone."""
-    if named.get("device") != DEVICE or _tensors_in(*args, *named.values()):
+    """A short way through `_compute`, for a new tensor that is made from numbers alone."""
+    if _tensors_in(*args, *named.values()):
         return _compute(function, args, named)
-    result = place(function(*args, **{**named, "device": CPU}), on_the_device=True)
-    if function.__name__ != "empty":
-        enqueue(calling_line(), [result], is_write=True)
+    if named.get("device") == DEVICE:
+        result = function(*args, **{**named, "device": CPU})
+        line = None if function.__name__ == "empty" else calling_line()
+    elif (line := calling_line()).through_a_stand_in:
+        return _compute(function, args, named)
+    else:
+        return function(*args, **named)
+    place(result, on_the_device=True)
+    if line is not None:
+        enqueue(line, [result], is_write=True)
     return result
+
+
+def _allocate_alike(function: Any, args: _Args, named: _Named) -> Any:
+    """Another, for an empty tensor beside one that is on the device."""
+    if "device" in named or not args or not is_on_the_device(args[0]):
+        return _compute(function, args, named)
+    return place(function(*args, **named), on_the_device=True)
 
 
 def _wait(line: Line) -> None:

@@ -31,6 +31,17 @@ _from_numpy = torch.from_numpy
 def install() -> None:
     torch.UntypedStorage.is_on_the_device, torch.UntypedStorage.buffer = False, None
     torch.Tensor.is_pinned, torch.Tensor.record_stream, torch.from_numpy = is_pinned, record_stream, from_numpy
+    # A runner asks for these all the time. They touch no element, and this spares them the way through `operations.py`.
+    torch.Tensor.shape = property(_unobserved(torch.Tensor.shape.__get__))
+    torch.Tensor.stride = _unobserved(torch.Tensor.stride)
+
+
+def _unobserved(method: Callable[..., _R]) -> Callable[..., _R]:
+    def call(*args: Any, **kwargs: Any) -> _R:
+        with unobserved():
+            return method(*args, **kwargs)
+
+    return call
 
 
 def is_on_the_device(tensor: Any) -> bool:
