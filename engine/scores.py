@@ -3,6 +3,7 @@
 Nearly all logits of a row are equal, so a row is told by its few exceptions, whatever the size of the vocabulary.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -23,6 +24,7 @@ class Scores(NamedTuple):
         return self.others.get(token, self.usual)
 
 
+@functools.lru_cache(maxsize=1024)  # the worker asks, and then the checks
 def model_logits(token: int, position: int, vocab_size: int) -> Scores:
     """After this token at this position. Tokens, values and ranks all differ from those of the positions nearby."""
     mark = (token * 31 + position * 7) % 1009

@@ -34,8 +34,12 @@ def _overridden(kind: type) -> list[str]:
 
 
 def _call_each(hooks: list[Callable[..., None]], *args: Any, **kwargs: Any) -> None:
-    for hook in hooks:
-        hook(*args, **kwargs)
+    if kwargs:
+        for hook in hooks:
+            hook(*args, **kwargs)
+    else:  # much the quicker call
+        for hook in hooks:
+            hook(*args)
 
 
 class Monitor:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 _LOWEST = 4096
 """No tensor has a lower address."""
@@ -20,7 +21,9 @@ class Launch:
     """A kernel's arguments by name. A tensor is the flat memory from its first element on, as a pointer is."""
 
     def __init__(self, grid: tuple[int, ...], named: dict[str, Any], tables: list[Any]) -> None:
-        self.__dict__ = {name: _memory(it) if isinstance(it, torch.Tensor) else it for name, it in named.items()}
+        self.__dict__ = own = dict(named)
+        for name in tensors_among(named):
+            own[name] = _memory(named[name])
         self.grid, self._tables = grid, tables
 
     if TYPE_CHECKING:
@@ -45,12 +48,20 @@ class Launch:
         raise IndexError(f"it reaches {size} bytes that are in none of the engine's tensors")
 
 
+def tensors_among(named: dict[str, Any]) -> list[str]:
+    """Their names. `isinstance` is slow to say that a number is no tensor."""
+    return [name for name, it in named.items() if type(it) is not int and isinstance(it, Tensor)]
+
+
 def _memory(tensor: Any) -> Any:
     """The array doesn't keep the tensor alive. That makes it several times quicker to get than `Tensor.numpy`."""
-    storage, (whole, item) = tensor.untyped_storage(), _address_space(tensor.dtype)
-    first, misaligned = divmod(storage.data_ptr() - _LOWEST, item)
-    assert not misaligned
-    return whole[first + tensor.storage_offset() : first + storage.nbytes() // item]
+    address, known = tensor.data_ptr(), tensor.__dict__.get("flat_memory")
+    if known is None or known[0] != address:  # most arguments are the same tensors in each step
+        storage, (whole, item) = tensor.untyped_storage(), _address_space(tensor.dtype)
+        first, misaligned = divmod(storage.data_ptr() - _LOWEST, item)
+        assert not misaligned
+        known = tensor.flat_memory = address, whole[first + tensor.storage_offset() : first + storage.nbytes() // item]
+    return known[1]
 
 
 @functools.cache

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
-import torch
 from vllm.triton_utils import triton
 
 from vllm_trace.engine import line_probes
@@ -20,7 +19,7 @@ from vllm_trace.engine.interface import StandInFailed
 from vllm_trace.engine.process import channel
 from vllm_trace.engine.standins import moved
 from vllm_trace.engine.worker.kernels import mamba_arrays, prompt_arrays, sampler_arrays  # noqa: F401 (they add to VERSIONS)
-from vllm_trace.engine.worker.kernels.arrays import VERSIONS, Launch
+from vllm_trace.engine.worker.kernels.arrays import VERSIONS, Launch, tensors_among
 from vllm_trace.engine.worker.kernels.stores import written_arguments
 from vllm_trace.engine.worker.order import tensors
 
@@ -84,8 +83,8 @@ class Kernel:
             named = dict(zip(self.arg_names, args, strict=False), **kwargs)
             for name, compute in self.heuristics.items():
                 named[name] = compute(named)
-            given = [it for it in named.values() if isinstance(it, torch.Tensor)]
-            written = [it for it in map(named.get, self.written) if isinstance(it, torch.Tensor)]
+            names = tensors_among(named)
+            given, written = map(named.get, names), [named[it] for it in self.written if it in names]
             run = partial(self.run, grid(named) if callable(grid) else grid, named)
             tensors.launch(given, written, kernel=run)
 

@@ -83,7 +83,8 @@ class PinnedBuffer:
                 log.read_late(copy, span)
             elif old is not None and copy in log.late:
                 log.write_late(copy, span, old, tensor, lambda: now.host is not None and now.host.is_after(point))
-        self.enqueued[stream, is_write, span] = _Enqueued(point, line, None if is_write and old is None else copy, old)
+        fields = point, line, None if is_write and old is None else copy, old
+        self.enqueued[stream, is_write, span] = tuple.__new__(_Enqueued, fields)
 
     def used_by_a_kernel(self, host: Host, stamp: Stamp, is_write: bool) -> None:
         if self._lifetime is None:

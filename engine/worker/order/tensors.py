@@ -115,7 +115,8 @@ def launch(
     """For a kernel or its stand-in. `results` are new tensors, which are put on the device."""
     line = calling_line()
     with unobserved():
-        enqueue(line, reads, is_write=False)
+        if reads:
+            enqueue(line, reads, is_write=False)
         if results:
             writes = [*writes, *[place(it, on_the_device=True) for it in results]]
         if writes:
