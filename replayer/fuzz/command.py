@@ -87,8 +87,11 @@ def made_up_cases(
 ) -> CoverageGuided:
     both = pool.submit(PoolSlot.call, target, "engine.source:has_two_runners").result()
     lacking = pool.submit(PoolSlot.call, target, "engine.config.arguments:lacking", list(tuning.SETTINGS)).result()
+    # Releases with the V1 runner break the strict rules so often that other failures would get buried.
+    is_strict = not pool.submit(PoolSlot.call, target, "engine.source:has_v1_runner").result()
+    rng = random.Random(seed)
     return CoverageGuided(
-        random.Random(seed), features, worker, change, has_two_runners=both, lacking=lacking, wanted=having
+        rng, features, worker, change, has_two_runners=both, lacking=lacking, wanted=having, is_strict=is_strict
     )
 
 

@@ -64,6 +64,7 @@ class CoverageGuided:
         has_two_runners: bool,
         lacking: Collection[str] = (),
         wanted: Sequence[str] = (),
+        is_strict: bool = False,
     ) -> None:
         """Each new engine has one of the `wanted` features. With none, most have one that runs the changed files."""
         for_the_change = [it.name for it in FEATURES if it.runs_one_of(change.files)]
@@ -72,7 +73,7 @@ class CoverageGuided:
         self._is_beside_the_core = bool(change.files) and all(is_connector(it) or it in FRONTEND for it in change.files)
         self._wanted_share = 1 if wanted or self._is_beside_the_core else _WANTED_SHARE
         self._rng, self._features, self._worker, self._has_two_runners = rng, features, worker, has_two_runners
-        self._lacking = lacking
+        self._lacking, self._is_strict = lacking, is_strict
         self._is_for_a_runner = bool(change.files) and all(map(needs_a_runner, change.files))
         self._v2_share = 1 if change.files and all(map(is_of_the_v2_runner, change.files)) else _V2_SHARE
         self._aim = Aim[_Parent](rng, change)
@@ -115,8 +116,7 @@ class CoverageGuided:
     def new_generator(self, runner: str | None, like: Collection[str]) -> CaseGenerator:
         is_wanted = self._wanted and self._rng.random() < self._wanted_share
         wanted = self._rng.choice(self._wanted) if is_wanted else None
-        # Releases with the V1 runner break the strict rules so often that other failures would get buried.
-        is_strict = not self._has_two_runners
+        is_strict = self._is_strict
         return random_generator(self._rng, self._features, runner, like, self._lacking, wanted, is_strict=is_strict)
 
     def _engine_near(self, parent: _Parent, *, is_aimed: bool) -> tuple[CaseGenerator, Scenario | None]:

@@ -59,3 +59,10 @@ def test_a_fault_that_needs_a_hit_inside_a_mamba_block_is_found_without_a_search
     patch = make_patch(tmp_path, NEWEST, SIMPLE, edit)
     done = session.check(vllm=NEWEST, patches=[patch], seed=1, minutes=0.001, output=tmp_path / "out", jobs=1)
     assert [it.first_finding.rule for it in done.new] == [offloaded.LOADED_AGAIN.words]
+
+
+@pytest.mark.matrix
+def test_a_search_of_a_release_with_the_v1_runner_leaves_freed_memory_alone(session, tmp_path):
+    done = session.fuzz(vllm="0.17.1", worker=True, having=["drafts"], cases=60, seed=1, jobs=1, output=tmp_path)
+    assert done.cases >= 60
+    assert not any("reuses_memory" in it.read_text() for it in tmp_path.rglob("*.toml"))
