@@ -213,7 +213,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", in_ci(FAULTS, "a lease is cut short"))
 def test_a_fault_in_nixl_breaks_a_rule(session, tmp_path, fault):
-    after = [hand_over.LAPSES] if fault == "a lease never ends" else []
+    after = {"a lease never ends": [hand_over.LAPSES], "a lease is cut short": [metrics.NO_FAILURES]}.get(fault, [])
     assert_the_fault_breaks_its_rule(session, tmp_path, FAULTS[fault], after=after)
 
 

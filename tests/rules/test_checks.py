@@ -149,6 +149,8 @@ def test_the_docs_list_exactly_the_rules():
     packages = [importlib.import_module(f"vllm_trace.replayer.{it}") for it in ("checks", "features")]
     names = [it.name for package in packages for it in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
     modules = [script, joined, *map(importlib.import_module, names)]
-    defined = [it for module in modules for it in vars(module).values() if isinstance(it, Rule)]
+    values = [it for module in modules for it in vars(module).values()]
+    in_tables = [it for table in values if isinstance(table, dict) for it in table.values()]
+    defined = [it for it in (*values, *in_tables) if isinstance(it, Rule)]
     rules = {(it.kind, it.words) for it in defined if it.kind != "warning"}
     assert set(re.findall(r"(?m)^\| `(\w+)` \| (.*) \|$", (ROOT / "docs/checks.md").read_text())) == rules
