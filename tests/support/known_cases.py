@@ -57,6 +57,7 @@ ON_ONE_RELEASE = {
     "next-turn-loads-a-draft": ("content", True),
     "padding-enters-the-state": ("content", True),
     "padding-is-cut-by-the-threshold": ("schedule", True),
+    "padding-outgrows-the-microbatch": ("stall", True),
     "partial-hit-never-fits": ("stall", True),
     "partial-hit-outruns-the-window": ("truncate_computed_blocks", True),
     "push-engines-deadlock": ("stall", True),
