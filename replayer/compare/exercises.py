@@ -38,7 +38,7 @@ _SCRIPTS = {
     **{it.title: it.script for it in _OF_FEATURES},
 }
 _CONNECTORS = {it.title: it.connector for it in _OF_FEATURES if it.connector}
-WITH_THE_FRONTEND = {it.title for it in _OF_FEATURES if it.frontend}
+_WITH_THE_FRONTEND = {it.title for it in _OF_FEATURES if it.frontend}
 ALL = tuple(it for it in _SCRIPTS if it not in _CONNECTORS)
 """Those that every release can run."""
 WITH_CONNECTORS = tuple(_SCRIPTS)
@@ -59,7 +59,7 @@ def exercises(settings: Mapping[str, Any], runner: str | None, names: Collection
         scenario = parse_scenario(f"script = [{_SCRIPTS[name]}]\n{connector}", Path(name))
         engine = shared | special.get(name, {}) | scenario.engine
         yield replace(
-            scenario, name=name, engine=engine, model=Model(runner=runner), frontend=name in WITH_THE_FRONTEND
+            scenario, name=name, engine=engine, model=Model(runner=runner), frontend=name in _WITH_THE_FRONTEND
         )
 
 

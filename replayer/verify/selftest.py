@@ -15,7 +15,7 @@ from vllm_trace.engine.provision import dependencies
 from vllm_trace.engine.provision.cache import Progress
 from vllm_trace.engine.provision.imports import missing_imports
 from vllm_trace.engine.provision.names import EngineName
-from vllm_trace.replayer.compare.exercises import WITH_THE_FRONTEND, exercises
+from vllm_trace.replayer.compare.exercises import exercises
 from vllm_trace.replayer.compare.outcomes import result_alone
 from vllm_trace.replayer.compare.runs import run_on
 from vllm_trace.replayer.failure import Finding
@@ -137,10 +137,7 @@ class _SelfTest:
                 _require_clean(self._replayed(path, from_step=step), f"the replay of {name} from step {step}")
 
     def redact(self) -> None:
-        """Not of a run with the frontend, whose copy can't be proven yet. See docs/frontend.md."""
         for name, path in self._recordings().items():
-            if name in WITH_THE_FRONTEND:
-                continue
             done = self._session.redact(path, path.with_suffix(".redacted"), vllm=self._spelled)
             if not done.proven:
                 raise CannotJudge(f"the redacted copy of {name} is not proven. {done.reason}")
