@@ -43,6 +43,18 @@ def test_each_founding_bug_survives_and_its_fix_is_judged_on_the_copy(session, t
     assert session.replay(tmp_path / "shared.zip", patches=[f"example:{name}-fix"]).verdict == "fixed"
 
 
+@pytest.mark.parametrize("release", ["0.17.1", "0.36.0"])
+def test_a_copy_with_logprobs_of_answers_and_of_prompts_is_proven(session, tmp_path, release):
+    script = """
+    {do="submit", id="a", prompt="300-303", max_tokens=3, sampling={logprobs=1}},
+    {do="submit", id="b", prompt="400-439", max_tokens=3, sampling={prompt_logprobs=2}},
+    {do="submit", id="c", prompt="500-503", max_tokens=3},
+    """
+    session.replay(scenario(tmp_path, release, script), output=tmp_path / "trace")
+    done = session.redact(tmp_path / "trace", tmp_path / "copy")
+    assert done.proven, done.reason
+
+
 def test_a_bug_that_needs_a_shared_prefix_survives(session, tmp_path):
     (tmp_path / "s.toml").write_text(case("49377").read_text().replace("0.31.0", "0.20.1"))
     session.replay(tmp_path / "s.toml", output=tmp_path / "trace")

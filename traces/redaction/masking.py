@@ -47,8 +47,15 @@ class Masker:
         if name == LENGTHS:
             return {key: self.masked(it, "length") for key, it in data.items()}
         if name in _RECORDS:
-            return {key: emptied(it) if is_free_form(key) else self.masked(it, key) for key, it in data.items()}
+            return {key: self._field(it, key) for key, it in data.items()}
         return {self.pseudonym(key): self._table_value(it, name) for key, it in data.items()}
+
+    def _field(self, value: Any, name: str) -> Any:
+        """An array of token ids keeps its shape, since vLLM cuts rows out of it. Its values are never kept."""
+        is_an_array = isinstance(value, dict) and value.get("$") in ("tensor", "ndarray")
+        if is_free_form(name) and not (is_an_array and name.endswith("token_ids")):
+            return emptied(value)
+        return self.masked(value, name)
 
     def _table_value(self, value: Any, name: str) -> Any:
         if isinstance(value, str):
