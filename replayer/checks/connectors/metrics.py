@@ -60,7 +60,8 @@ class ConnectorMetrics(Observer):
         self._reported, self._when_last_idle = Counter[str](), Counter[str]()
         self._uses: deque[TierUse] = deque(maxlen=_LAG)
         self._has_one_tier = connector.name in connectors.OFFLOADERS and not connector.setting(connectors.TIERS)
-        self._has_worked = self._was_upset = False
+        self._has_worked = False
+        self._rests_until_calm, self._forgiven = 0, Counter[str]()
         self._note_the_tier()
 
     def _note_the_tier(self) -> None:
@@ -69,8 +70,8 @@ class ConnectorMetrics(Observer):
 
     def on_event(self, event: ev.Event) -> None:
         """The copies of a cache that is reset may go uncounted, or fail."""
-        if isinstance(event, ev.Call) and event.name not in calls.CHORES:
-            self._was_upset |= bool(self.state.probe.has_work)
+        if isinstance(event, ev.Call) and event.name not in calls.CHORES and self.state.probe.has_work:
+            self._rests_until_calm = 2  # what fails before the first may be counted only when it steps again
 
     def on_schedule(self, batch: Batch) -> None:
         self._has_worked = True
@@ -80,8 +81,9 @@ class ConnectorMetrics(Observer):
         if stats is None:
             return
         self._note_the_tier()
+        is_calm = not (self._rests_until_calm or self._connector.has_had_trouble)
         for name, _, value in stats.of_the_connector:
-            if name.startswith(_OF_TROUBLE) and value and not (self._was_upset or self._connector.has_had_trouble):
+            if name.startswith(_OF_TROUBLE) and value and is_calm:
                 self.state.report(NO_FAILURES.broken_as(name), None, f"it counts {value:g} in {name}")
             elif name.endswith("_seconds") and not 0 <= value <= self._connector.seconds + 1e-6:
                 message = f"{name} is reported as {value:g}, {self._connector.seconds:g} s into the run"
@@ -102,9 +104,12 @@ class ConnectorMetrics(Observer):
         if crashed or not self._has_worked or state.lives.open or state.probe.has_work:
             return
         tally, before, self._has_worked = self._connector.tally, self._when_last_idle, False
+        if self._rests_until_calm:
+            self._rests_until_calm -= not state.transfers.copies_in_flight
+            self._forgiven = tally.copy()
         for name, what in self._sums.items():
             most = math.inf if name.startswith(_OF_TROUBLE) else tally[what]
-            if not before[what] * (not self._was_upset) <= self._reported[name] <= most:
+            if not before[what] - self._forgiven[what] <= self._reported[name] <= most:
                 message = f"{name} adds up to {self._reported[name]:,}, and is {tally[what]:,}"
                 state.report(TRAFFIC.broken_as(name), None, message)
         self._when_last_idle = Counter() if state.transfers.copies_in_flight else tally.copy()
