@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,7 @@ from vllm_trace.engine.config.recorded import recorded_switches, restore_core
 from vllm_trace.engine.config.scenario import scenario_core
 from vllm_trace.engine.header import describe, settings
 from vllm_trace.engine.interface import Setup
+from vllm_trace.engine.ranks.rank import Rank, new_ranks
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.standins.blame import is_a_lack_of_ours
 from vllm_trace.engine.standins.link import Link
@@ -23,7 +24,7 @@ from vllm_trace.engine.worker.build import default_facts
 from vllm_trace.traces.errors import CannotJudge, NoSuchConnector, TraceError, Unsupported
 from vllm_trace.traces.events import HAS_REPLAY_TIMES, Fields
 from vllm_trace.traces.scenario import connectors, recorded_connector
-from vllm_trace.traces.scenario.schema import ENGINES, Scenario
+from vllm_trace.traces.scenario.schema import Scenario
 
 _KEPT_WHEN_CARRIED = ("reasoner", "data_parallel", "connector", "title", "steps_before", "redacted", HAS_REPLAY_TIMES)
 _NO_GROUPS = "disable_hybrid_kv_cache_manager"
@@ -32,13 +33,16 @@ _REFUSALS = (ValueError, NotImplementedError, AssertionError)
 
 
 def scenario_engines(scenario: Scenario, stack: ExitStack, *, quick: bool = False) -> list[RunningEngine]:
-    """One, or a decoder and its prefiller. The stack ends their connectors' threads, and a frontend's tasks.
+    """In the order of `engine_names`. The stack ends their threads, and a frontend's tasks.
 
     A `quick` engine may share its config with others, and its run can't be saved.
     """
     cluster = _cluster(stack) if scenario.connector else None
 
+    ranks = iter(new_ranks(scenario.ranks, stack, has_coordinator=not scenario.offline) if scenario.ranks > 1 else ())
+
     def build(name: str | None, link: Link) -> RunningEngine:
+        link.rank = next(ranks, None)
         if cluster is not None:
             _give_a_machine(link, cluster, connectors.names(scenario), name)
         core, header, spec = scenario_core(scenario, link, quick=quick)
@@ -48,7 +52,7 @@ def scenario_engines(scenario: Scenario, stack: ExitStack, *, quick: bool = Fals
             link.frontend = stack.enter_context(closing(Frontend(spec, core)))
         return RunningEngine(core, link, header)
 
-    names = ENGINES if connectors.has_two_engines(scenario) else (None,)
+    names: list[str | None] = [*connectors.engine_names(scenario)] or [None]
     return [_built(functools.partial(build, name), {}, f"can't run {scenario.name}") for name in names]
 
 
@@ -66,13 +70,17 @@ def _give_a_machine(link: Link, cluster: Any, connector_names: list[str], name: 
     prepare(connector_names, link.machine)
 
 
-def restored_engine(header: Fields, *, verify: bool, real_connector: ExitStack | None = None) -> RunningEngine:
+def restored_engine(
+    header: Fields, *, verify: bool, real_connector: ExitStack | None = None, rank: Rank | None = None
+) -> RunningEngine:
     """With `verify`, the scheduler must arrive at the settings that the recorded one had.
 
-    Given a stack to clean up on, the scheduler's side of the recorded connector runs.
+    Given a stack to clean up on, the scheduler's side of the recorded connector runs. Given a `rank`, the engine
+    runs in lockstep with its peers.
     """
 
     def build(link: Link) -> RunningEngine:
+        link.rank = rank
         if real_connector is not None and (own := recorded_connector.from_a_header(header)):
             _give_a_machine(link, _cluster(real_connector), connectors.names_in(own))
             link.reruns_the_connector = True
@@ -88,6 +96,14 @@ def restored_engine(header: Fields, *, verify: bool, real_connector: ExitStack |
         return RunningEngine(core, link, {**header, **current})
 
     return _built(build, recorded_switches(header), "can't rebuild the recorded engine")
+
+
+def restored_ranks(headers: Sequence[Fields], stack: ExitStack) -> list[RunningEngine]:
+    """The engines of all data-parallel ranks, in their order, to run in lockstep."""
+    parallel = headers[0]["config"]["fields"]["parallel_config"]["fields"]
+    has_coordinator = bool(headers[0]["reports_finished"] or parallel.get("data_parallel_external_lb"))
+    ranks = new_ranks(len(headers), stack, has_coordinator=has_coordinator)
+    return [restored_engine(header, verify=True, rank=rank) for header, rank in zip(headers, ranks, strict=True)]
 
 
 def carried_engine(header: Fields, setup: Setup, real_connector: ExitStack | None = None) -> RunningEngine:

@@ -26,6 +26,10 @@ MAMBA_SHAPES = (4, 2), (1, 2, 1)
 """The stand-in model's convolution and SSM states, the smallest that Mamba2 can have."""
 
 
+WEIGHT_UPDATE = "update_weights"
+"""The method of a `collective_rpc` in which the workers of all data-parallel ranks meet."""
+
+
 class Halt(BaseException):
     """Ends a replay from inside vLLM's call stack. It is no Exception, so that vLLM can't catch it."""
 
@@ -60,7 +64,13 @@ class Deliver(NamedTuple):
     actions: Sequence[Action] = ()
 
 
-Move = Action | Turn | Deliver
+class BusyLoop(NamedTuple):
+    """Run a data-parallel rank's own loop, for good. It calls back each time that the engine is at rest."""
+
+    on_rest: Callable[[], None]
+
+
+Move = Action | Turn | Deliver | BusyLoop
 """One entry into an engine at rest. When it returns, the engine is at rest again."""
 
 
@@ -158,6 +168,8 @@ class Setup:
     encoder_budget: tuple[int, ...] = (0, 0)
     mrope: bool = False
     runner: str | None = None
+    ranks: int = 1
+    """With more than one, the model is a mixture of experts, so that they step together."""
     tuning: dict[str, Any] = field(default_factory=dict)
     """A recorded engine's further settings, by the names of its config's fields."""
     connector: dict[str, Any] | None = None

@@ -85,7 +85,17 @@ class Probe:
     @property
     def is_predictable(self) -> bool:
         """A scenario from its start, on vLLM's own scheduler. Only then is it known what the engine ought to do."""
-        return self.is_made_up and self.limits.autoregressive and not (self.is_restored or self.has_own_scheduler)
+        is_special = self.is_restored or self.has_own_scheduler or self._defers_to_other_ranks
+        return self.is_made_up and self.limits.autoregressive and not is_special
+
+    @functools.cached_property
+    def _defers_to_other_ranks(self) -> bool:
+        is_throttled = (self.setting("prefill_schedule_interval") or 1) > 1 or self.setting("enable_prefill_hold")
+        return bool(is_throttled and hasattr(self._core, "dp_group"))
+
+    @property
+    def is_in_lockstep(self) -> bool:
+        return self._core.model_executor.link.rank is not None
 
     @property
     def frontend(self) -> Any:

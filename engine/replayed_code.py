@@ -63,6 +63,8 @@ FRONTEND = (
     *("vllm/outputs.py", "vllm/v1/metrics/stats.py", "vllm/v1/metrics/loggers.py"),
 )
 """What a scenario with `frontend = true` runs besides the core."""
+OF_RANKS = ("vllm/v1/engine/coordinator.py", "vllm/v1/engine/core_client.py", "vllm/v1/core/sched/dp_prefill_hold.py")
+"""What a scenario with data-parallel ranks runs besides the core, and besides its `DPEngineCoreProc`."""
 
 
 def is_worker(file: str) -> bool:

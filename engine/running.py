@@ -16,7 +16,17 @@ from vllm_trace.engine.config import carry
 from vllm_trace.engine.config.core import force_walk_order
 from vllm_trace.engine.config.scenario import submit_for, tables_for
 from vllm_trace.engine.features import FEATURES
-from vllm_trace.engine.interface import Crashed, Deliver, LateCopies, ModelInput, Move, Setup, StandInFailed, World
+from vllm_trace.engine.interface import (
+    BusyLoop,
+    Crashed,
+    Deliver,
+    LateCopies,
+    ModelInput,
+    Move,
+    Setup,
+    StandInFailed,
+    World,
+)
 from vllm_trace.engine.probe import Probe
 from vllm_trace.engine.restore import Restored
 from vllm_trace.engine.serde.thaw import engine_core_request, lacking_in, thaw
@@ -33,6 +43,7 @@ from vllm_trace.traces.scenario.schema import Model, Send
 
 if TYPE_CHECKING:
     from vllm_trace.engine.connectors.outside.machine import Machine
+    from vllm_trace.engine.ranks.rank import Rank
 
 _STEPS = ("step", "step_with_batch_queue", ev.OWN_STEP)
 
@@ -66,6 +77,7 @@ class RunningEngine:
         self.header = header
         self.machine: Machine | None = link.machine
         """Its stand-ins for the world outside, if it runs a real connector."""
+        self.rank: Rank | None = link.rank
         self.probe = Probe(core)
         self.probe.is_made_up = "title" in header
         self._restored: Restored | None = None
@@ -83,9 +95,7 @@ class RunningEngine:
     @contextlib.contextmanager
     def in_effect(self) -> Iterator[None]:
         """Give the process this engine's globals. Several engines share a process by taking turns in this context."""
-        kv_cache_utils.NONE_HASH = self._none_hash
-        if self.machine is not None:
-            self.machine.activate()
+        self._activate()
         # Not mock.patch.dict: it rewrites the whole environment, which takes a tenth of a small case's time.
         before = {name: old for name, it in self.switches.items() if (old := os.environ.get(name)) != it}
         for name in before:
@@ -98,6 +108,11 @@ class RunningEngine:
                     os.environ.pop(name, None)
                 else:
                     os.environ[name] = old
+
+    def _activate(self) -> None:
+        kv_cache_utils.NONE_HASH = self._none_hash
+        if self.machine is not None:
+            self.machine.activate()
 
     def setup(self) -> Setup:
         """This engine's config, in terms that any release takes. Raises `CannotJudge` if it can't be put so."""
@@ -183,6 +198,9 @@ class RunningEngine:
     def _enter(self, move: Move) -> None:
         if isinstance(move, ev.Turn):
             self._turn(move.via)
+        elif isinstance(move, BusyLoop):
+            assert self.rank is not None
+            self.rank.run(ours(move.on_rest), self._activate)
         elif isinstance(move, Deliver):
             for action in move.actions:
                 self.deliver(action)
@@ -235,7 +253,8 @@ class RunningEngine:
             return EngineCoreRequestType.ADD, self._preprocess(action)
         if isinstance(action, ev.Abort):
             return EngineCoreRequestType.ABORT, list(action.req_ids)
-        call = (action.fields.get("client", 0), next(self._call_ids), action.name, self._method(action)[1])
+        call_id = action.fields.get("call_id") or next(self._call_ids)
+        call = (action.fields.get("client", 0), call_id, action.name, self._method(action)[1])
         return EngineCoreRequestType.UTILITY, call
 
     @ours

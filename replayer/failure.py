@@ -40,7 +40,7 @@ class Finding:
     form: str = ""
     """Which way the rule was broken, if there are several: a count that is too high is not one that is negative."""
     engine: str | None = None
-    """Where there are two, the one that it is about. `step` is that engine's."""
+    """Where there are several, the one that it is about. `step` is that engine's."""
 
     @classmethod
     def warning(cls, rule: str, message: str, step: int = 0, request: str | None = None) -> "Finding":

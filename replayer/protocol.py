@@ -39,6 +39,8 @@ class Recording:
     """The recorded KV connector runs, in place of its answers. A carried engine has its worker's side too."""
     pace: Pace | None = None
     """With a plan: inputs come at their recorded times, on a clock that goes at this pace."""
+    ranks: tuple[str, ...] = ()
+    """The streams of all data-parallel ranks, in their order, if they are to be replayed together from the start."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Effects:
     debug_at: int | None = None
     """The step at which to stop in Python's debugger."""
     engine: str | None = None
-    """Of two, the one that the journal and the debugger follow, if not the decoder."""
+    """Of several, the one that the journal and the debugger follow, if not the first."""
 
 
 @dataclass(frozen=True)
@@ -113,8 +115,8 @@ class Job:
 class Run:
     first_step: int = 1
     last_step: int = 0
-    steps_of_the_prefiller: int = 0
-    """Where there are two engines. All other counts are the decoder's."""
+    steps_of_the_others: int = 0
+    """Where there are several engines. All other counts are the first one's."""
     runner: str | None = None
     """The model runner that was replayed."""
     raised: Raised | None = None
@@ -143,7 +145,7 @@ class Run:
 
     @property
     def steps(self) -> int:
-        return self.last_step + 1 - self.first_step + self.steps_of_the_prefiller
+        return self.last_step + 1 - self.first_step + self.steps_of_the_others
 
     @property
     def is_faithful(self) -> bool:

@@ -1,6 +1,7 @@
 """The Python API: one method for each verb of the command line, which opens the input and hands it on."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -40,7 +41,7 @@ from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.format.writer import new_trace
 from vllm_trace.traces.hand_overs import label, open_both, required_hand_overs
 from vllm_trace.traces.inputs import locate, locate_code, open_input, open_trace
-from vllm_trace.traces.scenario.connectors import has_two_engines
+from vllm_trace.traces.scenario.connectors import engine_names
 from vllm_trace.traces.scenario.edits import with_settings
 from vllm_trace.traces.scenario.reader import parse_scenario, read_scenario, unknown_word
 from vllm_trace.traces.scenario.schema import Scenario
@@ -87,6 +88,7 @@ class Session:
         source = _opened(input, stream)
         effects = Effects(checkpoint_every=max(checkpoint_every, 1))
         options = replace(_options(patches, code, worker), bisect=bisect, from_step=from_step, effects=effects)
+        options = replace(options, every_rank=stream is None and not isinstance(input, Trace))
         return self._replay(source, vllm, options, output)
 
     def _replay(
@@ -302,14 +304,15 @@ class Session:
         code: Sequence[PathLike] = (),
     ) -> Redacted:
         """As `trace redact`."""
-        options = _options((), code, None)
+        options = replace(_options((), code, None), every_rank=stream is None and not isinstance(input, Trace))
 
         def start_over(trace: Trace, folder: Path) -> None:
             name = self._engine_for(trace, vllm, options)
             RecordingReplay(self.engines, options, trace).save_the_control(name, folder)
 
         trace = input if isinstance(input, Trace) else open_trace(input, stream)
-        return redact(trace, Path(output), lambda it: self._replay(it, vllm, options, None), start_over)
+        replay = functools.partial(self._replay, vllm=vllm, options=options, output=None)
+        return redact(trace, Path(output), replay, start_over, every_rank=options.every_rank)
 
     def states(self, trace: Trace, *, step: int | None = None, request: str | None = None) -> list[States]:
         """As `trace show --state`. Raises `TraceError` if the trace can't be replayed that far."""
@@ -325,9 +328,9 @@ class Session:
         return self._watch(subject, options, output)
 
     def _watch(self, subject: Subject, options: Options, output: Path | None) -> Result:
-        """Of a scenario's two engines, the one that fails first is looked at."""
+        """Of a scenario's engines, the one that fails first is looked at."""
         source = open_input(subject.source, subject.stream)
-        if isinstance(source, Scenario) and has_two_engines(source):
+        if isinstance(source, Scenario) and engine_names(source):
             first = self._replay(source, subject.vllm, replace(options, bisect=False, effects=Effects()), None)
             failure = next(iter(first.findings), first.failure)
             options = replace(options, effects=replace(options.effects, engine=failure.engine if failure else None))

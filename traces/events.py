@@ -220,6 +220,9 @@ ALL_HASHES = "all"
 HAS_REPLAY_TIMES = "has_replay_times"
 """In the header of a saved replay, whose `time_us` says nothing about the run that it replayed."""
 
+START_DP_WAVE, ENGINES_RUNNING = "start_dp_wave", "engines_running"
+"""The notes of a data-parallel rank for the coordinator's wake-up, and for the start or the end of a wave."""
+
 REJECTED = "rejected"
 """The note for a request that failed preprocessing, and so never reached the scheduler."""
 

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from vllm_trace.traces.events import Crash
 
 
+def on_the(engine: str) -> str:
+    """As in "on the decoder" and "on rank 1"."""
+    return f"on {engine}" if engine[-1].isdigit() else f"on the {engine}"
+
+
 @dataclass(frozen=True)
 class Frame:
     file: str
@@ -27,7 +32,7 @@ class Raised:
     traceback: tuple[Frame, ...]
     kind: str = "exception"
     engine: str | None = None
-    """Where there are two, the one that raised it."""
+    """Where there are several, the one that raised it."""
 
     @classmethod
     def of(cls, crash: Crash) -> "Raised":
@@ -41,4 +46,4 @@ class Raised:
     @property
     def summary(self) -> str:
         where = self.function or (self.traceback[-1].function if self.traceback else "an unknown place")
-        return f"{self.type} in {where}" + f" on the {self.engine}" * bool(self.engine)
+        return f"{self.type} in {where}" + (f" {on_the(self.engine)}" if self.engine else "")

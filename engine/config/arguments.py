@@ -19,6 +19,7 @@ from vllm_trace.engine.standins.link import replaced, subclass_with
 from vllm_trace.traces.errors import InputError, UnknownSetting
 from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario.reader import unknown_word
+from vllm_trace.traces.scenario.schema import RANKS
 
 ARGUMENTS = [it.name for it in dataclasses.fields(EngineArgs)]
 RUNNER_SWITCH = "VLLM_USE_V2_MODEL_RUNNER"
@@ -52,8 +53,12 @@ def configure(setup: Setup, place: str) -> EngineSpec:
             settings.setdefault("mamba_cache_mode", "align")
         if "swap_space" in ARGUMENTS:
             settings.setdefault("swap_space", 0)  # older releases refuse a machine with less memory than this
-        # The replayed V2 runner has its kernels without Triton.
-        with replaced(vllm.config.vllm, "HAS_TRITON", setup.runner == "V2"):
+        settings |= {RANKS: setup.ranks} if setup.ranks > 1 else {}
+        # The replayed V2 runner has its kernels without Triton, and ranks need no ports to find each other.
+        with (
+            replaced(vllm.config.vllm, "HAS_TRITON", setup.runner == "V2"),
+            replaced(vllm.config.parallel, "get_open_ports_list", lambda count: list(range(1, count + 1))),
+        ):
             config = EngineArgs(model=folder, distributed_executor_backend="mp", **settings).create_engine_config()
         tokenizer = _tokenizer(config) if setup.tokenizer else None
         renderer = _renderer(config) if setup.frontend else None

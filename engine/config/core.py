@@ -79,14 +79,14 @@ def build_core(spec: EngineSpec, link: Link) -> Any:
             stack.enter_context(standing_in(*replacement))
         # Older releases ask the registry, and newer ones the config.
         stack.enter_context(replaced(MULTIMODAL_REGISTRY, "supports_multimodal_inputs", lambda *args: bool(cache_size)))
-        core = _construct(spec, executor)
+        core = _construct(spec, executor, link.rank)
     kv_cache_utils.NONE_HASH = spec.none_hash
     for feature in FEATURES:
         feature.stand_in(core, link, spec.header)
     return core
 
 
-def _construct(spec: EngineSpec, executor: type) -> Any:
+def _construct(spec: EngineSpec, executor: type, rank: Any) -> Any:
     config, stats = spec.config, spec.collects_stats
     if not spec.has_loop:
         cls = type("EngineCore", (vllm_core.EngineCore,), spec.overrides)
@@ -94,7 +94,7 @@ def _construct(spec: EngineSpec, executor: type) -> Any:
 
     @contextlib.contextmanager
     def handshakes(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        coordinator = "none" if spec.reports_finished else None
+        coordinator = "none" if (rank.has_coordinator if rank else spec.reports_finished) else None
         yield vllm_core.EngineZmqAddresses(inputs=[], outputs=[], coordinator_output=coordinator)
 
     no_sockets = {
@@ -102,6 +102,11 @@ def _construct(spec: EngineSpec, executor: type) -> Any:
         "process_input_sockets": lambda self, *args: args[-1].set(),
         "process_output_sockets": lambda self, *args: None,
     }
+    if rank is not None:
+        cls = type("DPEngineCoreProc", (vllm_core.DPEngineCoreProc,), {**no_sockets, **spec.overrides})
+        with rank.joining():
+            rank.core = cls(rank.own_config(config), True, "", executor, stats)
+        return rank.core
     cls = type("EngineCoreProc", (vllm_core.EngineCoreProc,), {**no_sockets, **spec.overrides})
     core = cls(config, True, "", executor, stats)
     core.process_input_queue_block = False

@@ -15,6 +15,7 @@ from vllm.v1.attention.backends import utils as attention_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from vllm_trace.engine.interface import MAMBA_SHAPES, Layer, Setup
+from vllm_trace.traces.scenario.rank_problems import MOST_RANKS
 from vllm_trace.traces.scenario.schema import EOS_TOKEN_ID, GDN, REASONING_WORDS
 
 _ARCHITECTURE = "StandInForCausalLM"
@@ -55,6 +56,8 @@ def write_model(folder: Path, setup: Setup, max_model_len: int) -> None:
         "eos_token_id": EOS_TOKEN_ID,
         "torch_dtype": "float32",
     }
+    if setup.ranks > 1:
+        config["num_local_experts"] = MOST_RANKS
     if setup.mrope:  # under the names of transformers 4 and 5
         rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 3, 3]}
         config |= {"rope_scaling": rope, "rope_parameters": rope}

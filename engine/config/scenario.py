@@ -35,6 +35,7 @@ from vllm_trace.traces.scenario.schema import (
     EOS_TOKEN_ID,
     OUTPUT_KINDS,
     PREFILLER,
+    RANKS,
     Image,
     Model,
     Scenario,
@@ -98,6 +99,7 @@ def _setup_of(scenario: Scenario, name: str | None) -> Setup:
     settings = {**ENGINE_DEFAULTS, **implied, **scenario.engine, **(scenario.prefiller if name == PREFILLER else {})}
     if name == PREFILLER and settings.get("speculative_config") == {}:
         del settings["speculative_config"]
+    settings.pop(RANKS, None)
     if scenario.connector:
         settings["kv_transfer_config"] = connectors.with_defaults(settings["kv_transfer_config"], name)
     layers = [
@@ -117,6 +119,7 @@ def _setup_of(scenario: Scenario, name: str | None) -> Setup:
         encoder_budget=(max(*lengths, settings["max_num_batched_tokens"]) if lengths else 0,) * 2,
         mrope=model.mrope,
         runner=model.runner,
+        ranks=scenario.ranks,
     )
 
 

@@ -1,4 +1,4 @@
-"""Data parallelism: record what the other ranks made an engine decide. It replays as a lone engine that is told so."""
+"""Data parallelism: record what the other ranks made an engine decide. It can replay alone, and be told so."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class DataParallel(Feature):
     def _synchronize(self, core: Any, method: Callable[..., Any], *args: Any) -> Any:
         running = method(*args)
         if running != core.engines_running:
-            self.log.emit(ev.Note, "engines_running", None, {"value": running})
+            self.log.emit(ev.Note, ev.ENGINES_RUNNING, None, {"value": running})
         return running
 
     def _resume_scheduler(self, method: Callable[[], Any]) -> Any:
@@ -67,7 +67,7 @@ class DataParallel(Feature):
                 raise Replayed("the recorded engine refused to resume")
             return resume()
 
-        if header.get("data_parallel"):
+        if header.get("data_parallel") and link.rank is None:
             core.dp_group = None
             for name in _DECIDED_WITH_PEERS:
                 wrap(core, name, decide, name)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import contextvars
 import functools
-import traceback
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator
 from types import SimpleNamespace
@@ -21,8 +20,7 @@ from vllm_trace.engine.frontend.logger import Logger
 from vllm_trace.engine.frontend.loop import SteppedLoop
 from vllm_trace.engine.frontend.records import Closed, News, Piece, Read, Sent, Threw, TurnedAway
 from vllm_trace.engine.interface import Halt, Hung, StandInFailed
-from vllm_trace.engine.source import relative_to_vllm
-from vllm_trace.engine.standins.blame import is_a_lack_of_ours
+from vllm_trace.engine.standins.blame import is_a_lack_of_ours, where_in_vllm
 from vllm_trace.engine.standins.link import nothing, ours, replaced, subclass_with
 from vllm_trace.engine.tap import capture
 from vllm_trace.engine.tap.answers import wrap
@@ -225,8 +223,7 @@ def _told(error: BaseException) -> Threw:
         raise error
     if is_a_lack_of_ours(error):
         raise StandInFailed(f"the frontend met {type(error).__name__}: {error}") from error
-    own = [it.name for it in traceback.extract_tb(error.__traceback__) if relative_to_vllm(it.filename)]
-    return Threw(type(error).__name__, own[-1] if own else "the frontend", " ".join(str(error).split())[:300])
+    return Threw(type(error).__name__, where_in_vllm(error) or "the frontend", " ".join(str(error).split())[:300])
 
 
 def _places(value: Any, path: str, request_ids: Collection[str], depth: int) -> Iterator[tuple[str, str]]:

@@ -48,6 +48,12 @@ def is_a_lack_of_ours(error: Exception) -> bool:
     return any(map(_DEVICE_LIBRARIES.search, _files(error)))
 
 
+def where_in_vllm(error: BaseException) -> str | None:
+    """The innermost of vLLM's functions that it came through."""
+    own = [it.name for it in traceback.extract_tb(error.__traceback__) if relative_to_vllm(it.filename)]
+    return own[-1] if own else None
+
+
 def guard_utility_call(call: Callable[..., Any]) -> Callable[..., Any]:
     """vLLM hands a utility call's error to the caller and lives on, which would hide a failure of our stand-ins."""
 

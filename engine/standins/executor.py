@@ -11,7 +11,7 @@ from vllm.tasks import POOLING_TASKS
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 
-from vllm_trace.engine.interface import FAILED_LOADS, POOLED, Allowed, Moment, StandInFailed, anything
+from vllm_trace.engine.interface import FAILED_LOADS, POOLED, WEIGHT_UPDATE, Allowed, Moment, StandInFailed, anything
 from vllm_trace.engine.serde.thaw import thaw
 from vllm_trace.engine.serde.walk_order import WalkOrder
 from vllm_trace.engine.standins import moved
@@ -54,14 +54,16 @@ class StandInExecutor(Executor):
             return []
         if method == "initialize_from_config":
             self.worker_answers = self.worker_answers | self.start_worker(kwargs["args"][0][0])
-        worker = self.link.worker
+        worker, rank = self.link.worker, self.link.rank
+        if rank is not None:
+            rank.on_a_call_to_the_workers(method)
         if method == "reset_encoder_cache" and worker is not None and worker.failure is None:
             self._attempt(worker, worker.reset_encoder_cache)
         if method == "execute_dummy_batch":
             # No rank runs one between the two halves of a step.
             if worker is not None and worker.failure is None and not self._unsampled:
                 self._attempt(worker, worker.execute_dummy)
-        elif method not in self.worker_answers:
+        elif method not in self.worker_answers and method != WEIGHT_UPDATE:
             self.link.unanswered = True
             moved.note_an_unanswered_call(method)
         return [self.worker_answers.get(method)] * int(self.parallel_config.world_size)
@@ -75,6 +77,8 @@ class StandInExecutor(Executor):
         batch = _Batch(self, scheduler_output, self.link.tap.batch_of(scheduler_output))
         if not batch.number:
             raise StandInFailed("a batch was launched that did not come from Scheduler.schedule")
+        if self.link.rank is not None and scheduler_output.total_num_scheduled_tokens:
+            batch.forward_pass = self.link.rank.launch(batch.number)
         if (worker := self.link.worker) is not None:
             self._run(worker, batch, lambda: worker.execute(batch.number, scheduler_output))
         return self._launched(batch, non_block)
@@ -172,6 +176,8 @@ class _Batch(Future[Any]):
         self._sent = self._link.connector and self._link.connector.as_sent(number, scheduler_output)
         self.allowed: Allowed | None = None
         self.is_inherited = False
+        self.forward_pass: Any = None
+        """The collective in which its workers meet those of the other ranks."""
         self.produced: Any = None
         self.failure: Exception | None = None
 
@@ -190,6 +196,8 @@ class _Batch(Future[Any]):
     def result(self, timeout: float | None = None) -> Any:
         if not super().done():
             self._executor.let_in("wait")
+            if self.forward_pass is not None:
+                self._link.rank.wait_for(self.forward_pass)
             self._executor.collect(self)
             if self.failure is not None:
                 raise self.failure

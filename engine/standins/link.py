@@ -55,6 +55,8 @@ class Link:
         """The `Machine` of `engine/connectors/`, if the engine runs a real connector."""
         self.frontend: Any = None
         """The `Frontend` of `engine/frontend/`, if a scenario asks for one."""
+        self.rank: Any = None
+        """The `Rank` of `engine/ranks/`, if the engine runs in lockstep with others."""
         self.reruns_the_connector = False
         """Only its scheduler's side runs, as a recording configured it."""
         self.tap: TapState | None = None

@@ -5,7 +5,7 @@ import os
 import traceback
 from types import FrameType
 
-from vllm_trace.engine.replayed_code import is_connector, is_replayed, is_worker
+from vllm_trace.engine.replayed_code import FRONTEND, OF_RANKS, is_connector, is_replayed, is_worker
 from vllm_trace.engine.serde.secrets import scrub
 from vllm_trace.engine.source import OUR_FOLDERS, relative_to_vllm
 from vllm_trace.traces.events import Crash
@@ -39,7 +39,8 @@ def crash(error: BaseException, step: int) -> Crash:
 def place_of(frame: FrameType | None) -> str | None:
     """The innermost frame of the code that a replay runs, in words."""
     for outer, line in traceback.walk_stack(frame):
-        if is_replayed(file := relative_to_vllm(outer.f_code.co_filename) or "") or is_worker(file):
+        file = relative_to_vllm(outer.f_code.co_filename) or ""
+        if is_replayed(file) or is_worker(file) or file in (*FRONTEND, *OF_RANKS):
             return f"{outer.f_code.co_name} ({file}:{line})"
     return None
 

@@ -16,9 +16,8 @@ from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
 from vllm_trace.replayer.checks.stall import RETURNS
 from vllm_trace.replayer.drivers.base import Driver
 from vllm_trace.replayer.protocol import FromBaseline, Job, Run
-from vllm_trace.replayer.run.job import run_jobs
+from vllm_trace.replayer.run.job import run_jobs, several_engines
 from vllm_trace.replayer.run.loop import Runner, run_engines
-from vllm_trace.replayer.run.pair import Pair
 from vllm_trace.replayer.run.races import made_late, with_races_judged
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces.errors import TraceError
@@ -33,7 +32,7 @@ def play(scenario: Scenario, rules: PlayOptions) -> CaseResult:
     try:
         with ExitStack() as stack:
             engines = scenario_engines(scenario, stack, quick=True)
-            played, run, seen = _run(scenario, rules, engines)
+            played, run, seen = _run(scenario, rules, engines, stack)
         run = with_races_judged(run, engines, functools.partial(_run_again, scenario, rules), FromBaseline())
     except TraceError as error:
         return CaseResult(scenario, obstacle=error.obstacle)
@@ -52,11 +51,13 @@ def play(scenario: Scenario, rules: PlayOptions) -> CaseResult:
 
 def _run_again(scenario: Scenario, rules: PlayOptions, late: list[LateCopies]) -> Run:
     with ExitStack() as stack:
-        return _run(scenario, rules, made_late(scenario_engines(scenario, stack, quick=True), late))[1]
+        return _run(scenario, rules, made_late(scenario_engines(scenario, stack, quick=True), late), stack)[1]
 
 
-def _run(scenario: Scenario, rules: PlayOptions, engines: list[RunningEngine]) -> tuple[Scenario, Run, list[States]]:
-    """Also returns the scenario as it was played. The router of two engines skips what it must in any replay."""
+def _run(
+    scenario: Scenario, rules: PlayOptions, engines: list[RunningEngine], stack: ExitStack
+) -> tuple[Scenario, Run, list[States]]:
+    """Also returns the scenario as it was played. The client of several engines skips what it must in any replay."""
     states, seen = [RunState(it.probe) for it in engines], list[States]()
 
     def runner(engine: RunningEngine, state: RunState, driver: Driver, more: Sequence[Observer] = ()) -> Runner:
@@ -64,7 +65,7 @@ def _run(scenario: Scenario, rules: PlayOptions, engines: list[RunningEngine]) -
         return Runner(engine, state, driver, [*more, seen[-1]], worker=rules.worker)
 
     if len(engines) > 1:
-        (run,) = run_engines(Pair(scenario, engines, states, runner), seconds=rules.step_seconds)
+        (run,) = run_engines(several_engines(scenario, engines, states, runner, stack), seconds=rules.step_seconds)
         return scenario, run, seen
     driver = CaseDriver(states[0], scenario, engines[0].submit_for, lenient=rules.lenient)
     (run,) = run_engines(runner(engines[0], states[0], driver), seconds=rules.step_seconds)

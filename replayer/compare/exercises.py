@@ -13,7 +13,7 @@ from typing import Any
 
 from vllm_trace.replayer.features import FEATURES
 from vllm_trace.traces.scenario.reader import parse_scenario
-from vllm_trace.traces.scenario.schema import EOS_TOKEN_ID, Model, Scenario
+from vllm_trace.traces.scenario.schema import EOS_TOKEN_ID, RANKS, Model, Scenario
 
 _SWITCHES = ("async_scheduling", "enable_prefix_caching", "enable_chunked_prefill", "scheduling_policy")
 """The settings of the input's engine that every exercise takes over. Sizes stay small."""
@@ -38,6 +38,7 @@ _SCRIPTS = {
     **{it.title: it.script for it in _OF_FEATURES},
 }
 _CONNECTORS = {it.title: it.connector for it in _OF_FEATURES if it.connector}
+_RANKS = {it.title: it.ranks for it in _OF_FEATURES if it.ranks > 1}
 _WITH_THE_FRONTEND = {it.title for it in _OF_FEATURES if it.frontend}
 ALL = tuple(it for it in _SCRIPTS if it not in _CONNECTORS)
 """Those that every release can run."""
@@ -56,7 +57,8 @@ def exercises(settings: Mapping[str, Any], runner: str | None, names: Collection
     }
     for name in names:
         connector = f'engine.kv_transfer_config.kv_connector = "{_CONNECTORS[name]}"' if name in _CONNECTORS else ""
-        scenario = parse_scenario(f"script = [{_SCRIPTS[name]}]\n{connector}", Path(name))
+        ranks = f"engine.{RANKS} = {_RANKS[name]}" if name in _RANKS else ""
+        scenario = parse_scenario(f"script = [{_SCRIPTS[name]}]\n{connector}{ranks}", Path(name))
         engine = shared | special.get(name, {}) | scenario.engine
         yield replace(
             scenario, name=name, engine=engine, model=Model(runner=runner), frontend=name in _WITH_THE_FRONTEND

@@ -23,6 +23,7 @@ from vllm_trace.replayer.pool.engines import Engine, Engines
 from vllm_trace.replayer.protocol import Collect, Effects, Job, Recording
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.format.reader import Trace
+from vllm_trace.traces.ranks import whole_ranks
 from vllm_trace.traces.scenario import recorded_connector
 from vllm_trace.traces.scenario.schema import Scenario
 
@@ -36,6 +37,8 @@ class Options:
     bisect: bool = False
     from_step: int | None = None
     to_next_checkpoint: bool = False
+    every_rank: bool = False
+    """The user has chosen no stream, so the recordings of data-parallel ranks are replayed together."""
     effects: Effects = Effects()  # noqa: RUF009
     """They apply to the run that is judged, and to no other."""
 
@@ -141,6 +144,8 @@ class RecordingReplay(Replay):
         is_release = all(part.isdigit() or part.startswith("post") for part in public.split("."))
         self._why_answers: str | None = ""
         """Why the last exact run did without the connector's own code. None if it ran that."""
+        self._why_alone = ""
+        """Why a data-parallel rank was replayed without its peers, though the user chose no stream."""
         self._release = parse_release(public) if is_release else None
 
     def own_engine(self) -> EngineName:
@@ -170,7 +175,29 @@ class RecordingReplay(Replay):
 
     def run_alone(self, engine: Engine) -> CompletedJob:
         exactly = functools.partial(self._exactly, engine, Collect(), self.options.effects)
-        return exactly(self._starts.one_part()) if self.options.to_next_checkpoint else self._starts.replay(exactly)
+        if self.options.to_next_checkpoint:
+            return exactly(self._starts.one_part())
+        if not (self.options.every_rank and self.options.from_step is None and self._trace.header.get("data_parallel")):
+            return self._starts.replay(exactly)
+        # A crash of one rank is found sooner from its last checkpoint.
+        if self._trace.crash() and (alone := self._starts.replay(exactly)).run.raised and alone.run.is_faithful:
+            return alone
+        return self._with_every_rank(engine) or self._starts.replay(exactly)
+
+    def _with_every_rank(self, engine: Engine) -> CompletedJob | None:
+        try:
+            streams = tuple(it.stream for it in whole_ranks(self._trace))
+            recording = Recording(str(self._trace.path.absolute()), streams[0], ranks=streams)
+            job = Job(recording, self._worker, effects=self.options.effects)
+            done = run_on(engine, job, "Replaying every rank", may_drop_worker=self.may_drop_worker)
+            if (divergence := done.run.fidelity.divergence) is not None:
+                raise CannotJudge(f"together, the replay {divergence}")
+            if done.run.obstacle is not None and done.run.obstacle.is_unsupported:
+                raise CannotJudge(done.run.obstacle.clause)
+        except CannotJudge as error:
+            self._why_alone = str(error).rstrip(".")
+            return None
+        return done
 
     def exact_run(self, baseline: EngineName) -> CompletedJob:
         engine = self.unpatched_engine(baseline)
@@ -260,8 +287,12 @@ class RecordingReplay(Replay):
         if self._why_answers and not getattr(done.job.input, "real_connector", False):
             message = f"the KV connector's recorded answers stood in for it, because {self._why_answers}"
             yield Finding.warning("The KV connector's own code is replayed", message)
-        if others := ", ".join(name for name in self._trace.streams if name != self._trace.stream):
-            message = f"only {self._trace.stream} was replayed; choose {others} with --stream"
+        if self._why_alone:
+            message = f"its peers' recorded answers stood in for them, so a hang is not seen: {self._why_alone}"
+            yield Finding.warning("Data-parallel ranks are replayed together", message)
+        replayed = getattr(done.job.input, "ranks", ()) or (self._trace.stream,)
+        if others := ", ".join(name for name in self._trace.streams if name not in replayed):
+            message = f"only {', '.join(replayed)} was replayed; choose {others} with --stream"
             yield Finding.warning("A trace holds one engine", message)
 
 

@@ -14,6 +14,7 @@ from vllm_trace.replayer.features.kv_connector import KvConnector
 from vllm_trace.replayer.features.padding import Padding
 from vllm_trace.replayer.features.pauses import Pauses
 from vllm_trace.replayer.features.pipeline import Pipeline
+from vllm_trace.replayer.features.ranks import DataParallel
 from vllm_trace.replayer.features.real_connectors.one_engine import (
     LmCache,
     MooncakeStore,
@@ -33,7 +34,7 @@ FEATURES: tuple[Feature, ...] = (
     *(Stops(), Salts(), Adapters(), Images(), Embeddings()),
     *(Sampling(), Logprobs(), ChosenLogprobs(), Padding(), Pipeline(), Tuning()),
     *(Offloading(), SimpleOffloading(), MooncakeStore(), LmCache(), MultiConnector(), NixlPull(), NixlPush(), Tiers()),
-    *(EcConnector(), Frontend()),
+    *(EcConnector(), Frontend(), DataParallel()),
 )
 """Their order decides which cases a seed of `trace fuzz` gives."""
 STOCK_SAMPLING = {name: stock for it in FEATURES for name, stock in it.stock_sampling.items()}

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from vllm_trace.engine.provision.changes import Change
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Life, LifeKey
@@ -55,6 +56,7 @@ class Exercise(NamedTuple):
     connector: str | None = None
     """The real KV connector that it runs, which not every release has."""
     frontend: bool = False
+    ranks: int = 1
 
 
 class StockValues(NamedTuple):
@@ -75,6 +77,8 @@ class Feature:
     """An engine has at most one of the real ones."""
     files: tuple[str, ...] = ()
     """Parts of the paths of vLLM's files that only it runs. A search of a change to them prefers it."""
+    classes: tuple[str, ...] = ()
+    """Those that only it runs, in files that others run too."""
     brings: tuple[str, ...] = ()
     excludes: tuple[str, ...] = ()
     """The features that a generated engine gets with it, and those that it then does without."""
@@ -93,6 +97,9 @@ class Feature:
 
     def runs_one_of(self, files: Collection[str]) -> bool:
         return any(part in file for part in self.files for file in files)
+
+    def runs_a_part_of(self, change: Change) -> bool:
+        return self.runs_one_of(change.files) or any(it.function.startswith(self.classes) for it in change.lines)
 
     def scripted_answer(self, name: str, args: list[Any], send: s.Send, asked: int, state: RunState) -> ev.Fields:
         """What a scenario answers about the request that `send` submitted, the `asked`th time that it is asked this."""

@@ -25,6 +25,8 @@ SETTINGS: dict[str, tuple[list[Any], Callable[[s.Scenario], object]]] = {
     "scheduler_reserve_full_isl": ([False], bool),
     "watermark": ([0.3], bool),
     "prefill_schedule_interval": ([2], bool),
+    "dp_sync_interval": ([1, 2, 4], lambda it: it.ranks > 1),
+    "enable_prefill_hold": ([True, False, False], lambda it: it.ranks > 1),
     "cache_aware_admission_window": ([3], bool),
     "async_scheduling_depth": ([3], lambda it: it.setting("async_scheduling")),
     "prefix_match_unit": ([4, 8], lambda it: it.model.mamba and not it.model.sliding_window),

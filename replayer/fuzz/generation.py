@@ -241,6 +241,8 @@ def random_generator(
     engine = edit.with_settings(
         s.Scenario("a generated case", (), model=model, frontend=has(Frontend.name)), **settings
     )
+    if engine.ranks > 1 and rng.random() < 0.15:
+        engine = replace(engine, offline=True)
     if has(Tuning.name):
         engine = tuned(engine, rng, lacking)
     if has("tight-pool"):

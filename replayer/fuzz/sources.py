@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-from vllm_trace.engine.provision.changes import Change
-from vllm_trace.engine.replayed_code import FRONTEND, is_connector, is_of_the_v2_runner, needs_a_runner
+from vllm_trace.engine.provision.changes import Change, ChangedLine
+from vllm_trace.engine.replayed_code import FRONTEND, OF_RANKS, is_connector, is_of_the_v2_runner, needs_a_runner
 from vllm_trace.replayer.cases.coverage import kind_of, of_its_own_kind
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
 from vllm_trace.replayer.features import FEATURES
@@ -53,6 +53,11 @@ def _count(rules: PlayOptions, most: int) -> int:
     return min(_CASES_WITH_THE_WORKER if rules.worker else _CASES, most)
 
 
+def _is_beside_the_core(line: ChangedLine) -> bool:
+    is_of_a_feature = any(line.function.startswith(it.classes) for it in FEATURES)
+    return is_of_a_feature or is_connector(line.file) or line.file in (*FRONTEND, *OF_RANKS)
+
+
 class CoverageGuided:
     def __init__(
         self,
@@ -67,10 +72,10 @@ class CoverageGuided:
         is_strict: bool = False,
     ) -> None:
         """Each new engine has one of the `wanted` features. With none, most have one that runs the changed files."""
-        for_the_change = [it.name for it in FEATURES if it.runs_one_of(change.files)]
+        for_the_change = [it.name for it in FEATURES if it.runs_a_part_of(change)]
         self._wanted = list(wanted) or [it for it in for_the_change if it in features]
         # A change may touch other files too, which plainer engines reach sooner.
-        self._is_beside_the_core = bool(change.files) and all(is_connector(it) or it in FRONTEND for it in change.files)
+        self._is_beside_the_core = bool(change.files) and all(map(_is_beside_the_core, change.lines))
         self._wanted_share = 1 if wanted or self._is_beside_the_core else _WANTED_SHARE
         self._rng, self._features, self._worker, self._has_two_runners = rng, features, worker, has_two_runners
         self._lacking, self._is_strict = lacking, is_strict

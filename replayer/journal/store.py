@@ -52,7 +52,7 @@ class Phase(enum.IntEnum):
 
 class Store:
     def __init__(self, path: Path) -> None:
-        self._connection = sqlite3.connect(path, timeout=60)
+        self._connection = sqlite3.connect(path, timeout=60, check_same_thread=False)  # a rank has a thread
         self._connection.execute("PRAGMA synchronous = NORMAL")
         self.rows: defaultdict[str, list[tuple[Any, ...]]] = defaultdict(list)
         """By table, what the next `write` adds or replaces."""

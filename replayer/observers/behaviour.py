@@ -46,7 +46,7 @@ class Behaviour:
     transfers: frozenset[tuple[str, LifeKey]] = frozenset()
     """The loads and saves that were started."""
     inputs: frozenset[str] = frozenset()
-    """The kinds of input that it got: the names of calls, answers and a real connector, `resumable` and `frontend`."""
+    """The kinds of input that it got: the names of calls, answers and a real connector, and words like `resumable`."""
     features: frozenset[str] = frozenset()
     """Each completes the sentence "The engine ..."."""
     endings: dict[LifeKey, tuple[str | None, int]] = field(default_factory=dict)
@@ -166,6 +166,7 @@ class BehaviourObserver(Observer):
         due = ((call.name, life.key) for call, life in required if call.is_due(life, life.key in self._scheduled))
         behaviour.not_asked = frozenset(due) - behaviour.asked
         others = ["resumable" for it in lives if it.resumable] + ["frontend"] * bool(state.probe.frontend)
+        others += ["data-parallel"] * state.probe.is_in_lockstep
         behaviour.inputs = frozenset([*self._answers, *self._numbers, *others])
         behaviour.features, behaviour.output_fields = frozenset(self._features), state.probe.output_fields
         compared = (it for it in lives if not it.resumable and it.finish_reason != "abort")

@@ -16,7 +16,6 @@ from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.requests import Life, max_tokens_of
 from vllm_trace.traces.scenario.connectors import id_on
-from vllm_trace.traces.scenario.schema import ENGINES
 
 _ROUTINE_LINES, _NOTABLE_LINES, _LATER_LINES = 4, 8, 3
 _ROUTINE = ("schedule", "output")
@@ -49,7 +48,7 @@ class HistoryObserver(Observer):
         self._watched, self._first_bad = watched, first_bad
         self.engine = first_bad.engine
         self.failing = self
-        """Of two engines, the observer of the one that fails. The other's lines are told among its own."""
+        """Of several engines, the observer of the one that fails. The others' lines are told among its own."""
         self._routine: deque[tuple[int, HistoryLine]] = deque(maxlen=_ROUTINE_LINES)
         self._notable: deque[tuple[int, HistoryLine]] = deque(maxlen=_NOTABLE_LINES * (2 if self.engine else 1))
         self._later: deque[HistoryLine] = deque(maxlen=_LATER_LINES)
@@ -114,6 +113,10 @@ class HistoryObserver(Observer):
         if isinstance(event, ev.Call) and event.name not in calls.CHORES:
             arguments = ", ".join(map(repr, event.fields.get("args", ())))
             self._tell("frontend", f"call {event.name}({arguments})", self.state.step + 1)
+        elif isinstance(event, ev.Note) and event.name == ev.START_DP_WAVE:
+            self._tell("ranks", "the coordinator's START_DP_WAVE arrives", self.state.step + 1)
+        elif isinstance(event, ev.Note) and event.name == ev.ENGINES_RUNNING:
+            self._tell("ranks", f"the ranks agree that the wave {'goes on' if event.fields['value'] else 'is over'}")
 
     def on_input(self, what: str, request_id: str, progress: RequestProgress | None, step: int) -> None:
         event = self._event
@@ -195,13 +198,13 @@ class HistoryObserver(Observer):
 
 
 def histories(
-    states: Sequence[RunState], watched: Sequence[str], first_bad: Failure
+    states: Sequence[RunState], names: Sequence[str], watched: Sequence[str], first_bad: Failure
 ) -> dict[RunState, HistoryObserver]:
-    """For one engine, or for a decoder and its prefiller. That of the engine which fails comes first."""
+    """For one engine, or for several with these names. That of the engine which fails comes first."""
     if len(states) == 1:
         return {states[0]: HistoryObserver(states[0], watched, first_bad)}
     observers: dict[RunState, HistoryObserver] = {}
-    for name, state in sorted(zip(ENGINES, states, strict=True), key=lambda it: it[0] != first_bad.engine):
+    for name, state in sorted(zip(names, states, strict=True), key=lambda it: it[0] != first_bad.engine):
         until = replace(first_bad, engine=name, step=sys.maxsize) if observers else first_bad
         observers[state] = HistoryObserver(state, [id_on(name, it) for it in watched], until)
         observers[state].failing = next(iter(observers.values()))

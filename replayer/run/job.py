@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_trace.engine import line_probes
-from vllm_trace.engine.build import carried_engine, restored_engine, scenario_engines
+from vllm_trace.engine.build import carried_engine, restored_engine, restored_ranks, scenario_engines
 from vllm_trace.engine.interface import LateCopies
 from vllm_trace.engine.process import channel
 from vllm_trace.engine.replayed_code import modified_files
@@ -26,11 +26,13 @@ from vllm_trace.replayer.observers.checksums import StepChecksums
 from vllm_trace.replayer.observers.history import histories
 from vllm_trace.replayer.observers.transcript import Transcriber
 from vllm_trace.replayer.protocol import Collect, Effects, Job, Recording, Run
+from vllm_trace.replayer.ranks.recorded import RecordedRanks
 from vllm_trace.replayer.run.debugger import Debugger
 from vllm_trace.replayer.run.loop import Runnable, Runner, run_engines
 from vllm_trace.replayer.run.pair import Pair
 from vllm_trace.replayer.run.races import made_late, with_races_judged
 from vllm_trace.replayer.run.saving import Saver
+from vllm_trace.replayer.run.several import MakeRunner
 from vllm_trace.replayer.state.batches import Batch
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
@@ -38,7 +40,8 @@ from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.format.reader import Trace, opening
 from vllm_trace.traces.format.seek import following
 from vllm_trace.traces.limits import Damaged
-from vllm_trace.traces.scenario.schema import PREFILLER, Scenario
+from vllm_trace.traces.scenario.connectors import engine_names
+from vllm_trace.traces.scenario.schema import Scenario, rank_name
 
 _AS_RECORDED = Rule("warning", "The engine is set up as it was recorded")
 _PROGRESS_EVERY = 200
@@ -71,11 +74,8 @@ class _PreparedJob:
         self._job, self._stack = job, stack
         self._trace: Trace | None = None
         self._checkpoint: ev.Checkpoint | None = None
-        engines = self.engines = (
-            scenario_engines(source, stack, quick=job.quick)
-            if isinstance(source, Scenario)
-            else [self._rebuilt(source)]
-        )
+        self._traces_of_ranks: list[Trace] = []
+        engines = self.engines = self._engines(source)
         states = [RunState(it.probe, it.header.get("steps_before", 0), job.baseline.output_fields) for it in engines]
         engine, state, collect, effects = engines[0], states[0], job.collect, job.effects
         for note in engine.notes:
@@ -85,8 +85,9 @@ class _PreparedJob:
         self._planner = Planner(state) if collect.plan else None
         self._transcriber = Transcriber(state) if collect.transcript else None
         self._checksums = StepChecksums(state, collect.snapshot_at) if collect.checksums else None
-        self._histories = histories(states, *collect.history) if collect.history else {}
-        watched = self._watched = states[-1] if effects.engine == PREFILLER else state
+        names = engine_names(source) if isinstance(source, Scenario) else [*map(rank_name, range(len(source.ranks)))]
+        self._histories = histories(states, names, *collect.history) if collect.history else {}
+        watched = self._watched = dict(zip(names, states, strict=False)).get(effects.engine or "", state)
         self._journal = StateWriter(watched, effects.journal, source_around) if effects.journal else None
         debugger = self._debugger = Debugger(watched, effects.debug_at) if effects.debug_at else None
         for closing in (self._journal, debugger):
@@ -98,12 +99,23 @@ class _PreparedJob:
             for send in source.sends() if isinstance(source, Scenario) else ():
                 engine.submit_for(send, 0.0)  # a typo in the last line is reported before the first runs
             if isinstance(source, Scenario) and len(engines) > 1:
-                self.runner = Pair(source, engines, states, self._runner)
+                self.runner = several_engines(source, engines, states, self._runner, stack)
+            elif self._traces_of_ranks:
+                self.runner = RecordedRanks(self._traces_of_ranks, engines, states, self._runner)
             else:
                 self.runner = self._runner(engine, state, self._driver(job))
 
+    def _engines(self, source: Scenario | Recording) -> list[RunningEngine]:
+        if isinstance(source, Scenario):
+            return scenario_engines(source, self._stack, quick=self._job.quick)
+        if not source.ranks:
+            return [self._rebuilt(source)]
+        self._traces_of_ranks = [Trace(source.path, it) for it in source.ranks]
+        self._trace = self._traces_of_ranks[0]
+        return restored_ranks([it.header for it in self._traces_of_ranks], self._stack)
+
     def _runner(self, engine: RunningEngine, state: RunState, driver: Driver, more: Sequence[Observer] = ()) -> Runner:
-        """Of two engines, both have a history. Both are saved too, except for the viewer, which shows one."""
+        """Of several engines, each has a history. Each is saved too, except for the viewer, which shows one."""
         job, effects = self._job, self._job.effects
         of_the_first = (self._planner, self._transcriber, self._checksums) * (state is self._state)
         watching = (self._journal, self._debugger) * (state is self._watched)
@@ -180,8 +192,25 @@ class _PreparedJob:
             run.history = next(iter(self._histories.values())).history()
         if self._trace is not None:
             fidelity.modified_files = modified_files(self._trace.header["fingerprint"], engine.header["fingerprint"])
-            fidelity.had_worker, fidelity.truncated = bool(self._trace.header.get("worker")), self._trace.truncation
+            fidelity.had_worker = bool(self._trace.header.get("worker"))
+            fidelity.truncated = next(
+                filter(None, (it.truncation for it in (self._trace, *self._traces_of_ranks))), None
+            )
         return run
+
+
+def several_engines(
+    scenario: Scenario,
+    engines: Sequence[RunningEngine],
+    states: Sequence[RunState],
+    make: MakeRunner,
+    stack: contextlib.ExitStack,
+) -> Runnable:
+    if scenario.ranks == 1:
+        return Pair(scenario, engines, states, make)
+    from vllm_trace.replayer.ranks.scripted import Ranks  # vLLM's client takes long to import, and few runs need it
+
+    return Ranks(scenario, engines, states, make, stack)
 
 
 def _fitted(plan: Plan, engine: RunningEngine, *, carried: bool) -> Plan:

@@ -33,7 +33,7 @@ _WHOLE_WORKER = "Each part of the worker that the engine uses is replayed"
 
 
 class Runnable(Protocol):
-    """A `Runner`, or the `Pair` of them that runs a prefiller and a decoder."""
+    """A `Runner`, or `Several` of them: a prefiller and a decoder, or data-parallel ranks."""
 
     engine: RunningEngine
     is_over: bool
@@ -118,10 +118,13 @@ class Runner:
                 self._ledger.audit()
                 return
             self.engine.perform(move)
-            self._driver.after_move()
-            self.monitor.at_rest()
+            self.come_to_rest()
         except (Halt, Hung, Crashed) as error:
             self.stop(error)
+
+    def come_to_rest(self) -> None:
+        self._driver.after_move()
+        self.monitor.at_rest()
 
     def _on_event(self, step: int, event: ev.Event) -> None:
         if self.is_over:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from vllm_trace.engine.interface import Hung
+from vllm_trace.engine.standins.threads import running_frames
 
 
 @contextlib.contextmanager
@@ -19,9 +20,10 @@ def watchdog(
     def look(number: int, frame: FrameType | None) -> None:
         nonlocal last
         before, last = last, progress()
-        if any(it.f_code.co_name == "_find_and_load" for it, _ in traceback.walk_stack(frame)):
+        frames = [*running_frames(), frame]
+        if any(it.f_code.co_name == "_find_and_load" for inner in frames for it, _ in traceback.walk_stack(inner)):
             last = -1
-        elif before == last and (place := place_of(frame)) is not None:
+        elif before == last and (place := next(filter(None, map(place_of, frames)), None)):
             raise Hung(f"after {seconds:g} s of CPU time vLLM is still in {place}")
 
     previous = signal.signal(signal.SIGVTALRM, look)

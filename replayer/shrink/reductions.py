@@ -29,12 +29,19 @@ def size(scenario: s.Scenario) -> tuple[int, ...]:
     keys += len({(it.id, it.max_tokens) for it in sends if it.do == "update" or it.resumable})  # turns stay alike
     keys += sum(len(it.args) + 1 for it in actions if isinstance(it, s.Utility))
     keys += sum(len(it.failed) for it in actions if isinstance(it, s.KvDone))
+    keys += sum(len(it.queues) for it in actions if isinstance(it, s.Hold)) + sum(it.rank is not None for it in steps)
     settings = [it for key, it in scenario.engine.items() if key not in _SIZES]
     keys += _entries(settings) + len(scenario.prefiller) + sum(bool(getattr(it, "on", None)) for it in actions)
     keys += sum(it != usual for it, usual in zip(vars(scenario.model).values(), vars(s.Model()).values(), strict=True))
     amount = sum(len(it.prompt) + it.max_tokens + len(it.says) + len(it.drafts) for it in sends)
     amount += sum(abs(getattr(it, key) or 0) for it in sends for key in (*_PREFIXES, *_NUMBERS))
-    amount += sum(it.times for it in steps) + edit.num_drafts(scenario) + (scenario.model.sliding_window or 0)
+    amount += (
+        sum(it.times for it in steps)
+        + scenario.ranks
+        + scenario.offline
+        + edit.num_drafts(scenario)
+        + (scenario.model.sliding_window or 0)
+    )
     sizes = [scenario.engine[key] for key in _SIZES if key in scenario.engine]
     return len(actions), keys, amount, len(sizes), sum(sizes), sum(len(str(it.sampling)) for it in sends)
 
@@ -133,6 +140,9 @@ def fewer_steps(best: CaseResult) -> Candidates:
     for place, line in enumerate(scenario.script):
         if isinstance(line, s.Utility) and line.args:
             yield edit.with_action(scenario, line, replace(line, args=line.args[:-1]))
+        if isinstance(line, s.Hold):
+            fewer = (tuple(it for it in line.queues if it != queue) for queue in line.queues)
+            yield from (edit.with_action(scenario, line, replace(line, queues=it)) for it in fewer)
         if not isinstance(line, s.Step):
             continue
         before, after = scenario.script[:place], scenario.script[place + 1 :]
@@ -144,7 +154,7 @@ def fewer_steps(best: CaseResult) -> Candidates:
             (s.Step(1, (), line.ready), *line.during, *rest),
         ):
             yield replace(scenario, script=(*before, *lines, *after))
-        for plainer in (replace(line, ready=False), replace(line, on=None)):
+        for plainer in (replace(line, ready=False), replace(line, on=None, rank=None)):
             yield replace(scenario, script=(*before, plainer, *after))
         for times in _less(line.times, scenario.setting("block_size")):
             lines = (replace(line, times=times), *after)

@@ -54,7 +54,8 @@ def problems(scenario: s.Scenario) -> Iterator[str]:
 def _of_one_engine(scenario: s.Scenario) -> Iterator[str]:
     actions = scenario.actions()
     words = [f"[{s.PREFILLER}]"] * bool(scenario.prefiller) + ["`on`" for it in actions if getattr(it, "on", None)]
-    words += [f"`{type(it).__name__.lower()}`" for it in actions if isinstance(it, s.BetweenEngines)]
+    only_theirs = s.BetweenEngines if scenario.ranks == 1 else s.Network | s.Kill
+    words += [f"`{type(it).__name__.lower()}`" for it in actions if isinstance(it, only_theirs)]
     for word in words:
         yield f"{word} is for a prefiller and a decoder. Name {NIXL} or {NIXL_PUSH} in kv_transfer_config"
 

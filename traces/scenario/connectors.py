@@ -64,6 +64,13 @@ def names(scenario: s.Scenario) -> list[str]:
     return names_in(scenario.engine["kv_transfer_config"]) if scenario.connector else []
 
 
+def engine_names(scenario: s.Scenario) -> list[str]:
+    """Empty if it has only one."""
+    if has_two_engines(scenario):
+        return list(s.ENGINES)
+    return list(map(s.rank_name, range(scenario.ranks))) if scenario.ranks > 1 else []
+
+
 def has_two_engines(scenario: s.Scenario) -> bool:
     return any(it in BETWEEN_ENGINES for it in names(scenario))
 

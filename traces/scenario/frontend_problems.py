@@ -13,7 +13,7 @@ def problems(scenario: s.Scenario) -> Iterator[str]:
     """Take only the first."""
     actions, sends = scenario.actions(), scenario.sends()
     if not scenario.frontend:
-        words = ["`hold`" for it in actions if isinstance(it, s.Hold)]
+        words = ["`hold`" for it in actions if isinstance(it, s.Hold) and scenario.ranks == 1]
         words += ["`by_the_server`" for it in actions if isinstance(it, s.Cancel) and it.by_the_server]
         yield from (f"{it} needs vLLM's frontend. Add `frontend = true` above the script" for it in words)
         return

@@ -1,7 +1,6 @@
 """Read a scenario file. Every mistake is reported with its place and, for a typo, the nearest valid word."""
 
 import difflib
-import itertools
 import re
 import tomllib
 from collections import deque
@@ -12,7 +11,7 @@ from typing import Any, get_args
 from vllm_trace.traces import limits
 from vllm_trace.traces.calls import SCHEDULING_CALLS
 from vllm_trace.traces.errors import InputError
-from vllm_trace.traces.scenario import connector_problems, connectors, frontend_problems
+from vllm_trace.traces.scenario import connector_problems, connectors, frontend_problems, rank_problems
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.sizes import check_sizes, too_many
 from vllm_trace.traces.scenario.text_tokens import tokens_of
@@ -117,7 +116,7 @@ _BY_TYPE: dict[object, _Reader] = {
     s.Seconds: _at_least(0, connectors.MOST_SECONDS),
     s.Positive: _at_least(1),
     s.Recorded: _at_least(1, limits.WHOLE_NUMBER),
-    **dict.fromkeys([s.Count, s.Turns, s.PrefixLength], _at_least(0)),
+    **dict.fromkeys([s.Count, s.Turns, s.PrefixLength, s.Rank], _at_least(0)),
     **{tuple[it, ...]: _each(it) for it in (s.Image, s.Draft)},  # type: ignore[valid-type]
 }
 
@@ -129,6 +128,7 @@ def _keys(record: Any, **special: _Reader) -> dict[str, _Reader]:
 
 
 _SUBMIT = _keys(s.Send)
+_QUEUE = _one_of("queue", list(dict.fromkeys(s.QUEUES + s.QUEUES_OF_RANKS)))
 _SPECIAL: dict[str, dict[str, _Reader]] = {
     "step": {"during": _list},
     "call": {"method": _one_of("scheduling call", SCHEDULING_CALLS)},
@@ -136,7 +136,7 @@ _SPECIAL: dict[str, dict[str, _Reader]] = {
     "fail": {"copies": _one_of("kind of copies", (*s.DIRECTIONS, s.LOOKUPS))},
     "network": {"notifications": _one_of("way to deliver them", s.DELIVERIES)},
     "kill": {"engine": _BY_TYPE[s.On]},
-    "hold": {"queues": lambda value, place: tuple(_one_of("queue", s.QUEUES)(it, place) for it in _list(value, place))},
+    "hold": {"queues": lambda value, place: tuple(_QUEUE(it, place) for it in _list(value, place))},
 }
 _KEYS: dict[str, Mapping[str, _Reader]] = {
     "submit": _SUBMIT,
@@ -147,9 +147,22 @@ _KEYS: dict[str, Mapping[str, _Reader]] = {
 }
 _REQUIRED: tuple[str, ...] = ("id", "prompt", "method", "file", "finished", "script", "name", "at", "length")
 _REQUIRED += ("seconds", "notifications", "text")
-_ARRIVING = ("submit", "update", "close", "abort", "call", "kv_done", "land", "fail", "wait", "network", "kill", "hold")
+_ARRIVING: tuple[str, ...] = (
+    "submit",
+    "update",
+    "close",
+    "abort",
+    "call",
+    "kv_done",
+    "land",
+    "fail",
+    "wait",
+    "network",
+    "kill",
+)
+_ARRIVING += ("hold", "collective")
 _TOP = {"title": _text, "vllm": _text, "script": _list, "engine": _table, "model": _table, s.PREFILLER: _table}
-_TOP["frontend"] = _flag
+_TOP |= {"frontend": _flag, "offline": _flag}
 _MODEL = _keys(s.Model, vocab_size=_at_least(512), runner=_runner)
 
 
@@ -253,7 +266,7 @@ def parse_scenario(text: str, path: Path) -> s.Scenario:
     if excess := limits.excessive_setting(document):
         raise InputError(f"{path}: {excess}. Lower it.")
     for table in ("engine", "model", s.PREFILLER):
-        for key in ("script", "frontend"):
+        for key in ("script", "frontend", "offline"):
             if isinstance(document.get(table), dict) and key in document[table]:
                 raise InputError(f"{path}: `{key}` stands inside [{table}]. Move it above the first [table].")
     top = _read_table(document, _TOP, str(path))
@@ -267,6 +280,7 @@ def parse_scenario(text: str, path: Path) -> s.Scenario:
         model=s.Model(**_read_table(top.get("model", {}), _MODEL, f"{path}, [model]")),
         prefiller=top.get(s.PREFILLER, {}),
         frontend=top.get("frontend", False),
+        offline=top.get("offline", False),
     )
     check_requests(scenario)
     check_sizes(scenario)
@@ -278,9 +292,8 @@ def check_requests(scenario: s.Scenario) -> None:
     sends = scenario.sends()
     if not sends and not any(isinstance(line, s.Load) for line in scenario.script):
         raise InputError(f"{scenario.name}: the script submits no request, so there is nothing to run.")
-    if problem := next(
-        itertools.chain(connector_problems.problems(scenario), frontend_problems.problems(scenario)), None
-    ):
+    kinds = rank_problems, connector_problems, frontend_problems
+    if problem := next((it for kind in kinds for it in kind.problems(scenario)), None):
         raise InputError(f"{scenario.name}: {problem}.")
     if not scenario.model.mamba and (scenario.model.mamba_type or scenario.model.mamba_checkpoint_alignment):
         raise InputError(f"{scenario.name}, [model]: it describes Mamba state, and has none. Add `mamba = true`.")

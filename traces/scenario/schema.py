@@ -40,6 +40,12 @@ Name = Annotated[str | None, "a user's word, of which only equality matters"]
 
 DECODER, PREFILLER = ENGINES = ("decoder", "prefiller")
 On = Annotated[str | None, "one of `ENGINES`, where there are two. None leaves it to the router, or means both"]
+RANKS = "data_parallel_size"
+Rank = Annotated[int | None, "one of the data-parallel ranks. None leaves it to the load balancer, or means all"]
+
+
+def rank_name(number: int) -> str:
+    return f"rank {number}"
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,7 @@ class Send:
     images: tuple[Image, ...] = ()
     embeddings: Name = None
     on: On = None
+    rank: Rank = None
 
 
 _BASIC = ("place", "do", "id", "prompt", "max_tokens")
@@ -157,17 +164,26 @@ class Kill:
 
 REQUESTS, OUTPUTS, READS = QUEUES = ("requests", "outputs", "reads")
 """From the frontend to the core, from the core to the frontend, and from the frontend to its clients."""
+REPORTS, WAKEUPS, STATS = "reports", "wakeups", "stats"
+"""From a rank to the coordinator, from the coordinator to a rank, and between the coordinator and the load balancer."""
+QUEUES_OF_RANKS = (REQUESTS, OUTPUTS, REPORTS, WAKEUPS, STATS)
 DELTA, CUMULATIVE, FINAL_ONLY = OUTPUT_KINDS = ("delta", "cumulative", "final_only")
 
 
 @dataclass(frozen=True)
 class Hold:
     queues: tuple[str, ...] = ()
-    """Those of `QUEUES` that deliver nothing from now on."""
+    """Those of `QUEUES`, or of `QUEUES_OF_RANKS`, that deliver nothing from now on."""
+    rank: Rank = None
+
+
+@dataclass(frozen=True)
+class Collective:
+    pass
 
 
 BetweenEngines = Wait | Network | Kill
-Arriving = Send | Cancel | Utility | KvDone | Land | Fail | Hold | BetweenEngines
+Arriving = Send | Cancel | Utility | KvDone | Land | Fail | Hold | Collective | BetweenEngines
 
 
 @dataclass(frozen=True)
@@ -176,6 +192,7 @@ class Step:
     during: tuple[Arriving, ...] = ()
     ready: bool = False
     on: On = None
+    rank: Rank = None
 
 
 @dataclass(frozen=True)
@@ -205,6 +222,7 @@ VERBS: dict[str, Any] = {
     "network": Network,
     "kill": Kill,
     "hold": Hold,
+    "collective": Collective,
     "call": Utility,
     "drain": Drain,
     "expect": Expect,
@@ -244,6 +262,8 @@ class Scenario:
     prefiller: dict[str, Any] = field(default_factory=dict)
     """The settings in which it differs from the decoder, whose own are `engine`."""
     frontend: bool = False
+    offline: bool = False
+    """Its data-parallel ranks have no coordinator."""
 
     def actions(self) -> list[Line]:
         """Every line, and every action during a step."""
@@ -257,6 +277,10 @@ class Scenario:
 
     def setting(self, name: str) -> Any:
         return self.engine.get(name, ENGINE_DEFAULTS.get(name))
+
+    @property
+    def ranks(self) -> int:
+        return int(self.engine.get(RANKS, 1))
 
     @property
     def connector(self) -> Any:

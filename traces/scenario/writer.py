@@ -15,7 +15,7 @@ _VERBS = {record: verb for verb, record in s.VERBS.items()}
 
 def scenario_text(scenario: s.Scenario, comments: Sequence[str] = ()) -> str:
     """It can't hold a `Load`, which has lost its file's name."""
-    top = {"title": scenario.title, "vllm": scenario.vllm, "frontend": scenario.frontend}
+    top = {"title": scenario.title, "vllm": scenario.vllm, "frontend": scenario.frontend, "offline": scenario.offline}
     lines = [f"{key} = {_value(it)}" for key, it in top.items() if it]
     lines += [f"# {printable(comment)}" for comment in comments]
     lines += ["script = [", *(f"  {_value(line)}," for line in scenario.script), "]"]

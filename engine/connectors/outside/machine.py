@@ -2,17 +2,15 @@
 
 import contextlib
 import mmap
-import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar
 
 from vllm_trace.engine.connectors.memory import KvMemory
-from vllm_trace.engine.connectors.outside.threads import Threads
 from vllm_trace.engine.connectors.streams import CopyEngine, Pair
 from vllm_trace.engine.interface import Place, StandInFailed
-from vllm_trace.engine.source import relative_to_vllm
-from vllm_trace.engine.standins.blame import is_a_lack_of_ours
+from vllm_trace.engine.standins.blame import is_a_lack_of_ours, where_in_vllm
+from vllm_trace.engine.standins.threads import Threads
 from vllm_trace.traces.scenario import schema as s
 
 _FIRST_PORT = 5600
@@ -52,8 +50,7 @@ class Cluster:
         """Connectors take any exception for a failed transfer, which would hide a lack in our stand-ins."""
         if is_a_lack_of_ours(error):
             raise StandInFailed(f"the connector met {type(error).__name__}: {error}") from error
-        own = [it.name for it in traceback.extract_tb(error.__traceback__) if relative_to_vllm(it.filename)]
-        self.errors.append(f"{type(error).__name__} in {own[-1] if own else 'a thread'}")
+        self.errors.append(f"{type(error).__name__} in {where_in_vllm(error) or 'a thread'}")
 
     def _finish_awaited_copies(self) -> bool:
         return any(it.copies.finish_those_awaited() for it in self.machines)

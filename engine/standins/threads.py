@@ -1,13 +1,15 @@
-"""A simulated clock, and threads that take turns on it, so that a connector's own threads run the same every time.
+"""A simulated clock, and threads that take turns on it, so that vLLM's own threads run the same every time.
 
-Each is a real thread, but only one runs at once. It runs until it has to wait, and then hands back to the engine's.
+Each is a real thread, but only one runs at once. It runs until it has to wait, and then hands back to the main one.
 """
 
 import ctypes
 import math
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from vllm_trace.engine.interface import Halt, Hung
@@ -18,6 +20,18 @@ _MOST_TIMEOUTS = 10_000
 
 class _Ended(BaseException):
     """Unwinds a thread when its run is over."""
+
+
+_handed_to: list[int] = []
+
+
+def running_frames() -> list[FrameType]:
+    """That of the thread which the main one is waiting for, if any."""
+    return [frame for ident, frame in sys._current_frames().items() if ident in _handed_to]
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def _taken() -> threading.Lock:
@@ -40,13 +54,14 @@ class Thread:
 class Threads:
     def __init__(
         self,
-        finish_copies: Callable[[], bool],
-        on_error: Callable[[Exception], None],
-        swap_machine: Callable[[Any], Any],
+        finish_copies: Callable[[], bool] = bool,
+        on_error: Callable[[Exception], None] = _raise,
+        swap_machine: Callable[[Any], Any] = lambda machine: None,
     ) -> None:
         """`finish_copies` lands the copies that threads wait for, and says whether there were any.
 
-        `swap_machine` makes a thread's machine the active one, and returns the one that was.
+        `swap_machine` makes a thread's machine the active one, and returns the one that was. What `on_error`
+        raises in a thread, `settle` raises in the main one.
         """
         self._swap_machine = swap_machine
         self.now = 0.0
@@ -57,7 +72,7 @@ class Threads:
         self._all: list[Thread] = []
         self._running: Thread | None = None
         self._back = _taken()
-        self._halt: Halt | None = None
+        self._halt: Halt | Exception | None = None
         self._is_closed = False
 
     def clock(self) -> float:
@@ -80,7 +95,7 @@ class Threads:
                     run()
             except Exception as error:
                 self._on_error(error)
-        except Halt as halt:
+        except (Halt, Exception) as halt:
             self._halt = halt
         except _Ended:
             pass
@@ -110,10 +125,14 @@ class Threads:
             if until() or self.now >= deadline:
                 return
             if not self._finish_copies():
-                if (soonest := min([deadline, *(it.deadline for it in self._all)])) == math.inf:
+                if (soonest := min(deadline, self.soonest_timeout)) == math.inf:
                     break
                 self.now = soonest
         raise Hung("the engine waits for one of the connector's threads, and none of them can go on")
+
+    @property
+    def soonest_timeout(self) -> float:
+        return min((it.deadline for it in self._all), default=math.inf)
 
     def _is_due(self, thread: Thread) -> bool:
         return self.now >= thread.deadline or bool(thread.until())
@@ -129,9 +148,13 @@ class Threads:
     def _resume(self, thread: Thread) -> None:
         origin, self.clock_origin, self._running = self.clock_origin, thread.clock_origin, thread
         machine, self.last_machine = self._swap_machine(thread.machine), thread.machine
-        thread.go.release()
-        while not self._back.acquire(timeout=0.2):
-            pass  # lets the watchdog's signal handler run
+        _handed_to.append(thread.ident)
+        try:
+            thread.go.release()
+            while not self._back.acquire(timeout=0.2):
+                pass  # lets the watchdog's signal handler run
+        finally:
+            _handed_to.pop()
         self.clock_origin, self._running = origin, None
         self._swap_machine(machine)
         if thread.has_ended:

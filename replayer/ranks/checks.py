@@ -1,0 +1,110 @@
+"""Check data-parallel ranks together: their collectives, their waves, and the load balancer in front of them."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from vllm_trace.replayer.failure import Rule
+from vllm_trace.replayer.state.run_state import RunState
+
+if TYPE_CHECKING:
+    from vllm_trace.engine.ranks.balancer import Balancer
+    from vllm_trace.engine.ranks.rank import Rank
+
+SAME_COLLECTIVES = Rule("stall", "All ranks enter the same collectives, in the same order")
+ALL_COME = Rule("stall", "No rank waits in a collective that another never enters")
+WAVES_END = Rule("stall", "The ranks end their wave once none has anything to run")
+DUMMIES_AWAKE = Rule("lifetime", "No dummy batch runs while any memory is asleep")
+HAS_A_COORDINATOR = Rule("ledger", "A rank writes to the coordinator only if there is one")
+NOTHING_RAISED = Rule("ledger", "The coordinator and the load balancer raise no exception")
+ROUTED = Rule("lifetime", "A request, its later inputs and its abort go to the rank that it asked for or is on")
+PASSED_ON = Rule("content", "The load balancer passes on each output and each reply of the ranks")
+SPREAD = Rule("waste", "The load balancer spreads a burst of requests evenly over idle ranks")
+COUNTS_ARE_TRUE = Rule("metrics", "The load balancer learns how many requests wait and run on each rank")
+BALANCER_FORGETS = Rule("ledger", "The load balancer keeps nothing of a request that has ended")
+
+
+class Lockstep:
+    """Each finding is about one rank, and goes to that rank's state."""
+
+    def __init__(self, ranks: Sequence["Rank"], states: Sequence[RunState]) -> None:
+        self._ranks, self._states, self._collectives = ranks, states, ranks[0].collectives
+
+    @property
+    def places(self) -> str:
+        return "; ".join(it.place for it in self._ranks)
+
+    def _report(self, rule: Rule, rank: int, message: str) -> None:
+        """It names the rank's own request, or else one that waits on another rank."""
+        states = [self._states[rank], *self._states]
+        request = next((request_id for it in states for request_id in it.lives.open), None)
+        self._states[rank].report(rule, request, message)
+
+    def check_a_dummy_batch(self, rank: int) -> None:
+        if tags := self._states[rank].probe.asleep:
+            self._states[rank].report(DUMMIES_AWAKE, None, f"it runs one with {' and '.join(sorted(tags))} asleep")
+
+    def check_the_collectives(self) -> bool:
+        """Returns False if the ranks can never go on."""
+        if (collective := self._collectives.mismatched) is None:
+            return True
+        entries = (f"rank {rank} enters {it.words}" for rank, it in sorted(collective.entries.items()))
+        self._report(SAME_COLLECTIVES, max(collective.entries), ", and ".join(entries))
+        return False
+
+    def report_who_waits(self) -> bool:
+        """Call it when nothing more can happen. Returns whether any rank is left in a collective."""
+        if waiting := sorted(self._collectives.awaited):
+            self._report(ALL_COME, waiting[0], self.places)
+        return bool(waiting)
+
+    def report_an_endless_wave(self, turns: int) -> None:
+        if not any(it.findings for it in self._states):
+            self._report(WAVES_END, 0, f"after {turns} turns in which no rank ran a request, {self.places}")
+
+
+class Balancing:
+    def __init__(self, balancer: "Balancer", ranks: Sequence["Rank"], states: Sequence[RunState]) -> None:
+        self._balancer, self._ranks, self._states = balancer, ranks, states
+        self._burst: Counter[int] | None = Counter()
+        """By rank, the requests since all were idle and known to be. None once anything else has happened."""
+
+    def on_other_traffic(self) -> None:
+        self._burst = None
+
+    def on_a_new_request(self, request_id: str, went_to: Collection[int], asked_for: int | None) -> None:
+        if len(went_to) != 1 or asked_for not in (None, *went_to):
+            message = f"it was sent to the ranks {sorted(went_to)}" + f", and asked for {asked_for}" * bool(asked_for)
+            self._states[asked_for or 0].report(ROUTED.broken_as("a new request"), request_id, message)
+        elif asked_for is not None:
+            self._burst = None
+        elif self._burst is not None:
+            self._burst.update(went_to)
+            if max(counts := [self._burst[it.number] for it in self._ranks]) > min(counts) + 1:
+                self._states[min(went_to)].report(SPREAD, request_id, f"with it, the ranks have got {counts} requests")
+
+    def on_a_later_message(self, what: str, request_id: str, went_to: Collection[int], home: int) -> None:
+        if home not in went_to:
+            message = f"its {what} went to {f'rank {min(went_to)}' if went_to else 'no rank'}"
+            self._states[home].report(ROUTED.broken_as(f"its {what}"), request_id, message)
+
+    def on_quiet(self, sent: Counter[tuple[str, int, bool]]) -> None:
+        """Every message has arrived, and the coordinator has had the time to publish. `sent` are the ranks' outputs."""
+        balancer, states = self._balancer, self._states
+        if any(it.findings for it in states):
+            return
+        for rank, believed in zip(self._ranks, balancer.request_counts, strict=False):
+            if believed != (true := rank.request_counts) and not states[rank.number].probe.paused:
+                message = f"it has {true[0]} waiting and {true[1]} running, and is taken to have {believed}"
+                states[rank.number].report(COUNTS_ARE_TRUE, None, message)
+        for request_id, *_ in (sent - Counter(balancer.received)) + (Counter(balancer.received) - sent):
+            states[0].report(PASSED_ON, request_id, "the load balancer has lost or repeated one of its outputs")
+        if any(it.probe.has_work or it.probe.paused for it in states):
+            return
+        if balancer.is_calling and not any(it.unanswered for it in states):
+            states[0].report(PASSED_ON.broken_as("a call"), None, "every rank has answered a call that does not return")
+        still_open = {request_id for it in states for request_id in it.lives.open}
+        for state in states:
+            for request_id, place in balancer.places_that_keep(state.lives.latest.keys() - still_open):
+                state.report(BALANCER_FORGETS, request_id, f"it is still in {place}")
+        self._burst = None if still_open else Counter()
