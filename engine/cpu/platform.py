@@ -75,10 +75,12 @@ def _refuse_gpu_features(vllm_config: Any) -> None:
     model = vllm_config.model_config
     if model is None:
         return
+    # A dense model that is only declared to have experts needs no kernels, and makes data-parallel ranks step together.
+    only_claims_experts = isinstance(model.hf_overrides, dict) and "num_local_experts" in model.hf_overrides
     wanted = {
         "quantized weights": model.quantization is not None,
         "a quantized KV cache": vllm_config.cache_config.cache_dtype != "auto",
-        "mixture-of-experts models": model.is_moe,
+        "mixture-of-experts models": model.is_moe and not only_claims_experts,
         "latent attention (MLA)": model.use_mla,
         "state-space layers": model.is_hybrid or model.is_attention_free,
         "LoRA": vllm_config.lora_config is not None,

@@ -58,8 +58,10 @@ class Lockstep:
             self._report(ALL_COME, waiting[0], self.places)
         return bool(waiting)
 
-    def report_an_endless_wave(self, turns: int) -> None:
-        if not any(it.findings for it in self._states):
+    def check_an_endless_wave(self, turns: int) -> None:
+        """Whether a request that waits could run is for its own rank's checks to say."""
+        has_waiting = any(len(it.lives.open) > it.lives.num_idle and not it.probe.paused for it in self._states)
+        if not (has_waiting or any(it.findings for it in self._states)):
             self._report(WAVES_END, 0, f"after {turns} turns in which no rank ran a request, {self.places}")
 
 
@@ -88,8 +90,11 @@ class Balancing:
             message = f"its {what} went to {f'rank {min(went_to)}' if went_to else 'no rank'}"
             self._states[home].report(ROUTED.broken_as(f"its {what}"), request_id, message)
 
-    def on_quiet(self, sent: Counter[tuple[str, int, bool]]) -> None:
-        """Every message has arrived, and the coordinator has had the time to publish. `sent` are the ranks' outputs."""
+    def on_quiet(self, sent: Counter[tuple[str, int, bool]], sessions: Collection[str]) -> None:
+        """Every message has arrived, and the coordinator has had the time to publish.
+
+        `sent` are the ranks' outputs, and `sessions` those whose input the client has not ended.
+        """
         balancer, states = self._balancer, self._states
         if any(it.findings for it in states):
             return
@@ -105,6 +110,6 @@ class Balancing:
             states[0].report(PASSED_ON.broken_as("a call"), None, "every rank has answered a call that does not return")
         still_open = {request_id for it in states for request_id in it.lives.open}
         for state in states:
-            for request_id, place in balancer.places_that_keep(state.lives.latest.keys() - still_open):
+            for request_id, place in balancer.places_that_keep(state.lives.latest.keys() - still_open - {*sessions}):
                 state.report(BALANCER_FORGETS, request_id, f"it is still in {place}")
         self._burst = None if still_open else Counter()

@@ -14,13 +14,18 @@ from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.standins.blame import is_a_lack_of_ours, where_in_vllm
 from vllm_trace.replayer.checks.stall import PATIENCE
 from vllm_trace.replayer.drivers.scripted import EXPECTED, ScriptedDriver
+from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.ranks.checks import HAS_A_COORDINATOR, NOTHING_RAISED, Balancing, Lockstep
 from vllm_trace.replayer.state.run_state import RunState
+from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import CannotJudge
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.edits import lengths
 
+_CALLED = Rule("warning", "Each call of the script is made")
+_GOING_ON = (calls.RESUME, calls.PAUSE, "pause_generation")
+"""A pause that lets its requests finish sets them going too."""
 _SECONDS_A_STEP = 0.01
 _SECONDS_TO_PUBLISH = 6
 """The coordinator publishes its counts every five seconds, if they have not changed."""
@@ -158,11 +163,16 @@ class Client:
                 balancing.on_a_later_message(getattr(line, "do", "abort"), line.id, self._went_to, home)
 
     def _make_the_next_call(self) -> None:
-        """A collective is for ranks that are all paused. After a pause that has failed, the client does without it."""
-        if isinstance(line := self._calls.popleft(), s.Utility):
-            self._deployment.client.call(line.method, line.args)
-        elif all(it.probe.paused for it in self._states):
+        """Two are left out, since they would hang any deployment."""
+        line, probes = self._calls.popleft(), [it.probe for it in self._states]
+        if isinstance(line, s.Collective) and not all(it.paused for it in probes):
+            self._states[0].report(_CALLED, None, "a collective was left out, since the pause before it had failed")
+        elif isinstance(line, s.Collective):
             self._deployment.client.call("collective_rpc", [WEIGHT_UPDATE])
+        elif line.method in _GOING_ON and any(it.asleep for it in probes):
+            self._states[0].report(_CALLED, None, f"{line.method} was left out, since the ranks were asleep")
+        else:
+            self._deployment.client.call(line.method, line.args)
 
     def _guarded(self, run: Callable[[], None]) -> None:
         try:
@@ -236,16 +246,15 @@ class Client:
             yield
             if any(it.has_long_stalled() for it in self._sides):
                 raise Halt
-            if (
-                quiet := min((it.state.quiet_turns for it in self._sides if not it.rank.is_idle), default=0)
-            ) > self._patience:
-                self._lockstep.report_an_endless_wave(quiet)
-                raise Halt
+            quiet = min((it.state.quiet_turns for it in self._sides if not it.rank.is_idle), default=0)
+            if quiet > self._patience:
+                self._lockstep.check_an_endless_wave(quiet)
+                return
         if self._lockstep.report_who_waits():
             raise Halt
         self._guarded(functools.partial(self._deployment.wait, _SECONDS_TO_PUBLISH))
         if self._balancing:
-            self._balancing.on_quiet(sum((it.outputs for it in self._sides), Counter()))
+            self._balancing.on_quiet(sum((it.outputs for it in self._sides), Counter()), self._takes_updates)
 
     def _abort_overdue_requests(self) -> None:
         for side in self._sides:

@@ -36,6 +36,8 @@ def main(frontend, scheduling, parallelism=None):
     from vllm import SamplingParams
 
     settings = tiny_model.settings(async_scheduling=scheduling == "async", worker_cls="watched_worker.WatchedWorker")
+    if parallelism == "lockstep":
+        parallelism, settings["hf_overrides"] = "data", {"num_local_experts": 2}
     if parallelism:
         del settings["worker_cls"]
         settings |= {
