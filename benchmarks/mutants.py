@@ -54,6 +54,9 @@ RUNNERS = (
     "vllm/v1/worker/mamba_utils.py",
 )
 RUNNER_FEATURES = ("images", "pipeline", "lora", "embeddings", "padding", "mamba", "async", "drafts")
+CORE, LOCKSTEP = "vllm/v1/engine/core.py", "DPEngineCoreProc"
+FRONTEND_AND_RANKS = (*FRONTEND, CORE, "vllm/v1/engine/coordinator.py", "vllm/v1/engine/core_client.py")
+"""Of the engine core's file, only the class `LOCKSTEP`."""
 AT_START_UP = ("kv_cache_planning.py", "kv_cache_config_builder.py", "attn_utils.py", "cudagraph_utils.py")
 """These size and lay out a real device's memory."""
 SURVIVORS = [tomllib.loads(it.read_text()) for it in Path(__file__).with_name("survivors").glob("*.toml")]
@@ -82,6 +85,7 @@ def draw(texts: dict[str, str], ran: set[int], options: argparse.Namespace) -> l
     for rule in rules:
         edits = [it for file, text in texts.items() for it in edits_of(file, text, rule)]
         edits = [it for it in edits if number_of(it.file, it.statement.lineno) in ran]
+        edits = [it for it in edits if not options.frontend or it.file != CORE or it.function.startswith(LOCKSTEP)]
         drawn.append(rng.sample(edits, len(edits)))
     return [it for one_of_each in zip(*drawn, strict=False) for it in one_of_each][: options.count]
 
@@ -128,14 +132,14 @@ def main() -> None:
     parser.add_argument("--rewrites", action="store_true", help="keep behaviour instead, and count false alarms")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--connectors", action="store_true", help="plant them in the offloading and NIXL files instead")
-    where.add_argument("--frontend", action="store_true", help="plant them in the frontend instead")
+    where.add_argument("--frontend", action="store_true", help="plant them in the frontend and the ranks instead")
     where.add_argument(
         "--runners", action="store_true", help="plant them in the model runner alone, and drop waits too"
     )
     options = parser.parse_args()
     patterns, having = (CONNECTORS, CONNECTOR_FEATURES) if options.connectors else (FILES, ())
     patterns, having = (RUNNERS, RUNNER_FEATURES) if options.runners else (patterns, having)
-    patterns, having = (FRONTEND, ("frontend",)) if options.frontend else (patterns, having)
+    patterns, having = (FRONTEND_AND_RANKS, ("frontend", "data-parallel")) if options.frontend else (patterns, having)
     options.folder.mkdir(parents=True, exist_ok=True)
     with vllm_trace.Session() as session:
         source = session.engines.get(options.release).installed.source

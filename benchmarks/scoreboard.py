@@ -35,6 +35,7 @@ PARTS = {
     "stores": "Bugs of the connectors to stores",
     "two-engines": "Bugs between a prefiller and a decoder",
     "frontend": "Bugs of the frontend",
+    "ranks": "Bugs between data-parallel ranks",
 }
 
 INTRODUCTION = """\
@@ -43,8 +44,8 @@ INTRODUCTION = """\
 {counted} of {total} bookkeeping bugs that vLLM has fixed are reproduced by a [scenario](scenarios.md), with no GPU.
 
 The bugs come from a sample of 93 merged fixes. These are the ones in the engine core, the model runner,
-[the KV connectors](connectors.md) and [the frontend](frontend.md). The others need data-parallel ranks or
-threads. The sorting and the summaries are model-labelled. Each scenario was written with its fix in view, so the
+[the KV connectors](connectors.md), [the frontend](frontend.md) and [data-parallel ranks](data-parallel.md). The others
+need threads. The sorting and the summaries are model-labelled. Each scenario was written with its fix in view, so the
 board shows what the [checks](checks.md) can see, and not what a search finds unaided.
 
 A bug counts when its scenario fails on the last release before the fix, in the reported way, and no longer fails in

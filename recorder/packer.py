@@ -19,6 +19,7 @@ import msgpack
 
 from vllm_trace.engine.tap import unpack
 from vllm_trace.recorder.budget import Budget, NoRoom
+from vllm_trace.recorder.frontend_notes import Receiver
 from vllm_trace.recorder.notice import Notices, say
 from vllm_trace.recorder.ring import Ring
 from vllm_trace.recorder.settings import read_settings
@@ -45,9 +46,12 @@ class Packer:
         ring.flags[unpack.REDACTS] = settings.redact
         self._read = max(ring.tail, self._store.position)
         self._unpacker = msgpack.Unpacker(max_buffer_size=ring.size, strict_map_key=False)
-        self._fed = self._began = self._read
+        self._fed = self._began = self._before = self._read
         self._pending: deque[tuple[int, ev.Stamped | None, bytes]] = deque()
         """The position after each frame, its event and what is to be stored. No event stands for a checkpoint."""
+        self._frontend = Receiver(stream.parent)
+        self._notes: deque[tuple[int, ev.Note]] = deque()
+        """The frontend's, each with the position up to which the engine had written when it came."""
         self._last = ev.Stamped(0, 0, ev.End())
         self._in_a_gap = self._has_crashed = False
         self._has_lost_the_key = self._redactor is not None and not is_first and self._read > 0
@@ -72,6 +76,7 @@ class Packer:
         return True
 
     def _take_frames(self) -> None:
+        self._receive_notes()
         stop = min(self._ring.head, self._fed + _BYTES_A_ROUND)
         self._unpacker.feed(self._ring.read(self._fed, stop))
         self._fed = stop
@@ -85,19 +90,37 @@ class Packer:
                 self._take(kind, step, time_us, values)
             except Exception as error:
                 self._begin_gap(f"the packer failed with {type(error).__name__} on a frame of step {step}")
+        self._take_notes(self._read)
+
+    def _receive_notes(self) -> None:
+        notes = self._frontend.receive()
+        self._notes += ((self._ring.head, it) for it in notes if self._redactor is None)
+
+    def _take_notes(self, position: int) -> None:
+        """Each comes after the outputs that led to it, and none after the engine's end."""
+        while self._notes and self._notes[0][0] <= position:
+            note, has_ended = self._notes.popleft()[1], isinstance(self._last.event, ev.End | ev.Crash)
+            if self._frontend.is_ours(note) and not (has_ended or self._in_a_gap or self._store.is_broken_off):
+                stamped = self._last._replace(event=note)
+                self._pending.append((self._before, stamped, spools.frame(stamped)))
 
     def _take(self, kind: str, step: int, time_us: int, values: list[Any]) -> None:
         if kind == unpack.CHECKPOINT:
             self._take_checkpoint(unpack.unpack_checkpoint(step, time_us, values))
         elif not self._in_a_gap or kind in ("crash", "end"):
             event = unpack.unpack(kind, values)
+            if kind == "submit":
+                self._frontend.note_a_request(values[0])
+            elif kind == "end":
+                self._receive_notes()
+                self._take_notes(self._ring.head)
             if self._redactor is not None:
                 event = self._redactor.redact(event)
             # Nobody needs the times within an empty step, of which a waiting engine makes a thousand a second.
             is_timeless = kind == "answer" or (isinstance(event, ev.Schedule | ev.ModelOutput) and not event.req_ids)
             stamped = ev.Stamped(step, self._last.time_us if is_timeless else time_us, event)
             self._pending.append((self._read, stamped, spools.frame(stamped)))
-            self._last = stamped
+            self._last, self._before = stamped, self._read
 
     def _take_checkpoint(self, checkpoint: ev.Checkpoint) -> None:
         if self._redactor is not None:
@@ -110,6 +133,7 @@ class Packer:
                 return
         self._in_a_gap = False
         self._pending.append((self._read, None, pack_checkpoint(checkpoint)))
+        self._before = self._read
 
     def _begin_gap(self, why: str) -> None:
         if not self._in_a_gap:
@@ -163,7 +187,7 @@ class Packer:
     def finish(self) -> None:
         """Store the rest and seal the stream, after the engine has ended."""
         self._supervisor.stop()
-        failures = 0
+        failures = int(not self.work())  # the frontend's last notes are not in the ring
         while not self.is_done and failures < _LAST_TRIES:
             if not self.work():
                 failures += 1

@@ -28,6 +28,7 @@ def register() -> None:
         _registered = True
         trace = Path(os.environ[DIRECTORY]).absolute()
         hook.on_engine_built(lambda core: record_engine(core, trace))
+        hook.on_output_processor_built(lambda processor: _record_clients(processor, trace))
         creator = _Creator(os.environ.pop(CREATOR, ""))
         hook.on_worker_class(lambda cls: _listen_to_workers(cls, trace, creator))
         hook.on_ray_actor_class(_without_harm("Ray actors are")(lambda cls: carry_into_actors(cls, trace)))
@@ -61,6 +62,15 @@ def _listen_to_workers(process_class: Any, trace: Path, creator: _Creator) -> No
     from vllm_trace.engine.tap.worker import tap_worker_processes
 
     tap_worker_processes(process_class, trace, creator.local_pid)
+
+
+@_without_harm("the frontend is")
+def _record_clients(output_processor: Any, trace: Path) -> None:
+    from vllm_trace.engine.tap.clients import ClientsTap
+    from vllm_trace.recorder.frontend_notes import Sender
+
+    if not read_settings(lambda complaint: None).redact:
+        ClientsTap(output_processor, Sender(trace).send)
 
 
 @_without_harm("this engine is")

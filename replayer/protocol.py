@@ -39,6 +39,8 @@ class Recording:
     """The recorded KV connector runs, in place of its answers. A carried engine has its worker's side too."""
     pace: Pace | None = None
     """With a plan: inputs come at their recorded times, on a clock that goes at this pace."""
+    tokenizer: str | None = None
+    """The path of the model's tokenizer.json. With it, the recorded clients are replayed too."""
     ranks: tuple[str, ...] = ()
     """The streams of all data-parallel ranks, in their order, if they are to be replayed together from the start."""
 
@@ -128,6 +130,8 @@ class Run:
     worker_left_out: Obstacle | None = None
     """Why an earlier try with the worker was given up, so that this run has only the engine core."""
     races: Races = Races()
+    clients: int = 0
+    """How many recorded clients were replayed through the frontend."""
     last_clean_audit: int = 0
     lines: frozenset[int] = frozenset()
     """The statements that ran in the measured files, as `engine/line_probes.py` numbers them."""

@@ -117,6 +117,8 @@ class Result(JsonReport):
     """Says so if the trace is cut short."""
     first_step: int = 1
     """Later than 1 if the run began at a checkpoint."""
+    clients: int = 0
+    """How many of a recording's clients were replayed through the frontend's output processor."""
 
     @property
     def signature(self) -> Signature:

@@ -83,12 +83,13 @@ class Session:
         code: Sequence[PathLike] = (),
         from_step: int | None = None,
         checkpoint_every: int = CHECKPOINT_EVERY,
+        tokenizer: str | None = None,
     ) -> Result:
         """As `trace replay`. Bad input raises `InputError`; whatever can't be judged has the outcome `unknown`."""
         source = _opened(input, stream)
         effects = Effects(checkpoint_every=max(checkpoint_every, 1))
         options = replace(_options(patches, code, worker), bisect=bisect, from_step=from_step, effects=effects)
-        options = replace(options, every_rank=stream is None and not isinstance(input, Trace))
+        options = replace(options, tokenizer=tokenizer, every_rank=stream is None and not isinstance(input, Trace))
         return self._replay(source, vllm, options, output)
 
     def _replay(
@@ -330,7 +331,9 @@ class Session:
     def _watch(self, subject: Subject, options: Options, output: Path | None) -> Result:
         """Of a scenario's engines, the one that fails first is looked at."""
         source = open_input(subject.source, subject.stream)
-        if isinstance(source, Scenario) and engine_names(source):
+        if isinstance(source, Trace):
+            options = replace(options, every_rank=subject.stream is None and not source.is_recording)
+        elif engine_names(source):
             first = self._replay(source, subject.vllm, replace(options, bisect=False, effects=Effects()), None)
             failure = next(iter(first.findings), first.failure)
             options = replace(options, effects=replace(options.effects, engine=failure.engine if failure else None))

@@ -194,7 +194,10 @@ MAY_RESUME = "data_parallel.may_resume"
 PACKED_LOGPROBS = "packed_logprobs"
 """In an output's `fields`, the logprobs of all its requests."""
 
-OPTIONAL = (PREFILL_HOLD, MAY_RESUME, PACKED_LOGPROBS)
+DP_TURN = "dp_turn"
+"""The note of a data-parallel rank after each forward pass or dummy batch. Its `value` is the wave and the turn."""
+
+OPTIONAL = (PREFILL_HOLD, MAY_RESUME, PACKED_LOGPROBS, DP_TURN)
 """Not every trace holds these. The header's `records` lists those that were looked for."""
 
 LENGTHS = "lengths"
@@ -222,6 +225,11 @@ HAS_REPLAY_TIMES = "has_replay_times"
 
 START_DP_WAVE, ENGINES_RUNNING = "start_dp_wave", "engines_running"
 """The notes of a data-parallel rank for the coordinator's wake-up, and for the start or the end of a wave."""
+
+CLIENT_ENDED, FRONTEND_RAISED = "frontend.ended", "frontend.raised"
+"""The notes of the Python frontend. They come a little after the events that led to them."""
+FINISHED, DISCONNECTED, ABORTED = "finished", "disconnected", "aborted"
+"""`how` a request ended there: with its last output or a stop string, by its client, or by the server."""
 
 REJECTED = "rejected"
 """The note for a request that failed preprocessing, and so never reached the scheduler."""

@@ -221,6 +221,8 @@ def _entries(event: ev.Event, own: str, lives: Lives) -> Iterator[dict[str, Any]
             yield {"event": "delivered", "token_ids": delivery.token_ids, "finish_reason": delivery.finish_reason}
     elif isinstance(event, ev.Answer) and event.request_id == own and event.name in (ev.LOOKUP, ev.REQUEST_FINISHED):
         yield {"event": event.name, "value": event.fields.get("value")}
+    elif isinstance(event, ev.Note) and (event.name, event.request_id) == (ev.CLIENT_ENDED, own) and event.fields:
+        yield {**event.fields, "event": ev.CLIENT_ENDED}
     elif isinstance(event, ev.Crash) and event.request_id == own:
         yield {"event": "crash", "message": Raised.of(event).summary}
 

@@ -1,4 +1,4 @@
-"""The viewer's dialogs: a list of places to go to, a request's facts, and the help."""
+"""The viewer's dialogs: a list of places to go to, a request's facts, data-parallel ranks, and the help."""
 
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -11,10 +11,13 @@ from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import OptionList, Static
 
+from vllm_trace.traces.errors import InputError
+from vllm_trace.traces.lockstep import side_by_side
+from vllm_trace.tui.activity.ranks import rows_of
 from vllm_trace.tui.activity.words import excerpt
 from vllm_trace.tui.keys import GROUPS
 from vllm_trace.tui.lane_text import legend
-from vllm_trace.tui.position import Choice, Place
+from vllm_trace.tui.position import Choice, Place, Position
 from vllm_trace.tui.text import joined, text
 
 _LONGEST_TEXT = 20_000
@@ -84,6 +87,30 @@ class Facts(Page):
         with VerticalScroll():
             yield Static(joined((self._title, "bold"), ("  Esc goes back.", "dim")))
             yield Static(grid)
+
+
+class Ranks(Page):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("R", "dismiss", "Close")]
+
+    def __init__(self, rows: Sequence[Sequence[str]], current: int | None) -> None:
+        super().__init__()
+        self._rows, self._current = rows, current
+
+    @classmethod
+    def around(cls, position: Position) -> "Ranks":
+        if (trace := position.main.trace) is None:
+            raise InputError("The run has no step yet.")
+        turns, rank = side_by_side(trace, position.step), trace.header["data_parallel_rank"]
+        steps = [own and own.step for own in (it.ranks[rank] for it in turns)]
+        return cls(rows_of(turns), steps.index(position.step) if position.step in steps else None)
+
+    def compose(self) -> ComposeResult:
+        table = Table(*self._rows[0], box=None, header_style="dim")
+        for number, row in enumerate(self._rows[1:]):
+            table.add_row(*map(text, row), style="reverse" if number == self._current else None)
+        with VerticalScroll():
+            yield Static(joined(("The ranks, turn by turn", "bold"), ("  Esc goes back.", "dim")))
+            yield Static(table)
 
 
 class Help(Page):

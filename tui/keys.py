@@ -54,6 +54,7 @@ GROUPS = {
         Key("shift+tab", "⇧Tab", "next_pane(-1)", "Previous pane"),
         Key("i", "i", "info", "This request's text, times and delays"),
         Key("O", "O", "overview", "The overview: plots over time"),
+        Key("R", "R", "ranks", "Data-parallel ranks side by side, around this step"),
         Key("z", "z", "enlarge", "This pane alone, and back"),
         Key("plus", "+", "zoom(-1)", "Zoom in"),
         Key("minus", "-", "zoom(1)", "Zoom out"),

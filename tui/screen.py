@@ -273,6 +273,14 @@ class Viewer(Screen[None]):
         except InputError as error:
             self.redraw(str(error))
 
+    def action_ranks(self) -> None:
+        from vllm_trace.tui.dialogs import Ranks
+
+        try:
+            self.app.push_screen(Ranks.around(self.position))
+        except InputError as error:
+            self.redraw(str(error))
+
     def action_overview(self) -> None:
         from vllm_trace.tui.activity.overview import Overview
 

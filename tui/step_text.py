@@ -56,7 +56,7 @@ class StepText:
                 yield from self._rows(event.req_ids, lambda row: brief(event.draft_token_ids[row]), ())
             case ev.Reply(name, str(message)):
                 yield joined(("engine    ", "yellow"), f"{name} raises: {message}")
-            case ev.Note():
+            case ev.Note() if event.name != ev.DP_TURN:
                 yield joined(("note      ", "yellow"), f"{event.name} {self._id(event.request_id or '')}")
             case ev.Crash():
                 raised = Raised.of(event)

@@ -73,8 +73,8 @@ def replay(
 
     vllm, jobs, ray = given.pop("vllm"), given.pop("jobs"), given.pop("ray")
     settings, tokenizer = given.pop("settings"), given.pop("tokenizer")
-    if tokenizer and not settings:
-        raise click.UsageError("--tokenizer goes with --set, where it tells stop strings from disconnects.")
+    if tokenizer and (other or (vllm and is_range(vllm))):
+        raise click.UsageError("--tokenizer is for one trace on one vLLM.")
     if settings:
         if other or pdb or step or jobs or ray or (vllm and is_range(vllm)):
             raise click.UsageError("--set is for one input on one vLLM, without --pdb.")
@@ -82,6 +82,7 @@ def replay(
     patches, bisect, worker = given["patches"], given["bisect"], given["worker"]
     again = ["replay", source, *output.flags("--patch", *patches), *output.flags("--stream", given["stream"])]
     again += output.flags("--code", *given["code"]) + output.flags("--from", given["from_step"])
+    again += output.flags("--tokenizer", tokenizer)
     if worker is not None:
         again.append("--worker" if worker else "--no-worker")
     if (step and not pdb) or (pdb and as_json):
@@ -98,7 +99,7 @@ def replay(
             raise click.UsageError(f"{what}, so it doesn't go with a range.")
         return _on_a_range(source, vllm, {**given, "jobs": jobs, "ray": ray}, again, as_json=as_json)
     with output.progress() as progress, Session(progress) as session:
-        result = session.replay(source, vllm=vllm, output=target, **given)
+        result = session.replay(source, vllm=vllm, output=target, tokenizer=tokenizer, **given)
     if as_json:
         output.print_json(result.to_json())
     else:

@@ -30,6 +30,7 @@ _QUESTIONS = ("step", "request", "find", "at", "slowest", "stats")
 @click.option("--slowest", type=click.IntRange(1), metavar="N", help="The slowest requests, and what held them back.")
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="The most that --find and --at list. [default: 100]")
 @click.option("--stats", is_flag=True, default=None, help="Latencies, and the load over time.")
+@click.option("--ranks", is_flag=True, help="Data-parallel ranks side by side: their last turns, or those at --step.")
 @options.tokenizer
 @click.option(
     "--state/--no-state",
@@ -54,6 +55,8 @@ def show(source: str, other: str | None, state: bool | None, as_json: bool, **gi
     asked = [name for name in _QUESTIONS if given[name] is not None]
     if len(asked) > 1:
         raise click.UsageError(f"--{asked[0]} and --{asked[1]} don't go together.")
+    if given["ranks"] and (other or state or set(asked) - {"step"}):
+        raise click.UsageError("Only --step and --stream go with --ranks.")
     if other is not None:
         if set(asked) - {"request"} or state or given["stream"]:
             raise click.UsageError("Only --request goes with two traces. For the other options, give one.")
@@ -63,7 +66,9 @@ def show(source: str, other: str | None, state: bool | None, as_json: bool, **gi
     if given["limit"] and asked not in (["find"], ["at"]):
         raise click.UsageError("--limit goes with --find or --at.")
     trace = open_trace(source, given["stream"])
-    if asked == ["stats"]:
+    if given["ranks"]:
+        _ranks(trace, given["step"], as_json=as_json)
+    elif asked == ["stats"]:
         _stats(trace, source, given["stream"], as_json=as_json)
     elif asked in (["find"], ["at"], ["slowest"]):
         _requests(trace, source, given, as_json=as_json)
@@ -73,6 +78,18 @@ def show(source: str, other: str | None, state: bool | None, as_json: bool, **gi
         return 0
     output.error(str(trace.truncation))
     return InputError.exit_code
+
+
+def _ranks(trace: "Trace", step: int | None, *, as_json: bool) -> None:
+    from vllm_trace.traces.lockstep import side_by_side
+    from vllm_trace.tui.activity.ranks import rows_of
+
+    turns = side_by_side(trace, step)
+    if as_json:
+        output.print_json({"turns": list(map(asdict, turns))})
+    else:
+        header, *rows = rows_of(turns)
+        output.table(rows, header)
 
 
 def _stats(trace: "Trace", source: str, stream: str | None, *, as_json: bool) -> None:

@@ -58,6 +58,10 @@ class CpuDevicePlatform(HostPlatform):
         return "vllm_trace.engine.cpu.attention.TorchAttentionBackend"
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "vllm_trace.engine.cpu.communicator.Communicator"
+
+    @classmethod
     def set_device(cls, device: Any) -> None:
         """Each of a worker's threads selects the device; there is only one."""
 

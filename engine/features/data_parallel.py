@@ -38,6 +38,7 @@ class DataParallel(Feature):
             setattr(core, name, self.recording(getattr(core, name), functools.partial(_question, name)))
 
     def _synchronize(self, core: Any, method: Callable[..., Any], *args: Any) -> Any:
+        self.log.emit(lambda: ev.Note(ev.DP_TURN, None, {"value": [core.current_wave, core.step_counter + 1]}))
         running = method(*args)
         if running != core.engines_running:
             self.log.emit(ev.Note, ev.ENGINES_RUNNING, None, {"value": running})

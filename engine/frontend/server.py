@@ -18,9 +18,9 @@ from vllm_trace.engine.frontend.core_client import CallFailed, CoreClient
 from vllm_trace.engine.frontend.images import connect_the_caches, processed
 from vllm_trace.engine.frontend.logger import Logger
 from vllm_trace.engine.frontend.loop import SteppedLoop
-from vllm_trace.engine.frontend.records import Closed, News, Piece, Read, Sent, Threw, TurnedAway
+from vllm_trace.engine.frontend.records import Closed, News, Sent, TurnedAway
+from vllm_trace.engine.frontend.telling import as_read, told
 from vllm_trace.engine.interface import Halt, Hung, StandInFailed
-from vllm_trace.engine.standins.blame import is_a_lack_of_ours, where_in_vllm
 from vllm_trace.engine.standins.link import nothing, ours, replaced, subclass_with
 from vllm_trace.engine.tap import capture
 from vllm_trace.engine.tap.answers import wrap
@@ -135,7 +135,7 @@ class Frontend:
         if (handler := self._llm.output_handler) is not None and handler.done() and (error := handler.exception()):
             raise error  # it has caught all that is vLLM's
         errors, self._num_errors_told = self._errors[self._num_errors_told :], len(self._errors)
-        news = [*map(_told, errors), *self._news]
+        news = [*map(told, errors), *self._news]
         self._news.clear()
         return news
 
@@ -162,7 +162,7 @@ class Frontend:
         try:
             async with contextlib.aclosing(stream):
                 async for output in stream:
-                    self._news.append(_as_read(client, output))
+                    self._news.append(as_read(client, output))
                     await self._may_read.wait()
         except (Exception, Halt, Hung) as error:
             cause = error.__cause__ if type(error).__name__ == "EngineGenerateError" and error.__cause__ else error
@@ -204,26 +204,6 @@ class Frontend:
             request_id=request.request_id, prompt_token_ids=list(request.prompt_token_ids), max_tokens=params.max_tokens
         )
         self._news.append(Sent(client, own.index(request.request_id), capture.submit(known, request, QUEUE, False)))
-
-
-def _as_read(client: int, output: Any) -> Read:
-    pieces = [
-        Piece(
-            *(it.index, it.text, list(it.token_ids), it.finish_reason, it.stop_reason),
-            None if it.logprobs is None else len(it.logprobs),
-        )
-        for it in output.outputs
-    ]
-    counts = len(output.prompt_token_ids or ()), output.num_cached_tokens or 0
-    return Read(client, output.request_id, pieces, output.finished, *counts)
-
-
-def _told(error: BaseException) -> Threw:
-    if not isinstance(error, Exception):
-        raise error
-    if is_a_lack_of_ours(error):
-        raise StandInFailed(f"the frontend met {type(error).__name__}: {error}") from error
-    return Threw(type(error).__name__, where_in_vllm(error) or "the frontend", " ".join(str(error).split())[:300])
 
 
 def _places(value: Any, path: str, request_ids: Collection[str], depth: int) -> Iterator[tuple[str, str]]:

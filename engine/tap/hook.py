@@ -12,6 +12,7 @@ from typing import Any
 
 _CORE = "vllm.v1.engine.core"
 _EXECUTOR = "vllm.v1.executor.multiproc_executor"
+_OUTPUT_PROCESSOR = "vllm.v1.engine.output_processor"
 _RAY = "ray.actor"
 _HOOKED = "_vllm_trace_hooked"
 
@@ -54,13 +55,7 @@ def on_engine_built(callback: Callable[[Any], None]) -> None:
             return
         setattr(module, _HOOKED, True)
         build = module.EngineCore.__init__
-
-        @functools.wraps(build)
-        def build_and_call(self: Any, *args: Any, **kwargs: Any) -> None:
-            build(self, *args, **kwargs)
-            callback(self)
-
-        module.EngineCore.__init__ = build_and_call
+        _call_back_after_init(module.EngineCore, callback)
         _catch_up(module, build, callback)
 
     _after_import(_CORE, hook)
@@ -81,6 +76,29 @@ def _catch_up(module: Any, build: Any, callback: Callable[[Any], None]) -> None:
         finish()
 
     module.freeze_gc_heap = call_and_finish
+
+
+def on_output_processor_built(callback: Callable[[Any], None]) -> None:
+    """Call back with each OutputProcessor, of which a Python frontend has one."""
+
+    def hook(module: Any) -> None:
+        if getattr(module, _HOOKED, False) or not hasattr(module, "OutputProcessor"):
+            return
+        setattr(module, _HOOKED, True)
+        _call_back_after_init(module.OutputProcessor, callback)
+
+    _after_import(_OUTPUT_PROCESSOR, hook)
+
+
+def _call_back_after_init(cls: Any, callback: Callable[[Any], None]) -> None:
+    build = cls.__init__
+
+    @functools.wraps(build)
+    def build_and_call(self: Any, *args: Any, **kwargs: Any) -> None:
+        build(self, *args, **kwargs)
+        callback(self)
+
+    cls.__init__ = build_and_call
 
 
 def on_worker_class(callback: Callable[[Any], None]) -> None:

@@ -21,11 +21,12 @@ from vllm_trace.replayer.failure import Finding
 from vllm_trace.replayer.observers.behaviour import OVERLAPS_BATCHES
 from vllm_trace.replayer.pool.engines import Engine, Engines
 from vllm_trace.replayer.protocol import Collect, Effects, Job, Recording
+from vllm_trace.traces.activity.tokenizer import tokenizer_for
 from vllm_trace.traces.errors import CannotJudge, InputError
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.ranks import whole_ranks
 from vllm_trace.traces.scenario import recorded_connector
-from vllm_trace.traces.scenario.schema import Scenario
+from vllm_trace.traces.scenario.schema import Scenario, rank_name
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Options:
     bisect: bool = False
     from_step: int | None = None
     to_next_checkpoint: bool = False
+    tokenizer: str | None = None
+    """As the user has named it."""
     every_rank: bool = False
     """The user has chosen no stream, so the recordings of data-parallel ranks are replayed together."""
     effects: Effects = Effects()  # noqa: RUF009
@@ -148,6 +151,11 @@ class RecordingReplay(Replay):
         """Why a data-parallel rank was replayed without its peers, though the user chose no stream."""
         self._release = parse_release(public) if is_release else None
 
+    @functools.cached_property
+    def _tokenizer(self) -> str | None:
+        found = tokenizer_for(self._trace, self.options.tokenizer)
+        return None if found is None else str(found.file.absolute())
+
     def own_engine(self) -> EngineName:
         if self._release is None:
             raise CannotJudge(
@@ -187,8 +195,11 @@ class RecordingReplay(Replay):
     def _with_every_rank(self, engine: Engine) -> CompletedJob | None:
         try:
             streams = tuple(it.stream for it in whole_ranks(self._trace))
-            recording = Recording(str(self._trace.path.absolute()), streams[0], ranks=streams)
-            job = Job(recording, self._worker, effects=self.options.effects)
+            recording = Recording(
+                str(self._trace.path.absolute()), streams[0], tokenizer=self._tokenizer, ranks=streams
+            )
+            watched = rank_name(self._trace.header["data_parallel_rank"])
+            job = Job(recording, self._worker, effects=replace(self.options.effects, engine=watched))
             done = run_on(engine, job, "Replaying every rank", may_drop_worker=self.may_drop_worker)
             if (divergence := done.run.fidelity.divergence) is not None:
                 raise CannotJudge(f"together, the replay {divergence}")
@@ -207,7 +218,7 @@ class RecordingReplay(Replay):
         """Through the recorded connector's own code if that replays exactly, and else with its answers."""
 
         def run(part: Recording) -> CompletedJob:
-            job = Job(part, self._worker, collect=collect, effects=effects)
+            job = Job(replace(part, tokenizer=self._tokenizer), self._worker, collect=collect, effects=effects)
             return run_on(engine, job, "Replaying", may_drop_worker=self.may_drop_worker)
 
         self._why_answers = _why_no_real_connector(self._trace, part)
@@ -309,6 +320,8 @@ def _why_no_real_connector(trace: Trace, part: Recording) -> str | None:
 def replay_of(engines: Engines, options: Options, source: Trace | Scenario) -> ScenarioReplay | RecordingReplay:
     if isinstance(source, Trace):
         return RecordingReplay(engines, options, source)
+    if options.tokenizer is not None:
+        raise InputError(f"{source.name} is a scenario, which has a tokenizer of its own. Drop --tokenizer.")
     if options.from_step is not None:
         raise InputError(f"{source.name} is a scenario, which has no checkpoints to start from. Drop --from.")
     return ScenarioReplay(engines, options, source)

@@ -101,4 +101,5 @@ def _result(
         invented_answers=run.fidelity.invented,
         truncated=run.fidelity.truncated,
         first_step=run.first_step,
+        clients=run.clients,
     )

@@ -47,7 +47,11 @@ def judge_alone(run: Run, *, recording: bool) -> Judgement:
     if fidelity.gap is not None:
         return Judgement("unknown", None, f"{fidelity.gap} No check broke in the parts replayed.")
     steps = f"All {run.steps} steps from step {run.first_step} on" if run.first_step > 1 else f"All {run.steps} steps"
-    return Judgement("clean", None, f"{steps} ran{' exactly as recorded' if recording else ''}, and no check broke.")
+    clients = f" The frontend gave {run.clients:,} client{'s' * (run.clients > 1)} the recorded text." * bool(
+        run.clients
+    )
+    how = " exactly as recorded" * recording
+    return Judgement("clean", None, f"{steps} ran{how}, and no check broke.{clients}")
 
 
 def control_holds(control: Run, exact: Run) -> bool:

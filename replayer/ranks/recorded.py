@@ -21,7 +21,6 @@ from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import Cause, Obstacle
-from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.scenario.schema import rank_name
 
 _LONGEST_WAKE_UP_US = 5_000_000
@@ -36,8 +35,8 @@ def _as_an_input(event: ev.Event) -> ev.Event:
 
 
 class _RecordedRank(ExactDriver):
-    def __init__(self, trace: Trace, engine: RunningEngine) -> None:
-        super().__init__(self._read(trace.events()), trace.header, knows_rows=True)
+    def __init__(self, events: Iterable[ev.Stamped], engine: RunningEngine) -> None:
+        super().__init__(self._read(events), engine.header, knows_rows=True)
         assert engine.rank is not None
         self._engine, self.rank = engine, engine.rank
         self._entries: Iterator[Move] = super().moves()
@@ -50,11 +49,12 @@ class _RecordedRank(ExactDriver):
     def _read(self, events: Iterable[ev.Stamped]) -> Iterator[ev.Stamped]:
         """A shutdown ends it, since the ranks then go at different times."""
         turns = 0
-        for stamped in events:
+        for stamped in (events := iter(events)):
             event = stamped.event
             turns += isinstance(event, ev.Turn)
             if isinstance(event, ev.End) or (isinstance(event, ev.Call) and event.name == calls.SHUTDOWN_REQUESTED):
                 self.shut_down_us = stamped.time_us - self._wave_ended_us
+                deque(events, maxlen=0)  # for the frontend's last notes
                 yield stamped._replace(event=ev.End())
                 return
             if isinstance(event, ev.Note) and event.name == ev.ENGINES_RUNNING:
@@ -114,16 +114,20 @@ class _RecordedRank(ExactDriver):
 
 class RecordedRanks(Several):
     def __init__(
-        self, traces: Sequence[Trace], engines: Sequence[RunningEngine], states: Sequence[RunState], make: MakeRunner
+        self,
+        events: Sequence[Iterable[ev.Stamped]],
+        engines: Sequence[RunningEngine],
+        states: Sequence[RunState],
+        make: MakeRunner,
     ) -> None:
-        self._sides = [_RecordedRank(*it) for it in zip(traces, engines, strict=True)]
+        self._sides = [_RecordedRank(*it) for it in zip(events, engines, strict=True)]
         self._all = [make(*it, ()) for it in zip(engines, states, self._sides, strict=True)]
         names = list(map(rank_name, range(len(engines))))
         super().__init__(dict(zip(names, states, strict=True)), dict(zip(names, self._all, strict=True)))
         self._lockstep = Lockstep([it.rank for it in self._sides], states)
         for side in self._sides:
             side.rank.on_a_dummy_batch = functools.partial(self._lockstep.check_a_dummy_batch, side.rank.number)
-        self._is_made_up, self._doubt = states[0].probe.is_made_up, ""
+        self._is_a_saved_run, self._doubt = bool(engines[0].header.get(ev.HAS_REPLAY_TIMES)), ""
 
     def _run(self, side: _RecordedRank, runner: Runner) -> None:
         def on_rest() -> None:
@@ -172,7 +176,8 @@ class RecordedRanks(Several):
         if not peer.rank.is_idle or peer.got_further:
             return False
         has_outlived = peer.shut_down_us is not None and peer.shut_down_us > waiting.last_turn_us + _LONGEST_WAKE_UP_US
-        return self._is_made_up or has_outlived or waiting.fidelity.crash is not None
+        is_final = self._is_a_saved_run and peer.shut_down_us is not None
+        return is_final or has_outlived or waiting.fidelity.crash is not None
 
     def finish(self) -> Run:
         for runner in self._all:

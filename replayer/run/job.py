@@ -21,6 +21,7 @@ from vllm_trace.replayer.drivers.plan import Plan, PlannedCall, PlannedSubmit, P
 from vllm_trace.replayer.drivers.scripted import ScriptedDriver
 from vllm_trace.replayer.drivers.timed import TimedDriver
 from vllm_trace.replayer.failure import Rule
+from vllm_trace.replayer.features.frontend.recording import RecordedClients
 from vllm_trace.replayer.journal.states import StateWriter
 from vllm_trace.replayer.observers.checksums import StepChecksums
 from vllm_trace.replayer.observers.history import histories
@@ -36,9 +37,10 @@ from vllm_trace.replayer.run.several import MakeRunner
 from vllm_trace.replayer.state.batches import Batch
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.errors import CannotJudge
+from vllm_trace.traces.errors import CannotJudge, Obstacle
 from vllm_trace.traces.format.reader import Trace, opening
 from vllm_trace.traces.format.seek import following
+from vllm_trace.traces.format.writer import StreamWriter
 from vllm_trace.traces.limits import Damaged
 from vllm_trace.traces.scenario.connectors import engine_names
 from vllm_trace.traces.scenario.schema import Scenario, rank_name
@@ -94,6 +96,13 @@ class _PreparedJob:
             if closing is not None:
                 stack.callback(closing.close)
         self._savers: list[Saver] = []
+        # The viewer opens the first stream. Of a prefiller and a decoder it needs no other.
+        saved = [watched, *(it for it in states if it is not watched and engine.rank)] if effects.journal else states
+        self._writers = {it: StreamWriter(Path(effects.output)) for it in saved if effects.output}
+        for writer in self._writers.values():
+            stack.callback(writer.close)
+        tokenizer = None if isinstance(source, Scenario) else source.tokenizer
+        self._clients = {it: RecordedClients(it, tokenizer, is_exact=job.is_exact) for it in states if self._trace}
         self.runner: Runnable
         with engine.in_effect():
             for send in source.sends() if isinstance(source, Scenario) else ():
@@ -101,7 +110,9 @@ class _PreparedJob:
             if isinstance(source, Scenario) and len(engines) > 1:
                 self.runner = several_engines(source, engines, states, self._runner, stack)
             elif self._traces_of_ranks:
-                self.runner = RecordedRanks(self._traces_of_ranks, engines, states, self._runner)
+                pairs = zip(self._traces_of_ranks, states, strict=True)
+                events = [self._clients[own].watching(trace.events()) for trace, own in pairs]
+                self.runner = RecordedRanks(events, engines, states, self._runner)
             else:
                 self.runner = self._runner(engine, state, self._driver(job))
 
@@ -115,16 +126,18 @@ class _PreparedJob:
         return restored_ranks([it.header for it in self._traces_of_ranks], self._stack)
 
     def _runner(self, engine: RunningEngine, state: RunState, driver: Driver, more: Sequence[Observer] = ()) -> Runner:
-        """Of several engines, each has a history. Each is saved too, except for the viewer, which shows one."""
+        """Of several engines, each has a history."""
         job, effects = self._job, self._job.effects
         of_the_first = (self._planner, self._transcriber, self._checksums) * (state is self._state)
         watching = (self._journal, self._debugger) * (state is self._watched)
-        observers = [*more, *filter(None, [self._histories.get(state), *of_the_first, *watching])]
-        if effects.output and (watching or not effects.journal):
+        observers = [
+            *more,
+            *filter(None, [self._histories.get(state), self._clients.get(state), *of_the_first, *watching]),
+        ]
+        if (writer := self._writers.get(state)) is not None:
             origin = self._checkpoint if job.is_exact else None
-            saver = Saver(state, engine, Path(effects.output), origin, effects.checkpoint_every, driver.time_us)
+            saver = Saver(state, engine, writer, origin, effects.checkpoint_every, driver.time_us)
             self._savers.append(saver)
-            self._stack.callback(saver.close)
             observers.append(saver)
         audits = range(*job.collect.audits)
         return Runner(engine, state, driver, [*observers, _Progress(state)], worker=job.worker, audits=audits)
@@ -155,6 +168,7 @@ class _PreparedJob:
             events = following(self._trace, self._journal.write, source.origin.segment)
         if checkpoint is not None:
             events = itertools.islice(events, len(list(opening(checkpoint, with_header=True))), None)
+        events = self._clients[self._state].watching(events)
         if source.plan is None:
             return ExactDriver(events, self._trace.header, knows_rows=checkpoint is None)
         plan = _fitted(source.plan, engine, carried=source.carried)
@@ -173,6 +187,10 @@ class _PreparedJob:
     def completed(self, run: Run) -> Run:
         """Add what the optional observers have collected."""
         engine, fidelity = self._engine, run.fidelity
+        for clients in self._clients.values():
+            run.clients += clients.replayed
+            if clients.unexplained and not (run.failure or run.obstacle):
+                run.obstacle = Obstacle(clients.unexplained)
         for saver in self._savers:
             saver.end(is_whole=not (run.obstacle or fidelity.gap or (fidelity.divergence and self._job.is_exact)))
         if self._planner is not None:

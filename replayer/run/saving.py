@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.tap.unpack import unpack_checkpoint
@@ -20,14 +19,14 @@ class Saver(Observer):
         self,
         state: RunState,
         engine: RunningEngine,
-        trace: Path,
+        writer: StreamWriter,
         origin: ev.Checkpoint | None,
         every: int,
         clock: Callable[[], int | None],
     ) -> None:
         """Where `clock` gives None, events get the time at which they are replayed."""
         super().__init__(state)
-        self._writer, self._engine, self._has_started = StreamWriter(trace), engine, False
+        self._writer, self._engine, self._has_started = writer, engine, False
         self._origin, self._every, self._due = origin, every, state.step + every
         self._began, self._clock = time.monotonic_ns(), clock
 
@@ -59,6 +58,3 @@ class Saver(Observer):
     def end(self, *, is_whole: bool) -> None:
         last = ev.End() if is_whole else ev.Gap("the replay that wrote this trace could not go on")
         self._writer.add(ev.Stamped(self.state.step, self._now(), last))
-
-    def close(self) -> None:
-        self._writer.close()

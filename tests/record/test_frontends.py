@@ -12,6 +12,7 @@ from tests.support import (
     record_script,
     watching,
 )
+from vllm_trace.traces.lockstep import side_by_side
 
 FORK, SPAWN = ({"VLLM_WORKER_MULTIPROC_METHOD": it} for it in ("fork", "spawn"))
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
@@ -68,3 +69,14 @@ def test_two_real_ranks_replay_exactly_with_a_stream_for_each_engine(session, tm
             it.client_id: it.output_token_ids for it in (vllm_trace.find_request(trace, it) for it in summary.requests)
         }
     assert tokens == json.loads((tmp_path / "tokens.json").read_text())
+
+
+@pytest.mark.parametrize("release", [in_matrix(NEWEST), in_matrix("0.17.1")])
+def test_two_real_ranks_in_lockstep_replay_together(session, tmp_path, release):
+    environment = FORK | {"VLLM_DP_MASTER_IP": "127.0.0.1"}
+    done = record_script(release, tmp_path / "run", "frontends.py", "AsyncLLM", "async", "lockstep", env=environment)
+    assert done.returncode == 0, done.stderr[-6000:]
+    result = session.replay(tmp_path / "run", worker=release == NEWEST, tokenizer=str(tmp_path / "model"))
+    assert (result.outcome, result.exact, result.warnings, result.clients) == ("clean", True, (), 3), result.reason
+    turns = side_by_side(vllm_trace.open_trace(tmp_path / "run"), 1)
+    assert {own.step is None for it in turns for own in it.ranks if own} == {True, False}, "no dummy batch"

@@ -1,5 +1,6 @@
 """The main job: record a real `vllm serve` under concurrent clients, and replay it."""
 
+import collections
 import json
 import shutil
 
@@ -19,10 +20,12 @@ from tests.support import (
     trace_json,
 )
 from tests.support.other_releases import assert_it_gives_the_recorded_tokens
-from tests.support.serving import API_KEY, crowd, recorded_server
+from tests.support.serving import API_KEY, crowd, recorded_server, talkers
+from vllm_trace.replayer.features.frontend import streams
 from vllm_trace.replayer.journal.filling import filled
 from vllm_trace.replayer.journal.subject import Subject
 from vllm_trace.traces import events as ev
+from vllm_trace.traces.activity.queries import request_by_id
 
 pytestmark = pytest.mark.live
 
@@ -45,17 +48,20 @@ SERVERS = {
 }
 
 
+Served = collections.namedtuple("Served", "target answers while_serving talked")
+
+
 @pytest.fixture(scope="module", params=[pytest.param(it[:2], id=name, marks=it[2]) for name, it in SERVERS.items()])
 def served(request, tmp_path_factory):
     target = tmp_path_factory.mktemp("live") / "run"
     with recorded_server(target, *request.param) as port:
-        answers = crowd(port)
+        talked, answers = talkers(port), crowd(port)
         while_serving = trace_json("show", target)[1]
-    return target, answers, while_serving
+    return Served(target, answers, while_serving, talked)
 
 
 def test_the_run_had_all_that_makes_replay_hard(served):
-    target, answers, _ = served
+    target, answers = served[:2]
     schedules = [it.event for it in events_of(target, ev.Schedule)]
     names = {it.event.name for it in events_of(target, ev.Answer)}
     new_starts = [it.num_computed_tokens[it.req_ids.index(new)] for it in schedules for new in it.new_req_ids]
@@ -64,7 +70,7 @@ def test_the_run_had_all_that_makes_replay_hard(served):
     assert max(new_starts) >= 16, "no prefix hit"
     assert any(len(tokens) > 1 for it in events_of(target, ev.ModelOutput) for tokens in it.event.token_ids)
     assert {ev.GRAMMAR_READY, ev.GRAMMAR_ACCEPT} <= names
-    assert trace_json("show", target)[1]["aborts"] == 2
+    assert trace_json("show", target)[1]["aborts"] >= 4
     assert json.loads(answers["json schema"].text)["city"] in ("Paris", "Rome")
     assert "Paris" in answers["unshared"].text
 
@@ -84,7 +90,7 @@ def test_it_is_exported_as_a_scenario_in_which_a_plain_request_gets_its_recorded
 
 
 def test_a_trace_opens_while_it_is_recorded_and_is_packed_afterwards(served):
-    target, _, while_serving = served
+    target, while_serving = served.target, served.while_serving
     assert while_serving["ended"] == "recording"
     assert while_serving["steps"] > 0
     assert trace_json("show", target)[1]["ended"] == "clean"
@@ -111,7 +117,7 @@ def test_the_replayed_model_gets_the_live_ids_positions_and_slots(served):
 
 
 def test_show_gives_the_tokens_that_the_clients_received(served):
-    target, answers, _ = served
+    target, answers = served[:2]
     for name, answer in answers.items():
         shown = trace_json("show", target, "--request", answer.id)[1]
         assert shown["prompt_token_ids"] == answer.prompt
@@ -123,7 +129,7 @@ def test_show_gives_the_tokens_that_the_clients_received(served):
 
 
 def test_the_viewer_finds_each_request_by_the_id_that_its_client_saw(served, session):
-    target, answers, _ = served
+    target, answers = served[:2]
     with filled(Subject(str(target)), session.fill) as journal:
         for answer in answers.values():
             (lane,) = journal.search(answer.id, 9)
@@ -161,7 +167,7 @@ def test_on_any_release_each_request_gets_its_recorded_tokens(served, session, t
 
 
 def test_patched_code_that_schedules_otherwise_gives_each_request_its_recorded_tokens(served, session, tmp_path):
-    target, answers, _ = served
+    target, answers = served[:2]
     release = trace_json("show", target)[1]["vllm"].partition("+")[0]
     budget = "        token_budget = self.max_num_scheduled_tokens\n"
     patch = make_patch(tmp_path, release, SCHEDULER, (budget, "        token_budget = 9\n"))
@@ -174,7 +180,7 @@ def test_patched_code_that_schedules_otherwise_gives_each_request_its_recorded_t
 
 
 def test_an_operator_finds_a_request_by_its_text_its_time_and_its_latency(served):
-    target, answers, _ = served
+    target, answers = served[:2]
     (found,) = trace_json("show", target, "--find", "the capital of france is")[1]["requests"]
     assert (found["client_id"], found["output_text"]) == (answers["unshared"].id, answers["unshared"].text)
     assert found["id"] in [it["id"] for it in trace_json("show", target, "--at", found["arrived"])[1]["requests"]]
@@ -192,3 +198,54 @@ def test_a_what_if_gives_each_request_that_ran_to_its_end_the_same_tokens(served
     )
     ended = {it.id: it.output_token_ids for it in then.requests if it.finish_reason != "abort"}
     assert len(ended) == 6 and ended == {it.id: it.output_token_ids for it in now.requests if it.id in ended}
+
+
+def choices_of(trace, response_id):
+    last = request_by_id(trace, response_id)
+    return [request_by_id(trace, it) for it in sorted([*last.siblings, last.id])]
+
+
+def test_the_trace_has_the_text_that_each_client_got(served):
+    trace = vllm_trace.open_trace(served.target)
+    shown = {name: choices_of(trace, response_id) for name, (response_id, _) in served.talked.items()}
+    for name in ("stops", "stops streaming", "two"):
+        assert [it.client_text for it in shown[name]] == served.talked[name][1], name
+    assert [it.client_text for it in shown["stops"] + shown["stops streaming"]] == [" four fo", " four four, and"]
+    assert [it.ended_by for it in shown["stops"] + shown["two leave"]] == ["a stop string", *["a disconnect"] * 2]
+    for request, read in zip(shown["two leave"], served.talked["two leave"][1], strict=False):
+        assert read and request.client_text.startswith(read)
+
+
+def test_the_frontend_is_replayed_to_that_text(served, session):
+    result = session.replay(served.target, worker=False)
+    assert (result.outcome, result.clients, result.warnings) == ("clean", 12, ()), result.reason
+    assert "gave 12 clients the recorded text" in result.reason
+
+
+def test_a_patch_to_the_detokenizer_is_judged_by_the_clients_text(served, session, tmp_path):
+    release, file = vllm_trace.open_trace(served.target).vllm, "vllm/v1/engine/detokenizer.py"
+    patch = make_patch(tmp_path, release, file, ("[:truncate_to]", "[: truncate_to + 1]"))
+    result = session.replay(served.target, patches=[patch], worker=False)
+    assert (result.outcome, result.failure.rule) == ("failed", streams.TEXT.words), result.reason
+
+
+def test_a_text_that_comes_out_otherwise_is_not_judged(served, session, tmp_path):
+    def is_an_end(it):
+        return isinstance(it.event, ev.Note) and it.event.name == ev.CLIENT_ENDED
+
+    altered(served.target, tmp_path / "run", is_an_end, lambda it: it._replace(fields={**it.fields, "crc32": 0}))
+    result = session.replay(tmp_path / "run", worker=False)
+    assert (result.outcome, result.clients) == ("clean", 0)
+    assert "comes out otherwise" in result.warnings[0].message
+
+    raised = ev.Note(ev.FRONTEND_RAISED, None, {"type": "KeyError", "message": "7", "traceback": []})
+    altered(served.target, tmp_path / "raised", is_an_end, lambda it: raised)
+    result = session.replay(tmp_path / "raised", worker=False)
+    assert (result.outcome, "The recorded frontend raised KeyError" in result.reason) == ("unknown", True)
+
+
+def test_redaction_leaves_nothing_of_the_frontends_notes(served, session, tmp_path):
+    assert session.redact(served.target, tmp_path / "copy").proven
+    notes = [it.event for it in events_of(tmp_path / "copy", ev.Note) if it.event.name == ev.CLIENT_ENDED]
+    assert (len(notes), {len(it.fields) for it in notes}) == (14, {0})
+    assert "ur, a" not in repr(events_of(tmp_path / "copy"))

@@ -1,7 +1,9 @@
 """Start a recorded `vllm serve` on loopback, and be its clients."""
 
+import collections
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import signal
@@ -96,6 +98,36 @@ def ask(port, path, body, hang_up_after=None):
                 break
         response.close()
     return answer
+
+
+def talk(port, body, hang_up_after=None):
+    """A completion, as its id and the text of each choice."""
+    texts, response_id = collections.defaultdict(str), None
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {API_KEY}"}
+        connection.request("POST", "/v1/completions", json.dumps({"model": MODEL, **body}), headers)
+        with connection.getresponse() as response:
+            assert response.status == 200, response.read()
+            lines = (
+                (it[6:] for it in response if it.startswith(b"data: {")) if body.get("stream") else [response.read()]
+            )
+            for chunk in map(json.loads, itertools.islice(lines, hang_up_after)):
+                response_id = chunk["id"]
+                for choice in chunk["choices"]:
+                    texts[choice["index"]] += choice["text"]
+    return response_id, [texts[it] for it in sorted(texts)]
+
+
+def talkers(port):
+    """One after the other: stop strings with and without a stream, two choices, and two that are left early."""
+    counting = {"prompt": "one two three, one two three, one", "max_tokens": 12, "temperature": 0}
+    two = {"prompt": "The largest city in Italy is", "n": 2, "seed": 1, "max_tokens": 6, "stream": True}
+    return {
+        "stops": talk(port, {**counting, "stop": ["ur, a"]}),
+        "stops streaming": talk(port, {**counting, "stop": [" so", "zzz"], "stream": True}),
+        "two": talk(port, two),
+        "two leave": talk(port, {**two, "max_tokens": 80, "ignore_eos": True}, 4),
+    }
 
 
 def crowd(port):

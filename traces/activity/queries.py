@@ -7,7 +7,7 @@ import numpy as np
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.activity.by_id import run_with_a_request
 from vllm_trace.traces.activity.lives import NEVER
-from vllm_trace.traces.activity.requests import Request, describe
+from vllm_trace.traces.activity.requests import Request, add_the_clients_side, describe
 from vllm_trace.traces.activity.run import Run, clock_of
 from vllm_trace.traces.activity.search import TextSearch
 from vllm_trace.traces.activity.stats import Stats, stats_of
@@ -84,6 +84,7 @@ def request_by_id(trace: Trace, request_id: str, tokenizer: str | None = None) -
     for it in (*found.earlier, found):
         more = None if it.history[0]["event"] == "rejected" else next(described, None)
         requests.append(Request(**{**(vars(more) if more else {}), **vars(it)}))
+        add_the_clients_side(requests[-1], own)
     requests[-1].earlier = [*requests[:-1]]
     return requests[-1]
 

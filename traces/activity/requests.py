@@ -3,6 +3,7 @@
 import functools
 import heapq
 import itertools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +42,8 @@ class Seconds:
 class Request(RequestHistory):
     prompt_text: str | None = None
     output_text: str | None = None
+    client_text: str | None = None
+    """What the frontend made of it, if that was recorded: without a stop string, or as far as its client stayed."""
     arrived: str | None = None
     seconds: Seconds | None = None
     held_back_by: list[Delay] = field(default_factory=list)
@@ -107,6 +110,7 @@ class _Follower:
         )
         request.ended_by, request.sampling = _ended_by(request, life.submit, run.trace), _sampling(life.submit)
         request.use = run.requests.uses[self._number]
+        add_the_clients_side(request, tokenizer)
         return request
 
     def _seconds(self, request: Request, submit: ev.Submit) -> Seconds:
@@ -129,6 +133,24 @@ class _Follower:
             transfer=delays.get(TRANSFER, 0.0),
             grammar=delays.get(GRAMMAR, 0.0),
         )
+
+
+def add_the_clients_side(request: Request, tokenizer: Tokenizer | None) -> None:
+    """From the frontend's note in its history, which has the length and a checksum of the text."""
+    note = next((it for it in request.history if it["event"] == ev.CLIENT_ENDED), None)
+    if note is None or not {"how", "tokens", "characters"} <= note.keys():
+        return
+    says_a_stop = any(str(it) in (request.output_text or "") for it in request.sampling.get("stop", ()))
+    if note["how"] != ev.FINISHED:
+        request.ended_by = DISCONNECT if note["how"] == ev.DISCONNECTED else "the server's abort"
+    elif says_a_stop or any(it["event"] == "abort" for it in request.history):
+        request.ended_by = STOP_STRING
+    if tokenizer is None:
+        return
+    for skips in (True, False):
+        text = tokenizer.piece(request.output_token_ids[: note["tokens"]], skips_special=skips)[: note["characters"]]
+        if zlib.crc32(text.encode(errors="replace")) == note.get("crc32"):
+            request.client_text = text
 
 
 def _ended_by(request: Request, submit: ev.Submit, trace: Trace) -> str | None:

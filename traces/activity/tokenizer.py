@@ -25,16 +25,17 @@ class Tokenizer:
         except Exception as error:  # the library raises no other type
             why = f"it {error}" if isinstance(error, Damaged) else getattr(error, "strerror", None) or error
             raise InputError(f"{file} can't be read as a tokenizer: {why}. {NEEDED}") from error
+        self.file = file
         self.size = int(self._own.get_vocab_size())
 
-    def text(self, tokens: Sequence[int]) -> str:
+    def text(self, tokens: Sequence[int], *, skips_special: bool = False) -> str:
         """Ids that it lacks, such as a broken engine's -1, are left out."""
-        return str(self._own.decode([it for it in tokens if 0 <= it < self.size], skip_special_tokens=False))
+        return str(self._own.decode([it for it in tokens if 0 <= it < self.size], skip_special_tokens=skips_special))
 
-    def piece(self, tokens: Sequence[int]) -> str:
+    def piece(self, tokens: Sequence[int], *, skips_special: bool = False) -> str:
         """What they add to a text. Alone, the first may lose its leading space."""
         before, length = self._lead
-        return self.text([*before, *tokens])[length:]
+        return self.text([*before, *tokens], skips_special=skips_special)[length:]
 
     def pieces(self) -> list[str]:
         """The `piece` of each token of the vocabulary."""

@@ -15,6 +15,7 @@ def _table(required: dict[str, Any] | None = None, /, **optional: Any) -> Any:
 
 
 _FRAME = _table({"file": str, "line": int, "function": str, "source": str})
+_TRACEBACK: Any = list[_FRAME]  # type: ignore[valid-type]
 _FIELDS: dict[type, Any] = {
     ev.Start: _table(
         {"vllm": str},
@@ -34,7 +35,7 @@ _FIELDS: dict[type, Any] = {
         sampling_params=_table(fields=_table(stop_token_ids=list | None)),
     ),
     ev.ModelOutput: _table(req_id_to_index=dict[str, Annotated[int, msgspec.Meta(ge=0)]], kv_connector_output=dict),
-    ev.Note: _table(first=int, hashes=list[str]),
+    ev.Note: _table(first=int, hashes=list[str], how=str, tokens=int, characters=int, n=int, traceback=_TRACEBACK),
     ev.Call: _table(args=list, kwargs=dict),
     ev.Answer: _table(
         args=list,
@@ -42,7 +43,7 @@ _FIELDS: dict[type, Any] = {
         effects=list[list[Any]],
         raised=_table({"type": str, "message": str}),
     ),
-    ev.Crash: _table(step=int, file=str, line=int, function=str, traceback=list[_FRAME]),  # type: ignore[valid-type]
+    ev.Crash: _table(step=int, file=str, line=int, function=str, traceback=_TRACEBACK),
 }
 
 

@@ -118,7 +118,7 @@ class Redactor:
         if event.name == ev.BLOCK_HASHES and self._hash_size is not None:
             hashes = [self._block_hash(bytes.fromhex(it)).hex() for it in event.fields["hashes"]]
             return {"first": event.fields["first"], "hashes": hashes}
-        if event.name in (ev.START_DP_WAVE, ev.ENGINES_RUNNING):
+        if event.name in (ev.START_DP_WAVE, ev.ENGINES_RUNNING, ev.DP_TURN):
             return {"value": self._masked(event.fields.get("value"), "counts")}
         return self._only(event.fields, ("rank", "finished_recving", "finished_sending"))
 

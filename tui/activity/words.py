@@ -39,6 +39,8 @@ def facts_of(request: "Request", wanted: str | None = None, *, is_brief: bool = 
     for label, whole in (("asked", request.prompt_text), ("answered", request.output_text)):
         if whole is not None:
             rows.append((label, excerpt(whole, wanted) if is_brief else whole))
+    if request.client_text is not None and request.client_text != request.output_text:
+        rows.append(("the client got", excerpt(request.client_text, wanted) if is_brief else request.client_text))
     if seconds is None:
         return rows
     tokens = f"{count(len(request.output_token_ids), 'token')} for a prompt of {len(request.prompt_token_ids):,}"
