@@ -51,7 +51,7 @@ def watch_statistics(scheduler: Any, callback: Callable[[Statistics | None], Non
 
     @ours
     def tell(messages: Any) -> None:
-        callback(_statistics(list(messages.values())))
+        callback(statistics_in(list(messages.values())))
 
     def update_and_tell(*args: Any, **kwargs: Any) -> Any:
         messages = update(*args, **kwargs)
@@ -61,7 +61,7 @@ def watch_statistics(scheduler: Any, callback: Callable[[Statistics | None], Non
     scheduler.update_from_output = update_and_tell
 
 
-def _statistics(messages: list[Any]) -> Statistics | None:
+def statistics_in(messages: list[Any]) -> Statistics | None:
     stats = next((it.scheduler_stats for it in messages if it.scheduler_stats is not None), None)
     if stats is None:
         return None

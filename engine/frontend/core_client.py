@@ -9,9 +9,12 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.engine.core_client import AsyncMPClient
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-from vllm_trace.engine.frontend.records import Aborted, Called, News, Taken
+from vllm_trace.engine.frontend.logprobs import fill_in
+from vllm_trace.engine.frontend.records import Aborted, Called, News, SchedulerCounts
+from vllm_trace.engine.frontend.telling import as_taken
 from vllm_trace.engine.interface import Replayed
 from vllm_trace.engine.standins.link import nothing, ours
+from vllm_trace.engine.statistics import statistics_in
 from vllm_trace.traces.calls import SCHEDULING_CALLS
 
 
@@ -22,7 +25,8 @@ class CallFailed(Replayed):
 class CoreClient:
     shutdown = staticmethod(nothing)
 
-    def __init__(self, on_request: Callable[[Any], None], tell: Callable[[News], None]) -> None:
+    def __init__(self, on_request: Callable[[Any], None], tell: Callable[[News], None], vocab_size: int) -> None:
+        self._vocab_size, self._prompts = vocab_size, dict[str, list[int]]()
         self._on_request, self._tell = ours(on_request), tell
         self.engine_ranks_managed = [0]
         self.resources = SimpleNamespace(engine_dead=False, stop_requested=False)
@@ -39,7 +43,9 @@ class CoreClient:
     def put(self, outputs: Any) -> None:
         """The frontend changes what it gets, so it gets a copy, as from a socket."""
         if (reply := outputs.utility_output) is None:
-            self._outputs.put_nowait(self._decoder.decode(self._encoder.encode(outputs)))
+            copy = self._decoder.decode(self._encoder.encode(outputs))
+            fill_in(copy, self._prompts, self._vocab_size)
+            self._outputs.put_nowait(copy)
         elif reply.failure_message is None:
             self._calls[reply.call_id - 1].set_result(reply.result.result)
         else:
@@ -57,11 +63,13 @@ class CoreClient:
     async def get_output_async(self) -> Any:
         outputs = await self._outputs.get()
         for it in outputs.outputs:
-            reason = None if it.finish_reason is None else str(it.finish_reason)
-            self._tell(Taken(it.request_id, list(it.new_token_ids), reason, it.stop_reason))
+            self._tell(as_taken(it))
+        if (statistics := statistics_in([outputs])) is not None:
+            self._tell(SchedulerCounts(statistics.gauges, statistics.counts))
         return outputs
 
     async def add_request_async(self, request: Any) -> None:
+        self._prompts.setdefault(request.request_id, list(request.prompt_token_ids))
         self._on_request(request)
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:

@@ -46,6 +46,29 @@ class Taken(NamedTuple):
     token_ids: list[int]
     finish_reason: str | None
     stop_reason: int | str | None
+    cached: tuple[int, int | None] = (0, None)
+    """With a request's first: how many of its prompt's tokens were cached, and how many of those outside the engine.
+
+    Releases that have no PrefillStats split them otherwise, and give None.
+    """
+    preemptions: int = 0
+    has_prompt_logprobs: bool = False
+
+
+class SchedulerCounts(NamedTuple):
+    """The frontend has taken a SchedulerStats from that queue."""
+
+    gauges: dict[str, float]
+    counts: dict[str, int]
+
+
+Logprobs = dict[int, tuple[float, int | None, str | None]]
+"""Those of one position: by token, its logprob, its rank and its text."""
+
+
+def candidate(token: Any, column: Any, vocab_size: int) -> tuple[Any, Any, Any]:
+    """The id, the logprob and the rank in a column of a token's logprobs. Column 0 is its own. It takes arrays too."""
+    return (token + column) % vocab_size, -(token % 64 + 1) / 8 - column, column + (column == 0) * (token % 5 + 7)
 
 
 class Piece(NamedTuple):
@@ -56,7 +79,10 @@ class Piece(NamedTuple):
     token_ids: list[int]
     finish_reason: str | None
     stop_reason: int | str | None
-    num_logprobs: int | None
+    logprobs: list[Logprobs] | None
+    cumulative_logprob: float | None
+    spans: list[tuple[int, int]] | None
+    """Of its tokens, one for each version of the weights."""
 
 
 class Read(NamedTuple):
@@ -68,6 +94,7 @@ class Read(NamedTuple):
     is_last: bool
     num_prompt_tokens: int
     num_cached_tokens: int
+    prompt_logprobs: list[Logprobs | None]
 
 
 class Closed(NamedTuple):
@@ -95,4 +122,4 @@ class Logged(NamedTuple):
     """The finish reason and the number of prompt tokens of each finished request."""
 
 
-News = Sent | Aborted | Called | TurnedAway | Taken | Read | Closed | Threw | Logged
+News = Sent | Aborted | Called | TurnedAway | Taken | SchedulerCounts | Read | Closed | Threw | Logged

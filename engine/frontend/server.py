@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from prometheus_client import REGISTRY
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.v1.engine import async_llm, input_processor
 
@@ -43,7 +45,7 @@ class Frontend:
         if images:
             connect_the_caches(renderer, core)
         self._loop, self._news = SteppedLoop(), list[News]()
-        self._core = CoreClient(self._on_request, self._news.append)
+        self._core = CoreClient(self._on_request, self._news.append, config.model_config.get_vocab_size())
         self._tokenizer, self._may_read = renderer.tokenizer, asyncio.Event()
         self._may_read.set()
         self._tasks: list[asyncio.Task[None]] = []
@@ -70,6 +72,8 @@ class Frontend:
             server = subclass_with(async_llm.AsyncLLM, {"__del__": nothing})
             loggers = [lambda *args, **kwargs: Logger(self._news.append)]
             self._llm = server(config, None, True, log_requests=False, stat_loggers=loggers)
+        self._began = time.monotonic()
+        self._metrics = [it for it in REGISTRY._collector_to_names if getattr(it, "_name", "").startswith("vllm:")]
         wrap(self._llm.output_processor, "propagate_error", self._on_the_handlers_error)
         self._uses: Counter[str] = Counter()
         wrap(self._llm.input_processor, "assign_request_id", self._assign_an_id)
@@ -141,6 +145,22 @@ class Frontend:
 
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens))
+
+    def metrics(self, *, only_gauges: bool = False) -> dict[str, float]:
+        """What /metrics would serve, without `vllm:`, `_total` and the buckets. A label of its own stands in braces."""
+        served = {}
+        for family in (own for it in self._metrics if it._type == "gauge" or not only_gauges for own in it.collect()):
+            for name, labels, value, *_ in family.samples:
+                own = [it for key, it in labels.items() if key not in ("model_name", "engine")]
+                if not name.endswith(("_bucket", "_created")) and len(own) < 2:
+                    name = name.removeprefix("vllm:").removesuffix("_total" * (family.type == "counter"))
+                    served[name + "".join(f"{{{it}}}" for it in own)] = value
+        return served
+
+    @property
+    def seconds(self) -> float:
+        """Since it was built, on the real clock, which is the one that its statistics read."""
+        return time.monotonic() - self._began
 
     def places_that_keep(self, request_ids: Collection[str]) -> Iterator[tuple[str, str]]:
         """Each of these ids that the output processor still has, with the path of the container."""

@@ -92,6 +92,7 @@ class Balancer:
         self._call: asyncio.Task[Any] | None = None
         self.received: list[tuple[str, int, bool]] = []
         """For each output that it has passed on: the request's id, its number of tokens, and whether it ends."""
+        self.num_statistics = 0
 
         def connect(client: Any, *args: Any, **kwargs: Any) -> None:
             vars(client).update(self._connections(config))
@@ -135,6 +136,7 @@ class Balancer:
         self._tasks.append(self._client.resources.stats_update_task)
         while True:
             outputs = await self._client.get_output_async()
+            self.num_statistics += outputs.scheduler_stats is not None
             self.received += [(it.request_id, len(it.new_token_ids), it.finished) for it in outputs.outputs]
 
     def _on_a_message(self, frames: tuple[bytes, bytes, Any]) -> None:
@@ -199,6 +201,11 @@ class Balancer:
     def request_counts(self) -> list[list[int]]:
         """For each rank, how many requests it takes to be waiting and to be running."""
         return [list(it[:2]) for it in self._client.lb_engines]
+
+    @property
+    def wave(self) -> tuple[int, bool]:
+        """Which it takes to be the current one, and whether that is under way."""
+        return self._client.current_wave, self._client.engines_running
 
     def places_that_keep(self, request_ids: Collection[str]) -> Iterator[tuple[str, str]]:
         """Each of these ids that it still has, with the name of the container."""

@@ -6,6 +6,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from typing import Any
 
+import msgspec
+
 from vllm_trace.engine.ranks.balancer import Balancer, Message, call_message
 from vllm_trace.engine.ranks.coordinator import Coordinator
 from vllm_trace.engine.ranks.rank import Rank
@@ -50,6 +52,10 @@ class Deployment:
         """The queues that deliver nothing, each with its rank."""
         self.misaddressed: list[int] = []
         """The ranks that have written to a coordinator, though there is none."""
+        self.num_statistics = 0
+        """How many SchedulerStats the ranks have sent to the client."""
+        self.published: list[list[list[int]]] = []
+        """Each time that the coordinator has published them, every rank's numbers of waiting and running requests."""
         self._queues = defaultdict[tuple[str, int | None], deque[Callable[[], None]]](deque)
         self.balancer: Balancer | None = None
         self._coordinator: Coordinator | None = None
@@ -63,6 +69,8 @@ class Deployment:
 
     def _to_the_balancer(self, frame: bytes) -> None:
         assert self.balancer is not None
+        if (counts := msgspec.msgpack.decode(frame)[0]) is not None:
+            self.published.append([it[:2] for it in counts])
         self._post(s.STATS, None, self.balancer.from_the_coordinator, frame)
 
     def _to_the_coordinator(self, frame: bytes) -> None:
@@ -80,6 +88,7 @@ class Deployment:
             client, outputs = written.popleft()
             outputs.engine_index = rank.number
             if client != _THE_COORDINATOR:
+                self.num_statistics += outputs.scheduler_stats is not None
                 self._post(s.OUTPUTS, rank.number, self.client.from_a_rank, outputs)
             elif self._coordinator is not None:
                 self._post(s.REPORTS, rank.number, self._coordinator.from_a_rank, outputs)

@@ -11,13 +11,14 @@ from typing import Any
 from vllm.config import ParallelConfig
 from vllm.v1.engine import EngineCoreRequestType
 
-from vllm_trace.engine.interface import WEIGHT_UPDATE
+from vllm_trace.engine.interface import WEIGHT_UPDATE, Hung
 from vllm_trace.engine.ranks.collectives import FORWARD_PASS, Collective, Collectives, Entry, ProcessGroup
 from vllm_trace.engine.standins.link import nothing, replaced
 from vllm_trace.engine.standins.threads import Threads
 from vllm_trace.engine.tap.answers import wrap
 from vllm_trace.traces import calls
 
+_MOST_STEPS_UNASKED = 100
 _own = threading.local()
 
 
@@ -36,7 +37,7 @@ class Rank:
         self._latest = Collective(is_over=True)
         self._on_rest: Callable[[], None] = nothing
         self._on_waking: Callable[[], None] = nothing
-        self._depth = 0
+        self._depth = self._steps_unasked = 0
 
     def own_config(self, config: Any) -> Any:
         """With its rank filled in, as vLLM's launcher does."""
@@ -67,8 +68,8 @@ class Rank:
             vars(holds)["time"] = SimpleNamespace(monotonic=lambda: getattr(_own, "threads", self.threads).now)
         wrap(core.input_queue, "get", self._get_an_input)
         wrap(core, "_process_input_queue", self._process_inputs)
-        for name in ("_process_engine_step", "_handle_client_request"):
-            wrap(core, name, self._until_at_rest)
+        wrap(core, "_process_engine_step", self._step)
+        wrap(core, "_handle_client_request", self._until_at_rest)
         wrap(core, calls.IDLE_CALLBACKS, self._do_chores)
         on_waking()
         with contextlib.suppress(SystemExit):
@@ -82,7 +83,7 @@ class Rank:
         if block:
             self.is_idle = True
             self._wait(lambda: self.core.input_queue.queue)
-            self.is_idle = False
+            self.is_idle, self._steps_unasked = False, 0
         return get(False)
 
     def _process_inputs(self, process: Callable[[], None]) -> None:
@@ -94,7 +95,14 @@ class Rank:
             self.wants_a_turn = False
             if self.core.input_queue.queue:
                 process()
-        self.turns_granted -= bool(self.core.has_work())
+        if self.core.has_work():
+            self.turns_granted, self._steps_unasked = self.turns_granted - 1, 0
+
+    def _step(self, step: Callable[[], Any]) -> Any:
+        self._steps_unasked += 1
+        if self._steps_unasked > _MOST_STEPS_UNASKED:
+            raise Hung("its busy loop goes round and round without looking at its input queue")
+        return self._until_at_rest(step)
 
     def _do_chores(self, notify: Callable[[], None]) -> None:
         self._until_at_rest(notify) if self.core._idle_state_callbacks else notify()
@@ -148,6 +156,10 @@ class Rank:
         return [waiting, running]
 
     @property
+    def wave(self) -> int:
+        return int(self.core.current_wave)
+
+    @property
     def sync_interval(self) -> int:
         """Older releases have no setting for it."""
         return int(getattr(self.core, "dp_sync_interval", 32))
@@ -160,7 +172,7 @@ class Rank:
             doing = f"waits in {collective.entries[self.number].words}"
         else:
             doing = "is idle" if self.is_idle else "is about to step"
-        return f"rank {self.number} {doing} (wave {core.current_wave}{', paused' * core.is_scheduler_paused()})"
+        return f"rank {self.number} {doing} (wave {self.wave}{', paused' * core.is_scheduler_paused()})"
 
 
 def new_ranks(count: int, stack: contextlib.ExitStack, *, has_coordinator: bool) -> list[Rank]:

@@ -5,7 +5,7 @@ import random
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
-from vllm_trace.engine.replayed_code import is_connector, is_of_the_v2_runner, needs_a_runner
+from vllm_trace.engine.replayed_code import FRONTEND, OF_RANKS, is_connector, is_of_the_v2_runner, needs_a_runner
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
 from vllm_trace.replayer.check_change.difference import Compared
 from vllm_trace.replayer.check_change.pair import Pair
@@ -16,10 +16,11 @@ from vllm_trace.replayer.compare.inputs import Options, RecordingReplay, replay_
 from vllm_trace.replayer.compare.outcomes import Baseline
 from vllm_trace.replayer.compare.runs import run_on
 from vllm_trace.replayer.compare.verdict import Judgement
-from vllm_trace.replayer.fuzz.connector_tour import connector_tour
 from vllm_trace.replayer.fuzz.generation import CaseGenerator
 from vllm_trace.replayer.fuzz.sources import Batch, Source
-from vllm_trace.replayer.fuzz.tour import is_large, tour
+from vllm_trace.replayer.fuzz.tours.connectors import connector_tour
+from vllm_trace.replayer.fuzz.tours.frontend import frontend_tour
+from vllm_trace.replayer.fuzz.tours.runners import is_large, tour
 from vllm_trace.replayer.pool.engines import Engines
 from vllm_trace.replayer.protocol import Effects, Recording
 from vllm_trace.traces.format.reader import Trace
@@ -34,6 +35,8 @@ def bundled(pair: Pair) -> Iterator[Compared]:
     scenarios = [*exercises({"async_scheduling": True}, None, WITH_CONNECTORS), *examples]
     if all(map(is_connector, pair.change.files)):
         scenarios = [it for it in scenarios if it.connector]
+    elif all(it in (*FRONTEND, *OF_RANKS) for it in pair.change.files):
+        scenarios = [it for it in scenarios if it.frontend or it.ranks > 1]
     without_the_worker = []
     for compared in pair.each(scenarios, PlayOptions(worker=True, lenient=True), clean_too=True):
         if compared.changed.obstacle is not None:
@@ -43,11 +46,15 @@ def bundled(pair: Pair) -> Iterator[Compared]:
 
 
 def toured(pair: Pair, source: Source, rng: random.Random) -> Generator[Compared, None, None]:
-    """The tour of each runner and of each connector whose code has changed. The search learns from them."""
+    """The tour of each runner, each connector, the frontend and the ranks, if their code has changed.
+
+    The search learns from them.
+    """
     files = [it for it in pair.change.files if needs_a_runner(it) or is_of_the_v2_runner(it)]
     runners = dict.fromkeys("V2" if is_of_the_v2_runner(it) else None for it in sorted(files))
     yield from _learned(pair, source, [it for runner in runners for it in tour(runner, rng)], worker=True)
     yield from _learned(pair, source, list(connector_tour(pair.change.files, rng)), worker=False)
+    yield from _learned(pair, source, list(frontend_tour(pair.change, rng)), worker=False)
 
 
 def _learned(

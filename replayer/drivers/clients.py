@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from vllm_trace.engine.frontend.server import Frontend
 
 
+_GAUGED_STEPS = 12
+"""Reading the gauges takes as long as several steps."""
+
+
 class Arrival(NamedTuple):
     """A request on its way to the core."""
 
@@ -89,6 +93,8 @@ class Clients:
         if self._frontend.unread and s.OUTPUTS not in self.held:
             self._frontend.deliver_outputs()
             self._settle()
+            if not self._has_died and self._state.step <= _GAUGED_STEPS:
+                self._books.check_the_gauges()
         if s.REQUESTS in self.held:
             return []
         arriving, self._to_the_core = self._to_the_core, []
@@ -132,6 +138,8 @@ class Clients:
             case r.Threw():
                 self._has_died = True
                 self._books.on_an_exception(news)
+            case r.SchedulerCounts():
+                self._books.prometheus.on_statistics(news)
             case r.Logged():
                 self._books.on_statistics(news)
 

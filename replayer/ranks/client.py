@@ -15,7 +15,14 @@ from vllm_trace.engine.standins.blame import is_a_lack_of_ours, where_in_vllm
 from vllm_trace.replayer.checks.stall import PATIENCE
 from vllm_trace.replayer.drivers.scripted import EXPECTED, ScriptedDriver
 from vllm_trace.replayer.failure import Rule
-from vllm_trace.replayer.ranks.checks import HAS_A_COORDINATOR, NOTHING_RAISED, Balancing, Lockstep
+from vllm_trace.replayer.ranks.checks import (
+    HAS_A_COORDINATOR,
+    NOTHING_RAISED,
+    SECONDS_TO_PUBLISH,
+    SECONDS_TO_REPEAT,
+    Balancing,
+    Lockstep,
+)
 from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
@@ -27,8 +34,6 @@ _CALLED = Rule("warning", "Each call of the script is made")
 _GOING_ON = (calls.RESUME, calls.PAUSE, "pause_generation")
 """A pause that lets its requests finish sets them going too."""
 _SECONDS_A_STEP = 0.01
-_SECONDS_TO_PUBLISH = 6
-"""The coordinator publishes its counts every five seconds, if they have not changed."""
 
 
 class RankDriver(ScriptedDriver):
@@ -38,7 +43,7 @@ class RankDriver(ScriptedDriver):
         self.engine, self.rank = engine, engine.rank
         self.inbox = deque[Message]()
         """What the client has sent, and has not arrived."""
-        self.arrives_in_the_step = False
+        self.arrives_in_the_step = self._has_new_input = False
         self.outputs = Counter[tuple[str, int, bool]]()
         """Each by its request, its number of tokens and whether it ends."""
 
@@ -51,11 +56,17 @@ class RankDriver(ScriptedDriver):
         return request_id in self.state.lives.open or any(it.id == request_id for it in self._on_their_way.values())
 
     def grant_a_turn(self, *, ready: bool) -> None:
-        self._ready, self.rank.turns_granted = ready, 1
+        self._ready, self.rank.turns_granted, self._has_new_input = ready, 1, False
+
+    @property
+    def has_reported(self) -> bool:
+        """Its counts of requests are those that it had at the end of its last step."""
+        return not (self._has_new_input or self.inbox) and (self.rank.is_idle or self.rank.wants_a_turn)
 
     def deliver(self) -> None:
         """As its input thread does, which puts an abort in both queues."""
         while self.inbox:
+            self._has_new_input = True
             if isinstance(message := self.inbox.popleft(), WeightUpdate):
                 self.rank.update_weights(message.call_id)
                 continue
@@ -85,8 +96,7 @@ class Client:
         self._states = [it.state for it in sides]
         ranks: list[Rank] = [it.rank for it in sides]
         self._deployment, self._lockstep = Deployment(ranks, self._on_a_message), Lockstep(ranks, self._states)
-        balancer = self._deployment.balancer
-        self._balancing = balancer and Balancing(balancer, ranks, self._states)
+        self._balancing = None if scenario.offline else Balancing(self._deployment, self._states)
         for rank in ranks:
             rank.on_a_dummy_batch = functools.partial(self._lockstep.check_a_dummy_batch, rank.number)
         self._arrival_times = itertools.count(1.0)
@@ -152,6 +162,13 @@ class Client:
                 return
             case s.Wait():
                 self._guarded(functools.partial(self._deployment.wait, line.seconds))
+                if (
+                    balancing
+                    and line.seconds
+                    and not self._deployment.held
+                    and all(it.has_reported for it in self._sides)
+                ):
+                    balancing.on_fresh_counts()
                 return
             case _:
                 return
@@ -252,8 +269,10 @@ class Client:
                 return
         if self._lockstep.report_who_waits():
             raise Halt
-        self._guarded(functools.partial(self._deployment.wait, _SECONDS_TO_PUBLISH))
         if self._balancing:
+            self._guarded(functools.partial(self._deployment.wait, SECONDS_TO_PUBLISH))
+            self._balancing.check_what_is_published()
+            self._guarded(functools.partial(self._deployment.wait, SECONDS_TO_REPEAT))
             self._balancing.on_quiet(sum((it.outputs for it in self._sides), Counter()), self._takes_updates)
 
     def _abort_overdue_requests(self) -> None:

@@ -160,7 +160,13 @@ def as_a_servers(run, target, seconds_until_the_end):
             writer = StreamWriter(folder)
             for it in trace.events():
                 if isinstance(it.event, ev.Start):
-                    writer.add(it._replace(event=ev.Start({k: v for k, v in it.event.fields.items() if k not in ("title", ev.HAS_REPLAY_TIMES)})))
+                    writer.add(
+                        it._replace(
+                            event=ev.Start(
+                                {k: v for k, v in it.event.fields.items() if k not in ("title", ev.HAS_REPLAY_TIMES)}
+                            )
+                        )
+                    )
                 elif not isinstance(it.event, ev.End):
                     writer.add(it)
                 elif seconds_until_the_end is not None:

@@ -1,15 +1,18 @@
-"""The scenarios with which `trace check` begins a change to the model runner or to a KV connector."""
+"""The tours, with which `trace check` begins a change to a runner, a connector, the frontend or the ranks."""
 
 import random
 
 import pytest
 
 from tests.support import NEWEST, SCHEDULER, in_matrix, make_patch
+from vllm_trace.engine.provision.changes import Change, ChangedLine, Evidence
+from vllm_trace.engine.replayed_code import FRONTEND, OF_RANKS
 from vllm_trace.replayer.cases.records import PLAY_ALL, PlayOptions
 from vllm_trace.replayer.checks.connectors import offloaded
 from vllm_trace.replayer.checks.worker import order
-from vllm_trace.replayer.fuzz.connector_tour import connector_tour
-from vllm_trace.replayer.fuzz.tour import tour
+from vllm_trace.replayer.fuzz.tours.connectors import connector_tour
+from vllm_trace.replayer.fuzz.tours.frontend import frontend_tour
+from vllm_trace.replayer.fuzz.tours.runners import tour
 from vllm_trace.traces.scenario.connectors import NIXL, NIXL_PUSH, OFFLOADING, SIMPLE_OFFLOADING
 from vllm_trace.traces.scenario.reader import parse_scenario
 from vllm_trace.traces.scenario.writer import scenario_text
@@ -51,6 +54,17 @@ def test_the_tour_of_the_offloaders_is_clean(session, every):
     for scenario, _ in list(connector_tour(list(TOURED)[:2], random.Random(0)))[::every]:
         (played,) = session.engines.get(NEWEST).call(PLAY_ALL, [scenario], PlayOptions())
         assert (played.obstacle, played.failure) == (None, None), scenario_text(scenario)
+
+
+@pytest.mark.parametrize("every", [9, in_matrix(1)])
+def test_the_tour_of_the_frontend_and_the_ranks_is_clean(session, every):
+    change = Change({ChangedLine(it, 1): Evidence((1,)) for it in (*FRONTEND, *OF_RANKS)})
+    stops = list(frontend_tour(change, random.Random(0)))[::every]
+    assert {(it.frontend, it.ranks > 1) for it, _ in stops} == {(True, False), (False, True)}
+    for scenario, _ in stops:
+        (played,) = session.engines.get(NEWEST).call(PLAY_ALL, [scenario], PlayOptions())
+        assert (played.obstacle, played.failure) == (None, None), scenario_text(scenario)
+    assert not list(frontend_tour(Change({ChangedLine(SCHEDULER, 1): Evidence((1,))}), random.Random(0)))
 
 
 @pytest.mark.matrix

@@ -19,6 +19,7 @@ class Answer:
         self.text = ""
         self.tokens: list[int] = []
         """All that the core has sent, up to the output that ends the answer."""
+        self.outputs: list[Taken] = []
         self.num_needed = 0
         """Of those, how many it takes to get to the end. A release may leave out the rest."""
         self.finish_reason: str | None = None
@@ -32,6 +33,7 @@ class Answer:
         if self.finish_reason is not None:
             return
         self.tokens += output.token_ids
+        self.outputs.append(output)
         ends_with_a_stop_token = output.finish_reason == "stop" and not self._keeps_the_stop
         for token in output.token_ids[: len(output.token_ids) - ends_with_a_stop_token]:
             self._say(token)

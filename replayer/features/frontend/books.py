@@ -1,10 +1,12 @@
 """Check the frontend as a whole: it raises nothing, aborts what it has ended, keeps nothing, and counts truly."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from vllm_trace.engine.frontend.records import Logged, Threw, TurnedAway
 from vllm_trace.replayer.failure import Rule
+from vllm_trace.replayer.features.frontend.prometheus import SERVED, Prometheus
 from vllm_trace.replayer.features.frontend.streams import Stream
 from vllm_trace.replayer.state.run_state import RunState
 
@@ -22,6 +24,7 @@ class Books:
         self._state, self._streams = state, streams
         self.aborted: set[str] = set()
         """The ids that the frontend has told the core to abort."""
+        self.prometheus = Prometheus(streams)
         self._num_tokens, self._finished = 0, Counter[tuple[str, int]]()
 
     def on_an_exception(self, threw: Threw) -> None:
@@ -37,6 +40,11 @@ class Books:
             self._state.report(NOT_NEGATIVE.broken_as(name), None, f"{name} is {count}")
         self._num_tokens += logged.num_generation_tokens
         self._finished.update(logged.finished)
+
+    def check_the_gauges(self) -> None:
+        """When the frontend is at rest."""
+        for name, message in self.prometheus.wrong_gauges(self._state.probe.frontend.metrics(only_gauges=True)):
+            self._state.report(SERVED.broken_as(name), None, message)
 
     def check_the_aborts(self, stream: Stream) -> None:
         """When the frontend is at rest."""
@@ -75,3 +83,7 @@ class Books:
         for reason, length in sorted(it for it in {*true, *logged} if true[it] != logged[it]):
             message = f"it has logged {logged[reason, length]} requests of {length} tokens that end with {reason!r}"
             self._state.report(COUNTED.broken_as("requests"), None, f"{message}, of {true[reason, length]}")
+        frontend, outputs = self._state.probe.frontend, (output for _, it in answers for output in it.outputs)
+        if not self._state.findings and all(it.token_ids and it.finish_reason != "abort" for it in outputs):
+            for name, message in itertools.islice(self.prometheus.wrong_sums(frontend.metrics(), frontend.seconds), 1):
+                self._state.report(SERVED.broken_as(name), None, message)

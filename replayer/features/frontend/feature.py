@@ -1,7 +1,7 @@
 """Generate and reduce what clients do: stop strings, several choices, aborts by the server, and late queues."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from vllm_trace.engine.replayed_code import FRONTEND
@@ -57,6 +57,8 @@ class Frontend(Feature):
         sampling |= {"output_kind": rng.choice(kinds)} if rng.random() < 0.4 else {}
         sampling |= {"skip_special_tokens": False} if rng.random() < 0.1 else {}
         sampling |= {"include_stop_str_in_output": True} if rng.random() < 0.15 else {}
+        if not (send.resumable or send.sampling) and rng.random() < 0.3:
+            sampling |= {rng.choice(["logprobs", "logprobs", "prompt_logprobs"]): rng.randint(0, 3)}
         if not send.resumable and sampling.get("temperature", 1) and rng.random() < 0.3:
             sampling["n"] = rng.choice([2, 2, 3])
         if not (send.resumable or send.says or "structured_outputs" in sampling) and rng.random() < 0.7:
@@ -66,8 +68,15 @@ class Frontend(Feature):
             stops = [text[it : it + rng.randint(1, 3)] + rng.choice(["", "", "", "z"]) for it in starts]
             sampling["stop"] = [*stops, *["0w9"] * (rng.random() < 0.2)]
             keys |= {"says": says, "max_tokens": max(len(says) + rng.choice([-1, 0, 0, 3]), 1)}
-            sampling |= {"min_tokens": rng.randint(1, keys["max_tokens"])} if rng.random() < 0.15 else {}
+            sampling |= (
+                {"min_tokens": rng.randint(1, min(keys["max_tokens"], starts[0] + 3))} if rng.random() < 0.25 else {}
+            )
         return keys | {"sampling": sampling or None}
+
+    def generate_lines(self, rng: random.Random, actions: Callable[[], Sequence[s.Arriving]]) -> Sequence[s.Line]:
+        """A client leaves, and another comes with its id while its batch is in flight."""
+        new = [it for it in actions() if isinstance(it, s.Send) and it.do == "submit"] if rng.random() < 0.15 else []
+        return [line for it in new for line in (it, s.Step(rng.randint(1, 2)), s.Cancel(it.id), replace(it))]
 
     def action_weight(self, submits: Sequence[s.Send]) -> float:
         return 2 * bool(submits)

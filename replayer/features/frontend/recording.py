@@ -190,7 +190,7 @@ class _HeldFindings(RunState):
     """Findings count only once the replay of their client is known to be sound."""
 
     def __init__(self, state: RunState) -> None:
-        self._state, self.probe = state, state.probe
+        self._state, self.probe, self.limits = state, state.probe, state.limits
         self._held: list[tuple[Rule, str | None, str]] = []
 
     def report(self, rule: Rule, request: str | None, message: str, **more: Any) -> None:

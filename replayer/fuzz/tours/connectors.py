@@ -14,95 +14,84 @@ from typing import Any
 from vllm_trace.replayer.features.real_connectors.one_engine import Offloading, SimpleOffloading
 from vllm_trace.replayer.features.real_connectors.two_engines import NixlPull, NixlPush
 from vllm_trace.replayer.fuzz.generation import SHARES, VOCABULARY, CaseGenerator
+from vllm_trace.replayer.fuzz.tours.script_text import DRAIN, ask, do, steps
 from vllm_trace.traces.scenario import connectors, edits
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.reader import parse_scenario
 
 _FORGET = '{do="call", method="reset_prefix_cache"},'
 _FORGET_ALL = '{do="call", method="reset_prefix_cache", args=[true, true]},'
-_DRAIN, _LAND = '{do="drain"},', '{do="land"},'
-
-
-def _ask(name: str, prompt: str, tokens: int = 1, more: str = "") -> str:
-    return f'{{do="submit", id="{name}", prompt="{prompt}", max_tokens={tokens}{more and ", "}{more}}},'
-
-
-def _do(verb: str, **keys: str | int) -> str:
-    return "{" + ", ".join(f"{key}={it!r}" for key, it in {"do": verb, **keys}.items()) + "},"
-
-
-def _steps(times: int) -> str:
-    return _do("step", times=times)
+_LAND = do("land")
 
 
 def _one_by_one(*prompts: str, name: str = "r") -> str:
     """Each finds nothing in the GPU's cache."""
-    return "".join(f"{_DRAIN}{_FORGET}{_ask(f'{name}{number}', it)}" for number, it in enumerate(prompts))
+    return "".join(f"{DRAIN}{_FORGET}{ask(f'{name}{number}', it)}" for number, it in enumerate(prompts))
 
 
 _A, _B = "100-170", "300-370"
-_SAVED = _ask("a", _A) + _DRAIN + _FORGET
-_ANSWERED = _ask("a", "100-129", 24, 'says="130-153"')
+_SAVED = ask("a", _A) + DRAIN + _FORGET
+_ANSWERED = ask("a", "100-129", 24, 'says="130-153"')
 
 _OF_AN_OFFLOADER = {
     "": (
         _one_by_one(_A, "100-170 7", "100-163", "100-164", "100-137"),
         _one_by_one("100-122", "100-122 7 8", "100-154", "100-154", "100-122", "100-109", "100-109 7"),
         _one_by_one(_A, "100-135 300-330", "100-135 400-430", "100-151 500-510", "100-151 600-610"),
-        _SAVED + _ask("b", "100-117") + _DRAIN + _ask("c", "100-151 7-20") + _one_by_one("100-151 21-30", _A),
-        _SAVED + _ask("b", "100-154") + _ask("c", _A) + _steps(3) + _ask("d", "100-190") + _one_by_one("100-190"),
-        _ask("a", _A) + _steps(3) + _FORGET + _ask("b", "100-170 7") + _steps(3) + _one_by_one(_A),
-        _SAVED + _ask("b", _A) + _steps(2) + _do("abort", id="b") + _ask("c", _B) + _steps(3) + _one_by_one(_B, _A),
-        _ask("a", _A, 6) + _steps(3) + _FORGET_ALL + _ask("b", _B) + _steps(3) + _one_by_one(_A, _B, _A),
-        _one_by_one(_A, _B) + _DRAIN + _FORGET + _ask("b", _A) + _ask("c", _B) + _steps(2) + _do("abort", id="c"),
-        _SAVED + _ask("b", _A) + _steps(2) + _do("abort", id="b") + _FORGET_ALL + _steps(2) + _one_by_one(_A, _A),
+        _SAVED + ask("b", "100-117") + DRAIN + ask("c", "100-151 7-20") + _one_by_one("100-151 21-30", _A),
+        _SAVED + ask("b", "100-154") + ask("c", _A) + steps(3) + ask("d", "100-190") + _one_by_one("100-190"),
+        ask("a", _A) + steps(3) + _FORGET + ask("b", "100-170 7") + steps(3) + _one_by_one(_A),
+        _SAVED + ask("b", _A) + steps(2) + do("abort", id="b") + ask("c", _B) + steps(3) + _one_by_one(_B, _A),
+        ask("a", _A, 6) + steps(3) + _FORGET_ALL + ask("b", _B) + steps(3) + _one_by_one(_A, _B, _A),
+        _one_by_one(_A, _B) + DRAIN + _FORGET + ask("b", _A) + ask("c", _B) + steps(2) + do("abort", id="c"),
+        _SAVED + ask("b", _A) + steps(2) + do("abort", id="b") + _FORGET_ALL + steps(2) + _one_by_one(_A, _A),
         _ANSWERED + _one_by_one("100-153 7", "100-131"),
     ),
     "tight-pool": (
-        _ask("a", _A) + _steps(2) + _ask("b", _B) + _steps(5) + _one_by_one(_A, _B),
-        _ask("a", _A, 6) + _steps(3) + _do("abort", id="a") + _ask("b", _B) + _steps(5) + _one_by_one(_A),
-        _ask("a", "100-130", 20) + _ask("b", "300-331", 40) + _steps(44) + _one_by_one("300-331 7", "100-130"),
-        _SAVED + _ask("b", _B) + _steps(2) + _ask("c", _A) + _steps(3) + _do("land", copies="loads") + _one_by_one(_B),
+        ask("a", _A) + steps(2) + ask("b", _B) + steps(5) + _one_by_one(_A, _B),
+        ask("a", _A, 6) + steps(3) + do("abort", id="a") + ask("b", _B) + steps(5) + _one_by_one(_A),
+        ask("a", "100-130", 20) + ask("b", "300-331", 40) + steps(44) + _one_by_one("300-331 7", "100-130"),
+        _SAVED + ask("b", _B) + steps(2) + ask("c", _A) + steps(3) + do("land", copies="loads") + _one_by_one(_B),
     ),
     "small-tier": (
         _one_by_one("100-132", "200-232", "100-132", "300-332", "100-132", "400-480", "400-480"),
         _one_by_one("100-148", "200-248", "100-148", "300-348", "100-148"),
-        _ask("a", _A) + _ask("b", _B, 4) + _ask("c", "500-570") + _steps(4) + _one_by_one("500-570", _B, _A),
+        ask("a", _A) + ask("b", _B, 4) + ask("c", "500-570") + steps(4) + _one_by_one("500-570", _B, _A),
     ),
 }
 """By the variant of the engine that they need."""
 
-_SHORT, _NEXT = _ask("a", "100-139", 3), _DRAIN + _ask("next", "200-233", 2)
-_OTHER = _ask("other", "300-370", 1, 'on="prefiller"') + _do("step", times=3, on="prefiller")
-_LAPSE = _do("wait", seconds=31) + _do("step", times=2, on="prefiller") + _OTHER
-_A_BUSY_MINUTE = (_do("wait", seconds=4) + _steps(2)) * 15
+_SHORT, _NEXT = ask("a", "100-139", 3), DRAIN + ask("next", "200-233", 2)
+_OTHER = ask("other", "300-370", 1, 'on="prefiller"') + do("step", times=3, on="prefiller")
+_LAPSE = do("wait", seconds=31) + do("step", times=2, on="prefiller") + _OTHER
+_A_BUSY_MINUTE = (do("wait", seconds=4) + steps(2)) * 15
 
 _OF_TWO_ENGINES = {
     "": (
-        _DRAIN.join(_ask(f"r{n}", it, 2) for n, it in enumerate(["100-132", "100-132", "100-131", "100-170", "7"])),
-        _ask("p", _A, 2, 'on="prefiller"') + _ask("d", "100-148", 2, 'on="decoder"') + _DRAIN + _ask("a", _A) + _NEXT,
-        _SHORT + _ask("b", "100-150") + _ask("c", _B, 2, "sampling={prompt_logprobs=1}") + _NEXT,
-        *(_SHORT + _steps(times) + _do("abort", id="a") + _NEXT for times in (1, 3)),
-        _SHORT + _do("step", times=2, on="prefiller") + _do("abort", id="a", on="decoder") + _NEXT,
-        _SHORT + _steps(5) + _do("fail") + _steps(2) + _DRAIN + _ask("d", "7", 2, 'on="decoder"') + _NEXT,
-        _SHORT + _steps(5) + _do("kill", engine="prefiller") + _steps(3),
-        _SHORT + _steps(5) + _A_BUSY_MINUTE + _LAND + _NEXT,
-        _SHORT + _steps(5) + _LAND + _steps(3) + _A_BUSY_MINUTE + _NEXT,
+        DRAIN.join(ask(f"r{n}", it, 2) for n, it in enumerate(["100-132", "100-132", "100-131", "100-170", "7"])),
+        ask("p", _A, 2, 'on="prefiller"') + ask("d", "100-148", 2, 'on="decoder"') + DRAIN + ask("a", _A) + _NEXT,
+        _SHORT + ask("b", "100-150") + ask("c", _B, 2, "sampling={prompt_logprobs=1}") + _NEXT,
+        *(_SHORT + steps(times) + do("abort", id="a") + _NEXT for times in (1, 3)),
+        _SHORT + do("step", times=2, on="prefiller") + do("abort", id="a", on="decoder") + _NEXT,
+        _SHORT + steps(5) + do("fail") + steps(2) + DRAIN + ask("d", "7", 2, 'on="decoder"') + _NEXT,
+        _SHORT + steps(5) + do("kill", engine="prefiller") + steps(3),
+        _SHORT + steps(5) + _A_BUSY_MINUTE + _LAND + _NEXT,
+        _SHORT + steps(5) + _LAND + steps(3) + _A_BUSY_MINUTE + _NEXT,
     ),
     "tight-pool": (
-        _SHORT + _do("step", times=2, on="prefiller") + _LAPSE + _NEXT,
-        _SHORT + _steps(5) + _LAPSE + _LAND + _NEXT,
-        _ask("d", _A, 8, 'on="decoder"') + _steps(1) + _ask("a", _B) + _A_BUSY_MINUTE + _NEXT,
+        _SHORT + do("step", times=2, on="prefiller") + _LAPSE + _NEXT,
+        _SHORT + steps(5) + _LAPSE + _LAND + _NEXT,
+        ask("d", _A, 8, 'on="decoder"') + steps(1) + ask("a", _B) + _A_BUSY_MINUTE + _NEXT,
     ),
-    "idle-limit": (_SHORT + _DRAIN + _do("wait", seconds=16) + _ask("b", _B) + _steps(5) + _A_BUSY_MINUTE + _NEXT,),
+    "idle-limit": (_SHORT + DRAIN + do("wait", seconds=16) + ask("b", _B) + steps(5) + _A_BUSY_MINUTE + _NEXT,),
 }
-_TURNS = _ask("a", "100-119", 5, 'says="120-124"') + (_steps(4) + _LAND) * 2 + _steps(8)
+_TURNS = ask("a", "100-119", 5, 'says="120-124"') + (steps(4) + _LAND) * 2 + steps(8)
 _OF_A_PULL = {
     **_OF_TWO_ENGINES,
     "both-ways": (
-        _TURNS + _ask("b", "100-140", 2) + _NEXT,
-        _TURNS + _do("wait", seconds=100) + _steps(2) + _ask("b", "100-126", 2) + _NEXT,
-        _SHORT + _steps(2) + _do("network", notifications="lost") + _steps(3) + _LAND + _steps(3) + _NEXT,
+        _TURNS + ask("b", "100-140", 2) + _NEXT,
+        _TURNS + do("wait", seconds=100) + steps(2) + ask("b", "100-126", 2) + _NEXT,
+        _SHORT + steps(2) + do("network", notifications="lost") + steps(3) + _LAND + steps(3) + _NEXT,
     ),
 }
 
@@ -164,7 +153,7 @@ def connector_tour(files: Collection[str], rng: random.Random) -> Iterator[tuple
             generator = CaseGenerator(rng, features, engine)
             for text in scripts[variant]:
                 table = f'engine.kv_transfer_config.kv_connector = "{feature.connector}"'
-                script = parse_scenario(f"script = [{text.removeprefix(_DRAIN + _FORGET)}]\n{table}", Path()).script
+                script = parse_scenario(f"script = [{text.removeprefix(DRAIN + _FORGET)}]\n{table}", Path()).script
                 yield replace(engine, script=script), generator
 
 
