@@ -24,7 +24,7 @@ from vllm_trace.replayer.features.real_connectors.one_engine import (
     Tiers,
 )
 from vllm_trace.replayer.features.real_connectors.two_engines import NixlPull, NixlPush
-from vllm_trace.replayer.features.sampling import ChosenLogprobs, Logprobs, Sampling
+from vllm_trace.replayer.features.sampling.feature import ChosenLogprobs, Logprobs, Sampling
 from vllm_trace.replayer.features.stops import Stops
 from vllm_trace.replayer.features.structured_output import StructuredOutput
 from vllm_trace.replayer.features.tuning import Tuning

@@ -27,11 +27,11 @@ from vllm_trace.replayer.observers.checksums import StepChecksums
 from vllm_trace.replayer.observers.history import histories
 from vllm_trace.replayer.observers.transcript import Transcriber
 from vllm_trace.replayer.protocol import Collect, Effects, Job, Recording, Run
-from vllm_trace.replayer.ranks.recorded import RecordedRanks
 from vllm_trace.replayer.run.debugger import Debugger
 from vllm_trace.replayer.run.loop import Runnable, Runner, run_engines
 from vllm_trace.replayer.run.pair import Pair
 from vllm_trace.replayer.run.races import made_late, with_races_judged
+from vllm_trace.replayer.run.ranks.recorded import RecordedRanks
 from vllm_trace.replayer.run.saving import Saver
 from vllm_trace.replayer.run.several import MakeRunner
 from vllm_trace.replayer.state.batches import Batch
@@ -226,7 +226,7 @@ def several_engines(
 ) -> Runnable:
     if scenario.ranks == 1:
         return Pair(scenario, engines, states, make)
-    from vllm_trace.replayer.ranks.scripted import Ranks  # vLLM's client takes long to import, and few runs need it
+    from vllm_trace.replayer.run.ranks.scripted import Ranks  # vLLM's client takes long to import, and few runs need it
 
     return Ranks(scenario, engines, states, make, stack)
 

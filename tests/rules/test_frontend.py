@@ -18,7 +18,7 @@ from tests.support import (
     scenario,
 )
 from vllm_trace.engine.frontend.records import Taken
-from vllm_trace.replayer.features.frontend import books, streams
+from vllm_trace.replayer.features.frontend import books, prometheus, streams
 from vllm_trace.replayer.features.frontend.answer import Answer
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.scenario.reader import parse_scenario, read_scenario
@@ -108,6 +108,14 @@ FAULTS = {
         *(streams.PROMPT_COUNTS, STOPS, ON, OUTPUTS),
         ("self.num_cached_tokens = stats.num_cached_tokens", "self.num_cached_tokens = 2 * self.prompt_len"),
     ),
+    "the cumulative logprob is the last one": (
+        *(streams.LOGPROBS, TWO, ON, "vllm/v1/engine/logprobs.py"),
+        ("self.cumulative_logprob += sampled_token_logprob", "self.cumulative_logprob = sampled_token_logprob"),
+    ),
+    "a counter is not served": (
+        *(prometheus.SERVED, STOPS, ON, "vllm/v1/metrics/loggers.py"),
+        ("self.counter_generation_tokens[engine_idx].inc(", "int("),
+    ),
     "finished requests are not logged": (
         *(books.COUNTED, STOPS, ON, "vllm/v1/metrics/stats.py"),
         ("self.finished_requests.append(finished_req)", "pass"),
@@ -137,8 +145,9 @@ def test_a_shrunk_scenario_has_other_words_and_fails_alike(session, tmp_path):
     assert session.replay(tmp_path / "small.toml").failure.rule == streams.TEXT.words
 
 
-def test_the_example_of_the_docs_is_clean(session, tmp_path):
-    (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/frontend.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["frontend", "data-parallel"])
+def test_the_example_of_the_docs_is_clean(session, tmp_path, page):
+    (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
     (tmp_path / "example.toml").write_text(text)
     assert session.replay(tmp_path / "example.toml").outcome == "clean"
 

@@ -10,6 +10,7 @@ import vllm_trace
 from tests.support import (
     NEWEST,
     ROOT,
+    TRACE,
     assert_the_fault_breaks_its_rule,
     events_of,
     every_release,
@@ -18,7 +19,8 @@ from tests.support import (
     scenario,
     trace_json,
 )
-from vllm_trace.replayer.ranks import checks
+from tests.support.terminal import Terminal
+from vllm_trace.replayer.run.ranks import checks
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.format.writer import StreamWriter, new_trace
 from vllm_trace.traces.scenario.reader import parse_scenario, read_scenario
@@ -59,6 +61,10 @@ def test_the_worker_runs_the_dummy_batches_and_the_ranks_are_shown_side_by_side(
     tokens = [[own["tokens"] for own in it["ranks"]] for it in turns[:7]]
     assert tokens == [[20, 20], [1, 1], [0, 1], [0, 1], [0, 1], [0, 1], [0, 0]]
     assert "submit b" in turns[0]["ranks"][1]["before"]
+    with Terminal([TRACE, "view", tmp_path / "run", "--no-replay", "--step", "1"]) as terminal:
+        terminal.wait_for("Request a", 60)
+        terminal.type("R")
+        terminal.wait_for("dummy batch", 60)
 
 
 def test_offline_ranks_each_get_every_request(session, tmp_path):
@@ -104,6 +110,10 @@ FAULTS = {
     "counts are stale": (
         *(checks.COUNTS_ARE_TRUE, A, TWO, CLIENT),
         ("self.lb_engines = sliced_counts", "pass"),
+    ),
+    "counts are published late": (
+        *(checks.PUBLISHED, ON_1 + '{do="step", times=2}, {do="wait", seconds=1},', TWO, COORDINATOR),
+        ("self.stats_update_interval_ms if stats_changed else 5000", "5000"),
     ),
     "an output is lost": (
         *(checks.PASSED_ON, A, TWO, CLIENT),

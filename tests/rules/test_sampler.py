@@ -16,9 +16,14 @@ from tests.support import (
     record_and_replay,
     scenario,
 )
-from vllm_trace.replayer.features.logprob_checks import HANDED_ON, OWN_LOGPROBS, OWN_PROMPT_LOGPROBS, PROMPTS_SCORED
 from vllm_trace.replayer.features.padding import NO_STRAY_KV
-from vllm_trace.replayer.features.sampling_checks import FOLLOWED, OWN_STATE
+from vllm_trace.replayer.features.sampling.checks import FOLLOWED, OWN_STATE
+from vllm_trace.replayer.features.sampling.logprob_checks import (
+    HANDED_ON,
+    OWN_LOGPROBS,
+    OWN_PROMPT_LOGPROBS,
+    PROMPTS_SCORED,
+)
 
 # Three slots for five requests: rows move, slots are used again, and a prompt is chunked.
 SCRIPT = """

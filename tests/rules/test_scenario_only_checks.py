@@ -6,7 +6,8 @@ import vllm_trace
 from tests.support import NEWEST, SCHEDULER, assert_the_fault_breaks_its_rule, in_ci, scenario
 from vllm_trace.replayer.checks import bounds, ends, leaks, mamba, metrics, turns
 from vllm_trace.replayer.checks.waste import cached_blocks, chunks, drafts, reuse
-from vllm_trace.replayer.features import images, kv_connector, logprob_checks, padding, pauses
+from vllm_trace.replayer.features import images, kv_connector, padding, pauses
+from vllm_trace.replayer.features.sampling import logprob_checks
 from vllm_trace.traces.events import Schedule
 
 CORE, ENGINE, GPU = "vllm/v1/core/", "vllm/v1/engine/core.py", "vllm/v1/worker/gpu/"

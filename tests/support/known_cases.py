@@ -60,6 +60,7 @@ ON_ONE_RELEASE = {
     "padding-outgrows-the-microbatch": ("stall", True),
     "partial-hit-never-fits": ("stall", True),
     "partial-hit-outruns-the-window": ("truncate_computed_blocks", True),
+    "paused-rank-steps-alone": ("stall", True),
     "push-engines-deadlock": ("stall", True),
     "push-is-aborted": ("stall", True),
     "push-lease-lapses": ("stall", True),

@@ -10,9 +10,9 @@ from tests.unit.test_model_input_checks import RIGHT
 from vllm_trace.engine.interface import anything
 from vllm_trace.engine.scores import Draw, Logprobs, Routed, SamplerView, Scores, model_logits
 from vllm_trace.replayer.checks.worker.model_input import DRAFTER_LENGTH, DRAFTER_SLOTS
-from vllm_trace.replayer.features.logprob_checks import HANDED_ON, OWN_LOGPROBS, OWN_PROMPT_LOGPROBS
 from vllm_trace.replayer.features.padding import FITS_ITS_GRAPH, NO_STRAY_KV
-from vllm_trace.replayer.features.sampling_checks import FOLLOWED, OWN_STATE, processed
+from vllm_trace.replayer.features.sampling.checks import FOLLOWED, OWN_STATE, processed
+from vllm_trace.replayer.features.sampling.logprob_checks import HANDED_ON, OWN_LOGPROBS, OWN_PROMPT_LOGPROBS
 
 RAW = model_logits(3, 2, LIMITS.vocab_size)
 PLAIN = Draw(RAW, False, None, None, None, 2)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from vllm_trace.engine.interface import BusyLoop, Halt, Hung
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.replayer.protocol import Run
-from vllm_trace.replayer.ranks.client import Client, RankDriver
+from vllm_trace.replayer.run.ranks.client import Client, RankDriver
 from vllm_trace.replayer.run.several import MakeRunner, Several
 from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.traces.scenario.schema import Scenario, rank_name

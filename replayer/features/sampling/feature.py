@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm_trace.replayer.features.base import Feature
-from vllm_trace.replayer.features.logprob_checks import HandedOnLogprobs, WorkerLogprobs
-from vllm_trace.replayer.features.sampling_checks import SamplingState
+from vllm_trace.replayer.features.sampling.checks import SamplingState
+from vllm_trace.replayer.features.sampling.logprob_checks import HandedOnLogprobs, WorkerLogprobs
 from vllm_trace.traces import events as ev
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.removers import no_sampling, no_settings

@@ -15,7 +15,7 @@ from vllm_trace.engine.standins.blame import is_a_lack_of_ours, where_in_vllm
 from vllm_trace.replayer.checks.stall import PATIENCE
 from vllm_trace.replayer.drivers.scripted import EXPECTED, ScriptedDriver
 from vllm_trace.replayer.failure import Rule
-from vllm_trace.replayer.ranks.checks import (
+from vllm_trace.replayer.run.ranks.checks import (
     HAS_A_COORDINATOR,
     NOTHING_RAISED,
     SECONDS_TO_PUBLISH,

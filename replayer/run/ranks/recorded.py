@@ -13,9 +13,9 @@ from vllm_trace.engine.interface import BusyLoop, Halt, Hung, Move, StandInFaile
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.replayer.drivers.exact import ExactDriver
 from vllm_trace.replayer.protocol import Run
-from vllm_trace.replayer.ranks.checks import Lockstep
 from vllm_trace.replayer.results import Change
 from vllm_trace.replayer.run.loop import Runner
+from vllm_trace.replayer.run.ranks.checks import Lockstep
 from vllm_trace.replayer.run.several import MakeRunner, Several
 from vllm_trace.replayer.state.run_state import RunState
 from vllm_trace.traces import calls

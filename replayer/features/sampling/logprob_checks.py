@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from vllm_trace.engine.scores import MOST_COLUMNS, Logprobs, Routed, SamplerView, Scores, model_logits
 from vllm_trace.replayer.failure import Rule
-from vllm_trace.replayer.features.sampling_checks import Sampled, is_close, items, sampled_rows
+from vllm_trace.replayer.features.sampling.checks import Sampled, is_close, items, sampled_rows
 from vllm_trace.replayer.state.batches import Batch
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import events as ev

@@ -1,0 +1,1 @@
+"""Sampling parameters and logprobs: what a search generates of them, and their checks."""
