@@ -50,7 +50,9 @@ class Clients:
         return self._latest.get(request_id) in self._open
 
     def id_in_the_core(self, request_id: str) -> str:
-        """That of its first choice."""
+        """That of its first choice. A request that the frontend has not been given keeps its own."""
+        if request_id not in self._latest:
+            return request_id
         return self._streams[self._latest[request_id]].choices[0].request_id or request_id
 
     def id_in_the_scenario(self, request_id: str) -> str:

@@ -1,6 +1,7 @@
 """Scenarios run vLLM's own frontend, and a fault in it breaks a rule on what its clients get."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -150,6 +151,14 @@ def test_the_example_of_the_docs_is_clean(session, tmp_path, page):
     (text,) = re.findall(r"```toml\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
     (tmp_path / "example.toml").write_text(text)
     assert session.replay(tmp_path / "example.toml").outcome == "clean"
+
+
+def test_a_transfer_may_be_reported_for_a_request_that_the_frontend_has_not_got_yet(session, tmp_path):
+    """No file can say so, but a search that moves lines about does."""
+    script = '{do="submit", id="a", prompt="300-303", max_tokens=1, kv_save=true}, {do="kv_done", saved=["a"]},'
+    read = read_scenario(scenario(tmp_path, NEWEST, script, ON))
+    result = session.replay(replace(read, script=read.script[::-1]), worker=False)
+    assert result.outcome != "unknown", result.reason
 
 
 def test_a_request_that_the_frontend_refuses_cannot_be_judged(session, tmp_path):
