@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import queue
+import select
 import socket
 import struct
 import threading
@@ -85,8 +86,10 @@ class Receiver:
         return note.request_id is None or self._requests.pop(note.request_id, False) is None
 
     def receive(self) -> list[ev.Note]:
+        if self._listener is None or not select.select([self._listener, *self._connections], [], [], 0)[0]:
+            return []
         with contextlib.suppress(OSError):
-            while self._listener is not None:
+            while True:
                 connection, _ = self._listener.accept()
                 connection.setblocking(False)
                 self._connections.append(connection) if _is_of_our_user(connection) else connection.close()

@@ -5,6 +5,7 @@ is lost until the ring is full, and then the engine marks the gap.
 """
 
 import contextlib
+import gc
 import json
 import select
 import signal
@@ -12,11 +13,14 @@ import socket
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgpack
+import msgspec
 
+from vllm_trace.engine.process.spawn import GC_THRESHOLDS
 from vllm_trace.engine.tap import unpack
 from vllm_trace.recorder.budget import Budget, NoRoom
 from vllm_trace.recorder.frontend_notes import Receiver
@@ -31,8 +35,10 @@ from vllm_trace.traces.format.checkpoints import pack_checkpoint
 from vllm_trace.traces.redaction.redactor import Redactor
 from vllm_trace.traces.redaction.scheduler_state import UnknownState
 
-_POLL_SECONDS, _RETRY_SECONDS, _LAST_TRIES = 0.02, 0.25, 4
-_BYTES_A_ROUND = 2**20
+_POLL_SECONDS, _RETRY_SECONDS, _LAST_TRIES = 0.005, 0.25, 4
+_BYTES_A_ROUND = 2**18
+_SECONDS_A_THREAD = 0.001
+_decode = msgspec.msgpack.Decoder().decode
 _NO_ROOM = "--keep left no room, since there was no later checkpoint to start from"
 
 
@@ -45,7 +51,8 @@ class Packer:
         self._redactor = Redactor() if settings.redact else None
         ring.flags[unpack.REDACTS] = settings.redact
         self._read = max(ring.tail, self._store.position)
-        self._unpacker = msgpack.Unpacker(max_buffer_size=ring.size, strict_map_key=False)
+        self._unpacker = msgpack.Unpacker(max_buffer_size=ring.size)
+        """It only finds where the frames end."""
         self._fed = self._began = self._before = self._read
         self._pending: deque[tuple[int, ev.Stamped | None, bytes]] = deque()
         """The position after each frame, its event and what is to be stored. No event stands for a checkpoint."""
@@ -68,6 +75,7 @@ class Packer:
             while self._pending:
                 self._store_some()
             self._ring.release(self._read)
+            self._store.converter.poll()
             with contextlib.suppress(NoRoom):
                 self._supervisor.poll(self._last.step)
         except OSError as error:
@@ -77,11 +85,9 @@ class Packer:
 
     def _take_frames(self) -> None:
         self._receive_notes()
-        stop = min(self._ring.head, self._fed + _BYTES_A_ROUND)
-        self._unpacker.feed(self._ring.read(self._fed, stop))
-        self._fed = stop
-        for kind, step, nanoseconds, values in self._unpacker:
-            self._read, time_us = self._began + self._unpacker.tell(), (nanoseconds - self._ring.started_ns) // 1000
+        started_ns = self._ring.started_ns
+        for kind, step, nanoseconds, values in self._frames():
+            time_us = (nanoseconds - started_ns) // 1000
             if self._has_lost_the_key:  # only now is it known at which step
                 self._has_lost_the_key = False
                 self._last = ev.Stamped(step - (kind == unpack.SCHEDULE), time_us, ev.End())
@@ -91,6 +97,20 @@ class Packer:
             except Exception as error:
                 self._begin_gap(f"the packer failed with {type(error).__name__} on a frame of step {step}")
         self._take_notes(self._read)
+
+    def _frames(self) -> Iterator[Any]:
+        """Those of this round. While one is being handled, `_read` is its end."""
+        stop, ends = min(self._ring.head, self._fed + _BYTES_A_ROUND), []
+        self._unpacker.feed(self._ring.read(self._fed, stop))
+        self._fed = stop
+        with contextlib.suppress(msgpack.OutOfData):
+            while True:
+                self._unpacker.skip()
+                ends.append(self._began + self._unpacker.tell())
+        first, data = self._read, memoryview(self._ring.read(self._read, ends[-1]) if ends else b"")
+        for end in ends:
+            start, self._read = self._read, end
+            yield _decode(data[start - first : end - first])
 
     def _receive_notes(self) -> None:
         notes = self._frontend.receive()
@@ -158,7 +178,7 @@ class Packer:
             latest = first or self._last
             gap = latest._replace(step=latest.step - isinstance(latest.event, ev.Schedule), event=ev.Gap(_NO_ROOM))
             if not store.is_broken_off:
-                store.append([spools.frame(gap)], self._read, is_last=True)
+                store.append([(gap, spools.frame(gap))], self._read, is_last=True)
             self._pending.clear()
             self._in_a_gap = store.is_broken_off = True
             self._supervisor.ask_for_a_checkpoint()
@@ -167,15 +187,15 @@ class Packer:
         return size >= self._store.segment_bytes and ev.is_entry(event)
 
     def _append(self) -> None:
-        taken, size, room = list[tuple[int, ev.Event, bytes]](), self._store.size, self._store.segment_bytes
+        taken, size, room = list[tuple[int, ev.Stamped, bytes]](), self._store.size, self._store.segment_bytes
         for position, stamped, data in self._pending:
             if stamped is None or (size >= room and taken and self._ends_the_segment(size, stamped.event)):
                 break
-            taken.append((position, stamped.event, data))
+            taken.append((position, stamped, data))
             size += len(data)
-        self._store.append([data for _, _, data in taken], taken[-1][0])
+        self._store.append([it[1:] for it in taken], taken[-1][0])
         self._ring.release(taken[-1][0])
-        for _, event, _ in taken:
+        for _, (_, _, event), _ in taken:
             self._pending.popleft()
             if isinstance(event, ev.Gap):
                 self._store.is_broken_off = True
@@ -198,7 +218,15 @@ class Packer:
             self._store.seal()
 
 
+def tune() -> None:
+    """Events are many lists with no cycles. And the thread that compresses must let new ones be stored."""
+    gc.freeze()
+    gc.set_threshold(*GC_THRESHOLDS)
+    sys.setswitchinterval(_SECONDS_A_THREAD)
+
+
 def main() -> None:
+    tune()
     # A supervisor signals the whole service. We end with the engine, once its last words are stored.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_IGN)

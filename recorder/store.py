@@ -10,12 +10,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
-from vllm_trace.recorder.budget import Budget, NoRoom, on_disk
-from vllm_trace.traces.events import Fields
+from vllm_trace.recorder.budget import Budget, on_disk
+from vllm_trace.recorder.conversion import Converter
+from vllm_trace.traces.events import Fields, Stamped
 from vllm_trace.traces.format import layout, spools
-from vllm_trace.traces.format.prompts import PromptIndex
-from vllm_trace.traces.format.segments import pack
-from vllm_trace.traces.limits import Damaged
 
 _SMALLEST_SEGMENT, _LARGEST_SEGMENT, _LARGEST_WINDOW = 2**14, 2**23, 2**29
 _MOST_FINDINGS = 8
@@ -31,7 +29,7 @@ class Store:
         self.since_a_start = self._in_the_window = 0
         """Bytes packed since the last window that has a checkpoint began, and since the last of any kind."""
         self._window_sizes: dict[int, int] = {}
-        self._prompts, self._packed = PromptIndex(), 0
+        self.converter = Converter(folder, budget)
         self.is_broken_off = False
         """Whether the last stored event is a gap."""
         names = os.listdir(folder)
@@ -45,7 +43,8 @@ class Store:
         if self.number == 1:
             layout.mark(self._path(1, layout.WINDOW))
         if self._path(self.number - 1, layout.SPOOL).exists():
-            self._pack(self.number - 1)
+            self._convert(self.number - 1)
+            self.converter.finish()
 
     def _path(self, number: int, suffix: str) -> Path:
         return self.folder / layout.segment_name(number, suffix)
@@ -58,22 +57,26 @@ class Store:
     def window_bytes(self) -> int:
         return min(self.budget.share // 8, _LARGEST_WINDOW)
 
-    def append(self, frames: Sequence[bytes], position: int, *, is_last: bool = False) -> None:
-        """Append to the spool file. A last frame, which tells of a gap, fits in what the budget holds back."""
-        if not self._path(self.number, layout.SPOOL).exists():
+    def append(self, frames: Sequence[tuple[Stamped, bytes]], position: int, *, is_last: bool = False) -> None:
+        """Append events, each with its frame. A last one, which tells of a gap, fits in what the budget holds back."""
+        path = os.path.join(self.folder, layout.segment_name(self.number, layout.SPOOL))
+        if not os.path.exists(path):
             self.size = 0  # dropped for a checkpoint that then didn't fit
-        data = (b"" if self.size else spools.MAGIC) + spools.block(frames, position)
+        data = (b"" if self.size else spools.MAGIC) + spools.block([frame for _, frame in frames], position)
         if not is_last:
             self.budget.take(on_disk(self.size + len(data)) - on_disk(self.size))
-        descriptor = os.open(self._path(self.number, layout.SPOOL), os.O_WRONLY | os.O_CREAT, 0o600)
-        with open(descriptor, "wb") as file:
-            file.truncate(self.size)  # what a failed write left
-            file.seek(self.size)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            if file.seek(0, os.SEEK_END) != self.size:  # a write has failed halfway
+                file.truncate(file.seek(self.size))
             file.write(data)
+        if not self.size:
+            self.converter.begin(self.number)
         self.size, self.position = self.size + len(data), position
+        self.converter.add([event for event, _ in frames])
 
     def next_segment(self, checkpoint: bytes | None = None) -> None:
-        """Pack the current segment and begin the next. With a checkpoint, that begins a window."""
+        """Begin the next segment, and start to convert this one. With a checkpoint, that begins a window."""
+        self.converter.finish()
         number = self.number + 1
         if checkpoint is not None or self._in_the_window >= self.window_bytes:
             layout.mark(self._path(number, layout.WINDOW))
@@ -82,40 +85,29 @@ class Store:
             layout.write_atomically(self._path(number, layout.CHECKPOINT), checkpoint)
         layout.mark(self._path(number, layout.SPOOL))
         self.number, self.size = number, 0
-        self._pack(number - 1)
-        if self._path(number, layout.WINDOW).exists():
-            self._window_sizes[number], self._in_the_window = self.since_a_start, 0
+        self._convert(number - 1)
         if checkpoint is not None:
+            self.converter.finish()
             self.is_broken_off = False
             self._started_at(number)
+
+    def _convert(self, number: int) -> None:
+        def count(size: int) -> None:
+            self._in_the_window += size
+            self.since_a_start += size
+            if self._path(number + 1, layout.WINDOW).exists():
+                self._window_sizes[number + 1], self._in_the_window = self.since_a_start, 0
+
+        self.converter.convert(number, count)
 
     def _started_at(self, number: int) -> None:
         before = self._window_sizes.get(number, 0)
         self.since_a_start -= before
         self._window_sizes = {it: size - before for it, size in self._window_sizes.items() if it > number}
 
-    def _pack(self, number: int) -> None:
-        """Convert a spool file to Arrow. One that can't be converted is left as it is: readers take both forms."""
-        spool, size = self._path(number, layout.SPOOL), 0
-        if self._path(number, layout.WINDOW).exists() or number != self._packed + 1:
-            self._prompts = PromptIndex()
-        self._packed = number
-        try:
-            size = spool.stat().st_size
-            if events := list(spools.read_spool(spool.read_bytes(), last=True)):
-                data = pack(number, events, self._prompts)
-                self.budget.take(on_disk(len(data)))
-                if spool.exists():  # else its window was dropped to make that room
-                    layout.write_atomically(spool.with_suffix(layout.PACKED), data, durably=True)
-                    spool.unlink()
-                size = len(data)
-        except (OSError, NoRoom, Damaged, ValueError, TypeError, OverflowError):
-            self._prompts = PromptIndex()
-        self._in_the_window += size
-        self.since_a_start += size
-
     def add_checkpoint(self, number: int, data: bytes) -> None:
         """Store a checkpoint that the follower took. One inside a window only saves time, so few of those are kept."""
+        self.converter.finish()
         if not any(self._path(number, it).exists() for it in (layout.PACKED, layout.SPOOL)):
             return
         begins_a_window = self._path(number, layout.WINDOW).exists()
@@ -154,8 +146,10 @@ class Store:
             layout.write_atomically(path, data)
 
     def seal(self) -> None:
+        self.converter.finish()
         for number in layout.segment_numbers(os.listdir(self.folder), layout.SPOOL):
-            self._pack(number)
+            self._convert(number)
+            self.converter.finish()
         if self.size or self.number > 1:
             layout.write_atomically(self.folder / layout.SEALED, b"%d\n" % self.number)
         (self.folder / layout.CLAIM).unlink(missing_ok=True)

@@ -54,7 +54,11 @@ def _schedule(values: list[Any]) -> Schedule:
         fields["cached"] = extras
     if new:
         fields["new"] = {req_id: _new_request(own) for req_id, _, _, own in new}
-    if new or cached_ids != req_ids:
+    is_in_order = len(cached_ids) == len(computed) == len(produced) == len(blocks)
+    if new and is_in_order and req_ids == cached_ids + [row[0] for row in new]:
+        computed, produced = computed + [row[1] for row in new], produced + [0] * len(new)
+        blocks = blocks + [row[2] for row in new]
+    elif new or cached_ids != req_ids:
         rows = dict(zip(cached_ids, zip(computed, produced, blocks, strict=False), strict=False))
         if [req_id for req_id in req_ids if req_id in rows] != cached_ids:
             fields["cached_req_ids"] = cached_ids

@@ -10,6 +10,14 @@ def __getattr__(name):
     return _Missing
 
 
+class Packing:
+    def __init__(self, *args):
+        pass
+
+    def add(self, events):
+        raise ValueError("the bundle has no pyarrow")
+
+
 class _Missing:
     """Stands for a class or a function."""
 

@@ -6,7 +6,8 @@ a form that compresses to nothing: strings by dictionary, counters relative to t
 
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ import pyarrow as pa
 from vllm_trace.traces import limits
 from vllm_trace.traces.events import KIND_OF, KINDS, Stamped
 from vllm_trace.traces.format import wellformed
+from vllm_trace.traces.format.builders import builder_for
 
 SplitPrompt = Callable[[list[int]], tuple[list[int], list[int]]]
 """Gives the runs that stand for a prompt's beginning, and the rest of its tokens. See `prompts.py`."""
@@ -53,29 +55,69 @@ _OPTIONAL = {
 }
 _WITH_HOLES = ("block_ids", "finish_reasons")
 """Their lists hold null for some requests."""
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def to_table(events: Sequence[Stamped], split: SplitPrompt = lambda prompt: ([], prompt)) -> Any:
-    columns: dict[str, list[Any]] = {name: [None] * len(events) for name in SCHEMA.names}
-    for row, (step, time_us, event) in enumerate(events):
-        columns["step"][row], columns["time_us"][row], columns["kind"][row] = step, time_us, KIND_OF[type(event)]
-        value: Any
-        for name, value in zip(event._fields, event, strict=True):
+class Columns:
+    """Takes events a few at a time, so that they need not be kept, and gives them as one table."""
+
+    def __init__(self, split: SplitPrompt = lambda prompt: ([], prompt)) -> None:
+        self._split, self._length = split, 0
+        self._builders = {it.name: builder_for(it.type) for it in SCHEMA}
+        self._rows: dict[str, list[int]] = {name: [] for name in SCHEMA.names}
+        """Those for which each column was given a value."""
+
+    def add(self, events: Sequence[Stamped]) -> None:
+        """Raises TypeError, ValueError or OverflowError for what no column holds, and is then of no more use."""
+        first, self._length = self._length, self._length + len(events)
+        steps, kinds = [it.step for it in events], [KIND_OF[type(it.event)] for it in events]
+        for name, values in (("step", steps), ("time_us", [it.time_us for it in events]), ("kind", kinds)):
+            self._put(name, range(first, self._length), values)
+        by_kind, found = defaultdict(list), defaultdict[str, dict[int, Any]](dict)
+        for row, kind in enumerate(kinds, first):
+            by_kind[kind].append(row)
+        for kind, rows in by_kind.items():
+            transposed = zip(*[events[it - first].event for it in rows], strict=True)
+            for name, column in zip(KINDS[kind]._fields, transposed, strict=True):
+                found[name].update(zip(rows, column, strict=True))
+        for name, by_row in found.items():
+            rows = sorted(by_row)
+            self._encode(name, rows, list(map(by_row.get, rows)))
             if name in _RELATIVE:
-                name, value = _RELATIVE[name], [it - step for it in value]
-            elif name == "token_ids":
-                columns["num_token_ids"][row] = list(map(len, value))
-                value = list(itertools.chain.from_iterable(value))
-            elif name == "fields":
-                value = json.dumps(value, separators=(",", ":")) if value else None
-            elif name == "prompt_token_ids" and value:
-                runs, value = split(value)
-                columns["shared_prompt"][row] = runs or None
-            columns[name][row] = value
-    try:
-        return pa.Table.from_pydict(columns, SCHEMA)
-    except (pa.ArrowInvalid, OverflowError):  # what a broken sampler returns need not fit 32 bits
-        return pa.Table.from_pydict(columns, _WIDE)
+                self._builders[_RELATIVE[name]].subtract_from_the_last([steps[it - first] for it in rows])
+
+    def _encode(self, name: str, rows: list[int], values: list[Any]) -> None:
+        if name == "token_ids":
+            self._put("num_token_ids", rows, [list(map(len, it)) for it in values])
+            values = [list(itertools.chain.from_iterable(it)) for it in values]
+        elif name == "fields":
+            values = [_as_json(it) if it else None for it in values]
+        elif name == "prompt_token_ids":
+            parts = [self._split(it) if it else ([], it) for it in values]
+            self._put("shared_prompt", rows, [runs or None for runs, _ in parts])
+            values = [own for _, own in parts]
+        self._put(_RELATIVE.get(name, name), rows, values)
+
+    def _put(self, name: str, rows: Iterable[int], values: list[Any]) -> None:
+        self._rows[name] += rows
+        self._builders[name].extend(values)
+
+    def table(self) -> Any:
+        try:
+            return self._table(SCHEMA)
+        except OverflowError:  # what a broken sampler returns need not fit 32 bits
+            return self._table(_WIDE)
+
+    def _table(self, schema: Any) -> Any:
+        columns = [self._builders[it.name].finish(it.type, self._rows[it.name], self._length) for it in schema]
+        return pa.Table.from_arrays(columns, schema=schema)
+
+
+def to_table(events: Sequence[Stamped]) -> Any:
+    """With whole prompts."""
+    columns = Columns()
+    columns.add(events)
+    return columns.table()
 
 
 def from_batch(batch: Any, join: JoinPrompt) -> Iterator[Stamped]:

@@ -12,14 +12,16 @@ import numpy as np
 import pyarrow as pa
 
 from vllm_trace.traces import limits
-from vllm_trace.traces.events import FORMAT, Stamped, Start, is_entry
-from vllm_trace.traces.format.columns import SCHEMA, JoinPrompt, from_batch, to_table
+from vllm_trace.traces.events import FORMAT, Event, Stamped, Start, is_entry
+from vllm_trace.traces.format.columns import SCHEMA, Columns, JoinPrompt, from_batch, to_table
 from vllm_trace.traces.format.prompts import PromptIndex
 from vllm_trace.traces.limits import Damaged
 
 _FILE_MAGIC = b"ARROW1\0\0"
 _ARROW_ERRORS = (pa.ArrowException, OSError, KeyError, IndexError, ValueError, RecursionError)
 _FEWEST_ROWS, _ROWS, _WEIGHT = 8, 2048, 32768
+_WEIGHT_OF_A_ROW, _WEIGHT_AT_A_TIME = 40, 16384
+"""Converting so much takes about two milliseconds."""
 _CHECKSUM = re.compile(rb"crc32=[0-9a-f]{8}")
 _BLANK = b"crc32=00000000"
 """The schema's metadata holds the checksum of the file as it is with this in that place."""
@@ -28,32 +30,64 @@ _FRAME_ENDS = (b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"\x2a\x4d\x18")
 """How the first four bytes of a frame end: of zstd, of LZ4, and of one that both skip."""
 
 
-def pack(number: int, events: Sequence[Stamped], prompts: PromptIndex) -> bytes:
-    prompts.begin(number)
-    metadata = {"vllm_trace_format": str(FORMAT), "checksum": _BLANK}
-    table = to_table(events, prompts.split).replace_schema_metadata(metadata)
-    sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
-    with pa.ipc.new_file(sink, table.schema, options=options) as writer:
-        for start, end in itertools.pairwise([0, *_batch_ends(events, growing=number == 1)]):
-            writer.write_table(table.slice(start, end - start))
-    data: bytes = sink.getvalue().to_pybytes()
-    return _with_checksum(data, _BLANK, b"crc32=%08x" % zlib.crc32(data))
+class Packing:
+    """A segment that is converted while its events arrive. Its methods raise as `Columns.add` does."""
+
+    def __init__(self, number: int, prompts: PromptIndex) -> None:
+        prompts.begin(number)
+        self._columns, self._is_the_first = Columns(prompts.split), number == 1
+        self._waiting: list[Stamped] = []
+        self.rows = self._weight = self._weight_waiting = 0
+        self._batch_starts = [0]
+        self._is_after_the_header = False
+
+    def add(self, events: Iterable[Stamped]) -> None:
+        for stamped in events:
+            if self._begins_a_batch(event := stamped.event):
+                self._batch_starts.append(self.rows)
+                self._weight = 0
+            self._waiting.append(stamped)
+            self._is_after_the_header = not self.rows and isinstance(event, Start)
+            weight = 1 + 4 * len(getattr(event, "req_ids", ()))
+            self.rows, self._weight = self.rows + 1, self._weight + weight
+            self._weight_waiting += weight + _WEIGHT_OF_A_ROW + len(getattr(event, "prompt_token_ids", None) or ())
+            if self._weight_waiting >= _WEIGHT_AT_A_TIME:
+                self._convert()
+
+    def _begins_a_batch(self, event: Event) -> bool:
+        """Record batches end between steps, and often at a trace's beginning, since a cut loses a whole batch.
+
+        Each costs some kilobytes, so one of narrow steps holds many.
+        """
+        start = self._batch_starts[-1]
+        is_full = self.rows - start >= _ROWS and self._weight >= _WEIGHT
+        is_full |= self._is_the_first and self.rows - start >= max(start // 4, _FEWEST_ROWS)
+        return (is_full and is_entry(event)) or self._is_after_the_header
+
+    def _convert(self) -> None:
+        self._columns.add(self._waiting)
+        self._waiting, self._weight_waiting = [], 0
+
+    def close(self) -> None:
+        """After this it doesn't touch the index of prompts, and `file` may be called on another thread."""
+        self._convert()
+
+    def file(self) -> bytes:
+        metadata = {"vllm_trace_format": str(FORMAT), "checksum": _BLANK}
+        table = self._columns.table().replace_schema_metadata(metadata)
+        sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        with pa.ipc.new_file(sink, table.schema, options=options) as writer:
+            for start, end in itertools.pairwise([*self._batch_starts, self.rows]):
+                writer.write_table(table.slice(start, end - start))
+        data: bytes = sink.getvalue().to_pybytes()
+        return _with_checksum(data, _BLANK, b"crc32=%08x" % zlib.crc32(data))
 
 
-def _batch_ends(events: Sequence[Stamped], *, growing: bool) -> Iterator[int]:
-    """Where record batches end: between steps, and often at a trace's beginning, since a cut loses a whole batch.
-
-    Each costs some kilobytes, so one of narrow steps holds many.
-    """
-    start = weight = 0
-    for row, (_, _, event) in enumerate(events):
-        is_full = row - start >= _ROWS and weight >= _WEIGHT
-        is_full |= growing and row - start >= max(start // 4, _FEWEST_ROWS)
-        if (is_full and is_entry(event)) or (row == 1 and isinstance(events[0].event, Start)):
-            start, weight = row, 0
-            yield row
-        weight += 1 + 4 * len(getattr(event, "req_ids", ()))
-    yield len(events)
+def pack(number: int, events: Iterable[Stamped], prompts: PromptIndex) -> bytes:
+    packing = Packing(number, prompts)
+    packing.add(events)
+    packing.close()
+    return packing.file()
 
 
 def _with_checksum(data: bytes, old: bytes, new: bytes) -> bytes:

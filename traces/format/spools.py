@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgpack
+import msgspec
 
 from vllm_trace.traces.events import KIND_OF, KINDS, Stamped
 from vllm_trace.traces.limits import Damaged
@@ -27,7 +28,7 @@ def frame(stamped: Stamped) -> bytes:
 
 
 def frame_of(kind: str, step: int, time_us: int, values: object) -> bytes:
-    data: bytes = msgpack.packb((kind, step, time_us, values))
+    data = msgspec.msgpack.encode((kind, step, time_us, values))
     return FRAME_HEADER.pack(len(data)) + data
 
 
