@@ -95,6 +95,7 @@ def verify(engine: str, as_json: bool) -> int:
 @click.option("--all", "everything", is_flag=True, help="Remove every release, and what they share.")
 def remove(names: tuple[str, ...], everything: bool) -> None:
     """Remove releases from the cache. What they share goes with the last of them."""
+    from vllm_trace.engine.process.warm import end_residents
     from vllm_trace.engine.provision import cache, dependencies, releases
 
     if bool(names) == everything:
@@ -104,12 +105,13 @@ def remove(names: tuple[str, ...], everything: bool) -> None:
     for version in versions:
         if version not in cached:
             raise InputError(f"vLLM {version} is not in the cache. `trace engines` lists what is.")
+    end_residents()
     for version in versions:
         cache.remove(cached[version])
         output.line(f"Removed vLLM {version}.")
     if not releases.cached():
         for entry in dependencies.cached():
             cache.remove(entry)
-        for derived in (cache.BASELINES, cache.JOURNALS):
+        for derived in (cache.BASELINES, cache.JOURNALS, cache.OWN_CODE):
             shutil.rmtree(cache.root() / derived, ignore_errors=True)
     output.next_command("engines")

@@ -7,12 +7,14 @@ import contextlib
 import os
 import pickle
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from vllm_trace.engine.process.package_copy import declare_platform, package_copy
-from vllm_trace.engine.process.spawn import NO_DEVICE, ReplayProcess
+from vllm_trace.engine.process import warm
+from vllm_trace.engine.process.package_copy import copy_package, declare_platform, package_copy, package_digest
+from vllm_trace.engine.process.spawn import NO_DEVICE, ReplayProcess, command_of
 from vllm_trace.engine.provision import cache
 from vllm_trace.engine.provision.dependencies import bytecode_store
 from vllm_trace.engine.provision.patch import Patched
@@ -22,6 +24,8 @@ from vllm_trace.traces.errors import CannotJudge
 # The user's own vLLM switches, and Python's (one of them removes assertions), must not change a verdict.
 _DROPPED = ("VLLM", "PYTHON", "PYTEST")
 _KEPT = ("PYTHONHASHSEED", "PYTHONUNBUFFERED", "VLLMTRACE_STEP_SECONDS")
+_PLATFORM = "vllm_trace.engine.standins:platform_plugin"
+Process = ReplayProcess | warm.ForkedProcess
 
 
 class ProcessDied(CannotJudge):
@@ -34,17 +38,33 @@ def without_switches() -> dict[str, str]:
 
 def replay_environment(folder: Path, source: Path, installed: Installed) -> dict[str, str]:
     """For a Python that imports the vLLM at `source` with no device. `folder` is a `package_copy`."""
-    declare_platform(folder, "vllm_trace.engine.standins:platform_plugin")
+    declare_platform(folder, _PLATFORM)
+    return _environment(folder, source, installed)
+
+
+def _environment(folder: Path, source: Path, installed: Installed) -> dict[str, str]:
     path = os.pathsep.join(map(str, (folder, source, installed.torch)))
     return {**without_switches(), **NO_DEVICE, "PYTHONPATH": path, "VLLM_CACHE_ROOT": str(folder)}
 
 
+def _lasting_copy() -> Path | None:
+    """Of this package, for a process that outlives the command."""
+
+    def build(entry: Path) -> None:
+        cache.prune(cache.OWN_CODE)
+        copy_package(entry)
+        declare_platform(entry, _PLATFORM)
+
+    return cache.derived(cache.OWN_CODE, package_digest().encode(), build)
+
+
 class EngineProcess:
-    def __init__(self, installed: Installed, patched: Patched | None, entry_point: str) -> None:
+    def __init__(self, installed: Installed, patched: Patched | None, entry_point: str, *, is_a_release: bool) -> None:
         """`entry_point` is a module that talks to us through a `Channel`. Nothing runs before `start` or a call."""
         self.label = f"{'patched ' * bool(patched)}vLLM {installed.version}"
         self._installed, self._patched, self._entry_point = installed, patched, entry_point
-        self._process: ReplayProcess | None = None
+        self._may_be_warm = is_a_release and patched is None
+        self._process: Process | None = None
         self._cleanup = contextlib.ExitStack()
         self._measured: set[str] = set()
         self._is_in_a_call = self._is_interrupted = False
@@ -55,11 +75,27 @@ class EngineProcess:
             self._measured |= more
             self.close()
 
-    def start(self) -> ReplayProcess:
+    def start(self) -> Process:
         """Returns at once, while the process imports vLLM."""
         if self._process is not None and self._process.poll() is None:
             return self._process
         self.close()
+        self._process = self._forked() or self._spawned()
+        self._cleanup.callback(self._process.close)
+        return self._process
+
+    def _forked(self) -> warm.ForkedProcess | None:
+        """Only a release's own code is kept imported, since any other may be edited between commands."""
+        if self._measured or not (self._may_be_warm and warm.idle_seconds() and (folder := _lasting_copy())):
+            return None
+        installed = self._installed
+        command = command_of(installed.python, self._entry_point, [installed.source, bytecode_store()])
+        with contextlib.suppress(OSError):
+            own = {"VLLM_CACHE_ROOT": self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="vllm-trace-"))}
+            return warm.ForkedProcess(command, _environment(folder, installed.source, installed), own)
+        return None
+
+    def _spawned(self) -> ReplayProcess:
         installed, stack = self._installed, self._cleanup
         folder, source = stack.enter_context(package_copy()), installed.source
         if self._patched is not None:
@@ -67,9 +103,7 @@ class EngineProcess:
             copy_with_changes(installed.source, source, self._patched)
         environment = replay_environment(folder, source, installed)
         arguments = [source, bytecode_store(), *self._measured]
-        self._process = ReplayProcess(installed.python, self._entry_point, arguments, environment, process_group=0)
-        stack.callback(self._process.close)
-        return self._process
+        return ReplayProcess(installed.python, self._entry_point, arguments, environment, process_group=0)
 
     @contextlib.contextmanager
     def in_a_call(self) -> Iterator[None]:
@@ -89,7 +123,7 @@ class EngineProcess:
     def send(self, message: object) -> None:
         assert self._process is not None and self._process.stdin is not None
         pipe = self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # `receive` says why
+        with contextlib.suppress(ConnectionError):  # `receive` says why
             pickle.dump(message, pipe)
             pipe.flush()
 
@@ -97,7 +131,7 @@ class EngineProcess:
         assert self._process is not None and self._process.stdout is not None
         try:
             return pickle.load(self._process.stdout)
-        except (EOFError, pickle.UnpicklingError):
+        except (EOFError, ConnectionError, pickle.UnpicklingError):
             status = self._process.wait()
             last_words = self._process.last_words() or "it said nothing"
             raise ProcessDied(f"the process of {self.label} ended with status {status}: {last_words}") from None

@@ -17,9 +17,13 @@ _TOP_FOLDERS = ("cli", "engine", "recorder", "replayer", "traces", "tui")
 def package_copy() -> Iterator[Path]:
     """Yields a folder for PYTHONPATH."""
     with tempfile.TemporaryDirectory(prefix="vllm-trace-", ignore_cleanup_errors=True) as name:
-        for package, folder in _packages():
-            shutil.copytree(folder, Path(name, *package.split(".")), ignore=shutil.ignore_patterns(*_TOP_FOLDERS))
+        copy_package(Path(name))
         yield Path(name)
+
+
+def copy_package(target: Path) -> None:
+    for package, folder in _packages():
+        shutil.copytree(folder, Path(target, *package.split(".")), ignore=shutil.ignore_patterns(*_TOP_FOLDERS))
 
 
 def source_files() -> list[Path]:

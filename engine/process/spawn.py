@@ -6,7 +6,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 from vllm_trace.engine.cpu import WITHOUT_A_GPU
 
@@ -29,19 +29,26 @@ class ReplayProcess(subprocess.Popen[bytes]):
         self, python: object, module: str, arguments: Sequence[object], env: Mapping[str, str], **options: Any
     ) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        command = [str(it) for it in (python, "-P", "-m", module, *arguments)]
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        super().__init__(command, env={**env, **NO_DEVICE}, **pipes, **options)
+        super().__init__(command_of(python, module, arguments), env={**env, **NO_DEVICE}, **pipes, **options)
 
     def last_words(self) -> str:
-        """The last line of its standard error."""
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_TAIL, 0))
-        return self._log.read().decode(errors="replace").strip().rpartition("\n")[2][:400]
+        return last_line(self._log)
 
     def close(self) -> None:
         self.kill()
         with contextlib.suppress(BrokenPipeError), self._log, self:
             pass
+
+
+def command_of(python: object, module: str, arguments: Sequence[object]) -> list[str]:
+    return [str(it) for it in (python, "-P", "-m", module, *arguments)]
+
+
+def last_line(log: IO[bytes]) -> str:
+    """Of a process's standard error."""
+    log.seek(max(log.seek(0, os.SEEK_END) - _LOG_TAIL, 0))
+    return log.read().decode(errors="replace").strip().rpartition("\n")[2][:400]
 
 
 @contextlib.contextmanager

@@ -19,9 +19,10 @@ from vllm_trace.traces.errors import CannotJudge
 Progress = Callable[[str], None]
 """Told in a few words what is being done now."""
 
-BASELINES, JOURNALS = "baselines", "journals"
-_MOST_BYTES = {BASELINES: 200 * 2**20, JOURNALS: 4 * 2**30}
-"""The kinds that are derived from users' traces. Only their owner may read them, and the least recently used go."""
+BASELINES, JOURNALS, OWN_CODE = "baselines", "journals", "own-code"
+_MOST_BYTES = {BASELINES: 200 * 2**20, JOURNALS: 4 * 2**30, OWN_CODE: 200 * 2**20}
+"""The kinds that are derived from users' traces, or from this package. Only their owner may read them, and the least
+recently used go."""
 _WHOLE = ".whole"
 
 

@@ -134,7 +134,8 @@ class Engines:
             if patched is not None:
                 unchanged.texts = {it: text_in(installed.source, it) for it in patched.texts} | unchanged.texts
                 unchanged.compiled += patched.compiled
-            process = stack.enter_context(contextlib.closing(EngineProcess(installed, patched, _ENTRY_POINT)))
+            process = EngineProcess(installed, patched, _ENTRY_POINT, is_a_release=isinstance(name, str))
+            stack.callback(process.close)
             engine = Engine(name, process, installed, patched, code, unchanged, self._progress, self.console)
             return engine.changed_from(unchanged), stack.pop_all()
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
+from vllm_trace.engine.process import warm
 from vllm_trace.engine.process.package_copy import package_digest
 from vllm_trace.replayer.pool.engines import Engines
 from vllm_trace.replayer.pool.slots import Pending, PoolSlot, Target
@@ -21,6 +22,7 @@ _RETRIES, _CONNECT_SECONDS = 8, 5
 
 @functools.cache
 def _slot() -> PoolSlot:
+    os.environ[warm.SECONDS] = "0"  # nothing may stay behind on a cluster's node
     return PoolSlot(Engines(lambda doing: None))
 
 

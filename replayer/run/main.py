@@ -1,5 +1,6 @@
 """The entry point of an engine's process: import vLLM once, then make the calls that the tool sends."""
 
+import os
 import pkgutil
 import sys
 import traceback
@@ -8,24 +9,25 @@ from pathlib import Path
 from vllm_trace.engine import line_probes
 from vllm_trace.engine.process import bytecode
 from vllm_trace.engine.process.channel import Channel, Returned
+from vllm_trace.engine.process.resident import LISTENER, Resident
 from vllm_trace.engine.process.spawn import importing_vllm
 from vllm_trace.traces.errors import CannotJudge, TraceError
 
 
 def main() -> None:
-    channel = Channel()
-    try:
-        with importing_vllm():
-            bytecode.install(sys.argv[1], Path(sys.argv[2]), frozenset(sys.argv[3:]))
-            from vllm_trace.engine.worker.kernels import launch as kernels
-
-            kernels.install()
-            import vllm_trace.replayer.run.job  # noqa: F401
-            from vllm_trace.engine.standins import user_code
-    except Exception as error:
+    if described := os.environ.pop(LISTENER, None):
+        problem = _import_vllm()
+        Resident(described).serve(stays=problem is None)
+        channel = Channel()
+    else:
+        channel = Channel()
+        problem = _import_vllm()
+    if problem is not None:
         for _ in channel.calls():
-            channel.send(CannotJudge(_why_no_import(error, sys.argv[1])))
+            channel.send(CannotJudge(problem))
         return
+    from vllm_trace.engine.standins import user_code
+
     line_probes.keep()
     for call in channel.calls():
         try:
@@ -37,6 +39,20 @@ def main() -> None:
             place = traceback.extract_tb(error.__traceback__)[-1]
             cause = f"{type(error).__name__} in {place.name}, line {place.lineno}: {error}"
             channel.send(CannotJudge(f"vllm-trace itself failed: {cause}. Please report it, with the input."))
+
+
+def _import_vllm() -> str | None:
+    """Returns what has gone wrong."""
+    try:
+        with importing_vllm():
+            bytecode.install(sys.argv[1], Path(sys.argv[2]), frozenset(sys.argv[3:]))
+            from vllm_trace.engine.worker.kernels import launch as kernels
+
+            kernels.install()
+            import vllm_trace.replayer.run.job  # noqa: F401
+    except Exception as error:
+        return _why_no_import(error, sys.argv[1])
+    return None
 
 
 def _why_no_import(error: Exception, source: str) -> str:

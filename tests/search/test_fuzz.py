@@ -100,7 +100,8 @@ def test_a_search_in_which_our_stand_ins_failed_is_not_called_clean(session, tmp
 @pytest.mark.matrix
 def test_ctrl_c_leaves_the_report(tmp_path):
     command = [TRACE, "fuzz", "--vllm", "0.17.1", "--seed", "1", "--minutes", "9", "-j1", "-o", tmp_path / "it"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    cold = {**os.environ, "VLLMTRACE_WARM_SECONDS": "0"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=cold) as process:
         assert any(line.startswith("found ") for line in process.stderr)
         engines = engines_of(process.pid)
         process.send_signal(signal.SIGINT)
