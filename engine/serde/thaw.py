@@ -8,6 +8,7 @@ Anything else comes back as an inert `Opaque`.
 import contextlib
 import dataclasses
 import enum
+import functools
 import importlib
 from collections.abc import Collection
 from fractions import Fraction
@@ -52,10 +53,14 @@ def thaw(data: Any) -> Any:
     return Opaque(data) if value is None else value
 
 
+@functools.cache
+def _required_of_a_request() -> list[str]:
+    return [field.name for field in msgspec.structs.fields(EngineCoreRequest) if field.required]
+
+
 def engine_core_request(submit: Submit) -> Any:
-    required = [field.name for field in msgspec.structs.fields(EngineCoreRequest) if field.required]
     prompt = submit.prompt_token_ids
-    fields = {**dict.fromkeys(required), **thaw(submit.fields)}
+    fields = {**dict.fromkeys(_required_of_a_request()), **thaw(submit.fields)}
     fields.update(request_id=submit.request_id, prompt_token_ids=None if prompt is None else list(prompt))
     return build_record(EngineCoreRequest, fields)
 

@@ -8,6 +8,7 @@ import signal
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import vllm_trace
 from tests.support.steady_server import UNFOLLOWED, size_of, steady_server
@@ -42,7 +43,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release")
     parser.add_argument("--kills", type=int, default=200)
-    options, seen = parser.parse_args(), collections.Counter()
+    options, seen, lost = parser.parse_args(), collections.Counter(), []
     with steady_server(options.release) as server, vllm_trace.Session() as session:
         for seed in range(options.kills):
             with tempfile.TemporaryDirectory() as folder:
@@ -54,8 +55,13 @@ def main():
                     seen["failed"] += 1
                     continue
             seen.update({victim: 1, "trimmed": summary.first_step > 1, "with a gap": bool(summary.gap)})
-            seen["most steps lost"] = max(seen["most steps lost"], (steps - summary.last_step) * (not summary.gap))
+            if victim == "everything" and not summary.gap and summary.steps:
+                lost.append((missing := steps - summary.last_step, 1000 * missing * summary.seconds / summary.steps))
     print(dict(seen))
+    for unit, values in zip(("steps", "ms of steps"), zip(*lost, strict=True), strict=False):
+        print(
+            f"Lost when everything was killed: {median(values):.0f} {unit} in the median, and at most {max(values):.0f}"
+        )
     return bool(seen["failed"])
 
 
