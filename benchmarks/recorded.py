@@ -22,6 +22,7 @@ from vllm_trace.traces.format import layout
 from vllm_trace.traces.scenario.schema import Send
 
 _STEPS_A_TURN = 25
+_STEPS = {"1": 20_000, "32": 2000, "256": 1000}
 
 
 class Recording:
@@ -70,9 +71,9 @@ def pickle_every_step(server: Server, path: Path) -> None:
     scheduler.update_from_output = update_and_write
 
 
-def costs(trace: Path) -> dict[int, dict[str, float]]:
-    trace.mkdir()
-    return {it: _costs(trace / str(it), it, steps) for it, steps in ((1, 20_000), (32, 2000), (256, 1000))}
+def costs(trace: Path, *running: str) -> dict[str, dict[str, float]]:
+    trace.mkdir(parents=True)
+    return {it: _costs(trace / it, int(it), _STEPS.get(it, 150)) for it in running}
 
 
 def _costs(trace: Path, running: int, steps: int) -> dict[str, float]:
@@ -88,14 +89,17 @@ def _costs(trace: Path, running: int, steps: int) -> dict[str, float]:
         for number in range(len(servers)):
             servers[(number + until // _STEPS_A_TURN) % len(servers)].serve(until)
     recording.let_the_packer_catch_up()
-    packer = recording.helpers()["packer"][0] - started
+    packer, packers_memory = recording.helpers()["packer"]
     size, scheduler = recording.end(), bare.scheduler_seconds
+    held_up = [one - other for one, other in zip(recorded.step_seconds, plain.step_seconds, strict=True)]
     return {
         "scheduler": scheduler / bare.steps,
         "recording": (recorded.seconds - plain.seconds) / scheduler,
         "pickle": (pickled.seconds - plain.seconds) / scheduler,
-        "held_up": max(one - other for one, other in zip(recorded.step_seconds, plain.step_seconds, strict=True)),
-        "packer": packer / scheduler,
+        "first": held_up[0],
+        "held_up": max(held_up[1:]),
+        "packer": (packer - started) / scheduler,
+        "packer MB": packers_memory,
         "bytes": size,
         "generated": recorded.tokens,
         "prompts": recorded.distinct_prompt_tokens,

@@ -16,10 +16,11 @@ from inside import inside, print_row
 
 def costs(measure: Callable[..., Any], options: argparse.Namespace) -> None:
     columns = ("Running requests", "Bare scheduler, µs a step", "Recording adds", "Pickle at every step adds")
-    print_row("vLLM", *columns, "Longest hold-up", "The packer", is_header=True)
-    for running, it in measure("costs").items():
+    print_row("vLLM", *columns, "Hold-up of the first step", "Of any other", "The packer", "Its memory", is_header=True)
+    for running, it in measure("costs", *options.running).items():
         times = (f"{it['scheduler'] * 1e6:,.0f}", f"{it['recording']:.1%}", f"{it['pickle']:.1%}")
-        print_row(options.release, running, *times, f"{it['held_up'] * 1000:.1f} ms", f"{it['packer']:.0%}")
+        held_up = (f"{it[name] * 1000:.1f} ms" for name in ("first", "held_up"))
+        print_row(options.release, running, *times, *held_up, f"{it['packer']:.0%}", f"{it['packer MB']} MB")
 
 
 def sizes(measure: Callable[..., Any], options: argparse.Namespace) -> None:
@@ -61,6 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["costs", "sizes", "late-crash"])
     parser.add_argument("release")
+    parser.add_argument("--running", type=int, nargs="+", default=[1, 32, 256, 2560], help="for costs")
     parser.add_argument("--workload", type=Path, help="for sizes")
     parser.add_argument("--steps", type=int, nargs="+", default=[100_000, 1_000_000], help="for late-crash")
     parser.add_argument("--keep", default="50MB", help="for late-crash")

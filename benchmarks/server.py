@@ -58,7 +58,7 @@ class Server:
         engine = {"async_scheduling": True, "max_num_seqs": running, "max_num_batched_tokens": 8192}
         engine |= {
             "max_model_len": 131072 if workload else 1024,
-            "num_gpu_blocks_override": 60000 if workload else 16000,
+            "num_gpu_blocks_override": 60000 if workload else max(16000, 40 * running),
         }
         engine |= {"kv_transfer_config": {}, "max_num_seqs": running + 1} if connector else {}
         self.core, self.header, _ = scenario_core(Scenario("", (), engine=engine, model=Model(TOKENS.stop)), Link())

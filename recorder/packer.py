@@ -36,6 +36,8 @@ from vllm_trace.traces.redaction.redactor import Redactor
 from vllm_trace.traces.redaction.scheduler_state import UnknownState
 
 _POLL_SECONDS, _RETRY_SECONDS, _LAST_TRIES = 0.005, 0.25, 4
+_CHORE_SECONDS = 0.02
+"""Between two looks at the frontend, the converter and the follower."""
 _BYTES_A_ROUND = 2**18
 _SECONDS_A_THREAD = 0.001
 _decode = msgspec.msgpack.Decoder().decode
@@ -61,6 +63,7 @@ class Packer:
         """The frontend's, each with the position up to which the engine had written when it came."""
         self._last = ev.Stamped(0, 0, ev.End())
         self._in_a_gap = self._has_crashed = False
+        self._chores_at = 0.0
         self._has_lost_the_key = self._redactor is not None and not is_first and self._read > 0
 
     @property
@@ -70,21 +73,24 @@ class Packer:
     def work(self) -> bool:
         """Store the frames that have arrived. Returns False if a write failed."""
         try:
-            if not self._pending:
+            if has_chores := time.monotonic() >= self._chores_at:
+                self._receive_notes()
+            if not self._pending and (self._notes or not self.is_done):
                 self._take_frames()
             while self._pending:
                 self._store_some()
             self._ring.release(self._read)
-            self._store.converter.poll()
-            with contextlib.suppress(NoRoom):
-                self._supervisor.poll(self._last.step)
+            if has_chores:
+                self._chores_at = time.monotonic() + _CHORE_SECONDS
+                self._store.converter.poll()
+                with contextlib.suppress(NoRoom):
+                    self._supervisor.poll(self._last.step)
         except OSError as error:
             self._notices.once("disk", f"the trace can't be written: {error}. vLLM carries on, and we keep trying.")
             return False
         return True
 
     def _take_frames(self) -> None:
-        self._receive_notes()
         started_ns = self._ring.started_ns
         for kind, step, nanoseconds, values in self._frames():
             time_us = (nanoseconds - started_ns) // 1000
@@ -207,7 +213,8 @@ class Packer:
     def finish(self) -> None:
         """Store the rest and seal the stream, after the engine has ended."""
         self._supervisor.stop()
-        failures = int(not self.work())  # the frontend's last notes are not in the ring
+        self._receive_notes()
+        failures = int(not self.work())
         while not self.is_done and failures < _LAST_TRIES:
             if not self.work():
                 failures += 1
