@@ -115,7 +115,10 @@ class ShadowCache:
 
     def _disturb(self, block: int, size: float = math.inf) -> None:
         """Do the writes to this block that were put off. Without its size, all those of whoever has it."""
-        for reader, position in self._readers[block].items():
+        readers = self._readers[block]
+        if len(readers) > 1 and size < math.inf:
+            return  # they were done when its second reader came, and a common prefix can have thousands
+        for reader, position in readers.items():
             if reader.private_until and position + size > len(reader.hashes):
                 self.catch_up(reader)
 
