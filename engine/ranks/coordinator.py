@@ -57,6 +57,8 @@ class Coordinator:
         """`start_a_wave` gets each START_DP_WAVE: the wave, and the rank that need not be told."""
         _stand_in()
         self._encoder, self._start_a_wave = MsgpackEncoder(), start_a_wave
+        self.is_ready = False
+        """It has told the ranks so. Until then, a real one takes no input."""
         self._sockets = {
             _FRONT: _Socket(threads, lambda frames: to_the_balancer(frames[0])),
             _REPORTS: _Socket(threads, nothing),
@@ -70,7 +72,9 @@ class Coordinator:
         coordinator.DPCoordinatorProc(num_ranks).process_input_socket(_FRONT, _REPORTS, _WAKE_UPS)
 
     def _to_the_ranks(self, frames: list[bytes]) -> None:
-        if frames[0] != b"READY":
+        if frames[0] == b"READY":
+            self.is_ready = True
+        else:
             self._start_a_wave(*msgspec.msgpack.decode(frames[1]))
 
     def from_a_rank(self, outputs: Any) -> None:

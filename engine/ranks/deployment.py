@@ -64,6 +64,10 @@ class Deployment:
             self.balancer = Balancer(ranks[0].core.vllm_config, to_a_rank, self._to_the_coordinator)
         self.client = self.balancer or OfflineClient(len(ranks), to_a_rank)
 
+    @property
+    def is_ready(self) -> bool:
+        return self._coordinator is None or self._coordinator.is_ready
+
     def _post(self, queue: str, rank: int | None, deliver: Callable[..., None], *message: Any) -> None:
         self._queues[queue, rank].append(functools.partial(deliver, *message))
 

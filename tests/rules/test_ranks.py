@@ -95,6 +95,10 @@ FAULTS = {
         ),
         *(CORE, ("elif not self.model_executor.is_sleeping:", "else:")),
     ),
+    "the coordinator is never ready": (
+        *(checks.READY, A, TWO, COORDINATOR),
+        ('to engines.\n            publish_back.send(b"READY")', "to engines."),
+    ),
     "the coordinator raises": (
         *(checks.NOTHING_RAISED, A, TWO, COORDINATOR),
         ("assert not outputs.outputs", "assert outputs.outputs"),

@@ -35,6 +35,8 @@ def _session(*between: str) -> str:
 
 
 _SLOW_READER, _LATE = do("hold", queues=["reads"]), do("hold", queues=["outputs"])
+_REFUSING = do("call", method="pause_scheduler", args=["abort", False]) + steps(1)
+_PAUSE, _RESUME = do("call", method="pause_scheduler", args=["keep", False]), do("call", method="resume_scheduler")
 _IMAGE = 'images=[{name="cat", at=2, length=8}]'
 _CLIENTS = (
     _in_each_kind("né€, two. three", 'stop=["three", "o. ", "wo. t"], logprobs=2'),
@@ -60,6 +62,7 @@ _CLIENTS = (
     ask("a", "300-307", 9) + steps(2) + do("abort", id="a", by_the_server=True) + ask("b", "400-403", 2),
     _session(steps(4), steps(1), DRAIN),
     _SLOW_READER + _session("", "", steps(9)),
+    _REFUSING + _saying("a", "ab", "n=2") + ask("s", "400-403", 2, "resumable=true") + steps(2) + _RESUME,
     ask("i", "300-319", 1, _IMAGE) + DRAIN + ask("j", "400-419", 1, _IMAGE) + DRAIN + ask("k", "300-319", 1, _IMAGE),
     ask("a", "300-307", 4, 'lora="x"') + ask("b", "400-407", 2, 'lora="y"') + ask("c", "500-507", 3, 'lora="x"'),
 )
@@ -69,7 +72,6 @@ _CROWDED = (
 )
 
 _SECOND = do("wait", seconds=1)
-_PAUSE, _RESUME = do("call", method="pause_scheduler", args=["keep", False]), do("call", method="resume_scheduler")
 _LONG = "".join(ask(f"l{n}", "100-119", 12, "rank=1") for n in range(2))
 _NEXT = DRAIN + ask("next", "300-303", 2, "rank=1") + DRAIN + ask("last", "400-403", 2, "rank=0")
 _RANKS = (

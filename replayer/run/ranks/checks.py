@@ -16,6 +16,7 @@ ALL_COME = Rule("stall", "No rank waits in a collective that another never enter
 WAVES_END = Rule("stall", "The ranks end their wave once none has anything to run")
 DUMMIES_AWAKE = Rule("lifetime", "No dummy batch runs while any memory is asleep")
 HAS_A_COORDINATOR = Rule("ledger", "A rank writes to the coordinator only if there is one")
+READY = Rule("stall", "The coordinator tells the ranks that it is ready")
 NOTHING_RAISED = Rule("ledger", "The coordinator and the load balancer raise no exception")
 ROUTED = Rule("lifetime", "A request, its later inputs and its abort go to the rank that it asked for or is on")
 PASSED_ON = Rule("content", "The load balancer passes on each output and each reply of the ranks")
@@ -132,6 +133,8 @@ class Balancing:
         balancer, states = self._balancer, self._states
         if any(it.findings for it in states):
             return
+        if not self._deployment.is_ready:
+            states[0].report(READY, None, "it never does, and real ranks wait for that before they take any input")
         for rank, believed in zip(self._ranks, balancer.request_counts, strict=False):
             if believed != (true := rank.request_counts) and not states[rank.number].probe.paused:
                 message = f"it has {true[0]} waiting and {true[1]} running, and is taken to have {believed}"
