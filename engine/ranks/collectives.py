@@ -46,7 +46,7 @@ class Collective:
 
 class Group:
     def __init__(self, size: int) -> None:
-        self._size, self.num_over = size, 0
+        self._size = size
         self.open = deque[Collective]()
 
     def enter(self, rank: int, entry: Entry) -> Collective:
@@ -56,7 +56,6 @@ class Group:
         collective.entries[rank] = entry
         while self.open and len(self.open[0].entries) == self._size and not self.open[0].is_mismatched:
             self.open.popleft().is_over = True
-            self.num_over += 1
         return collective
 
 
