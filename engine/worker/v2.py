@@ -178,6 +178,7 @@ class V2Worker(Worker):
         with contextlib.ExitStack() as stack:
             for name, stand_in in stand_ins.items():
                 stack.enter_context(standing_in(model_runner, name, stand_in))
+            stack.enter_context(replaced(torch.cuda, "graph_pool_handle", lambda: (0, 0)))  # 0.17 asks torch for it
             runner = self.runner = model_runner.GPUModelRunner(self.config, DEVICE)
             runner.use_aux_hidden_state_outputs = False
             self._give_a_lora_manager(runner)

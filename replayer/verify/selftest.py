@@ -117,11 +117,14 @@ class _SelfTest:
             _require_clean(result_alone(guided), f"the guided replay of {name}")
 
     def worker(self) -> None:
-        """Each model runner that this vLLM uses runs each exercise, and the trace replays exactly with it."""
+        """Each model runner that this vLLM uses runs each exercise, and the trace replays exactly with it.
+
+        Ranks are left out: before 0.20, the V1 runner's dummy batches write to the slots of its last real batch.
+        """
         self._recordings()
         runners = [None, "V2"] if self._ask("engine.source:has_two_runners") else [None]
         for runner in runners:
-            for scenario in exercises({"async_scheduling": True}, runner):
+            for scenario in (it for it in exercises({"async_scheduling": True}, runner) if it.ranks == 1):
                 trace = self._traces[scenario.name] = self._recorded(scenario, worker=True)
                 _require_clean(self._replayed(trace, worker=True), f"the replay of {scenario.name}")
         self._worker_works = True

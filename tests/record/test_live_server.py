@@ -185,7 +185,7 @@ def test_an_operator_finds_a_request_by_its_text_its_time_and_its_latency(served
     assert (found["client_id"], found["output_text"]) == (answers["unshared"].id, answers["unshared"].text)
     assert found["id"] in [it["id"] for it in trace_json("show", target, "--at", found["arrived"])[1]["requests"]]
     every = trace_json("show", target, "--slowest", 20)[1]["requests"]
-    assert [it["ended_by"] for it in every].count("a disconnect") == 2
+    assert [it["ended_by"] for it in every].count("a disconnect") == 4
     assert [it["seconds"]["total"] for it in every] == sorted((it["seconds"]["total"] for it in every), reverse=True)
     assert "KV blocks" in {delay["reason"] for it in every for delay in it["held_back_by"]}
 
@@ -197,7 +197,7 @@ def test_a_what_if_gives_each_request_that_ran_to_its_end_the_same_tokens(served
         vllm_trace.find_requests(vllm_trace.open_trace(it), slowest=20) for it in (served[0], tmp_path / "what if")
     )
     ended = {it.id: it.output_token_ids for it in then.requests if it.finish_reason != "abort"}
-    assert len(ended) == 6 and ended == {it.id: it.output_token_ids for it in now.requests if it.id in ended}
+    assert len(ended) == 8 and ended == {it.id: it.output_token_ids for it in now.requests if it.id in ended}
 
 
 def choices_of(trace, response_id):

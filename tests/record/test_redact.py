@@ -55,6 +55,13 @@ def test_a_copy_with_logprobs_of_answers_and_of_prompts_is_proven(session, tmp_p
     assert done.proven, done.reason
 
 
+def test_the_copy_of_a_hybrid_model_still_replays_with_the_worker(session, tmp_path):
+    source = scenario(tmp_path, "0.17.1", '{do="submit", id="a", prompt="300-303"},', "[model]\nmamba = true")
+    session.replay(source, output=tmp_path / "trace")
+    done = session.redact(tmp_path / "trace", tmp_path / "copy")
+    assert (done.proven, done.original.worker, done.redacted.worker) == (True, True, True), done.redacted.warnings
+
+
 def test_a_bug_that_needs_a_shared_prefix_survives(session, tmp_path):
     (tmp_path / "s.toml").write_text(case("49377").read_text().replace("0.31.0", "0.20.1"))
     session.replay(tmp_path / "s.toml", output=tmp_path / "trace")

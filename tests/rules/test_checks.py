@@ -20,6 +20,7 @@ from vllm_trace.replayer.compare import joined
 from vllm_trace.replayer.drivers import scripted as script
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.features import kv_connector
+from vllm_trace.replayer.run.ranks import checks as of_ranks
 
 RELEASE = "0.20.1"
 KV_UTILS, POOL = "vllm/v1/core/kv_cache_utils.py", "vllm/v1/core/block_pool.py"
@@ -148,7 +149,7 @@ def test_starvation_is_only_a_warning(session, tmp_path):
 def test_the_docs_list_exactly_the_rules():
     packages = [importlib.import_module(f"vllm_trace.replayer.{it}") for it in ("checks", "features")]
     names = [it.name for package in packages for it in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
-    modules = [script, joined, *map(importlib.import_module, names)]
+    modules = [script, joined, of_ranks, *map(importlib.import_module, names)]
     values = [it for module in modules for it in vars(module).values()]
     in_tables = [it for table in values if isinstance(table, dict) for it in table.values()]
     defined = [it for it in (*values, *in_tables) if isinstance(it, Rule)]

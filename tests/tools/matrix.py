@@ -125,7 +125,7 @@ class Release:
         for runner in self.runners:
             for exercise in exercises({"async_scheduling": True}, runner):
                 trace = self.folder() / "trace"
-                result = self.session.replay(exercise, vllm=self.release, worker=True, output=trace)
+                result = self.session.replay(exercise, vllm=self.release, worker=exercise.ranks == 1, output=trace)
                 assert result.outcome == "clean", (exercise.name, runner, result.reason)
                 assert not vllm_trace.open_trace(trace).header["unrecorded"]
         engine = self.session.engines.get(self.release)

@@ -98,7 +98,8 @@ def facts(app):
     }
 
 
-OF_ONE_ENGINE = [it for it in KEYS if it.action != "other_engine"]  # test_two_engines.py presses that one
+OF_ONE_ENGINE = [it for it in KEYS if it.action not in ("other_engine", "ranks")]
+"""test_two_engines.py and test_ranks.py press the others."""
 
 
 @pytest.mark.parametrize(("key", "action"), [(key, it.action) for it in OF_ONE_ENGINE for key in it.keys.split(",")])

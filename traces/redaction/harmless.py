@@ -7,7 +7,7 @@ from typing import Any
 _WORD_NAME = re.compile(
     r"dtype|^(name|policy|speculative_token_tree|method|task|runner|runner_type|convert|convert_type|modality|mode"
     r"|kv_role|model_type|_backend|backend|architectures?|_architecture|quantization|attn_type|layer_types|device"
-    r"|device_type|all2all_backend|distributed_executor_backend|data_parallel_backend"
+    r"|mamba_type|device_type|all2all_backend|distributed_executor_backend|data_parallel_backend"
     r"|\w*_(policy|algo|mode|layout|method|pooling_type))$"
 )
 _WORD = re.compile(r"[\w.+-]{0,48}|[\[\](), 0-9]*")
