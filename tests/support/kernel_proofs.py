@@ -47,6 +47,8 @@ def prove_kernels(session, release, runners, folder):
             result = session.replay(
                 scenario(folder, release, script, with_runner(settings, runner)), worker=True, code=[code]
             )
+            if release != NEWEST and re.search("can't run|can't be replayed with", result.reason):
+                continue  # this runner lacks the feature
             # Older samplers have bugs of their own, which their array versions must share.
             assert result.outcome != "unknown" and (not result.findings or script == sampling[0]), result.reason
             assert not result.warnings, result.warnings

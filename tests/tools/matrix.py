@@ -122,16 +122,21 @@ class Release:
         return f"{peak / 1e9:.1f} GB"
 
     def exercises(self):
+        """A release may fail one in its model runner, but not in its engine core."""
+        failed = []
         for runner in self.runners:
             for exercise in exercises({"async_scheduling": True}, runner):
                 trace = self.folder() / "trace"
-                result = self.session.replay(exercise, vllm=self.release, worker=exercise.ranks == 1, output=trace)
+                result = self.session.replay(exercise, vllm=self.release, worker=True, output=trace)
+                if result.outcome == "failed":
+                    failed.append(f"{exercise.name} ({runner})")
+                    result = self.session.replay(exercise, vllm=self.release, worker=False)
                 assert result.outcome == "clean", (exercise.name, runner, result.reason)
                 assert not vllm_trace.open_trace(trace).header["unrecorded"]
         engine = self.session.engines.get(self.release)
         assert not missing_imports(engine.installed.source)
         assert not (moved := engine.call("engine.standins.moved:notes")), moved
-        return "yes"
+        return "yes" + f"; fails: {', '.join(failed)}" * bool(failed)
 
     def others(self):
         for name in HISTORY:
