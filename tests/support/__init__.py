@@ -111,7 +111,9 @@ def record_and_replay(session, source, target, **options):
     assert result.outcome != "unknown", result.reason
     again = session.replay(target, patches=options.get("patches", ()))
     assert again.exact, again.reason
-    assert (again.outcome, again.steps, again.findings) == (result.outcome, result.steps, result.findings)
+    assert (again.outcome, again.steps) == (result.outcome, result.steps)
+    # The rules on waste hold only in scenarios.
+    assert again.findings == tuple(it for it in result.findings if it.kind != "waste" or it in again.findings)
     return result
 
 

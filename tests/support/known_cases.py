@@ -22,7 +22,7 @@ HISTORY = {
     "53962-draft-padding-at-limit": {
         "0.17": CANNOT_RUN,
         "0.18": CLEAN,
-        "0.25": "bounds, update_from_output",
+        "0.25": "bounds, _prepare_inputs",
         "0.28": CLEAN,
     },
     "43226-save-after-a-failed-load": {

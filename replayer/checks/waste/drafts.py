@@ -19,6 +19,7 @@ class DraftsAreUsed(Observer):
         """How many drafts each request has for its next step, if that is known."""
         self._in_the_worker: set[str] = set()
         """The requests that the worker drafted for in its last batch."""
+        self._last_pass = 0
 
     def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.Drafts):
@@ -46,8 +47,9 @@ class DraftsAreUsed(Observer):
                     self._due[life] = width
 
     def on_model_input(self, batch: Batch) -> None:
-        """A runner may forget the drafts of a request that sat out a batch."""
-        given, due, self._in_the_worker = batch.given, self._in_the_worker, set()
+        """A runner may forget the drafts of a request that sat out a batch, even an empty one."""
+        given, due = batch.given, self._in_the_worker if batch.step == self._last_pass + 1 else set()
+        self._in_the_worker, self._last_pass = set(), batch.step
         assert given is not None
         self._in_the_worker.update(name for name, row in batch.rows.items() if row.track.life in self._due)
         for request_id, end in zip(given.req_ids, given.starts[1:], strict=False):
