@@ -12,7 +12,7 @@ from vllm_trace.engine.provision.patch import text_in
 from vllm_trace.engine.replayed_code import RUNNERS
 
 _ENGINE = Path(__file__).parent.parent
-_ONLY_FOR_THE_V1_RUNNER = "worker/v1.py"
+_ONLY_FOR_THE_V1_RUNNER = "v1.py"
 
 
 def missing_imports(source: Path) -> dict[str, str]:
@@ -21,7 +21,7 @@ def missing_imports(source: Path) -> dict[str, str]:
     missing = {}
     for path in sorted(_ENGINE.rglob("*.py")):
         file = path.relative_to(_ENGINE).as_posix()
-        if has_v1_runner or file != _ONLY_FOR_THE_V1_RUNNER:
+        if has_v1_runner or path.name != _ONLY_FOR_THE_V1_RUNNER:
             for module, name in _imports_from_vllm(path):
                 if not _offers(source, module, name):
                     missing[f"{module}.{name}"] = f"engine/{file}"

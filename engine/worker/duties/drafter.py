@@ -26,8 +26,8 @@ class Speculator(Passive):
     def __init__(self, worker: Drafting, report: Report, *, sees_images: bool) -> None:
         super().__init__(*_classes(), supports_mm_inputs=sees_images)
         self._worker, self._report, self.model = worker, report, torch.nn.Module()
-        self._requests: dict[int, str] = {}
-        """By the index of their state."""
+        self._requests: dict[int, str | None] = {}
+        """By the index of their state. None where the release tells it only that index."""
         self._finished: set[str] = set()
         self._due = [name for name in ("init_cudagraph_manager", "capture") if _has(name)]
         """The calls that make its graphs, and have not come yet."""
@@ -36,8 +36,8 @@ class Speculator(Passive):
     def _set_up(self, name: str, *args: Any, **kwargs: Any) -> None:
         self._due = [it for it in self._due if it != name]
 
-    def add_request(self, req_index: int, new_req_data: Any) -> None:
-        self._requests[req_index] = new_req_data.req_id
+    def add_request(self, req_index: int, new_req_data: Any = None) -> None:
+        self._requests[req_index] = new_req_data and new_req_data.req_id
 
     def on_requests_finished(self, req_ids: Any) -> None:
         self._finished.update(req_ids)
@@ -53,7 +53,7 @@ class Speculator(Passive):
     def check_its_requests(self, scheduler_output: Any, indices: dict[str, int]) -> None:
         """Once the runner has taken in this batch. `indices` are those of the runner's own states."""
         for request_id in (it.req_id for it in scheduler_output.scheduled_new_reqs if _has("add_request")):
-            if request_id in indices and self._requests.get(indices[request_id]) != request_id:
+            if request_id in indices and self._requests.get(indices[request_id], "") not in (request_id, None):
                 self._report(Duty.DRAFTER, "add_request", f"it is not told of the new request {request_id!r}")
         untold, self._finished = scheduler_output.finished_req_ids - self._finished, set()
         if untold and _has("on_requests_finished"):
