@@ -44,6 +44,7 @@ class Probe:
         self.output_fields = frozenset([*names, *EngineCoreOutput.__struct_fields__])
         self.has_loop = hasattr(core, "input_queue")
         self.is_restored = False
+        self.is_a_saved_run = False
         self.is_made_up = False
         """The run is a scenario, or the replay of one, and no server's."""
         self.pins: Mapping[int, int] = {}

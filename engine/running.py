@@ -79,7 +79,7 @@ class RunningEngine:
         """Its stand-ins for the world outside, if it runs a real connector."""
         self.rank: Rank | None = link.rank
         self.probe = Probe(core)
-        self.probe.is_made_up = "title" in header
+        self.probe.is_made_up, self.probe.is_a_saved_run = "title" in header, bool(header.get(ev.HAS_REPLAY_TIMES))
         self._restored: Restored | None = None
         self.inherited: list[ev.Stamped] | None = None
         self.runner: str | None = None

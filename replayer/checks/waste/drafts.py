@@ -48,6 +48,8 @@ class DraftsAreUsed(Observer):
 
     def on_model_input(self, batch: Batch) -> None:
         """A runner may forget the drafts of a request that sat out a batch, even an empty one."""
+        if self.state.probe.is_a_saved_run:
+            return  # a trace lacks the drafts that never left the device
         given, due = batch.given, self._in_the_worker if batch.step == self._last_pass + 1 else set()
         self._in_the_worker, self._last_pass = set(), batch.step
         assert given is not None
