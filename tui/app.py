@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import textual.screen
 from rich.color import parse_rgb_hex
 from rich.terminal_theme import TerminalTheme
 from textual import events
@@ -17,8 +16,6 @@ from vllm_trace.tui.activity.access import Activity
 from vllm_trace.tui.keys import KEYS
 from vllm_trace.tui.position import Position
 from vllm_trace.tui.screen import Viewer
-
-vars(textual.screen)["UPDATE_PERIOD"] = 0.002  # at Textual's 60 frames a second, a key waits up to 17 ms for the next
 
 # Black, red, green, yellow, blue, magenta, cyan and white.
 _DARK_COLOURS = ("000000", "aa1414", "146e14", "964b00", "1e46be", "822896", "006482", "5a5a5a")
