@@ -127,7 +127,7 @@ class RecordedRanks(Several):
         self._lockstep = Lockstep([it.rank for it in self._sides], states)
         for side in self._sides:
             side.rank.on_a_dummy_batch = functools.partial(self._lockstep.check_a_dummy_batch, side.rank.number)
-        self._is_a_saved_run, self._doubt = bool(engines[0].header.get(ev.HAS_REPLAY_TIMES)), ""
+        self._is_a_saved_run, self._doubt = engines[0].probe.is_a_saved_run, ""
 
     def _run(self, side: _RecordedRank, runner: Runner) -> None:
         def on_rest() -> None:
