@@ -229,6 +229,13 @@ def test_a_patch_to_the_detokenizer_is_judged_by_the_clients_text(served, sessio
     assert (result.outcome, result.failure.rule) == ("failed", streams.TEXT.words), result.reason
 
 
+def test_a_client_that_we_fail_to_replay_is_not_called_clean(served, session, tmp_path):
+    release, file = vllm_trace.open_trace(served.target).vllm, "vllm/v1/engine/detokenizer.py"
+    patch = make_patch(tmp_path, release, file, ("[:truncate_to]", '[: __import__("absent_package") and truncate_to]'))
+    result = session.replay(served.target, patches=[patch], worker=False)
+    assert (result.outcome, "clients could not be replayed" in result.reason) == ("unknown", True), result.reason
+
+
 def test_a_text_that_comes_out_otherwise_is_not_judged(served, session, tmp_path):
     def is_an_end(it):
         return isinstance(it.event, ev.Note) and it.event.name == ev.CLIENT_ENDED

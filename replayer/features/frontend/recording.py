@@ -47,7 +47,7 @@ class RecordedClients(Observer):
         self._events: Iterator[ev.Stamped] = iter(())
         self.replayed = 0
         self.unexplained: str | None = None
-        """The exception of the recorded frontend, if the replayed parts don't raise it."""
+        """Why the run can't be called clean: our own failure, or an exception that only the recorded frontend had."""
 
     def watching(self, events: Iterable[ev.Stamped]) -> Iterator[ev.Stamped]:
         self._events = map(self._look_at, events)
@@ -120,10 +120,18 @@ class RecordedClients(Observer):
             if self._file:
                 _Client(self.state, self._file, choices, parent).replay(is_exact=self._is_exact)
                 self.replayed += 1
-        except StandInFailed as error:
-            self._give_up(error.obstacle.clause)
-        except Exception as error:
-            self._give_up(f"{type(error).__name__}: {error}"[:300])
+        except _AnotherText as error:
+            self._give_up(str(error))
+        except (StandInFailed, Exception) as error:
+            why = (
+                error.obstacle.clause if isinstance(error, StandInFailed) else f"{type(error).__name__}: {error}"[:300]
+            )
+            self._file, self._choices = None, {}
+            self.unexplained = f"The recorded clients could not be replayed: {why}."
+
+
+class _AnotherText(Exception):
+    """The recorded code gives another text than it did, so the tokenizer is not the server's."""
 
 
 class _Client:
@@ -165,7 +173,7 @@ class _Client:
         for it in self._choices if is_exact and is_alive else ():
             made = self._real.notes.get(it.submit.request_id, {})
             if it.note and any(made.get(key) != it.note[key] for key in ("tokens", "characters", "crc32")):
-                raise StandInFailed(
+                raise _AnotherText(
                     f"that of {it.submit.request_id!r} comes out otherwise. Is it the model's tokenizer?"
                 )
         # The rules decode token by token, which gives another text with a few tokenizers.
