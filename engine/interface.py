@@ -154,6 +154,8 @@ class Layer(NamedTuple):
     mamba_type: str | None = None
     checkpoint_alignment: int | None = None
     """Set if a recurrent layer can save a state from inside a chunk, at multiples of so many tokens."""
+    heads: int = 1
+    """The KV heads of each worker. A prefiller and a decoder share out the same number among theirs."""
 
 
 @dataclass(frozen=True)

@@ -98,7 +98,8 @@ def worker_answers(groups: Sequence[Layer], config: Any) -> dict[str, Any]:
 
 
 def _attention_layer(layer: Layer, block_size: int, elements: int) -> Any:
-    shape = {"block_size": block_size, "num_kv_heads": 1, "head_size": elements // block_size, "dtype": torch.float32}
+    shape = {"num_kv_heads": layer.heads, "head_size": elements // block_size}
+    shape |= {"block_size": block_size, "dtype": torch.float32}
     window = {"sliding_window": layer.window} if layer.window else {}
     if not hasattr(managers.FullAttentionManager, "layer_config"):
         return (kv.SlidingWindowSpec if window else kv.FullAttentionSpec)(**shape, **window)

@@ -102,10 +102,10 @@ def _setup_of(scenario: Scenario, name: str | None) -> Setup:
     settings.pop(RANKS, None)
     if scenario.connector:
         settings["kv_transfer_config"] = connectors.with_defaults(settings["kv_transfer_config"], name)
-    layers = [
-        Layer("full"),
-        *[Layer("window", model.window_block_size, model.sliding_window)] * bool(model.sliding_window),
-    ]
+    workers = connectors.workers(scenario)
+    heads = max(workers.values()) // workers[name] if name else 1
+    window = Layer("window", model.window_block_size, model.sliding_window, heads=heads)
+    layers = [Layer("full", heads=heads), *[window] * bool(model.sliding_window)]
     states = Layer("mamba", mamba_type=model.mamba_type, checkpoint_alignment=model.mamba_checkpoint_alignment)
     lengths = [image.length for send in sends for image in send.images]
     return Setup(

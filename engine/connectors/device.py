@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from types import SimpleNamespace
@@ -14,8 +13,8 @@ import torch
 from vllm import _custom_ops as ops
 from vllm.platforms import current_platform
 
-from vllm_trace.engine.connectors.memory import KvMemory
-from vllm_trace.engine.connectors.streams import CopyEngine, Event, Stream
+from vllm_trace.engine.connectors.outside.machine import Gpu
+from vllm_trace.engine.connectors.streams import Event, Stream
 from vllm_trace.engine.interface import Tally
 from vllm_trace.engine.standins.link import nothing
 
@@ -24,8 +23,8 @@ _ABSENT = object()
 
 
 class Device:
-    def __init__(self, memory: KvMemory, copies: CopyEngine, tally: Counter[str]) -> None:
-        self.copies, self._memory, self._tally = copies, memory, tally
+    def __init__(self, gpu: Gpu) -> None:
+        self.copies, self._memory, self._tally, self._gpu = gpu.copies, gpu.memory, gpu.machine.tally, gpu
         self._replacements = [*self._of_torch(), *self._of_offloading(), *self._of_simple_offloading()]
 
     @contextlib.contextmanager
@@ -86,7 +85,7 @@ class Device:
     def _of_simple_offloading(self) -> Iterator[_Replacement]:
         def copy_blocks(sources: list[int], targets: list[int], params: Any) -> None:
             source_caches, target_caches, stream = params
-            if self._memory.is_on_the_device(next(iter(target_caches.values())).data_ptr()):
+            if self._gpu.is_followed and self._memory.is_on_the_device(next(iter(target_caches.values())).data_ptr()):
                 self._tally[Tally.BLOCKS_LOADED] += len(targets)
             for name, source in source_caches.items():
                 target, pairs = target_caches[name], zip(sources, targets, strict=True)

@@ -4,7 +4,8 @@ import functools
 import inspect
 import itertools
 import math
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import torch
 from vllm.distributed.kv_transfer.kv_connector import utils as connector_utils
@@ -42,35 +43,52 @@ class _Layer(Attention):
         self.attn_backend = _Backend
 
 
+class Part(NamedTuple):
+    """Some of the bytes that a block holds of one of the model's KV heads."""
+
+    head: int
+    offsets: range
+
+
+class HostPages:
+    """They are numbered from -1 down as they are met, since their addresses differ from run to run."""
+
+    def __init__(self) -> None:
+        self.new = functools.partial(next, itertools.count(-1, -1))
+        self.by_address: defaultdict[int, int] = defaultdict(self.new)
+
+
 class KvMemory:
     """The stand-in model has one layer in each KV cache group, so all groups share one tensor, with a page a block."""
 
-    def __init__(self, config: Any, kv_cache_config: Any) -> None:
+    def __init__(self, config: Any, kv_cache_config: Any, host: HostPages, rank: int) -> None:
         if any(len(group.layer_names) > 1 for group in kv_cache_config.kv_cache_groups):
             raise CannotJudge(
                 "with a window or Mamba state, a real KV connector is run only under the hybrid KV cache manager. "
                 "Drop disable_hybrid_kv_cache_manager."
             )
+        specs = (spec for it in kv_cache_config.kv_cache_groups for spec in _specs_of(it))
+        count = max(getattr(it, "num_kv_heads", 1) for it in specs)
+        heads = range(rank * count, (rank + 1) * count)
         self.caches = _allocate(config, kv_cache_config)
         self.layers = {name: _Layer() for name in self.caches}
         first = next(iter(self.caches.values()))
         self._start, self._page = first.data_ptr(), first.stride(0) * first.element_size()
         self._end = self._start + kv_cache_config.num_blocks * self._page
         states = [it for it in self.caches if it.endswith("mamba")]
-        self._least = sum(map(math.prod, MAMBA_SHAPES)) * 4 if states else self._page
-        """How many bytes of a block hold something."""
-        self._host_pages: dict[int, int] = {}
-        self._page_numbers = itertools.count(-1, -1)
+        self._least = sum(map(math.prod, MAMBA_SHAPES)) * 4 if states else self._page // len(heads)
+        """How many bytes of a block hold something of one head."""
+        self._halves = first.ndim - 3
+        """A page is one head after the other, or in older releases all heads' keys and then all their values."""
+        self._host, self._heads, self.last_head = host, heads, heads[-1]
 
     def is_on_the_device(self, address: int) -> bool:
         return bool(self._start <= address < self._end)
 
     def place(self, address: int, size: int) -> int:
-        """Host pages are numbered from -1 down as they are met, since their addresses differ from run to run."""
+        """A block's id, or a host page's number."""
         if not self.is_on_the_device(address):
-            if address not in self._host_pages:
-                self._host_pages[address] = self.new_page()
-            return self._host_pages[address]
+            return self._host.by_address[address]
         block, offset = divmod(address - self._start, self._page)
         if offset or size > self._page:
             raise StandInFailed(f"the connector copies {size} bytes from byte {offset} of a block of {self._page}")
@@ -79,24 +97,34 @@ class KvMemory:
     def host_pages(self, address: int, size: int) -> list[int]:
         return [self.place(it, self._page) for it in range(address, address + size, self._page)]
 
-    def new_page(self) -> int:
-        return next(self._page_numbers)
-
     def blocks_in(self, address: int, size: int) -> range:
         """Those that a range of the device's memory touches."""
         if not self.is_on_the_device(address):
             raise StandInFailed("the connector copies from or to memory that is not the KV cache")
         return range((address - self._start) // self._page, (address + size - 1 - self._start) // self._page + 1)
 
-    def bytes_in(self, block: int, address: int, size: int) -> range:
+    def parts_of(self, block: int, address: int, size: int) -> list[Part]:
+        """What a range of the device's memory holds of this block, in terms that don't depend on the sharding."""
         offset = address - self._start - block * self._page
-        return range(max(offset, 0), min(offset + size, self._page))
+        start, stop = max(offset, 0), min(offset + size, self._page)
+        if len(self._heads) == 1:
+            return [Part(self._heads[0], range(start, stop))]
+        cell, parts = self._page // len(self._heads) // self._halves, []
+        for number in range(start // cell, -(-stop // cell)):
+            half, head = divmod(number, len(self._heads))
+            low, high, shift = max(start, number * cell), min(stop, (number + 1) * cell), (half - number) * cell
+            parts.append(Part(self._heads[head], range(low + shift, high + shift)))
+        return parts
 
-    def covers_a_block(self, parts: list[range]) -> bool:
+    def covers_a_head(self, parts: list[range]) -> bool:
         end = 0
         for part in sorted(parts, key=lambda it: it.start):
             end = max(end, part.stop) if part.start <= end else end
         return bool(end >= self._least)
+
+
+def _specs_of(group: Any) -> Any:
+    return group.kv_cache_specs.values() if hasattr(group, "kv_cache_specs") else [group.kv_cache_spec]
 
 
 def _allocate(config: Any, kv_cache_config: Any) -> dict[str, Any]:
@@ -111,7 +139,7 @@ def _allocate(config: Any, kv_cache_config: Any) -> dict[str, Any]:
 
 def _view(pages: Any, spec: Any) -> Any:
     if not isinstance(spec, MambaSpec):
-        return pages.view(_Backend.get_kv_cache_shape(len(pages), spec.block_size, 1, spec.head_size))
+        return pages.view(_Backend.get_kv_cache_shape(len(pages), spec.block_size, spec.num_kv_heads, spec.head_size))
     if hasattr(MambaBase, "bind_kv_cache"):  # the layer then splits a page into its states
         return pages.view(torch.int8).view(len(pages), 1, 1, -1)
     sizes = [math.prod(it) for it in spec.shapes]

@@ -49,13 +49,17 @@ class ConnectorProbe:
 
     @property
     def runs_both_sides(self) -> bool:
-        return hasattr(self._link.connector, "real")
+        return hasattr(self._link.connector, "workers")
 
     @property
     def sides(self) -> dict[str, Any]:
         """Those that run, by the name under which a finding tells of their fields."""
-        sides = {"connector": self._scheduler_side, "worker.connector": getattr(self._link.connector, "real", None)}
-        return sides if self._link.machine is not None else {}
+        workers = {f"{it.name}.connector": it.real for it in getattr(self._link.connector, "workers", ())}
+        return {"connector": self._scheduler_side, **workers} if self._link.machine is not None else {}
+
+    @property
+    def num_workers(self) -> int:
+        return len(self._link.machine.gpus)
 
     @property
     def tally(self) -> Counter[str]:
@@ -82,8 +86,8 @@ class ConnectorProbe:
     @property
     def spent_handles(self) -> dict[str, Collection[int]]:
         """NIXL's handles that are of no more use and have not been released."""
-        agent = self._link.machine and self._link.machine.agent
-        return {"worker.connector.nixl_wrapper's handles": agent.spent_handles} if agent else {}
+        workers = (it for it in getattr(self._link.connector, "workers", ()) if it.gpu.agent)
+        return {f"{it.name}.connector.nixl_wrapper's handles": it.gpu.agent.spent_handles for it in workers}
 
     @property
     def sends_heartbeats(self) -> bool:

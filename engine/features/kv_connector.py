@@ -188,10 +188,10 @@ class KvConnector(Feature):
     def start_worker(config: Any, kv_cache_config: Any, link: Link, header: ev.Fields) -> ev.Fields:
         """Live servers import this module, and have no use for `engine/connectors/`."""
         if link.machine is not None and not link.reruns_the_connector:
-            from vllm_trace.engine.connectors.worker_side import WorkerSide
+            from vllm_trace.engine.connectors.workers import Workers
 
-            link.connector = worker = WorkerSide(config, kv_cache_config, link)
-            return worker.answers()
+            link.connector = workers = Workers(config, kv_cache_config, link)
+            return workers.answers()
         return {}
 
     @staticmethod

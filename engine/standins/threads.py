@@ -43,7 +43,7 @@ def _taken() -> threading.Lock:
 @dataclass(eq=False)
 class Thread:
     clock_origin: float
-    machine: Any
+    context: Any
     until: Callable[[], object] = lambda: True
     deadline: float = math.inf
     has_ended: bool = False
@@ -56,19 +56,19 @@ class Threads:
         self,
         finish_copies: Callable[[], bool] = bool,
         on_error: Callable[[Exception], None] = _raise,
-        swap_machine: Callable[[Any], Any] = lambda machine: None,
+        swap_context: Callable[[Any], Any] = lambda context: None,
     ) -> None:
         """`finish_copies` lands the copies that threads wait for, and says whether there were any.
 
-        `swap_machine` makes a thread's machine the active one, and returns the one that was. What `on_error`
-        raises in a thread, `settle` raises in the main one.
+        A thread runs in the context in which it was started, such as a worker's. `swap_context` makes one the active
+        one, and returns the one that was. What `on_error` raises in a thread, `settle` raises in the main one.
         """
-        self._swap_machine = swap_machine
+        self._swap_context = swap_context
         self.now = 0.0
         self.clock_origin = 0.0
         """What the clock of the process that runs now showed when the scenario began."""
         self._finish_copies, self._on_error = finish_copies, on_error
-        self.last_machine: Any = None
+        self.last_context: Any = None
         self._all: list[Thread] = []
         self._running: Thread | None = None
         self._back = _taken()
@@ -79,7 +79,7 @@ class Threads:
         return self.clock_origin + self.now
 
     def start(self, run: Callable[[], object]) -> Thread:
-        thread = Thread(self.clock_origin, self._swap_machine(None), has_ended=self._is_closed)
+        thread = Thread(self.clock_origin, self._swap_context(None), has_ended=self._is_closed)
         if not self._is_closed:
             self._all.append(thread)
             real = threading.Thread(target=self._live, args=(thread, run), daemon=True)
@@ -147,7 +147,7 @@ class Threads:
 
     def _resume(self, thread: Thread) -> None:
         origin, self.clock_origin, self._running = self.clock_origin, thread.clock_origin, thread
-        machine, self.last_machine = self._swap_machine(thread.machine), thread.machine
+        context, self.last_context = self._swap_context(thread.context), thread.context
         _handed_to.append(thread.ident)
         try:
             thread.go.release()
@@ -156,7 +156,7 @@ class Threads:
         finally:
             _handed_to.pop()
         self.clock_origin, self._running = origin, None
-        self._swap_machine(machine)
+        self._swap_context(context)
         if thread.has_ended:
             self._all.remove(thread)
 

@@ -70,6 +70,11 @@ def pipeline_groups(size: int) -> list[Any]:
     return [_group(rank, size, _Communicator(rank, inboxes)) for rank in range(size)]
 
 
+def tensor_group(rank: int, size: int) -> Any:
+    """Its workers send each other nothing that a replay needs."""
+    return _group(rank, size, None)
+
+
 def _group(rank: int, size: int, communicator: _Communicator | None) -> Any:
     return Passive(
         parallel_state.GroupCoordinator,
@@ -81,6 +86,7 @@ def _group(rank: int, size: int, communicator: _Communicator | None) -> Any:
         is_last_rank=rank == size - 1,
         device=DEVICE,
         device_group=communicator,
+        cpu_group=None,
         make_sibling_device_group=lambda **options: communicator,
     )
 

@@ -58,7 +58,7 @@ class Leaks(Observer):
                 self._growth[path] = len(container), times + 1 if len(container) > length else 0
             elif container or path in self._ids:
                 if path in self._tables and not state.transfers.writes_in_flight:
-                    jobs = {it for it in container if type(it) is int} - self._tables[path]
+                    jobs = {it for it in container if type(it) is int and it >= 0} - self._tables[path]
                     self._old_jobs[path], self._jobs[path] = jobs & self._jobs.get(path, set()), jobs
                 old = self._outlasting[path] = {it for it in self._ids.get(path, ()) if it in container} - excused
                 if old and path.startswith("runner.") and isinstance(container, dict):

@@ -135,7 +135,8 @@ class Router:
         if not self._pushes:
             return [(PREFILLER, prefill)]
         port = next(it.port for it in self._cluster.machines if it.name == PREFILLER)
-        address = {"remote_engine_id": PREFILLER, "remote_host": connectors.HOST, "remote_port": port, "tp_size": 1}
+        address = {"remote_engine_id": PREFILLER, "remote_host": connectors.HOST, "remote_port": port}
+        address["tp_size"] = connectors.workers(self._scenario)[PREFILLER]
         params = {
             **params,
             **address,

@@ -23,6 +23,7 @@ from vllm_trace.replayer.features.real_connectors.one_engine import (
     SimpleOffloading,
     Tiers,
 )
+from vllm_trace.replayer.features.real_connectors.tensor_parallel import TensorParallel
 from vllm_trace.replayer.features.real_connectors.two_engines import NixlPull, NixlPush
 from vllm_trace.replayer.features.sampling.feature import ChosenLogprobs, Logprobs, Sampling
 from vllm_trace.replayer.features.stops import Stops
@@ -34,7 +35,7 @@ FEATURES: tuple[Feature, ...] = (
     *(Stops(), Salts(), Adapters(), Images(), Embeddings()),
     *(Sampling(), Logprobs(), ChosenLogprobs(), Padding(), Pipeline(), Tuning()),
     *(Offloading(), SimpleOffloading(), MooncakeStore(), LmCache(), MultiConnector(), NixlPull(), NixlPush(), Tiers()),
-    *(EcConnector(), Frontend(), DataParallel()),
+    *(EcConnector(), Frontend(), DataParallel(), TensorParallel()),
 )
 """Their order decides which cases a seed of `trace fuzz` gives."""
 STOCK_SAMPLING = {name: stock for it in FEATURES for name, stock in it.stock_sampling.items()}

@@ -248,6 +248,6 @@ def random_generator(
     if has("tight-pool"):
         pool = edit.blocks_for(engine, engine.setting("max_model_len")) + rng.choice([1, 1, 2, 3])
         engine = edit.with_settings(engine, num_gpu_blocks_override=pool)
-    for feature in (it for it in real if has(it.name)):
-        engine = replace(engine, prefiller=feature.generate_prefiller(rng, engine))
+    for feature in (it for it in FEATURES if has(it.name)):
+        engine = replace(engine, prefiller=engine.prefiller | feature.generate_prefiller(rng, engine))
     return CaseGenerator(rng, features, engine)

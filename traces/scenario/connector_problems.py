@@ -11,6 +11,7 @@ from vllm_trace.traces.scenario.connectors import (
     CAPACITY,
     CHILDREN,
     EXTRA_CONFIG,
+    LMCACHE,
     MOST_CAPACITY,
     MOST_SECONDS,
     MULTI,
@@ -24,8 +25,12 @@ from vllm_trace.traces.scenario.connectors import (
     TIERING,
     TIERS,
     TIMES,
+    WORKER_COUNTS,
+    WORKERS,
     has_two_engines,
+    names,
     only_offloads,
+    workers,
 )
 
 _KEYS = ("kv_connector", "kv_role", "kv_load_failure_policy", EXTRA_CONFIG)
@@ -42,6 +47,7 @@ def problems(scenario: s.Scenario) -> Iterator[str]:
                 yield f"`{verb}` is for a real KV connector. Name one in kv_transfer_config, or use `kv_done`"
     else:
         yield from _of_config(scenario.engine["kv_transfer_config"])
+        yield from _of_workers(scenario)
         keys = [key for key in s.OPTIONS if key.startswith("kv_")]
         scripted = [key for key in keys for it in scenario.sends() if getattr(it, key) != s.OPTIONS[key]]
         for word in scripted + ["kv_done" for it in actions if isinstance(it, s.KvDone)]:
@@ -49,6 +55,16 @@ def problems(scenario: s.Scenario) -> Iterator[str]:
         if only_offloads(scenario.engine["kv_transfer_config"]) and any(isinstance(it, s.Fail) for it in actions):
             yield "`fail` is for a store, a disk or the network. A copy to or from the CPU's memory does not fail"
     yield from _of_two_engines(scenario) if has_two_engines(scenario) else _of_one_engine(scenario)
+
+
+def _of_workers(scenario: s.Scenario) -> Iterator[str]:
+    counts = list(workers(scenario).values())
+    for count in (it for it in counts if it not in WORKER_COUNTS or type(it) is not int):
+        yield f"with a real KV connector, {WORKERS} must be one of {', '.join(map(str, WORKER_COUNTS))}, not {count!r}"
+    if scenario.model.mamba and len(set(counts)) > 1:
+        yield f"with Mamba state, the two engines share their {WORKERS}. Move it from [{s.PREFILLER}] to [engine]"
+    if LMCACHE in names(scenario) and max(counts) > 1:
+        yield f"{LMCACHE} is run with one worker only. Drop {WORKERS}"
 
 
 def _of_one_engine(scenario: s.Scenario) -> Iterator[str]:

@@ -24,6 +24,7 @@ TOKEN_BYTES = 128
 """What the stand-in model's keys and values take, with full attention alone."""
 LMCACHE_CHUNK_BLOCKS = 2
 HOST = "localhost"
+WORKERS, WORKER_COUNTS = "tensor_parallel_size", (1, 2, 4, 8)
 MOST_SECONDS = 10_000
 _USUAL_CAPACITY, MOST_CAPACITY = 2**20, 2**26
 
@@ -73,6 +74,12 @@ def engine_names(scenario: s.Scenario) -> list[str]:
 
 def has_two_engines(scenario: s.Scenario) -> bool:
     return any(it in BETWEEN_ENGINES for it in names(scenario))
+
+
+def workers(scenario: s.Scenario) -> dict[str, int]:
+    """How many tensor-parallel workers each engine has. One that is alone counts as the decoder."""
+    count = scenario.engine.get(WORKERS, 1)
+    return {s.PREFILLER: scenario.prefiller.get(WORKERS, count), s.DECODER: count}
 
 
 def setting(scenario: s.Scenario, key: str) -> Any:

@@ -8,7 +8,7 @@ import mmap
 from collections.abc import Sequence
 from typing import Any
 
-from vllm_trace.engine.connectors.outside.machine import Machine
+from vllm_trace.engine.connectors.outside.machine import Gpu, Machine
 from vllm_trace.engine.interface import Replayed
 from vllm_trace.engine.standins.link import nothing
 from vllm_trace.traces.scenario.schema import LOADS, SAVES
@@ -31,15 +31,19 @@ def exists(path: str) -> bool:
 
 def _pages(machine: Machine, offset: int, size: int) -> list[int]:
     assert machine.shared_memory is not None
-    return machine.memory.host_pages(ctypes.addressof(ctypes.c_char.from_buffer(machine.shared_memory)) + offset, size)
+    return Gpu.active.memory.host_pages(
+        ctypes.addressof(ctypes.c_char.from_buffer(machine.shared_memory)) + offset, size
+    )
 
 
 def store(paths: Sequence[str], view: Any, offsets: Sequence[int], size: int, *direct: bool) -> int:
     """A file that exists is left as it is. Returns how many were written."""
     machine = Machine.active
     chunks = {it: _pages(machine, at, size) for it, at in zip(paths, offsets, strict=True) if it not in machine.files}
-    files = {path: [machine.memory.new_page() for _ in pages] for path, pages in chunks.items()}
-    if not machine.copy_and_wait([it for path in chunks for it in zip(chunks[path], files[path], strict=True)], SAVES):
+    files = {path: [machine.host_pages.new() for _ in pages] for path, pages in chunks.items()}
+    if not Gpu.active.copy_and_wait(
+        [it for path in chunks for it in zip(chunks[path], files[path], strict=True)], SAVES
+    ):
         raise DiskError("the disk is full")
     machine.files = files | machine.files
     return len(files)
@@ -50,7 +54,7 @@ def load(paths: Sequence[str], view: Any, offsets: Sequence[int], size: int, *di
     if not all(it in machine.files for it in paths):
         raise DiskError("no such file")
     chunks = [(machine.files[it], _pages(machine, at, size)) for it, at in zip(paths, offsets, strict=True)]
-    if not machine.copy_and_wait([pair for it in chunks for pair in zip(*it, strict=True)], LOADS):
+    if not Gpu.active.copy_and_wait([pair for it in chunks for pair in zip(*it, strict=True)], LOADS):
         machine.files = {path: it for path, it in machine.files.items() if path not in paths}
         raise DiskError("no such file")
 

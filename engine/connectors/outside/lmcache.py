@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from vllm_trace.engine.connectors.outside.machine import Machine
+from vllm_trace.engine.connectors.outside.machine import Gpu, Machine
 from vllm_trace.engine.connectors.streams import Copy
 from vllm_trace.engine.standins.link import nothing
 from vllm_trace.traces.scenario.connectors import LMCACHE_CHUNK_BLOCKS
@@ -110,11 +110,11 @@ class WorkerAdapter(_Adapter):
 
     def batched_submit_store_requests(self, ids: list[str], ops: list[LoadStoreOp], event: Any, **more: Any) -> None:
         for request_id, op, keys in self._each(ids, ops, more):
-            pages = [self._machine.memory.new_page() for _ in op.block_ids]
+            pages = [self._machine.host_pages.new() for _ in op.block_ids]
             size = LMCACHE_CHUNK_BLOCKS
             chunks = {key: pages[number * size : (number + 1) * size] for number, key in enumerate(keys)}
             pairs = list(zip(op.block_ids, pages, strict=True))
-            self._saves[request_id].append(self._machine.copies.start_apart(pairs, SAVES, self._keeping(chunks)))
+            self._saves[request_id].append(Gpu.active.copies.start_apart(pairs, SAVES, self._keeping(chunks)))
 
     def _keeping(self, chunks: dict[_Key, list[int]]) -> Any:
         return lambda: self._server.pages.update(chunks | self._server.pages)
@@ -125,7 +125,7 @@ class WorkerAdapter(_Adapter):
             pages = [page for key in keys for page in server.pages.get(key, ())]
             is_whole = len(pages) == len(op.block_ids)
             pairs = list(zip(pages, op.block_ids, strict=False))[op.skip_first_n_tokens // server.block_size :]
-            self._loads[request_id] = self._machine.copies.start_apart(pairs * is_whole, LOADS), op.block_ids, is_whole
+            self._loads[request_id] = Gpu.active.copies.start_apart(pairs * is_whole, LOADS), op.block_ids, is_whole
             server.unlock(request_id, op.start, op.end)
 
     def _each(self, ids: list[str], ops: list[LoadStoreOp], more: dict[str, Any]) -> list[tuple[str, Any, list[_Key]]]:

@@ -9,7 +9,7 @@ from functools import cache
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from vllm_trace.engine.connectors.outside.machine import Machine
+from vllm_trace.engine.connectors.outside.machine import Gpu
 from vllm_trace.engine.interface import Replayed
 from vllm_trace.traces.scenario.schema import LOADS, SAVES
 
@@ -23,8 +23,7 @@ class StoreError(Replayed, RuntimeError):
 
 class Store:
     def __init__(self) -> None:
-        self._machine = Machine.active
-        self._pages: dict[str, list[int]] = {}
+        self._gpu, self._machine, self._pages = Gpu.active, Gpu.active.machine, Gpu.active.machine.objects
 
     def setup(self, *args: Any, **options: Any) -> int:
         return 0
@@ -45,23 +44,23 @@ class Store:
     ) -> list[int]:
         """A key can be found once its put has landed. The first put of a key wins."""
         blocks = self._blocks(addresses, sizes)
-        pages = [[self._machine.memory.new_page() for _ in it] for it in blocks]
+        pages = [[self._machine.host_pages.new() for _ in it] for it in blocks]
         pairs = [pair for it in zip(blocks, pages, strict=True) for pair in zip(*it, strict=True)]
-        if not self._machine.copy_and_wait(pairs, SAVES):
+        if not self._gpu.copy_and_wait(pairs, SAVES):
             return [_TRANSFER_FAILED] * len(keys)
-        self._pages = dict(zip(keys, pages, strict=True)) | self._pages
+        self._pages.update(dict(zip(keys, pages, strict=True)) | self._pages)
         return [0] * len(keys)
 
     def batch_get_into_multi_buffers(self, keys: Sequence[str], addresses: _Buffers, sizes: _Buffers) -> list[int]:
         pages, blocks = [self._pages.get(key, []) for key in keys], self._blocks(addresses, sizes)
         pairs = [pair for it in zip(pages, blocks, strict=True) for pair in zip(*it, strict=False)]
-        if not self._machine.copy_and_wait(pairs, LOADS):
+        if not self._gpu.copy_and_wait(pairs, LOADS):
             return [_TRANSFER_FAILED] * len(keys)
         return [sum(size) if found else _NOT_FOUND for found, size in zip(pages, sizes, strict=True)]
 
     def _blocks(self, addresses: _Buffers, sizes: _Buffers) -> list[list[int]]:
         """Of each key."""
-        blocks_in = self._machine.memory.blocks_in
+        blocks_in = self._gpu.memory.blocks_in
         buffers = (zip(*it, strict=True) for it in zip(addresses, sizes, strict=True))
         return [list(dict.fromkeys(block for it in ranges for block in blocks_in(*it))) for ranges in buffers]
 

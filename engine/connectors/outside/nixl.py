@@ -1,4 +1,7 @@
-"""NIXL's agent, as far as vLLM uses it. A transfer stays in progress until the scenario lets it land or fail."""
+"""NIXL's agent, as far as vLLM uses it. A transfer stays in progress until the scenario lets it land or fail.
+
+The checks follow the model's last KV head. Under tensor parallelism, a transfer of only other heads lands at once.
+"""
 
 import functools
 import itertools
@@ -7,7 +10,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from vllm_trace.engine.connectors.outside.machine import Machine
+from vllm_trace.engine.connectors.memory import Part
+from vllm_trace.engine.connectors.outside.machine import Gpu
 from vllm_trace.engine.connectors.streams import Copy
 from vllm_trace.engine.interface import GARBLED, Place, Replayed, Tally
 from vllm_trace.engine.standins.link import nothing
@@ -39,6 +43,7 @@ class _Transfer:
     pairs: list[tuple[Place, Place]]
     notification: bytes
     size: int
+    num_descriptors: int
     copy: Copy | None = None
     is_seen_over: bool = False
 
@@ -50,9 +55,10 @@ class Agent:
     deregister_memory = create_backend = staticmethod(nothing)
 
     def __init__(self, name: str, config: Any = None) -> None:
-        self._machine, self._cluster = Machine.active, Machine.active.cluster
+        self._gpu, self._machine = Gpu.active, Gpu.active.machine
+        self._cluster = self._machine.cluster
         self._name = f"agent-{len(self._cluster.agents)}"
-        self._cluster.agents[self._name] = self._machine.agent = self
+        self._cluster.agents[self._name] = self._gpu.agent = self
         self._handles: dict[_Descriptors | _Transfer, int] = {}
         """Those that have not been released, each with its number."""
         self._numbers = itertools.count(1)
@@ -124,29 +130,33 @@ class Agent:
             raise NixlError("the two lists of descriptors don't match")
         sides = self._parts(here), peer._parts(there)
         direction, sources, targets = (LOADS, *sides[::-1]) if operation == "READ" else (SAVES, *sides)
+        followed = self._machine.gpus[-1].memory.last_head
         copied: defaultdict[tuple[Place, Place], list[range]] = defaultdict(list)
         for (source, read), (target, written) in zip(sources, targets, strict=True):
-            copied[source, target] += [read] * (read == written)
-        is_whole = self._machine.memory.covers_a_block
+            if read != written or any(it.head == followed for it in written):
+                copied[source, target] += [it.offsets for it in written if it.head == followed and read == written]
+        is_whole = self._gpu.memory.covers_a_head
         pairs = [
             (source if is_whole(it) else source._replace(block=GARBLED), target)
             for (source, target), it in copied.items()
         ]
-        return self._handed_out(_Transfer(direction, peer, pairs, notif_msg, sum(size for _, size in here)))
+        return self._handed_out(_Transfer(direction, peer, pairs, notif_msg, sum(size for _, size in here), len(here)))
 
-    def _parts(self, ranges: list[_Range]) -> list[tuple[Place, range]]:
-        """Each block that they touch, with its bytes that they hold."""
-        memory, name = self._machine.memory, self._machine.name or ""
+    def _parts(self, ranges: list[_Range]) -> list[tuple[Place, list[Part]]]:
+        """Each block that they touch, with what they hold of it."""
+        memory, name = self._gpu.memory, self._machine.name or ""
         for address, size in ranges:
             is_registered = any(it.start <= address and address + size <= it.stop for it in self._registered)
             if not (is_registered and memory.is_on_the_device(address)):
                 raise NixlError("a descriptor lies outside the registered memory")
-        return [(Place(name, block), memory.bytes_in(block, *it)) for it in ranges for block in memory.blocks_in(*it)]
+        return [(Place(name, block), memory.parts_of(block, *it)) for it in ranges for block in memory.blocks_in(*it)]
 
     def transfer(self, handle: _Transfer) -> str:
         self._peer(handle.peer._name)
         self._last_used[handle.peer._name] = self._cluster.now
         handle.copy = self._cluster.wire.start_apart([], handle.direction, functools.partial(self._landed, handle))
+        if not handle.pairs:
+            self._cluster.wire.finish([handle.copy])
         return "PROC"
 
     def _landed(self, handle: _Transfer) -> None:
@@ -158,13 +168,15 @@ class Agent:
     def check_xfer_state(self, handle: _Transfer) -> str:
         state = "ERR" if handle.copy is None or handle.copy.has_failed else "DONE" if handle.copy.is_over else "PROC"
         if state == "DONE" and not handle.is_seen_over:
-            self._machine.tally.update({Tally.BYTES_TRANSFERRED: handle.size, Tally.DESCRIPTORS: len(handle.pairs)})
+            self._machine.tally.update(
+                {Tally.BYTES_TRANSFERRED: handle.size, Tally.DESCRIPTORS: handle.num_descriptors}
+            )
         self._machine.tally[Tally.FAILED_TRANSFERS] += state == "ERR" and not handle.is_seen_over
         handle.is_seen_over = state != "PROC"
         return state
 
     def get_xfer_telemetry(self, handle: _Transfer) -> Any:
-        return SimpleNamespace(xferDuration=1, postDuration=1, totalBytes=handle.size, descCount=len(handle.pairs))
+        return SimpleNamespace(xferDuration=1, postDuration=1, totalBytes=handle.size, descCount=handle.num_descriptors)
 
     def send_notif(self, name: str, notif_msg: bytes) -> None:
         self._notify(self._peer(name), notif_msg)

@@ -39,6 +39,7 @@ class Offloaded(Observer):
         self._saves_answers = settings.get("offload_prompt_only") is False
         # Twice the stand-in's keys and values, since the tier is aligned to pages.
         self._room: int = settings.get(connectors.CAPACITY, 0) // (2 * connectors.TOKEN_BYTES)
+        self._room //= state.probe.connector.num_workers
         self._contexts: dict[Life, Context | None] = {}
         """None for a request that has been preempted."""
         self._size, self._copied = size, set[int]()

@@ -26,7 +26,13 @@ class RealConnector(Feature):
     connector: str
     is_a_connector, brings = True, ("shared-prefixes",)  # or nothing would ever be loaded
     excludes: tuple[str, ...] = ("connector", "pipeline")
-    favours: ClassVar[Mapping[str, float]] = {"sliding-window": 0.15, "mamba": 0.2, "tight-pool": 0.2, "tuning": 0.3}
+    favours: ClassVar[Mapping[str, float]] = {
+        "sliding-window": 0.15,
+        "mamba": 0.2,
+        "tight-pool": 0.2,
+        "tuning": 0.3,
+        "tensor-parallel": 0.2,
+    }
     can_fail = False
 
     def generate_settings(self, rng: random.Random) -> ev.Fields:
@@ -115,7 +121,7 @@ class MooncakeStore(RealConnector):
 class LmCache(RealConnector):
     name, share, connector, can_fail = "lmcache", 0.02, connectors.LMCACHE, True
     files = ("/lmcache_mp_",)
-    excludes = (*RealConnector.excludes, "sliding-window", "mamba")
+    excludes = (*RealConnector.excludes, "sliding-window", "mamba", "tensor-parallel")
     exercise = exercise_of(connector, "a store")
 
 

@@ -96,7 +96,8 @@ _OF_A_PULL = {
 }
 
 _LAYOUTS = ("", "async drafts chunked", "sliding-window", "async sliding-window small-blocks chunked", "mamba")
-_FOR_OFFLOADERS = (*_LAYOUTS, "mamba tails", "async mamba tails drafts", "sliding-window retention")
+_FOR_OFFLOADERS = (*_LAYOUTS, "mamba tails", "async mamba tails drafts", "sliding-window retention", "workers")
+_UNEVEN = ("workers fewer-to-prefill", "workers more-to-prefill sliding-window")
 _TOURS = (
     (
         Offloading(),
@@ -111,8 +112,8 @@ _TOURS = (
         ),
     ),
     (SimpleOffloading(), _OF_AN_OFFLOADER, (*_FOR_OFFLOADERS, "lazy")),
-    (NixlPull(), _OF_A_PULL, ("", "async drafts clock", "sliding-window chunked", "mamba backoff")),
-    (NixlPush(), _OF_TWO_ENGINES, ("", "async sliding-window drafts clock", "mamba")),
+    (NixlPull(), _OF_A_PULL, ("", "async drafts clock", "sliding-window chunked", "mamba backoff", *_UNEVEN)),
+    (NixlPush(), _OF_TWO_ENGINES, ("", "async sliding-window drafts clock", "mamba", *_UNEVEN)),
 )
 """Each connector runs each of its scripts on each of its engines."""
 
@@ -123,7 +124,9 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "tails": {"prefix_match_unit": 4},
     "retention": {"prefix_cache_retention_interval": 32},
     "tight-pool": {"max_model_len": 80},
+    "workers": {connectors.WORKERS: 2},
 }
+_PREFILLERS = {"fewer-to-prefill": {connectors.WORKERS: 1}, "more-to-prefill": {connectors.WORKERS: 4}}
 _MODELS: dict[str, dict[str, Any]] = {
     "sliding-window": {"sliding_window": 18},  # a block, the token itself, and one more
     "small-blocks": {"window_block_size": 8},
@@ -164,7 +167,9 @@ def _engine(connector: str, has: Collection[str]) -> s.Scenario:
     config = {"kv_connector": connector, connectors.EXTRA_CONFIG: chosen(_EXTRA_CONFIGS)}
     settings = {**chosen(_SETTINGS), "kv_transfer_config": config | {"kv_load_failure_policy": "recompute"}}
     name = f"{connector} with {' '.join(has) or 'its defaults'}"
-    engine = s.Scenario(name, (), engine=settings, model=s.Model(VOCABULARY, **chosen(_MODELS)))
+    engine = s.Scenario(
+        name, (), engine=settings, model=s.Model(VOCABULARY, **chosen(_MODELS)), prefiller=chosen(_PREFILLERS)
+    )
     if "tight-pool" not in has:
         return engine
     return edits.with_settings(engine, num_gpu_blocks_override=edits.blocks_for(engine, 80) + 2)
