@@ -22,7 +22,7 @@ from vllm_trace.traces.format import layout
 from vllm_trace.traces.scenario.schema import Send
 
 _STEPS_A_TURN = 25
-_STEPS = {"1": 20_000, "32": 2000, "256": 1000}
+_STEPS = {"1": 10_000, "32": 1500, "256": 600}
 
 
 class Recording:
@@ -72,38 +72,42 @@ def pickle_every_step(server: Server, path: Path) -> None:
 
 
 def costs(trace: Path, *running: str) -> dict[str, dict[str, float]]:
+    """Each load runs twice. A hold-up that is the recorder's, and not the machine's, falls on the same step in both."""
     trace.mkdir(parents=True)
-    return {it: _costs(trace / it, int(it), _STEPS.get(it, 150)) for it in running}
+    results = {}
+    for it in running:
+        (one, ones), (other, others) = (_costs(trace / f"{it}-{n}", int(it), _STEPS.get(it, 75)) for n in range(2))
+        first, *later = map(min, ones, others)
+        results[it] = {name: (one[name] + other[name]) / 2 for name in one} | {"first": first, "held_up": max(later)}
+    return results
 
 
-def _costs(trace: Path, running: int, steps: int) -> dict[str, float]:
-    """The servers take turns, so that a slow spell of the machine falls on all alike."""
+def _costs(trace: Path, running: int, steps: int) -> tuple[dict[str, float], list[float]]:
+    """Also returns how much longer each step took. The servers take turns, so that a slow spell falls on all alike."""
     bare, plain, recorded, pickled = servers = [Server(running, "") for _ in range(4)]
     bare.time_the_scheduler()
     recording = Recording(recorded, trace)
     pickle_every_step(pickled, trace.with_suffix(".pickle"))
     recording.let_the_packer_catch_up()
-    started = recording.helpers()["packer"][0]
     gc.disable()  # a collection would fall on whichever server is next
     for until in range(_STEPS_A_TURN, steps + 1, _STEPS_A_TURN):
         for number in range(len(servers)):
             servers[(number + until // _STEPS_A_TURN) % len(servers)].serve(until)
+    scheduler, unrecorded = bare.scheduler_seconds, plain.seconds + plain.input_seconds
+    held_up = [one - other for one, other in zip(recorded.step_seconds, plain.step_seconds, strict=True)]
+    shares = {
+        "scheduler": scheduler / bare.steps,
+        "recording": (recorded.seconds + recorded.input_seconds - unrecorded) / scheduler,
+        "pickle": (pickled.seconds + pickled.input_seconds - unrecorded) / scheduler,
+    }
+    # The packer polls while it waits, so it is timed over as many steps again, with only its own server running.
+    recording.let_the_packer_catch_up()
+    started = recording.helpers()["packer"][0]
+    recorded.serve(2 * steps)
     recording.let_the_packer_catch_up()
     packer, packers_memory = recording.helpers()["packer"]
-    size, scheduler = recording.end(), bare.scheduler_seconds
-    held_up = [one - other for one, other in zip(recorded.step_seconds, plain.step_seconds, strict=True)]
-    return {
-        "scheduler": scheduler / bare.steps,
-        "recording": (recorded.seconds - plain.seconds) / scheduler,
-        "pickle": (pickled.seconds - plain.seconds) / scheduler,
-        "first": held_up[0],
-        "held_up": max(held_up[1:]),
-        "packer": (packer - started) / scheduler,
-        "packer MB": packers_memory,
-        "bytes": size,
-        "generated": recorded.tokens,
-        "prompts": recorded.distinct_prompt_tokens,
-    }
+    recording.end()
+    return shares | {"packer": (packer - started) / scheduler, "packer MB": packers_memory}, held_up
 
 
 def sizes(trace: Path, running: str, steps: str, workload: str) -> dict[str, float]:

@@ -20,7 +20,7 @@ def costs(measure: Callable[..., Any], options: argparse.Namespace) -> None:
     for running, it in measure("costs", *options.running).items():
         times = (f"{it['scheduler'] * 1e6:,.0f}", f"{it['recording']:.1%}", f"{it['pickle']:.1%}")
         held_up = (f"{it[name] * 1000:.1f} ms" for name in ("first", "held_up"))
-        print_row(options.release, running, *times, *held_up, f"{it['packer']:.0%}", f"{it['packer MB']} MB")
+        print_row(options.release, running, *times, *held_up, f"{it['packer']:.0%}", f"{it['packer MB']:.0f} MB")
 
 
 def sizes(measure: Callable[..., Any], options: argparse.Namespace) -> None:

@@ -72,8 +72,8 @@ class Server:
         self.step_seconds: list[float] = []
         self._prefixes: set[int] = set()
         self._chunk = TOKENS_A_HASH if workload else 64
-        self.seconds = self.scheduler_seconds = 0.0
-        """CPU time inside the engine, and inside its scheduler once `time_the_scheduler` was called."""
+        self.seconds = self.input_seconds = self.scheduler_seconds = 0.0
+        """CPU time on the engine's thread, on its input thread, and in its scheduler after `time_the_scheduler`."""
 
     def time_the_scheduler(self) -> None:
         def timed(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,7 +110,9 @@ class Server:
             self.distinct_prompt_tokens -= len(own) * (prefix in self._prefixes)
             if chunk == TOKENS_A_HASH or not self._prefixes:
                 self._prefixes.add(prefix)
-        request = self.core.preprocess_add_request(engine_core_request(submit_for(send, self.steps)))
+        message, began = engine_core_request(submit_for(send, self.steps)), time.process_time()
+        request = self.core.preprocess_add_request(message)
+        self.input_seconds += time.process_time() - began
         self._timed(self.core._handle_client_request, EngineCoreRequestType.ADD, request)
 
     def _timed(self, method: Callable[..., Any], *args: Any) -> None:
