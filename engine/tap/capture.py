@@ -72,6 +72,14 @@ def submit(request: Any, original: Any, via: str, in_step: bool) -> Submit:
     return Submit(request.request_id, request.prompt_token_ids, via, in_step, frozen)
 
 
+def encoded_submit(request: Any, original: Any) -> tuple[Any, Any]:
+    """The prompt and the fields of its event, as msgpack. Any thread may call this."""
+    event, encode = submit(request, original, "", False), msgspec.msgpack.encode
+    return msgspec.Raw(encode(event.prompt_token_ids, enc_hook=plain)), msgspec.Raw(
+        encode(event.fields, enc_hook=plain)
+    )
+
+
 class _OtherFields:
     """Serialises a record's fields that have no column. They rarely change, so the last result is reused."""
 

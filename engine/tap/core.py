@@ -9,6 +9,7 @@ other events, and a replay answers from that.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -233,18 +234,26 @@ class Tap(TapState):
         return result
 
     def _preprocess(self, method: _Method, request: Any) -> Any:
-        """Runs on the input thread, so it only leaves the original where the engine's thread will find it."""
-        result = method(request)
-        self.log.attempt(lambda: setattr(result[0], _ORIGINAL, request))
+        """Runs on the input thread, which encodes the request so that a burst of them does not hold up a step.
+
+        Only the engine's thread knows where the event belongs. If the encoding fails here, that thread tries again.
+        """
+        result, encoded = method(request), None
+        with contextlib.suppress(Exception):
+            encoded = capture.encoded_submit(result[0], request) if self.log.is_on else None
+        self.log.attempt(lambda: setattr(result[0], _ORIGINAL, (request, encoded)))
         return result
 
     def _submit(self, request: Any, via: str) -> None:
         """This runs during a gap too, since the request may outlive the gap."""
         for feature in self.features:
             feature.on_submit(request)
-        original = vars(request).pop(_ORIGINAL, None)
+        original, encoded = vars(request).pop(_ORIGINAL, (None, None))
         vars(request)[checkpoint.CLIENT_ID] = getattr(original, "external_req_id", None)
-        self.log.put("submit", capture.submit, request, original, via, bool(self.log.stack))
+        if encoded is None:
+            self.log.put("submit", capture.submit, request, original, via, bool(self.log.stack))
+        else:
+            self.log.put("submit", tuple, (request.request_id, encoded[0], via, bool(self.log.stack), encoded[1]))
 
     def _abort(self, ids: Any, via: str) -> ev.Abort:
         return ev.Abort([ids] if isinstance(ids, str) else list(ids), via, bool(self.log.stack))

@@ -33,11 +33,12 @@ def reused_id(core):
 
 
 def our_bug(core):
-    def fail_once(*args):
-        capture.submit = original
+    def fail_for_one_request(request, message, via, in_step):
+        if via:  # the engine's own thread, which tries last
+            capture.submit = original
         raise ZeroDivisionError("a bug of ours")
 
-    original, capture.submit = capture.submit, fail_once
+    original, capture.submit = capture.submit, fail_for_one_request
 
 
 EVENTS = {
