@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 import vllm
 
@@ -143,11 +142,13 @@ def _worker_facts(header: Fields, core: Any) -> Fields:
 
 def _built(build: Callable[[Link], RunningEngine], switches: dict[str, str], failing: str) -> RunningEngine:
     """The process's environment is left as it was. The engine keeps what it needs of it."""
-    before = set(os.environ.items())
+    before = dict(os.environ)
     try:
-        with mock.patch.dict(os.environ, switches):
+        try:
+            os.environ.update(switches)
             engine = build(Link())
-            engine.switches = dict(os.environ.items() - before)
+        finally:
+            changed = _put_back(before)
     except TraceError:
         raise
     except Exception as error:
@@ -155,4 +156,14 @@ def _built(build: Callable[[Link], RunningEngine], switches: dict[str, str], fai
         is_refused = isinstance(error, _REFUSALS) and not is_a_lack_of_ours(error)
         kind = Unsupported if is_refused or isinstance(error, NoSuchConnector) else CannotJudge
         raise kind(f"vLLM {vllm.__version__} {failing}: {type(error).__name__}: {cause}") from error
+    engine.switches = changed
     return engine
+
+
+def _put_back(before: dict[str, str]) -> dict[str, str]:
+    """Returns the variables that had been set. mock.patch.dict would rewrite all, for every case of a search."""
+    now = dict(os.environ)
+    for name in now.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before.items() - now.items())
+    return dict(now.items() - before.items())

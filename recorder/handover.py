@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import vllm_trace
+from vllm_trace.engine.process.spawn import command_of, start_detached
 from vllm_trace.engine.tap.unpack import Full
 from vllm_trace.recorder import settings
 from vllm_trace.recorder.notice import Notices, say
@@ -116,7 +117,6 @@ class Handover:
         return stream
 
     def _start_packer(self, stream: Path, is_first: bool) -> socket.socket:
-        """Start it through a shell that ends at once, so that it outlives a kill of our process tree or group."""
         given = json.loads(os.environ.get(settings.PACKER) or "null")
         if given is not None and not os.path.exists(given[0]):  # a Ray actor on another node
             given = None
@@ -132,12 +132,10 @@ class Handover:
         arguments = [str(stream), json.dumps([*handles, is_first, *own])]
         variables = {"PYTHONPATH": os.pathsep.join(path), "CUDA_VISIBLE_DEVICES": "", settings.DIRECTORY: ""}
         with theirs:
-            subprocess.run(
-                ["/bin/sh", "-c", '"$@" &', "sh", python, "-P", "-m", "vllm_trace.recorder.packer", *arguments],
+            start_detached(
+                command_of(python, "vllm_trace.recorder.packer", arguments),
                 env={**os.environ, **variables},
                 pass_fds=handles if self._lock is None else [*handles, self._lock],
-                stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                start_new_session=True,
             )
         return ours

@@ -45,6 +45,12 @@ def command_of(python: object, module: str, arguments: Sequence[object]) -> list
     return [str(it) for it in (python, "-P", "-m", module, *arguments)]
 
 
+def start_detached(command: Sequence[str], **options: Any) -> None:
+    """Through a shell that ends at once, so that it is nobody's child and outlives a kill of our tree or group."""
+    shell = ["/bin/sh", "-c", '"$@" &', "sh"]
+    subprocess.run([*shell, *command], stdin=subprocess.DEVNULL, start_new_session=True, **options)
+
+
 def last_line(log: IO[bytes]) -> str:
     """Of a process's standard error."""
     log.seek(max(log.seek(0, os.SEEK_END) - _LOG_TAIL, 0))

@@ -12,7 +12,6 @@ import resource
 import select
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -22,7 +21,7 @@ from pathlib import Path
 import filelock
 
 from vllm_trace.engine.process.resident import LISTENER, NUMBER
-from vllm_trace.engine.process.spawn import last_line
+from vllm_trace.engine.process.spawn import last_line, start_detached
 from vllm_trace.engine.provision import cache
 from vllm_trace.traces.errors import InputError
 
@@ -82,16 +81,13 @@ class ForkedProcess:
                 os.utime(path)
 
     def _start_a_resident(self, command: list[str], env: dict[str, str], listener: socket.socket, path: Path) -> None:
-        """Through a shell that ends at once, so that it is nobody's child."""
-        subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", *command],
+        start_detached(
+            command,
             env={**env, LISTENER: json.dumps([listener.fileno(), str(path), path.stat().st_ino, idle_seconds()])},
             pass_fds=[listener.fileno()],
             cwd="/",
-            stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
-            start_new_session=True,
         )
 
     def _listen(self) -> None:
