@@ -31,6 +31,7 @@ COPIES, SIMPLE = "vllm/v1/kv_offload/cpu/worker.py", "vllm/v1/simple_kv_offload/
 FIRST = '{do="submit", id="a", prompt="100-170", max_tokens=4},'
 AGAIN = '{do="drain"}, {do="call", method="reset_prefix_cache"}, {do="submit", id="b", prompt="100-170 7"},'
 LATE = FIRST + AGAIN + '{do="step", times=4}, {do="land", copies="loads"},'
+TWO_WORKERS = "tensor_parallel_size = 2\n"
 TIERS = 'cpu_bytes_to_use=16384, spec_name="TieringOffloadingSpec", secondary_tiers=[{type="fs"}]'
 REUSED = """{do="submit", id="a", prompt="100-170", max_tokens=1}, {do="step"},
 {do="submit", id="other", prompt="300-370", max_tokens=1}, {do="step", times=3},"""
@@ -45,8 +46,8 @@ def copies_in(trace):
     return [(it.step, *pair) for it in answers for pair in it.event.fields["value"]]
 
 
-def assert_the_prompt_comes_back(session, tmp_path, release, connector):
-    result = record_and_replay(session, scenario(tmp_path, release, LATE, engine(connector)), tmp_path / "run")
+def assert_the_prompt_comes_back(session, tmp_path, release, connector, more=""):
+    result = record_and_replay(session, scenario(tmp_path, release, LATE, engine(connector) + more), tmp_path / "run")
     assert result.outcome == "clean", result.reason
     batches = [it for it in events_of(tmp_path / "run", ev.Schedule) if it.event.new_req_ids]
     assert [it.event.num_scheduled_tokens for it in batches] == [[71], [8]]
@@ -60,6 +61,11 @@ def assert_the_prompt_comes_back(session, tmp_path, release, connector):
 @every_release
 def test_offloading_saves_a_prompt_and_loads_it(session, tmp_path, release):
     assert_the_prompt_comes_back(session, tmp_path, release, OFFLOADING)
+
+
+@every_release
+def test_the_scheduler_waits_for_the_slower_of_two_workers(session, tmp_path, release):
+    assert_the_prompt_comes_back(session, tmp_path, release, OFFLOADING, TWO_WORKERS)
 
 
 @pytest.mark.parametrize("release", [in_matrix("0.20.1"), in_matrix("0.34.0"), NEWEST])
@@ -229,6 +235,10 @@ FAULTS = {
         *(FORGETS, one_by_one("100-170", "300-370"), engine(OFFLOADING), f"{SIDES}scheduler.py"),
         ("del self._block_id_to_pending_jobs[bid]", "pass"),
     ),
+    "a load is over when the first worker says so": (
+        *(content.OWN_KV, LATE, engine(OFFLOADING) + TWO_WORKERS, f"{SIDES}state.py"),
+        ("num_workers=vllm_config.parallel_config.world_size", "num_workers=1"),
+    ),
     "saved blocks stay pinned": (
         *(kv_connector.UNPINNED, FIRST, engine(SIMPLE_OFFLOADING), SIMPLE),
         ("(self._gpu_block_pool.blocks[bid] for bid in gpu_block_ids),\n            evict", "(),\n            evict"),
@@ -319,6 +329,12 @@ REFUSED = {
     "lookup_rpc_port": (FIRST, engine(MOONCAKE_STORE, "lookup_rpc_port=5")),
     "cache_policy_module_path": (FIRST, engine(OFFLOADING, 'cache_policy_module_path="os"')),
     "8,589,934,592": (FIRST, engine(SIMPLE_OFFLOADING, f"cpu_bytes_to_use={2**33}")),
+    "1, 2, 4, 8, not 3": (FIRST, engine(OFFLOADING) + "tensor_parallel_size = 3"),
+    "one worker only": (FIRST, engine(LMCACHE) + TWO_WORKERS),
+    "share their tensor_parallel_size": (
+        FIRST,
+        engine("NixlConnector") + f"[prefiller]\n{TWO_WORKERS}[model]\nmamba = true",
+    ),
     "whole number": (FIRST, engine(OFFLOADING, 'cpu_bytes_to_use="1GB"')),
     "kv_save": (FIRST.replace("}", ", kv_save=true}"), engine(OFFLOADING)),
     "kv_done": (FIRST + '{do="kv_done", saved=["a"]},', engine(OFFLOADING)),

@@ -43,6 +43,10 @@ def engines(connector=NIXL, more=""):
     return f'[engine]\nkv_transfer_config = {{kv_connector="{connector}"{more}}}\n'
 
 
+def workers(prefiller, decoder):
+    return f"tensor_parallel_size = {decoder}\n[prefiller]\ntensor_parallel_size = {prefiller}\n"
+
+
 RECOMPUTES = engines(more=', kv_load_failure_policy="recompute"')
 
 
@@ -72,6 +76,15 @@ def test_the_decoder_computes_only_the_last_token_of_the_prompt(session, tmp_pat
     joined = session.replay_both(tmp_path / "run", tmp_path / "run")
     assert (joined.outcome, joined.hand_overs, [it.exact for it in joined.runs]) == ("clean", 1, [True, True])
     assert [it.message for run in joined.runs for it in run.warnings if "connector" in it.rule] == []
+
+
+@pytest.mark.parametrize("counts", [(2, 2), (1, 2), (4, 1)])
+@pytest.mark.parametrize("release", [NEWEST, in_matrix("0.22.1"), in_matrix("0.28.0"), in_matrix("0.33.0")])
+def test_each_worker_gets_its_heads_of_the_prompt(session, tmp_path, release, counts):
+    source = scenario(tmp_path, release, FIRST + SECOND, engines() + workers(*counts))
+    result = session.replay(source, output=tmp_path / "run")
+    assert result.outcome == "clean", result.reason
+    assert first_batch_of_the_decoder(tmp_path / "run") == ([39], [1])
 
 
 MISHAPS = {
@@ -204,6 +217,19 @@ FAULTS = {
         *(hand_over.TRANSFERS_END, PREFILLED + '{do="abort", id="a"},', engines(), f"{SIDES}base_worker.py"),
         ("if now >= expires and", "if False and"),
     ),
+    "every worker reads the first heads": (
+        *(content.OWN_KV, FIRST, engines() + workers(1, 2), f"{SIDES}base_worker.py"),
+        ("(remote, remote_offset)", "(remote, 0)"),
+    ),
+    "blocks are freed when the first worker has read them": (
+        *(hand_over.KEPT, FIRST + '{do="step", times=8},', engines() + workers(1, 2), f"{SIDES}pull_worker.py"),
+        ("int(expected_consumers)", "1"),
+    ),
+    "a push is over when the first worker has written": (
+        content.OWN_KV,
+        *(FIRST + '{do="step", times=8},', engines(NIXL_PUSH) + workers(2, 1), f"{SIDES}base_worker.py"),
+        ("= len(senders)", "= 1"),
+    ),
     "the handshake raises": (
         *(kv_connector.RAISES_NOTHING, FIRST, engines(), f"{SIDES}base_worker.py"),
         ("assert len(reply_parts) == 2", "assert len(reply_parts) == 3"),
@@ -211,7 +237,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", in_ci(FAULTS, "a lease is cut short"))
+@pytest.mark.parametrize("fault", in_ci(FAULTS, "a lease is cut short", "every worker reads the first heads"))
 def test_a_fault_in_nixl_breaks_a_rule(session, tmp_path, fault):
     after = {"a lease never ends": [hand_over.LAPSES], "a lease is cut short": [metrics.NO_FAILURES]}.get(fault, [])
     assert_the_fault_breaks_its_rule(session, tmp_path, FAULTS[fault], after=after)

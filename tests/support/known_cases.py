@@ -69,6 +69,7 @@ ON_ONE_RELEASE = {
     "push-lease-lapses": ("stall", True),
     "push-peer-is-dropped": ("get_engine_info", True),
     "push-prefiller-dies": ("stall", True),
+    "push-registration-stays": ("ledger", True),
     "push-worker-keeps-a-request": ("ledger", True),
     "push-write-fails": ("stall", True),
     "session-state-runs-ahead": ("content", True),

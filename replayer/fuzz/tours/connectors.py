@@ -62,6 +62,7 @@ _OF_AN_OFFLOADER = {
 """By the variant of the engine that they need."""
 
 _SHORT, _NEXT = ask("a", "100-139", 3), DRAIN + ask("next", "200-233", 2)
+_LAST = ask("last", "400-420", 1)
 _OTHER = ask("other", "300-370", 1, 'on="prefiller"') + do("step", times=3, on="prefiller")
 _LAPSE = do("wait", seconds=31) + do("step", times=2, on="prefiller") + _OTHER
 _A_BUSY_MINUTE = (do("wait", seconds=4) + steps(2)) * 15
@@ -83,7 +84,9 @@ _OF_TWO_ENGINES = {
         _SHORT + steps(5) + _LAPSE + _LAND + _NEXT,
         ask("d", _A, 8, 'on="decoder"') + steps(1) + ask("a", _B) + _A_BUSY_MINUTE + _NEXT,
     ),
-    "idle-limit": (_SHORT + DRAIN + do("wait", seconds=16) + ask("b", _B) + steps(5) + _A_BUSY_MINUTE + _NEXT,),
+    "idle-limit": (
+        _SHORT + DRAIN + do("wait", seconds=16) + ask("b", _B) + steps(5) + _A_BUSY_MINUTE + _NEXT + DRAIN + _LAST,
+    ),
 }
 _TURNS = ask("a", "100-119", 5, 'says="120-124"') + (steps(4) + _LAND) * 2 + steps(8)
 _OF_A_PULL = {
