@@ -31,6 +31,7 @@ COPIES, SIMPLE = "vllm/v1/kv_offload/cpu/worker.py", "vllm/v1/simple_kv_offload/
 FIRST = '{do="submit", id="a", prompt="100-170", max_tokens=4},'
 AGAIN = '{do="drain"}, {do="call", method="reset_prefix_cache"}, {do="submit", id="b", prompt="100-170 7"},'
 LATE = FIRST + AGAIN + '{do="step", times=4}, {do="land", copies="loads"},'
+AGGREGATOR = "vllm/distributed/kv_transfer/kv_connector/utils.py"
 TWO_WORKERS = "tensor_parallel_size = 2\n"
 TIERS = 'cpu_bytes_to_use=16384, spec_name="TieringOffloadingSpec", secondary_tiers=[{type="fs"}]'
 REUSED = """{do="submit", id="a", prompt="100-170", max_tokens=1}, {do="step"},
@@ -236,8 +237,8 @@ FAULTS = {
         ("del self._block_id_to_pending_jobs[bid]", "pass"),
     ),
     "a load is over when the first worker says so": (
-        *(content.OWN_KV, LATE, engine(OFFLOADING) + TWO_WORKERS, f"{SIDES}state.py"),
-        ("num_workers=vllm_config.parallel_config.world_size", "num_workers=1"),
+        *(content.OWN_KV, LATE, engine(SIMPLE_OFFLOADING) + TWO_WORKERS, AGGREGATOR),
+        ("connector.get_finished_count() or world_size", "1"),
     ),
     "saved blocks stay pinned": (
         *(kv_connector.UNPINNED, FIRST, engine(SIMPLE_OFFLOADING), SIMPLE),

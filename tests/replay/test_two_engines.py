@@ -223,7 +223,7 @@ FAULTS = {
     ),
     "blocks are freed when the first worker has read them": (
         *(hand_over.KEPT, FIRST + '{do="step", times=8},', engines() + workers(1, 2), f"{SIDES}pull_worker.py"),
-        ("int(expected_consumers)", "1"),
+        ("expected_consumers=num_consumers", "expected_consumers=1"),
     ),
     "a push is over when the first worker has written": (
         content.OWN_KV,
