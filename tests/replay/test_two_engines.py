@@ -87,6 +87,14 @@ def test_each_worker_gets_its_heads_of_the_prompt(session, tmp_path, release, co
     assert first_batch_of_the_decoder(tmp_path / "run") == ([39], [1])
 
 
+@pytest.mark.parametrize("release", [in_matrix("0.22.1"), in_matrix("0.30.0"), NEWEST])
+def test_nixl_hands_over_from_inside_a_multi_connector(session, tmp_path, release):
+    inside = engines("MultiConnector", f', kv_connector_extra_config={{connectors=[{{kv_connector="{NIXL}"}}]}}')
+    result = session.replay(scenario(tmp_path, release, FIRST, inside), output=tmp_path / "run")
+    assert result.outcome == "clean", result.reason
+    assert first_batch_of_the_decoder(tmp_path / "run") == ([39], [1])
+
+
 MISHAPS = {
     "the read fails": PREFILLED + '{do="step", times=2}, {do="fail"},',
     "the prefiller dies before the handshake": PREFILLED + '{do="kill", engine="prefiller"},',

@@ -105,7 +105,9 @@ def with_defaults(config: dict[str, Any], engine: str | None) -> dict[str, Any]:
     if TIERS in extra:
         extra[TIERS] = [dict(_FILES)]
     if CHILDREN in extra:
-        extra[CHILDREN] = [with_defaults(it, engine) for it in extra[CHILDREN]]
+        # They inherit the engine's id, and older releases raise if they are given it too.
+        children = (with_defaults(it, engine) for it in extra[CHILDREN])
+        extra[CHILDREN] = [{key: it for key, it in child.items() if key != "engine_id"} for child in children]
     if engine is not None:
         defaults["engine_id"] = engine
     if name in BETWEEN_ENGINES:
