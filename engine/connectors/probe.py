@@ -99,6 +99,17 @@ class ConnectorProbe:
         """The finished requests that OffloadingConnector will save when it has room, unless their blocks are reused."""
         return {request_id for it in self._schedulers() for request_id in getattr(it, "_draining_req_ids", ())}
 
+    @property
+    def request_settings(self) -> Collection[str]:
+        """The fields that this release's OffloadingConnector keeps for a request, its limits among them."""
+        modules = (sys.modules[type(it).__module__] for it in self._schedulers())
+        states = (getattr(it, "RequestOffloadState", None) for it in modules)
+        return [name for it in states for name in getattr(it, "__dataclass_fields__", ())]
+
+    @property
+    def saves_only_prompts(self) -> bool:
+        return any(getattr(getattr(it, "config", None), "offload_prompt_only", False) for it in self._schedulers())
+
     def tier_use(self) -> TierUse | None:
         """Of an offloading connector's CPU tier. None if there is none, or if this release keeps it otherwise."""
         for scheduler in self._schedulers():

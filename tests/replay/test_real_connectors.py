@@ -19,6 +19,7 @@ from tests.support import (
 )
 from vllm_trace.replayer.checks import content
 from vllm_trace.replayer.checks.connectors import evictions, metrics, offloaded, tier
+from vllm_trace.replayer.checks.connectors.request_limits import WITHIN_ITS_LIMITS
 from vllm_trace.replayer.checks.leaks import FORGETS
 from vllm_trace.replayer.checks.stall import PATIENCE, RESTS, STUCK
 from vllm_trace.replayer.features import kv_connector
@@ -146,11 +147,27 @@ def one_by_one(*prompts):
 
 
 TIER, WINDOW = "vllm/v1/kv_offload/cpu/manager.py", "[model]\nsliding_window = 8"
+PARAMS = ", sampling.extra_args.kv_transfer_params"
+LIMITED = FIRST.replace("}", PARAMS + ".max_offload_tokens=40}") + AGAIN.replace(
+    '7"}', f'7"{PARAMS}.max_load_tokens=16}}'
+)
 FOUR_CHUNKS = engine(OFFLOADING, "cpu_bytes_to_use=16384")
 FAULTS = {
     "a block is saved before all of it is computed": (
         *(content.OWN_KV, LATE, engine(OFFLOADING) + "max_num_batched_tokens = 12", f"{SIDES}state.py"),
         ("min(num, limit)", "limit"),
+    ),
+    "more is saved than a request allows": (
+        *(WITHIN_ITS_LIMITS, LIMITED, engine(OFFLOADING), f"{SIDES}state.py"),
+        ("self.max_offload_tokens = max_offload_tokens", "pass"),
+    ),
+    "more is loaded than a request allows": (
+        *(WITHIN_ITS_LIMITS, LIMITED, engine(OFFLOADING), f"{SIDES}state.py"),
+        ("self.max_load_tokens = raw", "pass"),
+    ),
+    "an answer is saved": (
+        *(WITHIN_ITS_LIMITS, FIRST.replace("=4", "=30"), engine(OFFLOADING), f"{SIDES}state.py"),
+        ("limits.append(self.req.num_prompt_tokens)", "pass"),
     ),
     "a window is not saved": (
         *(offloaded.LOADED_AGAIN, LATE, engine(OFFLOADING) + WINDOW, f"{SIDES}scheduler.py"),
@@ -247,7 +264,10 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", in_ci(FAULTS, "a block is reused under its save", "a window is not saved"))
+@pytest.mark.parametrize(
+    "fault",
+    in_ci(FAULTS, "a block is reused under its save", "a window is not saved", "more is saved than a request allows"),
+)
 def test_a_fault_in_a_connector_breaks_a_rule(session, tmp_path, fault):
     after = [offloaded.SAVED_ONCE] if fault == "a block is reused under its save" else []
     assert_the_fault_breaks_its_rule(session, tmp_path, FAULTS[fault], after=after)
@@ -289,6 +309,20 @@ def test_recorded_copies_are_not_held_against_other_code(session, tmp_path):
     assert session.replay(tmp_path / "run", vllm="0.23.0").verdict == "inconclusive"
     session.redact(tmp_path / "run", tmp_path / "shared")
     assert session.replay(tmp_path / "shared").findings[0].rule == content.OWN_KV.words
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        FIRST.replace("}", ', embeddings="x"}'),
+        '{do="submit", id="a", prompt="100-115", max_tokens=2}, {do="step"},'
+        '{do="call", method="reset_prefix_cache", args=[true]},',
+    ],
+)
+def test_a_prompt_is_not_taken_for_an_answer_that_may_not_be_saved(session, tmp_path, script):
+    drafter = 'speculative_config = {method="eagle", num_speculative_tokens=1}' * ("reset" in script)
+    result = session.replay(scenario(tmp_path, NEWEST, script, engine(OFFLOADING) + drafter), worker=False)
+    assert result.outcome == "clean", result.reason
 
 
 def test_an_engine_that_only_saves_has_not_stalled(session, tmp_path):

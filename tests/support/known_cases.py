@@ -57,6 +57,8 @@ ON_ONE_RELEASE = {
     "mamba-decoder-prefills-again": ("waste", True),
     "next-turn-absorbs-a-token-twice": ("content", True),
     "next-turn-loads-a-draft": ("content", True),
+    "offload-limit-kills-the-engine": ("_build_partial_tail_store_jobs", True),
+    "offload-limit-of-zero": ("bounds", True),
     "padding-enters-the-state": ("content", True),
     "padding-is-cut-by-the-threshold": ("schedule", True),
     "padding-outgrows-the-microbatch": ("stall", True),

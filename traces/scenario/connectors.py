@@ -20,6 +20,8 @@ DECODERS_LEASE, IDLE_LIMIT, BACKOFF = "decoder_kv_blocks_ttl", "engine_ttl", "ma
 LAZY, THRESHOLD = "lazy_offload", "kv_recompute_threshold"
 SELECTIVE = (LAZY, "store_threshold", "store_trigger")
 """With one of these settings, an offloading connector may not save a block as soon as it is computed."""
+MOST_TO_LOAD, MOST_TO_SAVE = "max_load_tokens", "max_offload_tokens"
+"""Keys of a request's kv_transfer_params, for OffloadingConnector."""
 TOKEN_BYTES = 128
 """What the stand-in model's keys and values take, with full attention alone."""
 LMCACHE_CHUNK_BLOCKS = 2

@@ -5,8 +5,10 @@ from vllm_trace.replayer.checks.connectors.metrics import ConnectorMetrics
 from vllm_trace.replayer.checks.connectors.offloaded import Offloaded
 from vllm_trace.replayer.checks.connectors.offloaded_blocks import OffloadedBlocks
 from vllm_trace.replayer.checks.connectors.order import CopyOrder
+from vllm_trace.replayer.checks.connectors.request_limits import RequestLimits
 from vllm_trace.replayer.checks.connectors.tier import TierLedger
 from vllm_trace.replayer.state.run_state import Observer, RunState
+from vllm_trace.traces.scenario.connectors import OFFLOADING
 
 
 def connector_checks(state: RunState) -> list[Observer]:
@@ -21,6 +23,7 @@ def connector_checks(state: RunState) -> list[Observer]:
         TierLedger: is_whole and probe.connector.tier_use(),
         Offloaded: has_hits and Offloaded.can_follow(state),
         OffloadedBlocks: has_hits and is_whole and OffloadedBlocks.can_follow(state),
+        RequestLimits: is_whole and probe.connector.name == OFFLOADING,
         ConnectorMetrics: is_whole and probe.collects_stats,
         Evictions: is_whole and probe.collects_stats and Evictions.can_follow(state),
     }

@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from vllm_trace.replayer.checks.connectors.request_limits import transfer_params
 from vllm_trace.replayer.checks.waste.reuse import REMEMBERED, Prefix, longest_shared
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch, Context, Row
@@ -41,7 +42,7 @@ class Offloaded(Observer):
         self._room: int = settings.get(connectors.CAPACITY, 0) // (2 * connectors.TOKEN_BYTES)
         self._room //= state.probe.connector.num_workers
         self._contexts: dict[Life, Context | None] = {}
-        """None for a request that has been preempted."""
+        """None for a request that has been preempted, or that limits what is saved or loaded for it."""
         self._size, self._copied = size, set[int]()
         """The blocks that have been saved since they were last written."""
         self._ended: list[Prefix] = []
@@ -55,7 +56,7 @@ class Offloaded(Observer):
             if not row.fresh:
                 continue
             life, is_new = row.track.life, row.track.life not in self._contexts
-            self._contexts[life] = row.context if is_new and not life.resumable else None
+            self._contexts[life] = row.context if is_new and not (life.resumable or transfer_params(life)) else None
             self._room -= row.context.limit + self._chunk
             # Less than a whole chunk beyond the local hit is not loaded.
             if (

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from vllm_trace.replayer.checks.connectors.offloaded import LOADED_AGAIN, clears_the_tier
+from vllm_trace.replayer.checks.connectors.request_limits import transfer_params
 from vllm_trace.replayer.checks.waste.hits import Hits
 from vllm_trace.replayer.state.batches import Batch, Row
 from vllm_trace.replayer.state.run_state import Observer, RunState
@@ -25,6 +26,8 @@ class _Request:
     hashes: "Hashes"
     chunks: int
     """The most that it can save or use, until it is admitted. They push nothing out before its own lookup."""
+    has_limits: bool
+    """It may limit what is saved or loaded for it."""
     start: int = 0
     """The furthest position from which it was admitted."""
     shared: int = 0
@@ -73,7 +76,7 @@ class OffloadedBlocks(Observer):
         if isinstance(event, ev.Turn):
             for request_id, hashes in self._cache.about_to_be_looked_up().items():
                 if (life := self.state.lives.open.get(request_id)) and life not in self._requests:
-                    self._requests[life] = _Request(hashes, self._chunks_of(life))
+                    self._requests[life] = _Request(hashes, self._chunks_of(life), bool(transfer_params(life)))
                     self._demand += self._requests[life].chunks
                     self._capacity *= not life.resumable
         elif clears_the_tier(event, self.state):
@@ -97,7 +100,7 @@ class OffloadedBlocks(Observer):
         for row in batch.rows.values():
             if row.fresh and (request := self._requests.get(row.track.life)):
                 request.start = max(request.start, row.start)
-                if reads_the_cache(row.track.life.submit) and not row.start % self._hits.block:
+                if reads_the_cache(row.track.life.submit) and not (row.start % self._hits.block or request.has_limits):
                     self._judge_the_lookup(row, request)
                 request.chunks = 0
 
@@ -113,7 +116,8 @@ class OffloadedBlocks(Observer):
             self.state.report(LOADED_AGAIN, row.track.life.request_id, message)
 
     def on_retire(self, life: Life) -> None:
-        if (request := self._requests.pop(life, None)) is None or life.finish_reason not in ("stop", "length"):
+        request = self._requests.pop(life, None)
+        if request is None or request.has_limits or life.finish_reason not in ("stop", "length"):
             return
         hashes, start = request.hashes, request.start
         self._saved |= dict.fromkeys(request.loaded, self._demand_when_last_idle)

@@ -89,6 +89,12 @@ class Offloading(RealConnector):
         loading = {"sync_load_budget_bytes": rng.choice([32, 4096]) * connectors.TOKEN_BYTES}
         return _capacity(rng) | rng.choice(choices) | rng.choice(saving) | (loading if rng.random() < 0.15 else {})
 
+    def generate_keys(self, rng: random.Random, send: s.Send, engine: s.Scenario) -> ev.Fields:
+        if send.pooling or rng.random() >= 0.08:
+            return {}
+        limit = {rng.choice([connectors.MOST_TO_LOAD, connectors.MOST_TO_SAVE]): rng.choice([0, 16, 20, 32])}
+        return {"sampling": {**(send.sampling or {}), "extra_args": {"kv_transfer_params": limit}}}
+
 
 class Tiers(Offloading):
     name, share, can_fail, ingredients, exercise = "offloading-tiers", 0.02, True, {}, None

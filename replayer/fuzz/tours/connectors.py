@@ -29,6 +29,10 @@ def _one_by_one(*prompts: str, name: str = "r") -> str:
     return "".join(f"{DRAIN}{_FORGET}{ask(f'{name}{number}', it)}" for number, it in enumerate(prompts))
 
 
+def _limited(name: str, key: str) -> str:
+    return ask(name, _A, 1, f"sampling.extra_args.kv_transfer_params.{key}=36")
+
+
 _A, _B = "100-170", "300-370"
 _SAVED = ask("a", _A) + DRAIN + _FORGET
 _ANSWERED = ask("a", "100-129", 24, 'says="130-153"')
@@ -46,6 +50,11 @@ _OF_AN_OFFLOADER = {
         _one_by_one(_A, _B) + DRAIN + _FORGET + ask("b", _A) + ask("c", _B) + steps(2) + do("abort", id="c"),
         _SAVED + ask("b", _A) + steps(2) + do("abort", id="b") + _FORGET_ALL + steps(2) + _one_by_one(_A, _A),
         _ANSWERED + _one_by_one("100-153 7", "100-131"),
+        _limited("a", connectors.MOST_TO_SAVE)
+        + _one_by_one(_A)
+        + DRAIN
+        + _FORGET
+        + _limited("b", connectors.MOST_TO_LOAD),
     ),
     "tight-pool": (
         ask("a", _A) + steps(2) + ask("b", _B) + steps(5) + _one_by_one(_A, _B),
