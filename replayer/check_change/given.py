@@ -19,6 +19,7 @@ from vllm_trace.replayer.compare.verdict import Judgement
 from vllm_trace.replayer.fuzz.generation import CaseGenerator
 from vllm_trace.replayer.fuzz.sources import Batch, Source
 from vllm_trace.replayer.fuzz.tours.connectors import connector_tour
+from vllm_trace.replayer.fuzz.tours.core import core_tour
 from vllm_trace.replayer.fuzz.tours.frontend import frontend_tour
 from vllm_trace.replayer.fuzz.tours.runners import is_large, tour
 from vllm_trace.replayer.pool.engines import Engines
@@ -46,13 +47,14 @@ def bundled(pair: Pair) -> Iterator[Compared]:
 
 
 def toured(pair: Pair, source: Source, rng: random.Random) -> Generator[Compared, None, None]:
-    """The tour of each runner, each connector, the frontend and the ranks, if their code has changed.
+    """The tour of the engine core, each runner, each connector, the frontend and the ranks, if their code has changed.
 
     The search learns from them.
     """
     files = [it for it in pair.change.files if needs_a_runner(it) or is_of_the_v2_runner(it)]
     runners = dict.fromkeys("V2" if is_of_the_v2_runner(it) else None for it in sorted(files))
     yield from _learned(pair, source, [it for runner in runners for it in tour(runner, rng)], worker=True)
+    yield from _learned(pair, source, list(core_tour(pair.change.files, rng)), worker=False)
     yield from _learned(pair, source, list(connector_tour(pair.change.files, rng)), worker=False)
     yield from _learned(pair, source, list(frontend_tour(pair.change, rng)), worker=False)
 

@@ -1,4 +1,4 @@
-"""The tours, with which `trace check` begins a change to a runner, a connector, the frontend or the ranks."""
+"""The tours, with which `trace check` begins a change to the engine core, a runner, a connector, the frontend or the ranks."""
 
 import random
 
@@ -8,9 +8,11 @@ from tests.support import NEWEST, SCHEDULER, in_matrix, make_patch
 from vllm_trace.engine.provision.changes import Change, ChangedLine, Evidence
 from vllm_trace.engine.replayed_code import FRONTEND, OF_RANKS
 from vllm_trace.replayer.cases.records import PLAY_ALL, PlayOptions
+from vllm_trace.replayer.checks import content
 from vllm_trace.replayer.checks.connectors import offloaded
 from vllm_trace.replayer.checks.worker import order
 from vllm_trace.replayer.fuzz.tours.connectors import connector_tour
+from vllm_trace.replayer.fuzz.tours.core import core_tour
 from vllm_trace.replayer.fuzz.tours.frontend import frontend_tour
 from vllm_trace.replayer.fuzz.tours.runners import tour
 from vllm_trace.traces.scenario.connectors import NIXL, NIXL_PUSH, OFFLOADING, SIMPLE_OFFLOADING
@@ -25,6 +27,22 @@ TOURED = {
     f"{CONNECTORS}nixl/base_worker.py": {NIXL, NIXL_PUSH},
     SCHEDULER: set(),
 }
+
+
+def test_the_tour_of_the_core_is_clean(session):
+    stops = list(core_tour([SCHEDULER], random.Random(0)))
+    assert stops and not list(core_tour([SIMPLE], random.Random(0)))
+    for scenario, _ in stops:
+        (played,) = session.engines.get(NEWEST).call(PLAY_ALL, [scenario], PlayOptions())
+        assert (played.obstacle, played.failure) == (None, None), scenario_text(scenario)
+
+
+@pytest.mark.matrix
+def test_a_block_hash_that_forgets_prompt_embeddings_is_found_without_a_search(session, tmp_path):
+    edit = "cache_salt_keys + prompt_embeds_keys", "cache_salt_keys"
+    patch = make_patch(tmp_path, NEWEST, "vllm/v1/core/kv_cache_utils.py", edit)
+    done = session.check(vllm=NEWEST, patches=[patch], seed=1, minutes=0.001, output=tmp_path / "out", jobs=1)
+    assert [it.first_finding.rule for it in done.new] == [content.OWN_KV.words]
 
 
 def test_each_is_clean_with_the_worker(session, tmp_path):

@@ -13,9 +13,10 @@ from typing import Any
 
 from vllm_trace.replayer.features.real_connectors.one_engine import Offloading, SimpleOffloading
 from vllm_trace.replayer.features.real_connectors.two_engines import NixlPull, NixlPush
-from vllm_trace.replayer.fuzz.generation import SHARES, VOCABULARY, CaseGenerator
+from vllm_trace.replayer.fuzz.generation import SHARES, CaseGenerator
+from vllm_trace.replayer.fuzz.tours.engines import chosen, engine_with
 from vllm_trace.replayer.fuzz.tours.script_text import DRAIN, ask, do, steps
-from vllm_trace.traces.scenario import connectors, edits
+from vllm_trace.traces.scenario import connectors
 from vllm_trace.traces.scenario import schema as s
 from vllm_trace.traces.scenario.reader import parse_scenario
 
@@ -30,7 +31,8 @@ def _one_by_one(*prompts: str, name: str = "r") -> str:
 
 
 def _limited(name: str, key: str) -> str:
-    return ask(name, _A, 1, f"sampling.extra_args.kv_transfer_params.{key}=36")
+    """Its prompt leaves no partial block to save, which vLLM 0.36 can't square with a limit."""
+    return ask(name, "100-165", 1, f"sampling.extra_args.kv_transfer_params.{key}=36")
 
 
 _A, _B = "100-170", "300-370"
@@ -129,22 +131,6 @@ _TOURS = (
 )
 """Each connector runs each of its scripts on each of its engines."""
 
-_SETTINGS: dict[str, dict[str, Any]] = {
-    "async": {"async_scheduling": True},
-    "drafts": {"speculative_config": {"method": "eagle", "num_speculative_tokens": 2}},
-    "chunked": {"max_num_batched_tokens": 40},
-    "tails": {"prefix_match_unit": 4},
-    "retention": {"prefix_cache_retention_interval": 32},
-    "tight-pool": {"max_model_len": 80},
-    "workers": {connectors.WORKERS: 2},
-}
-_PREFILLERS = {"fewer-to-prefill": {connectors.WORKERS: 1}, "more-to-prefill": {connectors.WORKERS: 4}}
-_MODELS: dict[str, dict[str, Any]] = {
-    "sliding-window": {"sliding_window": 18},  # a block, the token itself, and one more
-    "small-blocks": {"window_block_size": 8},
-    "mamba": {"mamba": True},
-    "clock": {"worker_clock_ahead": 60},
-}
 _EXTRA_CONFIGS: dict[str, dict[str, Any]] = {
     "small-tier": {connectors.CAPACITY: 128 * connectors.TOKEN_BYTES},
     "large-chunks": {"block_size": 32},
@@ -173,15 +159,5 @@ def connector_tour(files: Collection[str], rng: random.Random) -> Iterator[tuple
 
 
 def _engine(connector: str, has: Collection[str]) -> s.Scenario:
-    def chosen(table: dict[str, dict[str, Any]]) -> dict[str, Any]:
-        return {key: it for name in has for key, it in table.get(name, {}).items()}
-
-    config = {"kv_connector": connector, connectors.EXTRA_CONFIG: chosen(_EXTRA_CONFIGS)}
-    settings = {**chosen(_SETTINGS), "kv_transfer_config": config | {"kv_load_failure_policy": "recompute"}}
-    name = f"{connector} with {' '.join(has) or 'its defaults'}"
-    engine = s.Scenario(
-        name, (), engine=settings, model=s.Model(VOCABULARY, **chosen(_MODELS)), prefiller=chosen(_PREFILLERS)
-    )
-    if "tight-pool" not in has:
-        return engine
-    return edits.with_settings(engine, num_gpu_blocks_override=edits.blocks_for(engine, 80) + 2)
+    config = {"kv_connector": connector, connectors.EXTRA_CONFIG: chosen(_EXTRA_CONFIGS, has)}
+    return engine_with(connector, has, kv_transfer_config=config | {"kv_load_failure_policy": "recompute"})
