@@ -1,4 +1,4 @@
-"""The tours, with which `trace check` begins a change to the engine core, a runner, a connector, the frontend or the ranks."""
+"""The tours: the directed scenarios with which `trace check` begins, by the part of vLLM that has changed."""
 
 import random
 
