@@ -54,9 +54,11 @@ def prove_kernels(session, release, runners, folder):
             assert not result.warnings, result.warnings
         # Many releases have bugs in their Mamba code, or lack a part of it. The kernels that run must still agree.
         has_modes = "mamba_cache_mode" in (source_of(release) / "vllm/engine/arg_utils.py").read_text()
-        settings = hybrid.hybrid(hybrid.DRAFTS + 'mamba_cache_mode = "align"\n' * has_modes)
-        result = session.replay(scenario(folder, release, hybrid.SCRIPT, with_runner(settings, runner)), code=[code])
-        assert "array version" not in result.reason and (result.outcome == "clean" or release != NEWEST), result.reason
+        for engine in (hybrid.DRAFTS, "pipeline_parallel_size = 2\n"):
+            settings = with_runner(hybrid.hybrid(engine + 'mamba_cache_mode = "align"\n' * has_modes), runner)
+            result = session.replay(scenario(folder, release, hybrid.SCRIPT, settings), code=[code])
+            assert "array version" not in result.reason, result.reason
+            assert result.outcome == "clean" or release != NEWEST, result.reason
     return set(proven.read_text().split())
 
 
