@@ -74,10 +74,9 @@ def submit(request: Any, original: Any, via: str, in_step: bool) -> Submit:
 
 def encoded_submit(request: Any, original: Any) -> tuple[Any, Any]:
     """The prompt and the fields of its event, as msgpack. Any thread may call this."""
-    event, encode = submit(request, original, "", False), msgspec.msgpack.encode
-    return msgspec.Raw(encode(event.prompt_token_ids, enc_hook=plain)), msgspec.Raw(
-        encode(event.fields, enc_hook=plain)
-    )
+    event = submit(request, original, "", False)
+    prompt, fields = (msgspec.msgpack.encode(it, enc_hook=plain) for it in (event.prompt_token_ids, event.fields))
+    return msgspec.Raw(prompt), msgspec.Raw(fields)
 
 
 class _OtherFields:

@@ -31,9 +31,8 @@ def exists(path: str) -> bool:
 
 def _pages(machine: Machine, offset: int, size: int) -> list[int]:
     assert machine.shared_memory is not None
-    return Gpu.active.memory.host_pages(
-        ctypes.addressof(ctypes.c_char.from_buffer(machine.shared_memory)) + offset, size
-    )
+    start = ctypes.addressof(ctypes.c_char.from_buffer(machine.shared_memory))
+    return Gpu.active.memory.host_pages(start + offset, size)
 
 
 def store(paths: Sequence[str], view: Any, offsets: Sequence[int], size: int, *direct: bool) -> int:
@@ -41,9 +40,8 @@ def store(paths: Sequence[str], view: Any, offsets: Sequence[int], size: int, *d
     machine = Machine.active
     chunks = {it: _pages(machine, at, size) for it, at in zip(paths, offsets, strict=True) if it not in machine.files}
     files = {path: [machine.host_pages.new() for _ in pages] for path, pages in chunks.items()}
-    if not Gpu.active.copy_and_wait(
-        [it for path in chunks for it in zip(chunks[path], files[path], strict=True)], SAVES
-    ):
+    pairs = [it for path in chunks for it in zip(chunks[path], files[path], strict=True)]
+    if not Gpu.active.copy_and_wait(pairs, SAVES):
         raise DiskError("the disk is full")
     machine.files = files | machine.files
     return len(files)
