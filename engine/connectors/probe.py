@@ -39,6 +39,7 @@ class ConnectorProbe:
     def __init__(self, core: Any) -> None:
         self._link, self._scheduler_side = core.model_executor.link, core.scheduler.connector
         config = core.vllm_config.kv_transfer_config
+        self.num_workers: int = core.vllm_config.parallel_config.world_size
         self.name = str(getattr(config, "kv_connector", ""))
         extra = config.kv_connector_extra_config if self.name in connectors.NAMES else {}
         self.settings = connectors.extra_configs({"kv_connector": self.name, connectors.EXTRA_CONFIG: extra})
@@ -56,10 +57,6 @@ class ConnectorProbe:
         """Those that run, by the name under which a finding tells of their fields."""
         workers = {f"{it.name}.connector": it.real for it in getattr(self._link.connector, "workers", ())}
         return {"connector": self._scheduler_side, **workers} if self._link.machine is not None else {}
-
-    @property
-    def num_workers(self) -> int:
-        return len(self._link.machine.gpus)
 
     @property
     def tally(self) -> Counter[str]:
