@@ -7,10 +7,14 @@ from vllm.v1.kv_cache_interface import MambaSpec
 from vllm_trace.traces.scenario.schema import GDN
 
 
+def spec_of(group: Any) -> Any:
+    """That of a KV cache group's first layer, of whichever kind."""
+    return next(iter(group.kv_cache_specs.values()), None) if hasattr(group, "kv_cache_specs") else group.kv_cache_spec
+
+
 def state_spec(group: Any) -> Any:
     """Its MambaSpec. None for a group with attention."""
-    spec = next(iter(group.kv_cache_specs.values()), None) if hasattr(group, "kv_cache_specs") else group.kv_cache_spec
-    return spec if isinstance(spec, MambaSpec) else None
+    return spec if isinstance(spec := spec_of(group), MambaSpec) else None
 
 
 def kind_of(spec: Any) -> str:

@@ -12,7 +12,7 @@ from vllm_trace.traces import events as ev
 from vllm_trace.traces.errors import InputError
 from vllm_trace.traces.format.reader import Trace
 from vllm_trace.traces.inputs import open_trace
-from vllm_trace.traces.requests import sampling_fields
+from vllm_trace.traces.requests import transfer_params
 from vllm_trace.traces.summary import find_request
 
 
@@ -106,8 +106,7 @@ def _requests(trace: Trace, side: int) -> _Requests:
     found, offered_at, local_hits = _Requests(), dict[str, int](), dict[str, int]()
     for step, time_us, event in trace.events():
         if isinstance(event, ev.Submit):
-            extra = sampling_fields(event).get("extra_args")
-            if isinstance(extra, dict) and isinstance(params := extra.get("kv_transfer_params"), dict):
+            if (params := transfer_params(event)) is not None:
                 found.halves[event.request_id] = Half(side, event.request_id, ev.step_of(event, step))
                 found.params[event.request_id], found.prompts[event.request_id] = params, event.prompt_token_ids or []
         elif isinstance(event, ev.Answer) and (half := found.halves.get(event.request_id or "")):

@@ -18,6 +18,12 @@ def sampling_fields(submit: Submit) -> Fields:
     return dict((submit.fields.get("sampling_params") or {}).get("fields", {}))
 
 
+def transfer_params(submit: Submit) -> Fields | None:
+    """Its `kv_transfer_params`, if it has any."""
+    extra = sampling_fields(submit).get("extra_args")
+    return params if isinstance(extra, dict) and isinstance(params := extra.get("kv_transfer_params"), dict) else None
+
+
 def stop_tokens_of(submit: Submit) -> list[int]:
     params = sampling_fields(submit)
     eos = params.get("_eos_token_id")

@@ -16,6 +16,7 @@ from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker import utils as worker_utils
 
 from vllm_trace.engine.interface import MAMBA_SHAPES, StandInFailed
+from vllm_trace.engine.state_groups import spec_of
 from vllm_trace.traces.errors import CannotJudge
 
 
@@ -67,8 +68,7 @@ class KvMemory:
                 "with a window or Mamba state, a real KV connector is run only under the hybrid KV cache manager. "
                 "Drop disable_hybrid_kv_cache_manager."
             )
-        specs = (spec for it in kv_cache_config.kv_cache_groups for spec in _specs_of(it))
-        count = max(getattr(it, "num_kv_heads", 1) for it in specs)
+        count = max(getattr(spec_of(it), "num_kv_heads", 1) for it in kv_cache_config.kv_cache_groups)
         heads = range(rank * count, (rank + 1) * count)
         self.caches = _allocate(config, kv_cache_config)
         self.layers = {name: _Layer() for name in self.caches}
@@ -121,10 +121,6 @@ class KvMemory:
         for part in sorted(parts, key=lambda it: it.start):
             end = max(end, part.stop) if part.start <= end else end
         return bool(end >= self._least)
-
-
-def _specs_of(group: Any) -> Any:
-    return group.kv_cache_specs.values() if hasattr(group, "kv_cache_specs") else [group.kv_cache_spec]
 
 
 def _allocate(config: Any, kv_cache_config: Any) -> dict[str, Any]:

@@ -2,14 +2,13 @@
 
 from collections import deque
 
-from vllm_trace.replayer.checks.connectors.request_limits import transfer_params
 from vllm_trace.replayer.checks.waste.reuse import REMEMBERED, Prefix, longest_shared
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch, Context, Row
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.traces import calls
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.requests import Life, reads_the_cache
+from vllm_trace.traces.requests import Life, reads_the_cache, transfer_params
 from vllm_trace.traces.scenario import connectors
 
 LOADED_AGAIN = Rule("waste", "What an idle engine had computed is loaded from the CPU tier, while that has room")
@@ -56,7 +55,9 @@ class Offloaded(Observer):
             if not row.fresh:
                 continue
             life, is_new = row.track.life, row.track.life not in self._contexts
-            self._contexts[life] = row.context if is_new and not (life.resumable or transfer_params(life)) else None
+            self._contexts[life] = (
+                row.context if is_new and not (life.resumable or transfer_params(life.submit)) else None
+            )
             self._room -= row.context.limit + self._chunk
             # Less than a whole chunk beyond the local hit is not loaded.
             if (

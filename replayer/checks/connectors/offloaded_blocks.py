@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from vllm_trace.replayer.checks.connectors.offloaded import LOADED_AGAIN, clears_the_tier
-from vllm_trace.replayer.checks.connectors.request_limits import transfer_params
 from vllm_trace.replayer.checks.waste.hits import Hits
 from vllm_trace.replayer.state.batches import Batch, Row
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.replayer.state.transfers import Transfer
 from vllm_trace.traces import events as ev
-from vllm_trace.traces.requests import Life, reads_the_cache
+from vllm_trace.traces.requests import Life, reads_the_cache, transfer_params
 from vllm_trace.traces.scenario import connectors
 
 if TYPE_CHECKING:
@@ -76,7 +75,7 @@ class OffloadedBlocks(Observer):
         if isinstance(event, ev.Turn):
             for request_id, hashes in self._cache.about_to_be_looked_up().items():
                 if (life := self.state.lives.open.get(request_id)) and life not in self._requests:
-                    self._requests[life] = _Request(hashes, self._chunks_of(life), bool(transfer_params(life)))
+                    self._requests[life] = _Request(hashes, self._chunks_of(life), bool(transfer_params(life.submit)))
                     self._demand += self._requests[life].chunks
                     self._capacity *= not life.resumable
         elif clears_the_tier(event, self.state):

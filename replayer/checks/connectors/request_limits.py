@@ -2,21 +2,16 @@
 
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm_trace.replayer.failure import Rule
 from vllm_trace.replayer.state.batches import Batch
 from vllm_trace.replayer.state.run_state import Observer, RunState
 from vllm_trace.replayer.state.transfers import Transfer
-from vllm_trace.traces.requests import Life, sampling_fields
+from vllm_trace.traces.requests import Life, transfer_params
 from vllm_trace.traces.scenario.connectors import MOST_TO_LOAD, MOST_TO_SAVE
 
 WITHIN_ITS_LIMITS = Rule("bounds", "A request's KV is saved and loaded only as far as its limits allow")
-
-
-def transfer_params(life: Life) -> dict[str, Any]:
-    params = (sampling_fields(life.submit).get("extra_args") or {}).get("kv_transfer_params")
-    return params if isinstance(params, dict) else {}
 
 
 class _Unsaved(NamedTuple):
@@ -37,7 +32,7 @@ class RequestLimits(Observer):
         self._unsaved: dict[int, _Unsaved] = {}
 
     def _limit(self, life: Life, name: str) -> int | None:
-        value = transfer_params(life).get(name) if name in self._known else None
+        value = (transfer_params(life.submit) or {}).get(name) if name in self._known else None
         return value if type(value) is int and value >= 0 else None
 
     def _most_to_save(self, life: Life) -> int | None:
