@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from vllm_trace.engine.cpu import WITHOUT_A_GPU
+from vllm_trace.engine.process.installed import remember_packages
 
 NO_DEVICE = {
     **WITHOUT_A_GPU,
@@ -60,6 +61,7 @@ def last_line(log: IO[bytes]) -> str:
 @contextlib.contextmanager
 def importing_vllm() -> Iterator[None]:
     """Inside that process. Importing makes many objects and no garbage; a replay many lists and hardly any cycles."""
+    remember_packages()
     gc.disable()
     yield
     gc.freeze()

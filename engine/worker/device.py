@@ -1,8 +1,6 @@
 """Make torch's CPU act as a GPU for the replayed model runner, with memory, streams and events of its own."""
 
-import contextlib
 import functools
-import importlib
 import math
 import mmap
 from collections.abc import Sequence
@@ -26,10 +24,6 @@ def install() -> None:
     memory.as_pinned = functools.partial(tensors.place, on_the_device=False)
     memory.as_seen_by_the_device = tensors.view_for_the_device
     _allocate_lazily()
-    # Each runner looks for plugins, which reads every package's metadata and takes a third of a small run.
-    with contextlib.suppress(ImportError, AttributeError):
-        loader = importlib.import_module("vllm.v1.worker.gpu.sample.logits_processor.loader")
-        vars(loader)["entry_points"] = functools.cache(loader.entry_points)
 
 
 def _allocate_lazily() -> None:

@@ -48,7 +48,8 @@ class Campaign:
     def _search(self, cases: int, deadline: float) -> None:
         found = 0
         while True:
-            is_open = time.monotonic() < deadline
+            if not (is_open := time.monotonic() < deadline):
+                self._drop_batches()
             while len(self._pending) < max(_UNDER_WAY, self._pool.size) and self._give_out(cases * is_open):
                 pass
             if not self._pending:
@@ -57,11 +58,16 @@ class Campaign:
             if isinstance(work, FailingCase):
                 if self._groups.shrunk(work, pending.result()) is not None:
                     found = len(self._write(interrupted=True).failures)
-            elif is_open or not pending.cancel():
+            else:
                 self._take(work, pending.result())
             cases_run = self._cases
             rate = cases_run / (time.monotonic() - self._began)
             self._progress(f"{cases_run:,} cases, {rate:.0f} a second, {len(self._states):,} states, {found} failures")
+
+    def _drop_batches(self) -> None:
+        """Those that have not begun, all at once: while one is waited for, the pool would begin the next."""
+        waiting = self._pending
+        self._pending = deque((work, it) for work, it in waiting if isinstance(work, FailingCase) or not it.cancel())
 
     def _give_out(self, cases: int) -> bool:
         work: Batch | FailingCase | None = self._groups.to_shrink(samples=cases > self._promised)

@@ -12,19 +12,24 @@ from vllm_trace.replayer.cases.coverage import kind_of, of_its_own_kind
 from vllm_trace.replayer.cases.records import CaseResult, PlayOptions
 from vllm_trace.replayer.features import FEATURES
 from vllm_trace.replayer.fuzz.aim import Aim
+from vllm_trace.replayer.fuzz.cost import USUAL_STEPS, cost_of
 from vllm_trace.replayer.fuzz.generation import SHARES, CaseGenerator, random_generator
 from vllm_trace.replayer.fuzz.mutation import moved_in_time, tightened, varied
 from vllm_trace.traces.scenario.schema import Scenario
 
-_CASES, _CASES_WITH_THE_WORKER, _CASES_ON_A_NEW_ENGINE = 16, 8, 6
-"""In a batch. They share one config, which takes half as long to make as a case to run."""
+_COST_OF_A_BATCH, _COST_ON_A_NEW_ENGINE = 280, 120
+"""Each choice gets about the same time, so a cheap case has many children and a costly one few."""
+_FEWEST_CASES, _MOST_CASES = 3, 24
+"""In a batch. They share one config, which takes as long to make as a case to run."""
+_TIME_FOR_RERUNS = 0.4
+"""No case is run again with the worker while that has had a larger share of the search's time."""
 _WORKER_SHARE, _FRESH_SHARE, _V2_SHARE, _TIGHTENED_SHARE = 0.15, 0.4, 0.25, 0.4
 _AIMED_SHARE, _RELATED_SHARE, _AIMED_WORKER_SHARE = 0.6, 0.4, 0.8
 """Of batches that start from a case near a changed line; of those, with other features; for a change to the worker."""
 _WANTED_SHARE = 0.5
 _PARTS_OF_A_RUNNER = ("drafts", "padding", "mamba", "pipeline", "images", "embeddings", "lora", "structured")
 _CONTENDERS, _TRIES, _FIRST_CASES = 4, 30, 200
-_WEIGHT_OF_A_FAILURE = 8
+_WEIGHT_OF_A_CHOICE, _WEIGHT_OF_A_FAILURE = 16, 8
 """In visits. A broken engine reaches odd states, and the search would stay with the bugs that it has."""
 
 
@@ -40,6 +45,8 @@ class _Parent(NamedTuple):
 
     played: CaseResult
     generator: CaseGenerator
+    cost: int
+    """Without the worker, which its children have or lack by chance."""
 
 
 class Source(Protocol):
@@ -49,8 +56,8 @@ class Source(Protocol):
     def learn(self, batch: Batch, played: CaseResult) -> None: ...
 
 
-def _count(rules: PlayOptions, most: int) -> int:
-    return min(_CASES_WITH_THE_WORKER if rules.worker else _CASES, most)
+def _count(cost: int, most: int, in_all: int = _COST_OF_A_BATCH) -> int:
+    return min(max(in_all // cost, _FEWEST_CASES), _MOST_CASES, most)
 
 
 def _is_beside_the_core(line: ChangedLine) -> bool:
@@ -85,16 +92,18 @@ class CoverageGuided:
         self._states: dict[int, list[int]] = {}
         """By kind. A kind is drawn first, or those with the most variants would get all the attention."""
         self._reached_by: dict[int, _Parent] = {}
-        """The case with the fewest steps."""
+        """The cheapest case."""
         self._visits: Counter[int] = Counter()
-        self._for_the_worker: dict[CaseGenerator, list[Scenario]] = {}
+        self._for_the_worker: dict[CaseGenerator, list[CaseResult]] = {}
         """Cases that reached a new state without it."""
+        self._spent: Counter[bool] = Counter()
+        """The cost of the cases that were given out, by whether they have the worker."""
         self._cases, self._usual_lines = 0, set[int]()
 
     def batch(self, most: int) -> Batch:
+        if self._for_the_worker and self._spent[True] < _TIME_FOR_RERUNS * self._spent.total():
+            return self._reruns(most)
         rng, parent = self._rng, None
-        for generator in list(self._for_the_worker)[:1]:
-            return Batch(self._for_the_worker.pop(generator)[:most], PlayOptions(worker=True), generator)
         worker_share = _AIMED_WORKER_SHARE if self._aim.needs_the_worker else _WORKER_SHARE
         worker_share = 1 if self._is_for_a_runner else worker_share
         if (aimed := self._aim.choose()) is not None and rng.random() < _AIMED_SHARE:
@@ -108,15 +117,22 @@ class CoverageGuided:
             like = rng.choices(list(SHARES), k=4) if self._aim.has_lines_to_reach else []
             like = [*like, *rng.sample(_PARTS_OF_A_RUNNER, 2)] if self._is_for_a_runner else like
             generator, script = self.new_generator(runner, like), None
-            most = min(most, _CASES_ON_A_NEW_ENGINE)
         else:
             generator, script = self._engine_near(parent, is_aimed=aimed is not None)
-            most = most if generator is parent.generator else min(most, _CASES_ON_A_NEW_ENGINE)
         by_chance = rng.random() < worker_share
         rules = PlayOptions(by_chance if self._worker is None else self._worker)
-        count = _count(rules, most)
+        cost = cost_of(generator.engine, parent.played.steps if parent and script else USUAL_STEPS, worker=rules.worker)
+        is_new = parent is None or generator is not parent.generator
+        count = _count(cost, most, _COST_ON_A_NEW_ENGINE if is_new else _COST_OF_A_BATCH)
+        self._spent[rules.worker] += count * cost
         scenarios = [varied(script, generator, rng) if script else generator.script() for _ in range(count)]
         return Batch(scenarios, rules, generator)
+
+    def _reruns(self, most: int) -> Batch:
+        generator = next(iter(self._for_the_worker))
+        cases = self._for_the_worker.pop(generator)[:most]
+        self._spent[True] += sum(cost_of(it.scenario, it.steps, worker=True) for it in cases)
+        return Batch([it.scenario for it in cases], PlayOptions(worker=True), generator)
 
     def new_generator(self, runner: str | None, like: Collection[str]) -> CaseGenerator:
         is_wanted = self._wanted and self._rng.random() < self._wanted_share
@@ -136,23 +152,24 @@ class CoverageGuided:
 
     def _rare(self, among: list[int]) -> int:
         rarest = min(self._rng.choices(among, k=_CONTENDERS), key=self._visits.__getitem__)
-        self._visits[rarest] += _CASES  # also if none of the children gets there again
+        self._visits[rarest] += _WEIGHT_OF_A_CHOICE  # also if none of the children gets there again
         return rarest
 
     def learn(self, batch: Batch, played: CaseResult) -> None:
         assert batch.generator is not None
-        parent, states = _Parent(played, batch.generator), played.states | self._unusual_lines(played)
+        parent = _Parent(played, batch.generator, cost_of(played.scenario, played.steps))
+        states = played.states | self._unusual_lines(played)
         self._aim.learn(parent, played, worker=batch.rules.worker)
         is_new = any(it not in self._reached_by for it in states)
         if is_new and self._worker is None and not (batch.rules.worker or self._is_beside_the_core):
-            self._for_the_worker.setdefault(batch.generator, []).append(played.scenario)
+            self._for_the_worker.setdefault(batch.generator, []).append(played)
         weight = 1 if played.signature is None else _WEIGHT_OF_A_FAILURE
         self._visits.update(dict.fromkeys([*states, *map(kind_of, states)], weight))
         for state in sorted(states):
             known = self._reached_by.get(state)
             if known is None:
                 self._states.setdefault(kind_of(state), []).append(state)
-            if known is None or played.steps < known.played.steps:
+            if known is None or parent.cost < known.cost:
                 self._reached_by[state] = parent
 
     def _unusual_lines(self, played: CaseResult) -> set[int]:
@@ -172,7 +189,7 @@ class AroundAnInput:
         self._tried: set[int] = set()
 
     def batch(self, most: int) -> Batch | None:
-        rules, count = self._rules, _count(self._rules, most)
+        rules, count = self._rules, _count(cost_of(self._run, USUAL_STEPS, worker=self._rules.worker), most)
         scenarios = [] if self._tried else [self._run]
         self._tried.add(hash(repr(self._run.script)))
         for _ in range(_TRIES * count):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from vllm_trace.engine import line_probes
-from vllm_trace.engine.interface import Crashed, Halt, Hung, Move, StandInFailed
+from vllm_trace.engine.interface import Crashed, Deliver, Halt, Hung, Move, StandInFailed
 from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.tap.crash import place_of
 from vllm_trace.replayer.checks import all_checks
@@ -86,6 +86,8 @@ class Runner:
         self.monitor = Monitor(state, [*checks, self._ends, self._race, self._behaviour, *observers])
         self._moves: Iterator[Move] = driver.moves()
         self._run = Run(first_step=state.step + 1, fidelity=driver.fidelity)
+        self._is_quiet = False
+        """The move only lets the engine look at its queue, and no event has come of it. The checks have seen it so."""
         self.is_over = False
 
     def progress(self) -> int:
@@ -117,8 +119,10 @@ class Runner:
                 self.is_over = True
                 self._ledger.audit()
                 return
+            self._is_quiet = isinstance(move, Deliver) and not move.actions
             self.engine.perform(move)
-            self.come_to_rest()
+            if not self._is_quiet:
+                self.come_to_rest()
         except (Halt, Hung, Crashed) as error:
             self.stop(error)
 
@@ -129,6 +133,7 @@ class Runner:
     def _on_event(self, step: int, event: ev.Event) -> None:
         if self.is_over:
             return
+        self._is_quiet = False
         try:
             self._driver.before_event(step, event)
         except Halt:
