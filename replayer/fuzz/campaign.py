@@ -70,7 +70,9 @@ class Campaign:
         self._pending = deque((work, it) for work, it in waiting if isinstance(work, FailingCase) or not it.cancel())
 
     def _give_out(self, cases: int) -> bool:
-        work: Batch | FailingCase | None = self._groups.to_shrink(samples=cases > self._promised)
+        work: Batch | FailingCase | None = self._groups.to_shrink(
+            cases_run=self._cases if cases > self._promised else 0
+        )
         if isinstance(work, FailingCase):
             pending = self._pool.submit(PoolSlot.call, self._target, _MINIMIZE, work.played, work.rules)
         elif cases > self._promised and (work := self._source.batch(cases - self._promised)) is not None:

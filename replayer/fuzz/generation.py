@@ -35,6 +35,7 @@ ON_REQUEST = "reused-ids"
 
 VOCABULARY, _TEXT = 1000, 100
 """A text is a run of ids from a multiple of `_TEXT`. Prompts and answers that follow one text share its blocks."""
+_CROWD = 4
 _NOT_WHEN_POOLING = {"drafts", "streaming"}
 
 
@@ -96,6 +97,7 @@ class CaseGenerator:
             "reuse": 2 * (has(ON_REQUEST) and bool(submits)),
             "follow-up": 2 * (has("shared-prefixes") and bool(answered)),
             "retry": 1.5 * (has("shared-prefixes") and bool(submits)),
+            "crowd": 1.5 * (has("tight-pool") and not has("pooling") and len(submits) < _CROWD),
             **{it: it.action_weight(submits) for it in self._optional},
         }
         match rng.choices(list(weights), list(weights.values()))[0]:
@@ -118,12 +120,25 @@ class CaseGenerator:
                 return (replace(self._submit(before), prompt=prompt, says=()),)
             case "retry":  # the same question again, as for a second opinion
                 return (replace(self._submit(before), prompt=rng.choice(submits).prompt, says=()),)
+            case "crowd":
+                return self._crowd(before)
         return (self._submit(before),)
 
-    def _submit(self, before: s.Scenario) -> s.Send:
+    def _crowd(self, before: s.Scenario) -> tuple[s.Send, ...]:
+        """Requests that the pool admits, but can't hold once each has grown into its next block. So one is preempted."""
+        rng, crowd = self._rng, list[s.Send]()
+        edge = self._block * rng.choice([1, 1, 2] if self.engine.setting("max_model_len") > 3 * self._block else [1])
+        fit = (self.engine.setting("num_gpu_blocks_override") - 1) // edit.blocks_for(self.engine, edge + 1)
+        for _ in range(min(max(fit + 1, 2), _CROWD)):
+            room = rng.choice([0, 0, 1, 2])
+            shape = self._fitted(edge - room), room + rng.choice([2, 2, 3, 5])
+            crowd.append(self._submit(replace(before, script=(*before.script, *crowd)), shape))
+        return tuple(crowd)
+
+    def _submit(self, before: s.Scenario, shape: tuple[int, int] | None = None) -> s.Send:
         rng, has, taken = self._rng, self.features.__contains__, before.ids()
         text = rng.choice([1, 1, 2]) if has("shared-prefixes") else 1 + len(taken) % 6
-        send = self._turn(s.Send("", "submit", f"r{rng.getrandbits(32)}"), text * _TEXT)
+        send = self._turn(s.Send("", "submit", f"r{rng.getrandbits(32)}"), text * _TEXT, shape)
         send = replace(send, pooling=has("pooling"), resumable=has("streaming") and self._chance(0.6))
         if has("priorities"):
             send = replace(send, priority=rng.randint(0, 2))
@@ -137,9 +152,10 @@ class CaseGenerator:
             return replace(send, says=(*range(900, 900 + rng.randrange(send.max_tokens)), s.EOS_TOKEN_ID))
         return send
 
-    def _turn(self, send: s.Send, first: int) -> s.Send:
-        prompt = tuple(range(first, first + self.length()))
-        return replace(send, prompt=prompt, max_tokens=self.max_tokens(len(prompt)))
+    def _turn(self, send: s.Send, first: int, shape: tuple[int, int] | None = None) -> s.Send:
+        """`shape` is the prompt's length and max_tokens."""
+        length, most = shape or (own := self.length(), self.max_tokens(own))
+        return replace(send, prompt=tuple(range(first, first + length)), max_tokens=most)
 
     def length(self) -> int:
         rng, longest = self._rng, self.engine.setting("max_model_len")
@@ -149,7 +165,10 @@ class CaseGenerator:
         length = rng.choice(edges) + rng.choice([-3, -2, -1, -1, 0, 0, 1, 1, 1, 2, 4, 8])
         if "tight-length" in self.features and self._chance(0.4):  # where a step with all its drafts just fits
             length = longest - edit.num_drafts(self.engine) + rng.choice([-2, -1, 0, 0, 0, 1])
-        return int(min(max(length, 1), longest - 1, _TEXT - 20))
+        return self._fitted(length)
+
+    def _fitted(self, length: int) -> int:
+        return int(min(max(length, 1), self.engine.setting("max_model_len") - 1, _TEXT - 20))
 
     def max_tokens(self, prompt: int) -> int:
         to_the_edge = -prompt % self._block + self._rng.choice([0, 0, 1, 2])

@@ -15,6 +15,8 @@ from vllm_trace.replayer.shrink.reductions import size
 
 _SAMPLING = 4
 """Of the explained cases of one failure, the 4th, the 16th, the 64th and so on are shrunk."""
+_CASES_TO_A_SAMPLE = 150
+"""Samples wait for so many cases each. On code with many bugs, shrinking them would take most of the search's time."""
 _MOST_IN_VAIN = 3
 """Unexplained cases of one sort that shrink to nothing new, after which they are only sampled too."""
 _Sort = tuple[Signature, frozenset[str]]
@@ -61,6 +63,7 @@ class Groups:
         self._waiting: defaultdict[Signature, dict[frozenset[str], FailingCase]] = defaultdict(dict)
         self._shrinking: set[Signature] = set()
         self._samples: list[FailingCase] = []
+        self._sampled = 0
         self._passed_over: Counter[tuple[_Sort, bool]] = Counter()
         self._in_vain: Counter[_Sort] = Counter()
 
@@ -85,14 +88,14 @@ class Groups:
             group.first = min(group.first, failing, key=lambda it: it.case)
         return group is not None
 
-    def to_shrink(self, *, samples: bool) -> FailingCase | None:
-        """One at a time for each failure, since its result may explain the others."""
+    def to_shrink(self, *, cases_run: int) -> FailingCase | None:
+        """One at a time for each failure, since its result may explain the others. Samples go by `cases_run`."""
         for signature, cases in self._waiting.items():
             if cases and signature not in self._shrinking:
                 self._shrinking.add(signature)
                 return cases.pop(min(cases, key=lambda it: (len(it), cases[it].case)))
-        if samples and self._samples:
-            self._samples[0].count = 0
+        if self._samples and self._sampled * _CASES_TO_A_SAMPLE < cases_run:
+            self._samples[0].count, self._sampled = 0, self._sampled + 1
             return self._samples.pop(0)
         return None
 

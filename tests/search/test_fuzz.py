@@ -21,6 +21,11 @@ def essence(told):
     return told["cases"], told["states"], told["failed"], failures
 
 
+def cold():
+    """Without warm starts, the engines are children of the command."""
+    return {**os.environ, "VLLMTRACE_WARM_SECONDS": "0"}
+
+
 def engines_of(pid):
     children = (it for task in Path(f"/proc/{pid}/task").iterdir() for it in (task / "children").read_text().split())
     return [int(it) for it in children if "replayer.run.main" in Path(f"/proc/{it}/cmdline").read_text()]
@@ -41,7 +46,8 @@ def test_a_seed_gives_one_search_on_any_cores_and_through_a_lost_engine_and_what
         assert len(submits) == len(set(submits)) and found.actions <= 12
         assert found.command in (tmp_path / "one/report.md").read_text()
     command = [TRACE, "fuzz", "--vllm=0.17.1", "--seed=3", "--cases=1300", "--no-worker", "--without=streaming,drafts"]
-    with subprocess.Popen([*command, "-j2", "-o", tmp_path / "two", "--json"], stdout=subprocess.PIPE) as process:
+    command += ["-j2", "-o", tmp_path / "two", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=cold()) as process:
         while not (tmp_path / "two/report.json").exists() and process.poll() is None:
             time.sleep(0.01)
         os.kill(engines_of(process.pid)[0], signal.SIGKILL)
@@ -62,6 +68,12 @@ def test_healthy_code_is_clean_and_a_planted_race_is_found(session, tmp_path):
     assert "--patch" in planted.failures[0].command
 
 
+def test_batches_that_have_not_begun_at_the_deadline_are_dropped(session, tmp_path):
+    """32 are queued at once, with about 150 cases."""
+    done = session.fuzz(tmp_path / "it", vllm=NEWEST, seed=1, minutes=0.001, without=TROUBLED, jobs=1)
+    assert 0 < done.cases < 50
+
+
 @pytest.mark.matrix
 def test_the_neighbours_of_a_race_show_a_patch_that_only_fits_the_recording(session, tmp_path):
     """It leaves an aborted request's blocks to the report of its save, which need not come last."""
@@ -79,11 +91,11 @@ def test_the_neighbours_of_a_race_show_a_patch_that_only_fits_the_recording(sess
 
 @pytest.mark.matrix
 def test_a_patch_to_code_that_no_case_runs_is_not_called_clean(session, tmp_path):
-    edit = ("class AsyncLLM(EngineClient):", "class AsyncLLM(EngineClient):\n    patched = True\n")
-    patch = make_patch(tmp_path, NEWEST, "vllm/v1/engine/async_llm.py", edit)
+    edit = ("\nlogger = init_logger(__name__)\n", "\nlogger = init_logger(__name__)\npatched = True\n")
+    patch = make_patch(tmp_path, NEWEST, "vllm/entrypoints/cli/serve.py", edit)
     done = session.fuzz(tmp_path / "it", vllm=NEWEST, patches=[patch], seed=1, cases=10, without=TROUBLED, jobs=1)
     assert done.exit_code == 125
-    assert "async_llm.py" in done.warnings[0]
+    assert "serve.py" in done.warnings[0]
 
 
 @pytest.mark.matrix
@@ -100,8 +112,7 @@ def test_a_search_in_which_our_stand_ins_failed_is_not_called_clean(session, tmp
 @pytest.mark.matrix
 def test_ctrl_c_leaves_the_report(tmp_path):
     command = [TRACE, "fuzz", "--vllm", "0.17.1", "--seed", "1", "--minutes", "9", "-j1", "-o", tmp_path / "it"]
-    cold = {**os.environ, "VLLMTRACE_WARM_SECONDS": "0"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=cold) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=cold()) as process:
         assert any(line.startswith("found ") for line in process.stderr)
         engines = engines_of(process.pid)
         process.send_signal(signal.SIGINT)

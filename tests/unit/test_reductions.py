@@ -115,7 +115,7 @@ def found(groups, number, settings=""):
 
 
 def shrink_next(groups, *needs):
-    case = groups.to_shrink(samples=False)
+    case = groups.to_shrink(cases_run=0)
     groups.shrunk(case, ShrunkCase(case.played, needs, (), False, 1) if needs else None)
 
 
@@ -124,10 +124,21 @@ def test_failures_are_one_group_if_they_fail_alike_and_share_the_needed_ingredie
     found(groups, 1, "async_scheduling = true")
     shrink_next(groups, "async scheduling", "an abort")
     found(groups, 2, "async_scheduling = true\npipeline_parallel_size = 2")
-    assert groups.to_shrink(samples=False) is None
+    assert groups.to_shrink(cases_run=0) is None
     found(groups, 3, "pipeline_parallel_size = 2")
     shrink_next(groups, "pipeline parallelism", "an abort")
     assert [(it.first.case, it.count) for it in groups.all] == [(1, 2), (3, 1)]
     found(groups, 4)
     shrink_next(groups)
     assert (len(groups.all), groups.unconfirmed) == (2, 1)
+
+
+def test_samples_of_a_known_failure_wait_for_the_search_to_go_on():
+    groups = Groups()
+    found(groups, 1)
+    shrink_next(groups, "an abort")
+    for number in range(2, 20):
+        found(groups, number)
+    assert groups.to_shrink(cases_run=20).case == 5
+    assert groups.to_shrink(cases_run=20) is None
+    assert groups.to_shrink(cases_run=200).case == 17
