@@ -125,7 +125,7 @@ class CaseGenerator:
         return (self._submit(before),)
 
     def _crowd(self, before: s.Scenario) -> tuple[s.Send, ...]:
-        """Requests that the pool admits, but can't hold once each has grown into its next block. So one is preempted."""
+        """The pool admits these requests, but one is preempted once each has grown into its next block."""
         rng, crowd = self._rng, list[s.Send]()
         edge = self._block * rng.choice([1, 1, 2] if self.engine.setting("max_model_len") > 3 * self._block else [1])
         fit = (self.engine.setting("num_gpu_blocks_override") - 1) // edit.blocks_for(self.engine, edge + 1)
