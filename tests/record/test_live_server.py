@@ -169,8 +169,9 @@ def test_on_any_release_each_request_gets_its_recorded_tokens(served, session, t
 def test_patched_code_that_schedules_otherwise_gives_each_request_its_recorded_tokens(served, session, tmp_path):
     target, answers = served[:2]
     release = trace_json("show", target)[1]["vllm"].partition("+")[0]
-    budget = "        token_budget = self.max_num_scheduled_tokens\n"
-    patch = make_patch(tmp_path, release, SCHEDULER, (budget, "        token_budget = 9\n"))
+    # The scheduler's own limit is lowered. If it only used less of it, requests would be passed over with room left.
+    line = "        self.running: list[Request] = []\n"
+    patch = make_patch(tmp_path, release, SCHEDULER, (line, f"{line}        self.max_num_scheduled_tokens = 9\n"))
     result = session.replay(target, patches=[patch], output=tmp_path / "guided")
     assert (result.outcome, result.exact, result.baseline.exact) == ("clean", False, True), result.reason
     for name, answer in answers.items():

@@ -269,7 +269,10 @@ FAULTS = {
     in_ci(FAULTS, "a block is reused under its save", "a window is not saved", "more is saved than a request allows"),
 )
 def test_a_fault_in_a_connector_breaks_a_rule(session, tmp_path, fault):
-    after = [offloaded.SAVED_ONCE] if fault == "a block is reused under its save" else []
+    after = {
+        "a block is reused under its save": [offloaded.SAVED_ONCE],
+        "a full tier takes nothing new": [evictions.CHUNKS_ARE_COUNTED],
+    }.get(fault, [])
     assert_the_fault_breaks_its_rule(session, tmp_path, FAULTS[fault], after=after)
 
 

@@ -252,16 +252,22 @@ def test_a_fault_in_nixl_breaks_a_rule(session, tmp_path, fault):
 
 
 @pytest.mark.matrix
-def test_a_fix_on_the_prefiller_gets_a_verdict_and_the_history_tells_of_both_engines(session, tmp_path):
+def test_a_fix_on_the_prefiller_gets_a_verdict(session, tmp_path):
     source = ROOT / "benchmarks/bugs/50326-worker-clock-is-ahead.toml"
     fix = "self._reqs_to_send[req_id] = expiration_time", "self._reqs_to_send[req_id] = time.perf_counter() + 30"
-    result = session.replay(
-        source, patches=[make_patch(tmp_path, "0.26.0", f"{SIDES}pull_worker.py", fix)], bisect=True
-    )
+    result = session.replay(source, patches=[make_patch(tmp_path, "0.26.0", f"{SIDES}pull_worker.py", fix)])
     assert (result.verdict, result.baseline.failure.engine) == ("fixed", "prefiller"), result.reason
-    assert any(
-        re.match(r"\(decoder, step \d+\) starts to load 40 tokens of 'a'", it.text) for it in result.bisect.history
-    )
+
+
+@pytest.mark.matrix
+def test_the_history_of_a_failure_tells_of_both_engines(session, tmp_path):
+    _, script, tables, file, edit = FAULTS["a lapsed lease is read"]
+    patch = make_patch(tmp_path, NEWEST, file, edit)
+    result = session.replay(scenario(tmp_path, NEWEST, script, tables), patches=[patch], bisect=True)
+    told = [it.text for it in result.bisect.history]
+    assert result.failure.engine == "decoder"
+    assert any(it.startswith("starts to load 40 tokens of 'a") for it in told), told
+    assert any(re.match(r"\(prefiller, step \d+\) ", it) for it in told), told
 
 
 def test_a_run_opens_no_socket_and_leaves_no_thread(session, tmp_path):

@@ -141,7 +141,7 @@ def test_in_a_checkout_commits_and_edits_are_judged_together(branch):
     branch.edit("vllm/v1/engine/async_llm.py", "class AsyncLLM(EngineClient):", "class AsyncLLM(EngineClient, dict):")
     before = branch.files()
     code, told = trace_json("check", "-o", branch.path.parent / "out", cwd=branch.path)
-    assert (code, told["changed_lines"], told["lines_run"], branch.files()) == (1, 2, 1, before)
+    assert (code, told["changed_lines"], told["lines_run"], branch.files()) == (1, 2, 2, before)
     assert trace(*shlex.split(told["new"][0]["command"])[1:]).returncode == 1
 
 
