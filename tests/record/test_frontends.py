@@ -63,7 +63,7 @@ def test_two_real_ranks_replay_exactly_with_a_stream_for_each_engine(session, tm
     for trace, summary in zip(traces, summaries, strict=True):
         result = session.replay(trace, output=tmp_path / trace.stream, checkpoint_every=3)
         assert (result.outcome, result.exact, result.steps > 5) == ("clean", True, True), result.reason
-        assert result.worker == (release == NEWEST or parallelism != "pipeline")
+        assert result.worker
         assert session.replay(tmp_path / trace.stream, from_step=5).outcome == "clean"
         tokens |= {
             it.client_id: it.output_token_ids for it in (vllm_trace.find_request(trace, it) for it in summary.requests)

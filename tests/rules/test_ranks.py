@@ -135,7 +135,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", in_ci(FAULTS, "no wake-up", "an abort goes astray"))
 def test_a_fault_breaks_its_rule(session, tmp_path, fault):
-    assert_the_fault_breaks_its_rule(session, tmp_path, FAULTS[fault])
+    after = [checks.COUNTS_ARE_TRUE] if fault == "the coordinator misses the end of a wave" else []
+    assert_the_fault_breaks_its_rule(session, tmp_path, FAULTS[fault], after=after)
 
 
 def test_ranks_that_enter_different_collectives_are_named_with_them(session):
