@@ -109,7 +109,10 @@ def _tried_test(input_run: InputRun, name: str) -> tuple[str, str]:
     if engine.code:
         raise CannotJudge("it needs your own --code.")
     story: Story = engine.call("replayer.vllm_test.story:story_of", input_run.whole)
-    if original.failure and not Signature.of(story.run.failure, story.run.findings).reproduces(original.signature):
+    alone, whole = Signature.of(story.run.failure, story.run.findings), original.signature
+    # After a broken rule of the scheduler's, the model runner may crash before the scheduler itself would.
+    crashes_later = alone.exception and alone.rule and (alone.rule, alone.form) == (whole.rule, whole.form)
+    if original.failure and not (crashes_later or alone.reproduces(whole)):
         raise CannotJudge("it fails in this way only with the model runner, which such a test doesn't have.")
     text = text_of_a_test(story, name)
     engine.progress("Running the test")

@@ -32,10 +32,11 @@ class Caveats:
                 self._errors.setdefault(name, Counter())[error] += 1
 
     def __iter__(self) -> Iterator[str]:
-        if lines := self._change.never_ran(self.lines):
-            yield f"No case ran this changed code, so none says anything of it: {in_words(lines)}."
         for why, _ in self._obstacles.most_common(1):
             yield f"{self._obstacles.total():,} of the cases can't be judged: {why}"
+        if lines := self._change.never_ran(self.lines):
+            case = "other case" if self._obstacles else "case"
+            yield f"No {case} ran this changed code, so none says anything of it: {in_words(lines)}."
         for name, errors in self._errors.items():
             if name not in self._worked and errors.total() >= _ENOUGH_CALLS:
                 yield f"The call {name} raised all {errors.total():,} times: {errors.most_common(1)[0][0]}"

@@ -18,6 +18,7 @@ from tests.support import (
     make_patch,
     python,
     trace_json,
+    with_a_budget_of,
 )
 from tests.support.other_releases import assert_it_gives_the_recorded_tokens
 from tests.support.serving import API_KEY, crowd, recorded_server, talkers
@@ -169,9 +170,7 @@ def test_on_any_release_each_request_gets_its_recorded_tokens(served, session, t
 def test_patched_code_that_schedules_otherwise_gives_each_request_its_recorded_tokens(served, session, tmp_path):
     target, answers = served[:2]
     release = trace_json("show", target)[1]["vllm"].partition("+")[0]
-    # The scheduler's own limit is lowered. If it only used less of it, requests would be passed over with room left.
-    line = "        self.running: list[Request] = []\n"
-    patch = make_patch(tmp_path, release, SCHEDULER, (line, f"{line}        self.max_num_scheduled_tokens = 9\n"))
+    patch = make_patch(tmp_path, release, SCHEDULER, with_a_budget_of(9))
     result = session.replay(target, patches=[patch], output=tmp_path / "guided")
     assert (result.outcome, result.exact, result.baseline.exact) == ("clean", False, True), result.reason
     for name, answer in answers.items():

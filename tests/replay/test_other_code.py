@@ -24,11 +24,7 @@ NOVELTIES = {
         SCHEDULER,
         ("\nclass Scheduler(", "\ndel MultiModalBudget, EventPublisherFactory\nclass Scheduler("),
     ),
-    "a new use of the sampler": (
-        NEWEST,
-        V2_RUNNER,
-        (SAMPLES, f"        self.sampler.sampling_states.temperature.gpu[0]\n{SAMPLES}"),
-    ),
+    "a new use of the model": (NEWEST, V2_RUNNER, (SAMPLES, f"        self.model.lm_head.weight[0]\n{SAMPLES}")),
 }
 
 

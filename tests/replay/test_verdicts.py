@@ -2,7 +2,16 @@
 
 import pytest
 
-from tests.support import ASYNC_SCHEDULER, SCHEDULER, case, in_ci, make_patch, record_and_replay, scenario
+from tests.support import (
+    ASYNC_SCHEDULER,
+    SCHEDULER,
+    case,
+    in_ci,
+    make_patch,
+    record_and_replay,
+    scenario,
+    with_a_budget_of,
+)
 from vllm_trace.replayer.checks import lifetime
 from vllm_trace.replayer.features import kv_connector
 
@@ -104,8 +113,7 @@ def test_never_freeing_the_request_is_not_fixed(session, tmp_path):
 @pytest.mark.matrix
 def test_a_patch_that_only_shifts_the_timing_is_not_fixed(session, tmp_path):
     """With a small budget `a` is still in prefill when it is aborted, so its batch brings no token."""
-    budget = ("token_budget = self.max_num_scheduled_tokens\n", "token_budget = 4\n")
-    patch = make_patch(tmp_path, "0.17.1", SCHEDULER, budget)
+    patch = make_patch(tmp_path, "0.17.1", SCHEDULER, with_a_budget_of(4))
     scripted = session.replay(case("42492"), patches=[patch])
     assert (scripted.exit_code, scripted.verdict) == (125, "inconclusive")
     assert "mid-prefill" in scripted.reason
@@ -127,13 +135,13 @@ def test_a_patch_that_takes_the_race_away_is_inconclusive(session, tmp_path):
 
 
 @pytest.mark.matrix
-def test_a_patch_that_cuts_the_victim_short_is_inconclusive(session, tmp_path):
+def test_a_patch_that_cuts_the_victim_short_is_not_fixed(session, tmp_path):
     stop = "            stopped = check_stop(request, self.max_model_len)\n"
     early = f"{stop}            request.status, stopped = RequestStatus.FINISHED_STOPPED, True\n"
     patch = make_patch(tmp_path, "0.17.1", SCHEDULER, (stop, early))
     result = session.replay(case("42492"), patches=["example:42492-fix", patch])
-    assert (result.exit_code, result.verdict) == (125, "inconclusive")
-    assert "ended with 'stop' after 1 tokens" in result.reason
+    assert (result.exit_code, result.verdict) == (1, "different-failure")
+    assert "it ends early" in result.reason
 
 
 @pytest.mark.matrix
@@ -143,7 +151,7 @@ def test_a_patch_to_code_that_is_not_replayed_is_inconclusive(session, tmp_path)
     patch = make_patch(tmp_path, "0.17.1", frontend, (line, f"{line}        await asyncio.sleep(1)\n"))
     result = session.replay("example:42492", patches=[patch])
     assert (result.exit_code, result.verdict) == (125, "inconclusive")
-    assert f"{frontend} (AsyncLLM.abort)" in result.reason
+    assert f"AsyncLLM.abort ({frontend}:" in result.reason
 
 
 def test_a_patch_for_another_release_cannot_be_judged(session):

@@ -94,6 +94,12 @@ def make_patch(folder, release, file, *edits):
     return path
 
 
+def with_a_budget_of(tokens):
+    """An edit that lowers the scheduler's own limit. One that only left budget unused would break a rule."""
+    line = "        self.running: list[Request] = []\n"
+    return line, f"{line}        self.max_num_scheduled_tokens = {tokens}\n"
+
+
 def assert_the_fault_breaks_its_rule(session, folder, fault, *, worker=False, after=()):
     """`fault` is a rule, a script, its tables, a file and an edit to it. Only the rules in `after` may break first."""
     rule, script, tables, file, edit = fault
