@@ -276,6 +276,25 @@ def test_a_fault_in_a_connector_breaks_a_rule(session, tmp_path, fault):
     assert_the_fault_breaks_its_rule(session, tmp_path, FAULTS[fault], after=after)
 
 
+def test_a_connector_whose_run_is_over_does_nothing_in_a_later_run(session, tmp_path):
+    """Its finalizer would wait for its threads on the later run's clock, and for ever if that has stopped."""
+    finalizer, mark = "    def __del__(self):\n", tmp_path / "finalized"
+    built = "            self.connector_worker = MooncakeStoreWorker(vllm_config, kv_cache_config)\n"
+    edits = (
+        (finalizer, f"{finalizer}        open({str(mark)!r}, 'w').close()\n"),
+        (built, f'{built}            __import__("gc").collect()\n'),
+    )
+    patch = make_patch(
+        tmp_path, NEWEST, "vllm/distributed/kv_transfer/kv_connector/v1/mooncake_store/connector.py", *edits
+    )
+    for _ in range(2):
+        result = session.replay(
+            scenario(tmp_path, NEWEST, FIRST, engine(MOONCAKE_STORE)), patches=[patch], worker=False
+        )
+        assert result.steps > 0, result.reason
+    assert not mark.exists()
+
+
 @pytest.mark.matrix
 @pytest.mark.parametrize("most", ["len(group_state.block_ids) // blocks_per_chunk", "0"])
 def test_a_patch_is_a_fix_only_if_it_still_saves(session, tmp_path, most):

@@ -120,6 +120,14 @@ def _stand_in(connector: str) -> None:
     for name, loaded in list(sys.modules.items()):
         if reaches_out(name.replace(".", "/")):
             _replace_names(vars(loaded), _BY_VALUE + _OF_THE_TIERS * name.startswith("vllm.v1.kv_offload."))
+            _drop_finalizers(vars(loaded))
+
+
+def _drop_finalizers(names: dict[str, Any]) -> None:
+    """The garbage collector would call them during a later run, whose clock and threads they would then use."""
+    for value in names.values():
+        if isinstance(value, type) and value.__module__ == names["__name__"] and "__del__" in vars(value):
+            delattr(value, "__del__")
 
 
 def _replace_names(names: dict[str, Any], by_value: list[tuple[Any, Any]]) -> None:
