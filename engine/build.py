@@ -20,7 +20,7 @@ from vllm_trace.engine.running import RunningEngine
 from vllm_trace.engine.standins.blame import is_a_lack_of_ours
 from vllm_trace.engine.standins.link import Link
 from vllm_trace.engine.worker.build import default_facts
-from vllm_trace.traces.errors import CannotJudge, NoSuchConnector, TraceError, Unsupported
+from vllm_trace.traces.errors import CannotJudge, NotInThisVllm, TraceError, Unsupported
 from vllm_trace.traces.events import HAS_REPLAY_TIMES, Fields
 from vllm_trace.traces.scenario import connectors, recorded_connector
 from vllm_trace.traces.scenario.schema import Scenario
@@ -154,7 +154,7 @@ def _built(build: Callable[[Link], RunningEngine], switches: dict[str, str], fai
     except Exception as error:
         cause = " ".join(str(error).split("For further information")[0].split())[:500]
         is_refused = isinstance(error, _REFUSALS) and not is_a_lack_of_ours(error)
-        kind = Unsupported if is_refused or isinstance(error, NoSuchConnector) else CannotJudge
+        kind = Unsupported if is_refused or isinstance(error, NotInThisVllm) else CannotJudge
         raise kind(f"vLLM {vllm.__version__} {failing}: {type(error).__name__}: {cause}") from error
     engine.switches = changed
     return engine

@@ -68,5 +68,5 @@ class Unsupported(CannotJudge):
     cause = Cause.UNSUPPORTED
 
 
-class NoSuchConnector(NotImplementedError):
-    """While an engine is built: this vLLM does not have the whole connector."""
+class NotInThisVllm(NotImplementedError):
+    """While an engine is built: this vLLM does not have all of a feature or a connector."""

@@ -15,6 +15,7 @@ from vllm.v1.attention.backends import utils as attention_utils
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from vllm_trace.engine.interface import MAMBA_SHAPES, Layer, Setup
+from vllm_trace.traces.errors import NotInThisVllm
 from vllm_trace.traces.scenario.rank_problems import MOST_RANKS
 from vllm_trace.traces.scenario.schema import EOS_TOKEN_ID, GDN, REASONING_WORDS
 
@@ -118,7 +119,7 @@ def _mamba_layer(layer: Layer, config: Any, page_size: int) -> Any:
         state["mamba_type"] = "gdn_attention" if isinstance(usual_type, str) else type(usual_type)["GDN_ATTN"]
     if layer.checkpoint_alignment and cache.enable_prefix_caching:
         if not hasattr(getattr(managers.MambaManager, "Params", kv.MambaSpec), "prefill_checkpoint_alignment"):
-            raise NotImplementedError("it saves no Mamba state from inside a chunk")
+            raise NotInThisVllm("it saves no Mamba state from inside a chunk")
         spare |= {"num_prefill_checkpoint_blocks": 1, "prefill_checkpoint_alignment": layer.checkpoint_alignment}
     if not hasattr(managers.MambaManager, "layer_config"):
         return kv.MambaSpec(**state, **spare, mamba_cache_mode=cache.mamba_cache_mode)

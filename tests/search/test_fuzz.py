@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import NEWEST, SCHEDULER, TRACE, assert_refused, make_patch, trace
+from tests.support import NEWEST, SCHEDULER, TRACE, assert_refused, hybrid, make_patch, scenario, trace
+from vllm_trace.replayer.cases.records import PLAY_ALL, PlayOptions
 from vllm_trace.traces.scenario.reader import read_scenario
 
 TROUBLED = ["streaming", "connector", "drafts", "pauses", "resets", "structured", "priorities", "pipeline"]
@@ -141,6 +142,13 @@ def test_bad_usage(tmp_path, arguments, words):
 def test_earlier_results_are_kept(tmp_path):
     (tmp_path / "report.md").write_text("mine")
     assert_refused(trace("fuzz", "--vllm", "0.17.1", "-o", tmp_path), "already exists")
+
+
+def test_a_feature_of_the_model_that_the_release_lacks_is_not_our_failure(session, tmp_path):
+    case = read_scenario(scenario(tmp_path, "0.17.1", hybrid.SCRIPT, hybrid.hybrid(model=hybrid.CHECKPOINTS)))
+    (played,) = session.engines.get("0.17.1").call(PLAY_ALL, [case], PlayOptions())
+    assert "no Mamba state from inside a chunk" in played.obstacle.message
+    assert played.obstacle.is_unsupported
 
 
 def test_a_connector_that_the_release_lacks_casts_no_doubt_on_the_other_cases(tmp_path):

@@ -22,7 +22,7 @@ from vllm_trace.engine.connectors.outside import blocking, disk, lmcache, moonca
 from vllm_trace.engine.connectors.outside.machine import Machine
 from vllm_trace.engine.replayed_code import reaches_out
 from vllm_trace.engine.standins.link import nothing
-from vllm_trace.traces.errors import NoSuchConnector
+from vllm_trace.traces.errors import NotInThisVllm
 from vllm_trace.traces.scenario import connectors
 
 _CONV_LAYOUT = "VLLM_SSM_CONV_STATE_LAYOUT"
@@ -111,10 +111,10 @@ def _stand_in(connector: str) -> None:
             OffloadingSpecFactory._registry["CPUOffloadingSpec"]()  # imports the CPU tier's modules
     except ImportError as error:
         if str(error.name).startswith("vllm.v1.kv_offload.tiering"):
-            raise NoSuchConnector("it has no tiers below the CPU's") from error
+            raise NotInThisVllm("it has no tiers below the CPU's") from error
         if not str(error.name).startswith("lmcache"):
             raise
-        raise NoSuchConnector(f"its {connector} is in part the code of the lmcache package") from error
+        raise NotInThisVllm(f"its {connector} is in part the code of the lmcache package") from error
     # vLLM would keep the first engine's for the whole process.
     vars(mamba_utils)["get_conv_state_layout"] = lambda: os.environ.get(_CONV_LAYOUT, "SD")
     for name, loaded in list(sys.modules.items()):
