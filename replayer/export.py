@@ -111,7 +111,7 @@ def _tried_test(input_run: InputRun, name: str) -> tuple[str, str]:
     story: Story = engine.call("replayer.vllm_test.story:story_of", input_run.whole)
     alone, whole = Signature.of(story.run.failure, story.run.findings), original.signature
     # After a broken rule of the scheduler's, the model runner may crash before the scheduler itself would.
-    crashes_later = alone.exception and alone.rule and (alone.rule, alone.form) == (whole.rule, whole.form)
+    crashes_later = alone.exception and alone.cause == whole.cause
     if original.failure and not (crashes_later or alone.reproduces(whole)):
         raise CannotJudge("it fails in this way only with the model runner, which such a test doesn't have.")
     text = text_of_a_test(story, name)

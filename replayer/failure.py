@@ -70,6 +70,11 @@ class Signature:
             exception = DEVICE_ASSERT
         return cls(exception, findings[0].rule, findings[0].form) if findings else cls(exception)
 
+    @property
+    def cause(self) -> "Signature":
+        """Without the crash that follows a broken rule, which depends on the timing and on what is replayed."""
+        return replace(self, exception=None) if self.rule else self
+
     def reproduces(self, recorded: "Signature") -> bool:
         """The same, for a recording, which may have ended before the crash that its broken rule leads to."""
         return recorded in (self, replace(self, exception=None))

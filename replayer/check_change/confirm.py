@@ -63,5 +63,4 @@ def is_an_old_bug(pair: Pair, minimal: ShrunkCase, rules: PlayOptions, this: Vie
 
 
 def _cause(signature: Signature | None) -> Signature | None:
-    """What follows from a broken rule depends on the timing."""
-    return replace(signature, exception=None) if signature and signature.rule else signature
+    return signature.cause if signature else None
